@@ -1,0 +1,3 @@
+"""tokenmill: a self-hosted text-generation service."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,269 @@
+"""The plain data and the interfaces that the service, the engine and the backends share.
+
+A *job* is one request in the engine. It has one or more *rows*, each a history of tokens.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+# "final" comes after penalties, temperature and filters; "raw" before them.
+LogprobKind = Literal["none", "final", "raw"]
+
+
+class Stops(Protocol):
+    """A row's progress towards its stop strings. Immutable, so that forks can share it."""
+
+    @property
+    def matched(self) -> bool: ...
+
+    def after(self, token: int) -> Stops: ...
+
+
+class Grammar(Protocol):
+    """A row's place in a grammar. Immutable, so that forks can share it."""
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """Which tokens may come next: [vocabulary]."""
+
+    def after(self, token: int) -> Grammar: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """Edits to the scores that apply in greedy, sampled and beam search alike."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    min_new_tokens: int = 0
+    mask_tokens: Sequence[int] = ()
+    mask_first_tokens: Sequence[int] = ()
+    banned_phrases: Sequence[Sequence[int]] = ()
+    forced_tokens: Mapping[int, int] = field(default_factory=dict)  # by output position
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    seed: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Beams:
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Request:
+    """One prompt with every default resolved and every value checked."""
+
+    prompt: Sequence[int]
+    max_new_tokens: int
+    embeddings: Floats | None = None  # [positions, hidden], in front of `prompt`
+    source: Sequence[int] = ()  # the encoder's input; `prompt` then starts the decoder
+    search: Sampling | Beams | None = None  # None is greedy
+    sequences: int = 1
+    constraints: Constraints = Constraints()
+    end_tokens: frozenset[int] = frozenset()
+    stops: Stops | None = None
+    grammar: Grammar | None = None
+    logprobs: LogprobKind = "none"
+    top_n_tokens: int = 0
+    prompt_logprobs: bool = False
+    keep_hidden: bool = False
+    owner: str = ""  # cached prefixes are never shared between owners
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt) + (0 if self.embeddings is None else len(self.embeddings))
+
+    @property
+    def width(self) -> int:
+        """The most rows that the job has at once."""
+        return self.search.width if isinstance(self.search, Beams) else self.sequences
+
+    @property
+    def candidates(self) -> int:
+        """How many next tokens the search weighs in a step."""
+        if isinstance(self.search, Beams):
+            return max(2, 1 + len(self.end_tokens)) * self.search.width
+        return 1
+
+    @property
+    def most_cells(self) -> int:
+        """The KV cells that the job needs if every row runs to the limit."""
+        return len(self.source) + self.prompt_length + self.width * self.max_new_tokens
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()  # the likeliest tokens at this position, best first
+    hidden: Floats | None = None  # the final hidden state that predicted it
+
+
+@dataclass(slots=True)
+class Row:
+    """One history of generated tokens. Never changed once made: `extended` gives a new row."""
+
+    index: int = 0  # which of the request's sequences; part of the random stream's key
+    ids: tuple[int, ...] = ()
+    tokens: tuple[Token, ...] = ()
+    score: float = 0.0
+    stops: Stops | None = None
+    grammar: Grammar | None = None
+
+    def extended(self, token: Token, score: float) -> Row:
+        return Row(
+            self.index,
+            (*self.ids, token.id),
+            (*self.tokens, token),
+            score,
+            self.stops and self.stops.after(token.id),
+            self.grammar and self.grammar.after(token.id),
+        )
+
+
+@dataclass(slots=True)
+class Move:
+    """A row of the next step, and the place in this step of the row that it continues."""
+
+    parent: int
+    row: Row
+
+
+@dataclass(slots=True)
+class Candidates:
+    """The tokens that could fill one position, best first. Empty if all are ruled out."""
+
+    ids: list[int]
+    scores: list[float]  # for beams: log-probabilities after the constraints
+    logprobs: list[float] | None = None  # of the kind that the request wants reported
+    top: Sequence[tuple[int, float]] = ()
+    hidden: Floats | None = None
+
+    def token(self, rank: int) -> Token:
+        logprob = None if self.logprobs is None else self.logprobs[rank]
+        return Token(self.ids[rank], logprob, self.top, self.hidden)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What one step did for one job."""
+
+    # [row][position]: the next token, then one more for each draft token.
+    # Empty while the job is still catching up with its prompt.
+    candidates: list[list[Candidates]] = field(default_factory=list)
+    prompt_tokens: dict[int, Token] = field(default_factory=dict)  # by index in the prompt
+    error: Exception | None = None
+
+
+class Lease(ABC):
+    """All that a job holds inside a backend."""
+
+    cached_tokens = 0
+
+    @property
+    @abstractmethod
+    def backlog(self) -> int:
+        """Tokens to compute before the job can choose another; 1 when it is decoding."""
+
+    @abstractmethod
+    def plan(self, budget: int, draft: Sequence[int]) -> int | None:
+        """Choose the next piece of work and return its cost in tokens; a later plan replaces it.
+
+        0 sits the step out, and None means that the KV pool is full. A decode step always goes
+        ahead, and indivisible work may overdraw any budget above 0.
+        """
+
+    @abstractmethod
+    def commit(self, moves: Sequence[Move]) -> None:
+        """Keep the planned positions that the moves accept, and continue with their rows."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything. Safe to repeat."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What a backend can do. The service refuses by name whatever lies beyond."""
+
+    context: int  # positions in one row: prompt plus output
+    input_tokens: int
+    vocabulary: int
+    cells: int  # positions over all jobs
+    rows: int  # in one step
+    step_tokens: int = 512  # prompt tokens in one step
+    beams: int = 1
+    draft_tokens: int = 0
+    embedding_width: int = 0  # 0 if the backend takes no embeddings
+    prompt_logprobs: bool = False
+    encoder: bool = False  # the input goes to `Request.source`
+
+
+class Runner(Protocol):
+    """The side of a backend that the engine drives, always from one thread."""
+
+    limits: Limits
+
+    def admit(self, request: Request, rows: Sequence[Row]) -> Lease | None:
+        """Make room for a job, whose rows have tokens if it ran before; None if there is none."""
+
+    def run(self, leases: Sequence[Lease]) -> list[Outcome]:
+        """Do each lease's planned work. If this raises, each is run again alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    index: int
+    tokens: Sequence[Token]
+    score: float
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Tokens of one sequence that can no longer change."""
+
+    index: int
+    tokens: Sequence[Token]
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    completions: Sequence[Completion]  # best first
+    prompt_tokens: Mapping[int, Token]
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: Exception
+
+
+Event = Started | Progress | Finished | Failed

@@ -1,0 +1,35 @@
+"""What this process may use of the host: containers see all of it but are allowed less."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The limits in these files; none if a file is missing or says that there is no limit."""
+    try:
+        numbers = [int(word) for path in paths for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []
+
+
+def usable_cores(cgroup: Path = CGROUP) -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    quota = _numbers(cgroup / "cpu.max") or _numbers(
+        cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
+    )
+    return min(cores, max(1, math.floor(quota[0] / quota[1]))) if quota else cores
+
+
+def free_memory(cgroup: Path = CGROUP) -> int:
+    """Bytes. A cgroup's own usage counts reclaimable file pages, so ours is subtracted instead."""
+    available: int = psutil.virtual_memory().available
+    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    used: int = psutil.Process().memory_info().rss
+    return min(available, limit[0] - used) if limit else available

@@ -1,0 +1,136 @@
+"""Every setting, declared once. Each is a flag (--model-id) and a variable (MODEL_ID)."""
+
+import json
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0)]
+
+
+def _setting(default: Any, description: str, **rules: Any) -> Any:
+    return Field(default, description=description, **rules)
+
+
+class Settings(BaseSettings):
+    """None means that the value is worked out at start-up, or that the feature is off."""
+
+    model_config = SettingsConfigDict(frozen=True, env_ignore_empty=True, protected_namespaces=())
+
+    model_id: str | None = _setting(None, f"Hub id or folder. Default: {DEFAULT_MODEL}.")
+    revision: str | None = _setting(None, "Branch, tag or commit on the hub.")
+    backend: str = _setting(
+        "auto", "decoder, seq2seq, memory, neuron, transformers, a plug-in's name or module:Class."
+    )
+    trust_remote_code: bool = _setting(False, "Run Python code that comes with the checkpoint.")
+    device: str = _setting("auto", "cpu, cuda or cuda:N.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
+        "auto", "Type of the weights on a GPU; auto is bfloat16 where it is native."
+    )
+    quantize: Literal["auto", "int8", "none"] = _setting(
+        "auto", "int8 (or s8) or none; auto is int8 on CPU and Neuron. On a CPU, none is float32."
+    )
+    threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
+    speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
+        None, "Longest draft of speculation by prompt lookup; 0 is off. Default: 7."
+    )
+    generation_defaults: Annotated[dict[str, Any], NoDecode] = _setting(
+        {}, "JSON object: the default `parameters`."
+    )
+    postprocess: Literal["arabic"] | None = _setting(None, "arabic: tidy prefixes and punctuation.")
+
+    hostname: str = _setting("127.0.0.1", "Address to listen on.")
+    port: int = _setting(8080, "Port to listen on; 0 takes a free one.", ge=0, le=65535)
+    api_key: SecretStr | None = _setting(
+        None, "Bearer token, or several as name:secret separated by commas."
+    )
+    cors_allow_origin: Annotated[tuple[str, ...], NoDecode] = _setting(
+        (), "Origins that browsers may call from, separated by commas; * is any."
+    )
+
+    max_input_tokens: Count | None = _setting(None, "Longest prompt. Default: from the model.")
+    max_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
+        None, "Prompt plus output; for seq2seq, output alone. Default: from the model."
+    )
+    max_concurrent_requests: Count = _setting(128, "Running plus waiting; more get a 429.")
+    max_client_batch_size: Count = _setting(64, "Prompts in one request.")
+    max_beams: Count = _setting(64, "Highest `num_beams` and `num_return_sequences`.")
+    max_best_of: Count = _setting(64, "Highest `best_of`.")
+    max_request_rows: Count = _setting(1024, "Prompts times beams or sequences in one request.")
+    max_stop_sequences: int = _setting(32, "Stop strings in one request.", ge=0)
+    max_top_n_tokens: int = _setting(20, "Highest `top_n_tokens` and `top_logprobs`.", ge=0)
+    payload_limit: Count | None = _setting(
+        None, "Bytes in a body. Default: 32 MB; on Neuron, a full prompt of JSON embeddings."
+    )
+    max_batch_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
+        None, "Size of the KV pool. Default: from free memory."
+    )
+    max_batch_size: Count | None = _setting(
+        None, "Rows in a step. Default: 256; on Neuron, 4 slots."
+    )
+    max_batch_prefill_tokens: Count | None = _setting(
+        None, "Prompt tokens in a step. Default: 128 on the int8 CPU path, otherwise 256 or 512."
+    )
+    prefix_cache_tokens: Annotated[int, Field(ge=0)] | None = _setting(
+        None, "KV kept for reuse; 0 is off. Default: 256 MB or one context on CPU, all on a GPU."
+    )
+
+    request_timeout: Seconds | None = _setting(None, "Seconds until a request fails with a 504.")
+    client_timeout: Seconds = _setting(60, "Seconds that a client may stall, sending or reading.")
+    step_timeout: Seconds = _setting(300, "Seconds in one step until the engine counts as stuck.")
+    graceful_termination_timeout: Seconds = _setting(
+        25, "Seconds that running requests get to finish after SIGTERM."
+    )
+
+    log_level: Literal["debug", "info", "warning", "error"] = _setting(
+        "info", "Least level to log."
+    )
+    json_output: bool = _setting(False, "Log JSON lines.")
+
+    @field_validator(
+        "threads", "speculate", "max_input_tokens", "max_total_tokens", "postprocess", mode="before"
+    )
+    @classmethod
+    def _auto_is_absent(cls, value: Any) -> Any:
+        return None if value in ("auto", "none") else value
+
+    @field_validator("quantize", "log_level", mode="before")
+    @classmethod
+    def _other_spellings(cls, value: Any) -> Any:
+        return {"s8": "int8", "warn": "warning", "trace": "debug"}.get(value.lower(), value.lower())
+
+    @field_validator("generation_defaults", mode="before")
+    @classmethod
+    def _from_json(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("cors_allow_origin", mode="before")
+    @classmethod
+    def _from_list(cls, value: Any) -> Any:
+        return re.findall(r"[^\s,\[\]\"]+", value) if isinstance(value, str) else value
+
+    @field_validator("api_key")
+    @classmethod
+    def _keys_parse(cls, value: SecretStr | None) -> SecretStr | None:
+        _named_keys(value)
+        return value
+
+    @property
+    def api_keys(self) -> dict[str, str]:
+        """Each secret with its owner's name. A bare token, like no key at all, owns the name ""."""
+        return _named_keys(self.api_key)
+
+
+def _named_keys(value: SecretStr | None) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for entry in value.get_secret_value().split(",") if value else ():
+        name, named, secret = entry.strip().partition(":")
+        name, secret = (name, secret) if named else ("", name)
+        if not secret or secret in keys:
+            raise ValueError("each key needs a secret of its own, as secret or name:secret")
+        keys[secret] = name
+    return keys
