@@ -1,0 +1,1 @@
+"""The arithmetic under the networks: one interface, implemented for each kind of device."""

@@ -1,0 +1,176 @@
+"""Attention through the cell table, over a 16-bit cache.
+
+A cell holds, for one head: an int16 key, an int16 value (each padded to a PANEL), and their two
+float scales. Scores are exact integer products. Sums over keys put position p in lane p % LANES
+and give hidden keys exactly zero weight, so a query's result does not depend on its span.
+"""
+
+import numpy as np
+
+from app.kernels.cpu.curves import exp
+from app.kernels.cpu.instructions import Frame, Instruction, round_up, row_address
+from app.kernels.cpu.rows import to_shorts
+from app.kernels.cpu.simd import (
+    floats_at,
+    ints_at,
+    kernel,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    prefetch,
+    splat,
+    store,
+)
+from app.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+from app.kernels.cpu.tiles import key_tile, transpose_keys, value_tile
+
+SPAN_ROWS = 16  # longer spans are cut up; the rows of one piece share each transposed key panel
+VALUE_BLOCK = 128  # cells whose values stay in the first-level cache while every query reads them
+CACHE_LINE = 64
+
+
+def cell_shorts(head_size: int) -> int:
+    return 2 * -(-head_size // PANEL) * PANEL + 4
+
+
+def scratch_bytes(queries: int, head_size: int, keys: int) -> int:
+    """A bound on what `attend` lays out for one thread."""
+    size, keys = head_size + 2 * PANEL, keys + 3 * PANEL
+    needed = (queries + PANEL) * 6 * size + (queries + 2) * 4 * keys
+    return -(-needed // CACHE_LINE) * CACHE_LINE
+
+
+@kernel
+def _head_arrays(op: Instruction, head: int, padded: int) -> tuple[int, int]:
+    """A head's [cells, 2, padded] int16 come first, on cache lines, then its [cells, 2] scales."""
+    vectors = op.cache + head * op.cells * 4 * padded
+    return vectors, op.cache + op.kv_heads * op.cells * 4 * padded + head * op.cells * 8
+
+
+@kernel
+def store_cell(op: Instruction, frame: Frame, row: int) -> None:
+    cell, padded = ints_at(frame.cells)[row], round_up(op.size, PANEL)
+    for head in range(op.kv_heads):
+        vectors, scales = _head_arrays(op, head, padded)
+        for side in range(2):
+            source = row_address(frame, op.y if side else op.x, row) + 4 * head * op.size
+            target = vectors + (2 * cell + side) * 2 * padded
+            floats_at(scales)[2 * cell + side] = to_shorts(
+                source, op.size, target, padded, side == 0
+            )
+
+
+@kernel
+def _softmax(scores: int, value_scales: int, count: int) -> np.float32:
+    """Replace scores by unnormalized weights times the values' scales; return the weights' sum."""
+    row = floats_at(scores)
+    peak, total = splat(-np.inf), splat(0.0)
+    for i in range(0, count, LANES):
+        peak = larger(peak, load(row, i))
+    peak = splat(lane_max(peak))
+    for i in range(0, count, LANES):
+        weights = exp(load(row, i) - peak)
+        total = total + weights
+        store(row, i, weights * load(floats_at(value_scales), i))
+    result: np.float32 = lane_sum(total)
+    return result
+
+
+@kernel
+def _bias_and_mask(
+    op: Instruction, scores: int, head: int, position: int, keys: int, count: int
+) -> None:
+    """`position` and `keys` count from the first of the `count` scores."""
+    row = floats_at(scores)
+    if op.bias:  # each head's table is padded with LANES copies of its two ends
+        reach = op.reach + LANES
+        table = floats_at(op.bias + 4 * head * (2 * reach + 1))
+        for i in range(0, count, LANES):
+            distance = min(max(i - position, -reach), op.reach)
+            store(row, i, load(row, i) + load(table, reach + distance))
+    for i in range(position + 1 if op.causal else keys, count):
+        row[i] = -np.inf
+    for i in range(position + 1 - op.window if op.window else 0):
+        row[i] = -np.inf
+
+
+@kernel
+def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
+    """One KV head for one span, with all the query heads that share it."""
+    spans = frame.source_span_count if op.cross else frame.span_count
+    kv_head, span = divmod(task, spans)
+    fields = ints_at((frame.source_spans if op.cross else frame.spans) + 20 * span)
+    first_row, rows, start, length, position = fields[0], fields[1], fields[2], fields[3], fields[4]
+    skipped = max(0, position + 1 - op.window) // PANEL * PANEL if op.window else 0
+    position, keys = position - skipped, length - skipped
+    group, padded, count = op.heads // op.kv_heads, round_up(op.size, PANEL), round_up(keys, PANEL)
+    queries = rows * group
+    vectors, scales = _head_arrays(op, kv_head, padded)
+    cell_bytes = 4 * padded
+
+    query_stride, score_stride, mixed_stride = (
+        2 * padded + 4 * LANES,
+        4 * (count + LANES),
+        4 * padded,
+    )
+    panel = scratch + queries * query_stride
+    mixed = panel + PANEL * (2 * padded + 4)
+    table = mixed + queries * mixed_stride
+    value_scales = table + 4 * count
+    scores = value_scales + 4 * count
+
+    for key in range(count):  # padding repeats the last cell, and is masked
+        ints_at(table)[key] = ints_at(frame.table)[start + skipped + min(key, keys - 1)]
+    for query in range(queries):
+        head = kv_head * group + query % group
+        source = row_address(frame, op.x, first_row + query // group) + 4 * head * op.size
+        target = scratch + query * query_stride
+        step = to_shorts(source, op.size, target, padded, np.bool_(True))
+        floats_at(target + 2 * padded)[0] = step * op.scale
+
+    for block in range(0, count, PANEL):
+        for key in range(block, block + PANEL):
+            cell = ints_at(table)[key]
+            floats_at(panel + 2 * padded * PANEL)[key - block] = floats_at(scales)[2 * cell]
+            floats_at(value_scales)[key] = floats_at(scales)[2 * cell + 1]
+            if key + PANEL < keys:
+                for line in range(0, cell_bytes, CACHE_LINE):
+                    prefetch(vectors + ints_at(table)[key + PANEL] * cell_bytes + line)
+        for half in range(2):
+            cells = table + 4 * (block + half * LANES)
+            for column in range(0, padded, PANEL):
+                target = panel + 2 * column * PANEL + 4 * half * LANES
+                transpose_keys(vectors + 2 * column, cell_bytes, cells, target)
+        for query in range(0, queries, TILE_ROWS):
+            height, out = min(TILE_ROWS, queries - query), scores + query * score_stride + 4 * block
+            x = scratch + query * query_stride
+            key_tile(height, x, query_stride, panel, padded // 2, out, score_stride)
+
+    for query in range(queries):
+        row, head = scores + query * score_stride, kv_head * group + query % group
+        _bias_and_mask(op, row, head, position + query // group, keys, count)
+        floats_at(scratch)[query] = np.float32(1) / _softmax(row, value_scales, count)
+
+    for i in range(0, queries * padded, LANES):
+        store(floats_at(mixed), i, splat(0.0))
+    for block in range(0, keys, VALUE_BLOCK):
+        for query in range(0, queries, TILE_ROWS):
+            for column in range(0, padded, PANEL):
+                value_tile(
+                    min(TILE_ROWS, queries - query),
+                    scores + query * score_stride + 4 * block,
+                    score_stride,
+                    vectors + 2 * (padded + column),
+                    cell_bytes,
+                    table + 4 * block,
+                    min(VALUE_BLOCK, keys - block),
+                    mixed + query * mixed_stride + 4 * column,
+                    mixed_stride,
+                )
+
+    for query in range(queries):  # no overrun here: the next head belongs to another task
+        head, inverse = kv_head * group + query % group, floats_at(scratch)[query]
+        result = floats_at(row_address(frame, op.out, first_row + query // group))
+        for i in range(op.size):
+            result[head * op.size + i] = floats_at(mixed)[query * padded + i] * inverse

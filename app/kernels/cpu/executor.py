@@ -1,0 +1,123 @@
+"""Runs a whole program in one native call, with the GIL released.
+
+Each instruction splits into tasks. A thread takes its own contiguous share, so that it streams
+through memory, then helps the others. It waits for tasks, never for threads, so a thread that
+the system has not yet woken holds nobody up.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+
+from app.kernels.cpu import attention, rows
+from app.kernels.cpu.attention import CACHE_LINE
+from app.kernels.cpu.instructions import Frame, Instruction, Operation
+from app.kernels.cpu.matmul import matmul
+from app.kernels.cpu.simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
+from app.kernels.cpu.target import AVX2, PANEL
+
+SPINS_BEFORE_YIELD = 256
+
+
+@primitive(INT, INT, INT)
+def _fetch_add(builder: Builder, address: Value, amount: Value) -> Value:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
+
+
+@primitive(INT, INT)
+def _peek(builder: Builder, address: Value) -> Value:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+@primitive(VOID)
+def _pause(builder: Builder) -> None:
+    if AVX2:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive(VOID)
+def _yield_core(builder: Builder) -> None:
+    call(builder, "sched_yield", I32)
+
+
+@kernel
+def _task_count(op: Instruction, frame: Frame) -> int:
+    count = frame.rows
+    if op.operation == Operation.MATMUL:
+        count = (op.out.width + PANEL - 1) // PANEL
+    elif op.operation == Operation.ATTEND:
+        count = op.kv_heads * (frame.source_span_count if op.cross else frame.span_count)
+    return count
+
+
+@kernel
+def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
+    if op.operation == Operation.MATMUL:
+        matmul(op, frame, task)
+    elif op.operation == Operation.QUANTIZE:
+        rows.quantize(op, frame, task)
+    elif op.operation == Operation.NORM:
+        rows.norm(op, frame, task)
+    elif op.operation == Operation.ACTIVATE:
+        rows.activate(op, frame, task)
+    elif op.operation == Operation.ROTATE:
+        rows.rotate(op, frame, task)
+    elif op.operation == Operation.STORE:
+        attention.store_cell(op, frame, task)
+    else:
+        attention.attend(op, frame, task, frame.scratch + thread * frame.scratch_bytes)
+
+
+@kernel
+def _work(program: Any, frame: Frame, counters: int, thread: int, threads: int) -> None:
+    for step in range(len(program)):
+        op = program[step]
+        tasks, finished = _task_count(op, frame), 0
+        done = counters + step * (threads + 1) * CACHE_LINE  # followed by each share's counter
+        for turn in range(threads):
+            owner = (thread + turn) % threads
+            taken = done + (owner + 1) * CACHE_LINE
+            start = (tasks * owner + threads - 1) // threads
+            end = (tasks * (owner + 1) + threads - 1) // threads
+            while start < end and start + _peek(taken) < end:
+                task = start + _fetch_add(taken, 1)
+                if task < end:
+                    _run_task(op, frame, task, thread)
+                    finished += 1
+        if finished:
+            _fetch_add(done, finished)
+        spins = 0
+        while _peek(done) < tasks:
+            spins += 1
+            if spins > SPINS_BEFORE_YIELD:
+                _yield_core()
+            else:
+                _pause()
+
+
+def compile_executor() -> Callable[..., None]:
+    """`execute(program, counters, threads, frame)`, compiled on first use and kept on disk."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    # Numba's cache notices changes to this file and to closure values, but not to the callees.
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()[:7]
+    fingerprint = int.from_bytes(version, "big") + 1
+
+    def execute(program: Any, counters: int, threads: int, fields: Any) -> None:
+        if fingerprint:
+            for thread in numba.prange(threads):
+                frame = Frame(
+                    fields[0], fields[1], fields[2], fields[3], fields[4], fields[5],
+                    fields[6], fields[7], fields[8], fields[9], fields[10],
+                )  # fmt: skip
+                _work(program, frame, counters, numba.int64(thread), threads)
+
+    compiled: Callable[..., None]
+    try:
+        compiled = numba.njit(execute, nogil=True, parallel=True, cache=True)
+    except RuntimeError:  # no folder for the cache is writable
+        compiled = numba.njit(execute, nogil=True, parallel=True)
+    return compiled

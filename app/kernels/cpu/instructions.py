@@ -1,0 +1,74 @@
+"""The format of a recorded forward pass: what `recorder` writes and the compiled code reads."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from app.kernels.cpu.simd import kernel
+from app.kernels.cpu.target import LANES, PANEL
+
+
+class Operation(IntEnum):
+    QUANTIZE = 0
+    MATMUL = 1
+    NORM = 2
+    ACTIVATE = 3
+    ROTATE = 4
+    STORE = 5
+    ATTEND = 6
+
+
+class Curve(IntEnum):
+    SILU = 0
+    RELU = 1
+    GELU = 2
+    GELU_TANH = 3
+
+
+# An activation's rows lie at: arena + rows * buffer + column + row * stride, all in bytes.
+OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
+# Fields that an operation does not use are 0. `weight`, `bias` and `cache` are addresses.
+_WHOLE = "operation weight bias size centered curve gated half cache cells heads kv_heads"
+_WHOLE += " causal cross window reach"
+INSTRUCTION = np.dtype(
+    [(name, OPERAND) for name in ("x", "y", "out")]
+    + [(name, "i8") for name in _WHOLE.split()]
+    + [("epsilon", "f4"), ("scale", "f4")],
+    align=True,
+)
+Instruction: TypeAlias = Any
+Operand: TypeAlias = Any
+
+
+class Frame(NamedTuple):
+    """What changes from one run of a program to the next: counts, and addresses of arrays."""
+
+    rows: int
+    arena: int
+    positions: int
+    cells: int
+    table: int
+    spans: int
+    span_count: int
+    source_spans: int
+    source_span_count: int
+    scratch: int
+    scratch_bytes: int  # for each thread
+
+
+def row_stride(width: int) -> int:
+    """Floats from one row to the next, with room for kernels to overrun by a vector or a panel."""
+    return -(-width // PANEL) * PANEL + LANES
+
+
+@kernel
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+@kernel
+def row_address(frame: Frame, operand: Operand, row: int) -> int:
+    address: int = frame.arena + frame.rows * operand.buffer + operand.column
+    address += row * operand.stride
+    return address

@@ -1,0 +1,137 @@
+"""A recorded forward pass: its instructions, its buffers, and the call that runs it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from app.contracts import Ints
+from app.kernels.cpu.attention import CACHE_LINE, SPAN_ROWS, scratch_bytes
+from app.kernels.cpu.instructions import INSTRUCTION, Frame, Operation, row_stride
+from app.kernels.cpu.target import PANEL
+from app.kernels.interface import Batch
+
+
+@dataclass(slots=True)
+class Step:
+    """An instruction whose operands are still stand-ins: one-row tensors, or slices of them."""
+
+    operands: dict[str, Tensor]
+    fields: dict[str, float | Tensor]  # a tensor stands for its address
+
+
+@dataclass(slots=True)
+class Buffer:
+    """Cache-aligned memory that grows on demand. Only the pages that get used become resident."""
+
+    array: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
+    address: int = 0
+
+    def reserve(self, size: int) -> int:
+        if size > self.array.nbytes:
+            tensor = torch.empty(size // 2 + PANEL, dtype=torch.float32)
+            self.array, self.address = tensor.numpy(), tensor.data_ptr()
+        return self.address
+
+
+def stand_in(width: int) -> Tensor:
+    return torch.empty(1, row_stride(width))[:, :width]
+
+
+def _identity(operand: Tensor) -> int:
+    return operand.untyped_storage().data_ptr()
+
+
+def _assign_buffers(steps: list[Step], x: Tensor, result: Tensor) -> tuple[dict[int, int], int]:
+    """Give each value an offset in bytes per row, reusing the space of values that are dead."""
+    last_use = {_identity(v): i for i, step in enumerate(steps) for v in step.operands.values()}
+    last_use[_identity(result)] = len(steps)
+    offsets, end = {_identity(x): 0}, 4 * x.stride(0)
+    free: dict[int, list[int]] = defaultdict(list)  # by stride
+    for index, step in enumerate(steps):
+        if (out := step.operands.get("out")) is not None:
+            if free[out.stride(0)]:
+                offsets[_identity(out)] = free[out.stride(0)].pop()
+            else:
+                offsets[_identity(out)], end = end, end + 4 * out.stride(0)
+        for value, stride in {_identity(v): v.stride(0) for v in step.operands.values()}.items():
+            if last_use[value] == index:
+                free[stride].append(offsets[value])
+    return offsets, end
+
+
+def _cut(spans: Ints, causal: bool) -> Ints:
+    """Spans of at most SPAN_ROWS rows, as (first row, rows, start, keys, first position)."""
+    return np.array(
+        [
+            (first + done, rows_here, start, position + rows_here if causal else keys, position)
+            for first, rows, start, keys in spans.tolist()
+            for done in range(0, rows, SPAN_ROWS)
+            for rows_here, position in [(min(SPAN_ROWS, rows - done), keys - rows + done)]
+        ],
+        dtype=np.int32,
+    )
+
+
+class Program:
+    def __init__(
+        self,
+        steps: list[Step],
+        x: Tensor,
+        result: Tensor,
+        execute: Callable[..., None],
+        threads: int,
+    ) -> None:
+        self._steps = steps  # keeps alive the tensors whose addresses the instructions hold
+        self._execute, self._threads = execute, threads
+        offsets, self._row_bytes = _assign_buffers(steps, x, result)
+        self._code = np.zeros(len(steps), INSTRUCTION)
+        for instruction, step in zip(self._code, steps, strict=True):
+            for name, value in step.operands.items():
+                place = (4 * value.storage_offset(), 4 * value.stride(0), value.shape[1])
+                instruction[name] = (offsets[_identity(value)], *place)
+            for name, setting in step.fields.items():
+                instruction[name] = setting.data_ptr() if isinstance(setting, Tensor) else setting
+        self._result = (offsets[_identity(result)], result.shape[1])
+        attends = self._code[self._code["operation"] == Operation.ATTEND]
+        self._attends = len(attends) > 0
+        self._causal = bool(attends[attends["cross"] == 0]["causal"].all())
+        self._queries = SPAN_ROWS * int((attends["heads"] // attends["kv_heads"]).max(initial=0))
+        self._head_size = int(attends["size"].max(initial=0))
+        self._arena, self._scratch, self._counters = Buffer(), Buffer(), Buffer()
+        self._counter_bytes = len(steps) * (threads + 1) * CACHE_LINE
+        self._counters.reserve(self._counter_bytes)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        rows, width = x.shape
+        arena = self._arena.reserve(rows * self._row_bytes)
+        self._view(rows, 0, width)[:] = x.numpy()
+        spans, source_spans, scratch = batch.spans, batch.source_spans, 0
+        if self._attends:
+            spans, source_spans = _cut(spans, self._causal), _cut(source_spans, causal=False)
+            keys = max(batch.spans[:, 3].max(), batch.source_spans[:, 3].max(initial=0))
+            scratch = scratch_bytes(self._queries, self._head_size, int(keys))
+        frame = Frame(
+            rows,
+            arena,
+            batch.positions.ctypes.data,
+            batch.cells.ctypes.data,
+            batch.table.ctypes.data,
+            spans.ctypes.data,
+            len(spans),
+            source_spans.ctypes.data,
+            len(source_spans),
+            self._scratch.reserve(scratch * self._threads),
+            scratch,
+        )
+        self._counters.array[: self._counter_bytes // 4] = 0
+        self._execute(self._code, self._counters.address, self._threads, np.array(frame))
+        return torch.from_numpy(self._view(rows, *self._result))
+
+    def _view(self, rows: int, offset: int, width: int) -> NDArray[np.float32]:
+        start, stride = rows * offset // 4, row_stride(width)
+        return self._arena.array[start : start + rows * stride].reshape(rows, stride)[:, :width]

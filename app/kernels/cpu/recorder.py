@@ -1,0 +1,155 @@
+"""The CPU kernels as networks see them.
+
+A decode step is hundreds of small operations, and calling each from Python would cost as much as
+the arithmetic. So the operations only record themselves, once, and `capture` replays the record.
+"""
+
+import numba
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from app.kernels.cpu.attention import cell_shorts
+from app.kernels.cpu.executor import compile_executor
+from app.kernels.cpu.instructions import Curve, Operation
+from app.kernels.cpu.matmul import pack_weight
+from app.kernels.cpu.program import Program, Step, stand_in
+from app.kernels.cpu.target import GROUP, LANES, NAME, PANEL
+from app.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Cache,
+    Forward,
+    Kernels,
+    Linear,
+    Norm,
+    Rotary,
+)
+
+
+class CpuKernels(Kernels):
+    device = torch.device("cpu")
+    dtype = torch.float32
+    weight_bytes = 1 + 2 / GROUP
+    step_tokens = 128
+
+    def __init__(self, threads: int) -> None:
+        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self._threads)
+        self.description = f"int8 on cpu ({NAME}, {self._threads} threads)"
+        self._execute = compile_executor()
+        self._steps: list[Step] = []
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # id: the original and its padded copy
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return Linear(pack_weight(weight), bias, len(weight))
+
+    def new_cache(self, cells: int, attention: Attention) -> Cache:
+        shape = (attention.kv_heads, cells, cell_shorts(attention.head_size))
+        return torch.empty(shape, dtype=torch.int16)
+
+    def capture(self, forward: Forward) -> Forward:
+        program: Program | None = None
+
+        def run(x: Tensor, batch: Batch) -> Tensor:
+            nonlocal program
+            if program is None:
+                self._steps, start = [], stand_in(x.shape[1])
+                result = forward(start, batch)
+                program = Program(self._steps, start, result, self._execute, self._threads)
+            return program(x, batch)
+
+        return run
+
+    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        groups = layer.weight.shape[1]
+        shorts = self._record(Operation.QUANTIZE, {"x": x}, groups * GROUP // 2 + 1)
+        operands = {"x": shorts} if residual is None else {"x": shorts, "y": residual}
+        return self._record(
+            Operation.MATMUL,
+            operands,
+            layer.outputs,
+            weight=layer.weight,
+            bias=self._padded(layer.bias),
+            size=groups,
+        )
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._record(
+            Operation.NORM,
+            {"x": x},
+            x.shape[1],
+            weight=self._padded(norm.scale),
+            bias=self._padded(norm.bias),
+            size=norm.scale.shape[1],
+            epsilon=norm.epsilon,
+            centered=norm.centered,
+        )
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        width = x.shape[1] // 2 if activation.gated else x.shape[1]
+        curve = Curve[activation.name.upper()]
+        return self._record(
+            Operation.ACTIVATE, {"x": x}, width, curve=curve, gated=activation.gated
+        )
+
+    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        return self._record(
+            Operation.ROTATE,
+            {"x": x},
+            x.shape[1],
+            weight=self._padded(rotary.table),
+            half=rotary.table.shape[2],
+            size=rotary.head_size,
+        )
+
+    def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
+        kv_heads, cells, _ = cache.shape
+        self._record(
+            Operation.STORE,
+            {"x": keys, "y": values},
+            0,
+            cache=cache,
+            cells=cells,
+            kv_heads=kv_heads,
+            size=keys.shape[1] // kv_heads,
+        )
+
+    def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
+        bias = attention.bias
+        return self._record(
+            Operation.ATTEND,
+            {"x": queries},
+            queries.shape[1],
+            cache=cache,
+            cells=cache.shape[1],
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            size=attention.head_size,
+            scale=attention.scale,
+            causal=attention.causal,
+            cross=attention.cross,
+            window=attention.window,
+            bias=0 if bias is None else pad(bias, (LANES, LANES), mode="replicate").contiguous(),
+            reach=0 if bias is None else bias.shape[1] // 2,
+        )
+
+    def _record(
+        self,
+        operation: Operation,
+        operands: dict[str, Tensor],
+        width: int,
+        **fields: float | Tensor,
+    ) -> Tensor:
+        out = stand_in(width)
+        self._steps.append(Step(operands | {"out": out}, fields | {"operation": operation}))
+        return out
+
+    def _padded(self, numbers: Tensor | None) -> Tensor | int:
+        """A flat float32 copy that kernels may read past the end of; 0 for none."""
+        if numbers is None:
+            return 0
+        if id(numbers) not in self._copies:
+            self._copies[id(numbers)] = (numbers, pad(numbers.float().flatten(), (0, PANEL)))
+        return self._copies[id(numbers)][1]

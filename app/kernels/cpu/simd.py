@@ -1,0 +1,178 @@
+"""A vector type and raw pointers for Numba kernels.
+
+Vectors are explicit and fast-math is off, so a sum's order is the order written. That is what
+makes a row's result independent of its neighbours. Nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.typing.templates import ConcreteTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+from app.kernels.cpu.target import LANES
+
+# These exist only inside compiled code, where mypy cannot follow.
+Vector: TypeAlias = Any
+Pointer: TypeAlias = Any
+Value: TypeAlias = Any
+Builder: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+VECTOR, FLOAT, INT, VOID = _VectorType(f"float32x{LANES}"), types.float32, types.int64, types.void
+FLOAT_POINTER, SHORT_POINTER = types.CPointer(FLOAT), types.CPointer(types.int16)
+INT_POINTER = types.CPointer(types.int32)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that only other compiled code calls."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(Function, numba.njit(function, **options))
+
+
+def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]], Any]:
+    """Let kernels call `emit(builder, *values)` as a function of the values, with these types."""
+
+    def define(emit: Callable[..., Value], name: Any = None) -> Any:
+        name = name or emit
+        members = {"key": name, "cases": [result(*parameters)]}
+        infer_global(name, types.Function(type("Template", (ConcreteTemplate,), members)))
+
+        @lower_builtin(name, *parameters)
+        def lower(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result == VOID else value
+
+        return name
+
+    return define
+
+
+def call(builder: Builder, name: str, result: Any, *values: Value) -> Value:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def shuffle(builder: Builder, first: Value, second: Value, picks: list[int]) -> Value:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+
+
+def read(builder: Builder, pointer: Value, index: Value, kind: Any) -> Value:
+    """A value of any type from `pointer[index]`, however it is aligned."""
+    address = builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer())
+    return builder.load(address, align=1)
+
+
+def write(builder: Builder, pointer: Value, index: Value, value: Value) -> None:
+    address = builder.bitcast(builder.gep(pointer, [index]), value.type.as_pointer())
+    builder.store(value, address, align=1)
+
+
+def _pointer_to(kind: Any, element: Any) -> Any:
+    return primitive(kind, INT)(lambda builder, at: builder.inttoptr(at, element.as_pointer()))
+
+
+def _lanewise(name: str, arity: int = 1) -> Any:
+    def emit(builder: Builder, *values: Value) -> Value:
+        return call(builder, f"llvm.{name}.v{LANES}f32", FLOATS, *values)
+
+    return primitive(VECTOR, *[VECTOR] * arity)(emit)
+
+
+floats_at = _pointer_to(FLOAT_POINTER, F32)
+shorts_at = _pointer_to(SHORT_POINTER, I16)
+ints_at = _pointer_to(INT_POINTER, I32)
+absolute, rounded, fma = _lanewise("fabs"), _lanewise("rint"), _lanewise("fmuladd", 3)
+
+for _operator, _emit in (
+    (operator.add, ir.IRBuilder.fadd),
+    (operator.sub, ir.IRBuilder.fsub),
+    (operator.mul, ir.IRBuilder.fmul),
+    (operator.truediv, ir.IRBuilder.fdiv),
+):
+    cast(Any, primitive(VECTOR, VECTOR, VECTOR))(_emit, _operator)
+
+
+@primitive(VECTOR, FLOAT)
+def splat(builder: Builder, scalar: Value) -> Value:
+    vector = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
+    return shuffle(builder, vector, vector, [0] * LANES)
+
+
+@primitive(VECTOR, FLOAT_POINTER, INT)
+def load(builder: Builder, pointer: Value, index: Value) -> Value:
+    return read(builder, pointer, index, FLOATS)
+
+
+@primitive(VOID, FLOAT_POINTER, INT, VECTOR)
+def store(builder: Builder, pointer: Value, index: Value, vector: Value) -> None:
+    write(builder, pointer, index, vector)
+
+
+@primitive(VOID, SHORT_POINTER, INT, VECTOR)
+def store_shorts(builder: Builder, pointer: Value, index: Value, vector: Value) -> None:
+    whole = builder.fptosi(rounded(builder, vector), INTS)
+    write(builder, pointer, index, builder.trunc(whole, ir.VectorType(I16, LANES)))
+
+
+@primitive(VECTOR, VECTOR, INT)
+def first_lanes(builder: Builder, vector: Value, count: Value) -> Value:
+    """The vector with zeros from lane `count` on."""
+    limit = splat(builder, builder.trunc(count, I32))
+    inside = builder.icmp_signed("<", INTS(list(range(LANES))), limit)
+    return builder.select(inside, vector, FLOATS(None))
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def if_less(builder: Builder, left: Value, right: Value, then: Value, otherwise: Value) -> Value:
+    return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
+
+
+@primitive(VECTOR, VECTOR, VECTOR)
+def larger(builder: Builder, left: Value, right: Value) -> Value:
+    """The maximum; `left` where either is NaN."""
+    return if_less(builder, left, right, right, left)
+
+
+@primitive(VECTOR, VECTOR)
+def power_of_two(builder: Builder, exponents: Value) -> Value:
+    biased = builder.add(builder.fptosi(exponents, INTS), INTS([127] * LANES))
+    return builder.bitcast(builder.shl(biased, INTS([23] * LANES)), FLOATS)
+
+
+def _reduction(combine: Callable[[Builder, Value, Value], Value]) -> Any:
+    def emit(builder: Builder, vector: Value) -> Value:
+        for step in range(LANES.bit_length() - 1):
+            partners = [lane ^ (1 << step) for lane in range(LANES)]
+            vector = combine(builder, vector, shuffle(builder, vector, vector, partners))
+        return builder.extract_element(vector, I32(0))
+
+    return primitive(FLOAT, VECTOR)(emit)
+
+
+lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(larger)
+
+
+@primitive(VOID, INT)
+def prefetch(builder: Builder, address: Value) -> None:
+    pointer = builder.inttoptr(address, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))

@@ -1,0 +1,122 @@
+"""The operations that networks are written in.
+
+Activations are 2-D, [rows, width], one row for each token of any job. Keys and values live in
+one-token *cells*, and attention reads them through a table of cell numbers.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from app.contracts import Ints
+
+ActivationName = Literal["silu", "relu", "gelu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Where the rows of one forward pass belong.
+
+    A span is consecutive rows that read the same cells: (first row, rows, start in `table`, keys).
+    Its rows are the last positions of those keys, unless it is one of `source_spans`.
+    """
+
+    positions: Ints  # [rows]
+    cells: Ints  # [rows]: where each row's key and value go
+    table: Ints
+    spans: Ints  # [spans, 4]
+    source_spans: Ints  # [spans, 4]: the encoder's cells, for cross-attention
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    weight: Tensor  # in the layout of the kernels that packed it
+    bias: Tensor | None
+    outputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    scale: Tensor  # [groups, width]: each group of a row is normalized by itself
+    epsilon: float
+    bias: Tensor | None = None
+    centered: bool = False  # LayerNorm rather than RMSNorm
+
+
+@dataclass(frozen=True, slots=True)
+class Activation:
+    name: ActivationName
+    gated: bool  # the input is [gate, up], and the output half as wide
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    table: Tensor  # float32 [positions, 2, rotated dimensions / 2]: cosines, then sines
+    head_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    causal: bool = True
+    cross: bool = False  # read `source_spans`
+    window: int = 0  # keys that a query sees, itself included; 0 is all
+    # float32 [heads, 2 * reach + 1], by key position minus query position, clamped to the reach.
+    bias: Tensor | None = None
+
+
+# One layer's cells: [kv_heads, cells, ...], in the layout of the kernels that made it.
+Cache = Tensor
+Forward = Callable[[Tensor, Batch], Tensor]
+
+
+class Kernels(ABC):
+    """No operation changes its input. Inputs may be column slices of other activations."""
+
+    device: torch.device
+    dtype: torch.dtype  # of activations
+    description: str
+    weight_bytes: float  # for each packed weight
+    step_tokens = 512  # prompt tokens in a step: enough to run efficiently, few enough to stream
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Prepare an [outputs, inputs] matrix."""
+
+    @abstractmethod
+    def new_cache(self, cells: int, attention: Attention) -> Cache: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        """Turn each head's two halves by the row's position."""
+
+    @abstractmethod
+    def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def attend(
+        self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch
+    ) -> Tensor: ...
+
+    def capture(self, forward: Forward) -> Forward:
+        """Make a fixed sequence of these operations ready to run; some kernels run no other way.
+
+        `forward` may slice columns but do no other tensor work. A result lasts until the next call.
+        """
+        return forward

@@ -1,0 +1,41 @@
+"""Inputs on which any kernels can be compared with the reference."""
+
+import numpy as np
+import torch
+
+from app.kernels.interface import Batch
+
+
+def ints(values):
+    return np.array(values, dtype=np.int32)
+
+
+def rows_only(rows):
+    nothing = ints([]).reshape(0, 4)
+    return Batch(ints(range(rows)), ints(range(rows)), ints([]), nothing, nothing)
+
+
+def attend(kernels, attention, shapes, seed=0):
+    """Fill scattered cells, then attend from spans of the given (rows, keys)."""
+    generator = torch.Generator().manual_seed(seed)
+    total = sum(keys for _, keys in shapes)
+    table = ints(torch.randperm(total + 5, generator=generator)[:total].tolist())
+    width = attention.kv_heads * attention.head_size
+    cache = kernels.new_cache(total + 5, attention)
+
+    def store(x, batch):
+        kernels.store(x[:, :width], x[:, width:], cache, batch)
+        return x
+
+    def random(*shape):
+        return torch.randn(*shape, generator=generator).to(kernels.device, kernels.dtype)
+
+    nothing = ints([]).reshape(0, 4)
+    kernels.capture(store)(random(total, 2 * width), Batch(table, table, table, nothing, nothing))
+    spans, first, start = [], 0, 0
+    for rows, keys in shapes:
+        spans.append((first, rows, start, keys))
+        first, start = first + rows, start + keys
+    batch = Batch(ints(range(first)), ints(range(first)), table, ints(spans), ints(spans))
+    forward = kernels.capture(lambda x, batch: kernels.attend(x, cache, attention, batch))
+    return forward(random(first, attention.heads * attention.head_size), batch).float().cpu()

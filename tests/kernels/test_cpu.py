@@ -1,0 +1,131 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.kernels.interface import Activation, Attention, Norm, Rotary
+from app.kernels.reference import ReferenceKernels
+from tests.kernels.cases import attend, rows_only
+
+pytest.importorskip("numba")
+from app.kernels.cpu import target
+from app.kernels.cpu.recorder import CpuKernels
+
+REFERENCE = ReferenceKernels()
+CPU = CpuKernels(threads=2)
+rows = st.integers(1, 20)
+
+
+def run(kernels, x, build):
+    return kernels.capture(build(kernels))(x, rows_only(len(x))).clone()
+
+
+def assert_agree(x, build, tolerance=1e-5):
+    expected = run(REFERENCE, x, build)
+    scale = max(1.0, float(expected.abs().max()))
+    torch.testing.assert_close(run(CPU, x, build), expected, atol=tolerance * scale, rtol=0)
+
+
+def test_the_expected_path_is_compiled():
+    assert os.environ.get("EXPECTED_TARGET", target.NAME) == target.NAME
+
+
+@given(rows, st.integers(1, 200), st.integers(1, 100), st.booleans())
+def test_linear(rows, inputs, outputs, with_bias):
+    # Weights that int8 holds exactly leave only the activations' rounding.
+    weight = torch.randint(-127, 128, (outputs, inputs)) / 64
+    weight[:, ::64] = 127 / 64
+    bias = torch.randn(outputs) if with_bias else None
+
+    def build(kernels):
+        layer = kernels.pack(weight, bias)
+        return lambda x, _: kernels.linear(x[:, :inputs], layer, x[:, inputs:])
+
+    assert_agree(torch.randn(rows, inputs + outputs), build, 5e-4)
+
+
+def linear_of(weight):
+    def build(kernels):
+        layer = kernels.pack(weight, None)
+        return lambda x, _: kernels.linear(x, layer)
+
+    return build
+
+
+def test_linear_cannot_overflow_and_takes_zero_rows():
+    x = torch.tensor([[1e6], [-1e6], [0.0]]).expand(3, 256)
+    assert_agree(x, linear_of(torch.full((5, 256), -127.0)), 1e-4)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_non_finite_row_stays_so_and_spoils_no_other(poison):
+    x = torch.randn(3, 70)
+    x[1, 33] = poison
+    result = run(CPU, x, linear_of(torch.randn(9, 70)))
+    assert result.isfinite().sum(1).tolist() == [9, 0, 9]
+
+
+@given(rows, st.integers(1, 3), st.integers(2, 70), st.booleans())
+def test_norm(rows, groups, width, centered):
+    bias = torch.randn(groups, width) if centered else None
+    norm = Norm(torch.randn(groups, width), 1e-3, bias, centered)
+    assert_agree(torch.randn(rows, groups * width), lambda k: lambda x, _: k.norm(x, norm), 1e-4)
+
+
+@given(
+    rows, st.integers(1, 70), st.sampled_from(["silu", "relu", "gelu", "gelu_tanh"]), st.booleans()
+)
+def test_activate(rows, width, name, gated):
+    x = torch.randn(rows, 2 * width) * torch.logspace(0, 2, rows)[:, None]
+    for part in (x, x[:1]):
+        assert_agree(part, lambda k: lambda x, _: k.activate(x, Activation(name, gated)))
+
+
+@given(rows, st.integers(1, 4), st.integers(1, 40), st.integers(0, 9))
+def test_rotate(rows, heads, half, unturned):
+    rotary = Rotary(torch.randn(rows, 2, half), 2 * half + unturned)
+    x = torch.randn(rows, heads * rotary.head_size)
+    assert_agree(x, lambda k: lambda x, batch: k.rotate(x, rotary, batch))
+
+
+@given(
+    shapes=st.lists(st.tuples(st.integers(1, 40), st.integers(0, 170)), min_size=1, max_size=3),
+    kv_heads=st.integers(1, 3),
+    group=st.integers(1, 5),
+    size=st.sampled_from([2, 8, 20, 64, 80, 128]),
+    kind=st.sampled_from(["causal", "window", "both ways", "cross"]),
+    reach=st.sampled_from([0, 3, 40]),
+)
+def test_attention(shapes, kv_heads, group, size, kind, reach):
+    cross, heads = kind == "cross", kv_heads * group
+    attention = Attention(
+        heads,
+        kv_heads,
+        size,
+        scale=size**-0.5,
+        causal=kind in ("causal", "window"),
+        cross=cross,
+        window=37 * (kind == "window"),
+        bias=torch.randn(heads, 2 * reach + 1) if reach and not cross else None,
+    )
+    shapes = [(rows, past + (1 if cross else rows)) for rows, past in shapes]
+    expected = attend(REFERENCE, attention, shapes)
+    torch.testing.assert_close(attend(CPU, attention, shapes), expected, atol=3e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "processor", "features"),
+    [("portable", "generic", ""), ("AVX2", "haswell", "+avx2,+fma")],
+)
+def test_on_other_processors(name, processor, features):
+    if name == "AVX2" and not target.AVX2:
+        pytest.skip("this processor cannot run AVX2")
+    chosen = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "not slow"]
+    result = subprocess.run(command, env=os.environ | chosen, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
