@@ -1,0 +1,1 @@
+"""Checkpoints, and the config-driven networks that are built from them."""

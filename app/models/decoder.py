@@ -1,0 +1,100 @@
+"""Llama, Mistral, Qwen2, Qwen3 and Phi-3: one network, which differs by config."""
+
+from typing import Any
+
+import torch
+
+from app.kernels.interface import Activation, Attention, Norm, Rotary
+from app.models.layers import Branch, Embedding, FeedForward, SelfAttention, Stack
+from app.models.loader import Loader, activation_named, require_family
+from app.models.network import Network
+from app.models.rotary import rope_scaling, rotary_table
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3")
+
+
+def check(config: Any) -> None:
+    require_family(config, FAMILIES)
+    activation_named(config.hidden_act)
+    rope_scaling(config)
+
+
+def head_size(config: Any) -> int:
+    size: int = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+    return size
+
+
+def build(config: Any, load: Loader, context: int) -> Network:
+    width, vocabulary = config.hidden_size, config.vocab_size
+    size = head_size(config)
+    rotary = Rotary(load.placed(rotary_table(config, size, context)), size)
+
+    def norm(name: str) -> Norm:
+        return Norm(load.row(f"{name}.weight", width), config.rms_norm_eps)
+
+    branches: list[tuple[Norm, Branch]] = []
+    for layer in range(config.num_hidden_layers):
+        at = f"layers.{layer}"
+        branches += [
+            (norm(f"{at}.input_layernorm"), _attention(config, load, layer, rotary)),
+            (norm(f"{at}.post_attention_layernorm"), _feed_forward(config, load, f"{at}.mlp")),
+        ]
+    tokens, head = "embed_tokens.weight", "lm_head.weight"
+    if config.tie_word_embeddings:
+        tokens, head = load.weights.first(tokens, head), load.weights.first(head, tokens)
+    embedding = Embedding(load.table(tokens, vocabulary, width))
+    network = Network(
+        load.kernels,
+        Stack(embedding, branches, last_norm=norm("norm")),
+        load.kernels.pack(load.weights.take(head, vocabulary, width), None),
+    )
+    load.weights.finish("*rotary_emb.inv_freq")
+    return network
+
+
+def _attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
+    at, family = f"layers.{layer}.self_attn", config.model_type
+    heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, rotary.head_size
+    parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
+    if family == "phi3":
+        parts = {"qkv_proj": sum(parts.values())}
+    head_norm = None
+    if family == "qwen3":
+        query, key = (load.row(f"{at}.{name}_norm.weight", size) for name in "qk")
+        head_norm = Norm(torch.cat([query] * heads + [key] * kv_heads), config.rms_norm_eps)
+    bias = family in ("llama", "qwen3") and config.attention_bias
+    return SelfAttention(
+        load.linear(at, config.hidden_size, bias or family == "qwen2", **parts),
+        load.linear(at, heads * size, bias, o_proj=config.hidden_size),
+        Attention(heads, kv_heads, size, scale=size**-0.5, window=_window(config, layer)),
+        layer,
+        rotary,
+        head_norm,
+    )
+
+
+def _window(config: Any, layer: int) -> int:
+    if config.model_type == "llama":
+        return 0
+    sliding = True
+    if config.model_type.startswith("qwen"):
+        kinds = getattr(config, "layer_types", None)
+        sliding = (
+            kinds[layer] == "sliding_attention" if kinds else layer >= config.max_window_layers
+        )
+        sliding = sliding and config.use_sliding_window
+    return (config.sliding_window or 0) if sliding else 0
+
+
+def _feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
+    width, inner = config.hidden_size, config.intermediate_size
+    fused = config.model_type == "phi3"
+    parts = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
+    bias = config.model_type == "llama" and config.mlp_bias
+    return FeedForward(
+        load.linear(at, width, bias, **parts),
+        load.linear(at, inner, bias, down_proj=width),
+        Activation(activation_named(config.hidden_act), gated=True),
+    )

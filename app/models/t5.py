@@ -1,0 +1,103 @@
+"""T5, Flan-T5 and mT5."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from app.kernels.interface import Activation, Attention, Norm
+from app.models.layers import Branch, CrossAttention, Embedding, FeedForward, SelfAttention, Stack
+from app.models.loader import Loader, activation_named, require_family
+from app.models.network import Network
+
+FAMILIES = ("t5", "mt5")
+_TIED = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+
+
+def check(config: Any) -> None:
+    require_family(config, FAMILIES)
+    activation_named(config.dense_act_fn)
+
+
+def build(config: Any, load: Loader) -> Network:
+    shape = (config.vocab_size, config.d_model)
+    embedding = Embedding(load.table(load.weights.first(*_TIED), *shape))
+    head = load.weights.first("lm_head.weight", *(_TIED if config.tie_word_embeddings else ()))
+    # The original T5 shrinks its output before the tied head; later versions do not.
+    original = config.model_type == "t5" and config.tie_word_embeddings
+    gain = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", original) else 1.0
+    network = Network(
+        load.kernels,
+        _stack(config, load, "decoder", embedding, gain),
+        load.kernels.pack(load.weights.take(head, *shape), None),
+        _stack(config, load, "encoder", embedding, 1.0),
+    )
+    load.weights.finish(*_TIED, "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.*")
+    return network
+
+
+def _stack(config: Any, load: Loader, side: str, embedding: Embedding, gain: float) -> Stack:
+    width, heads, decoding = config.d_model, config.num_heads, side == "decoder"
+    inner = heads * config.d_kv
+    buckets = load.weights.take(
+        f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+        config.relative_attention_num_buckets,
+        heads,
+    )
+    bias = load.placed(buckets[_bucket_of_each_distance(config, decoding)].T.contiguous())
+    attention = Attention(heads, heads, config.d_kv, scale=1.0, causal=decoding, bias=bias)
+    activation = Activation(activation_named(config.dense_act_fn), config.is_gated_act)
+    up = dict.fromkeys(("wi_0", "wi_1") if activation.gated else ("wi",), config.d_ff)
+
+    def norm(name: str, gain: float = 1.0) -> Norm:
+        return Norm(load.row(f"{name}.weight", width) * gain, config.layer_norm_epsilon)
+
+    branches: list[tuple[Norm, Branch]] = []
+    for layer in range(config.num_decoder_layers if decoding else config.num_layers):
+        block = f"{side}.block.{layer}.layer"
+        at = f"{block}.0.SelfAttention"
+        parts: list[Branch] = [
+            SelfAttention(
+                load.linear(at, width, q=inner, k=inner, v=inner),
+                load.linear(at, inner, o=width),
+                attention,
+                cache=layer if decoding else 0,
+            )
+        ]
+        if decoding:
+            at = f"{block}.1.EncDecAttention"
+            parts.append(
+                CrossAttention(
+                    load.linear(at, width, q=inner),
+                    load.linear(at, width, k=inner, v=inner),
+                    load.linear(at, inner, o=width),
+                    replace(attention, causal=False, cross=True, bias=None),
+                    cache=layer,
+                )
+            )
+        at = f"{block}.{len(parts)}.DenseReluDense"
+        parts.append(
+            FeedForward(
+                load.linear(at, width, **up), load.linear(at, config.d_ff, wo=width), activation
+            )
+        )
+        branches += [(norm(f"{block}.{i}.layer_norm"), part) for i, part in enumerate(parts)]
+    return Stack(embedding, branches, last_norm=norm(f"{side}.final_layer_norm", gain))
+
+
+def _bucket_of_each_distance(config: Any, causal: bool) -> Tensor:
+    """Near keys have a bucket each, and farther ones share buckets of logarithmic width."""
+    reach, buckets = config.relative_attention_max_distance, config.relative_attention_num_buckets
+    ahead = torch.arange(-reach, reach + 1)
+    if causal:
+        distance, first = (-ahead).clamp(min=0), torch.zeros_like(ahead)
+    else:
+        buckets //= 2
+        distance, first = ahead.abs(), (ahead > 0) * buckets
+    near = buckets // 2
+    far = torch.log(distance.clamp(min=near) / near) / math.log(reach / near) * (buckets - near)
+    return first + torch.where(
+        distance < near, distance, (near + far.long()).clamp(max=buckets - 1)
+    )
