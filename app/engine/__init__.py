@@ -1,0 +1,1 @@
+"""The batching loop and its searches. It sees jobs and integer costs, never tensors."""

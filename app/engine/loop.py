@@ -1,0 +1,66 @@
+"""The step: schedule, run, advance."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from app.contracts import Lease, Outcome, Runner
+from app.engine.job import Job
+from app.engine.scheduler import Scheduler
+
+
+@dataclass(slots=True)
+class StepReport:
+    jobs: int = 0
+    tokens: int = 0
+    prefill: bool = False  # some job was still catching up with its prompt
+    drafted: int = 0
+    accepted: int = 0
+    run_seconds: float = 0.0
+    advance_seconds: float = 0.0
+    drop_seconds: float = 0.0
+
+
+class Engine:
+    def __init__(self, backend: Runner) -> None:
+        self._backend = backend
+        self.scheduler = Scheduler(backend)
+
+    @property
+    def idle(self) -> bool:
+        return not (self.scheduler.waiting or self.scheduler.running)
+
+    def add(self, job: Job) -> None:
+        self.scheduler.waiting.append(job)
+
+    def step(self) -> StepReport:
+        scheduler = self.scheduler
+        scheduler.drop_finished()
+        batch = scheduler.schedule()
+        leases = [scheduler.running[job] for job in batch]
+        report = StepReport(len(batch), sum(batch.values()), any(x.backlog > 1 for x in leases))
+        start = time.monotonic()
+        outcomes = self._run(leases) if leases else []
+        ran = time.monotonic()
+        for job, lease, outcome in zip(batch, leases, outcomes, strict=True):
+            try:
+                if outcome.error:
+                    raise outcome.error
+                report.drafted += len(job.draft)
+                report.accepted += job.advance(lease, outcome)
+            except Exception as error:
+                job.fail(error)
+        advanced = time.monotonic()
+        scheduler.drop_finished()
+        report.run_seconds, report.advance_seconds = ran - start, advanced - ran
+        report.drop_seconds = time.monotonic() - advanced
+        return report
+
+    def _run(self, leases: Sequence[Lease]) -> list[Outcome]:
+        try:
+            return self._backend.run(leases)
+        except Exception as error:
+            if len(leases) == 1:
+                return [Outcome(error=error)]
+        # Nothing was committed, so running each alone finds the culprit and spares the rest.
+        return [self._run([lease])[0] for lease in leases]

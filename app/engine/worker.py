@@ -1,0 +1,83 @@
+"""The engine's thread. It loads the model too, since each calling thread starts an OpenMP pool."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from app.contracts import Event, Failed, Request, Runner
+from app.engine.job import Job
+from app.engine.loop import Engine, StepReport
+
+
+class Worker:
+    def __init__(
+        self, load: Callable[[], Runner], after_step: Callable[[StepReport], None]
+    ) -> None:
+        self._load, self._after_step = load, after_step
+        self._inbox: queue.SimpleQueue[Sequence[Job] | None] = queue.SimpleQueue()
+        self._step_began: float | None = None
+        self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
+        self.ready: Future[None] = Future()  # loaded and warm
+        self.ended: Future[None] = Future()  # stopped, or dead with its exception
+        self.waiting = self.running = 0
+
+    def start(self) -> None:
+        for future in (self.ready, self.ended):
+            future.set_running_or_notify_cancel()
+        self._thread.start()
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        self._inbox.put(jobs)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has taken so far; 0 between steps."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def _main(self) -> None:
+        try:
+            backend = self._load()
+            warm_up(backend)
+            self.ready.set_result(None)
+            self._serve(Engine(backend))
+        except BaseException as error:
+            failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
+            if not self.ready.done():
+                self.ready.set_exception(failure)
+            self.ended.set_exception(failure)
+        else:
+            self.ended.set_result(None)
+
+    def _serve(self, engine: Engine) -> None:
+        while True:
+            while engine.idle or not self._inbox.empty():
+                if (jobs := self._inbox.get()) is None:
+                    return
+                for job in jobs:
+                    engine.add(job)
+            self._step_began = time.monotonic()
+            report = engine.step()
+            self._step_began = None
+            self.waiting, self.running = (
+                len(engine.scheduler.waiting),
+                len(engine.scheduler.running),
+            )
+            self._after_step(report)
+
+
+def warm_up(backend: Runner) -> None:
+    """Compile and touch everything that a first request would, and fail now if it cannot run."""
+    events: list[Event] = []
+    limits, engine = backend.limits, Engine(backend)
+    source = [0] if limits.encoder else []
+    engine.add(Job(Request([0], 2, source=source, logprobs="final", owner="\0"), events.append))
+    while not engine.idle:
+        engine.step()
+    if isinstance(events[-1], Failed):
+        raise events[-1].error

@@ -1,0 +1,88 @@
+"""The bookkeeping that every backend's lease shares: what is known, computed and planned."""
+
+from collections.abc import Sequence
+
+from app.contracts import Floats, Lease, Move, Request, Row
+
+
+class RowLease(Lease):
+    """All rows of a job have one length. The prompt is computed once, for all of them.
+
+    A backend reads the plan from `planned_ids`, and owes logits for the last `outputs` positions
+    of each of those lists. Only `commit` moves the lease on, so a failed step can be run again.
+    """
+
+    divisible = True  # whether a backlog can be computed over several steps
+
+    def __init__(self, request: Request, rows: Sequence[Row]) -> None:
+        self.request, self.rows = request, rows
+        self.computed = 0  # positions whose keys and values are kept
+        self.planned = 0  # positions that the next step adds to each row, drafts included
+        self.draft: Sequence[int] = ()
+
+    @property
+    def known(self) -> int:
+        return self.request.prompt_length + len(self.rows[0].ids)
+
+    @property
+    def backlog(self) -> int:
+        return self.known - self.computed + len(self.pending_source)
+
+    @property
+    def pending_source(self) -> Sequence[int]:
+        """What the encoder must read before this step."""
+        return () if self.computed else self.request.source
+
+    @property
+    def in_prompt(self) -> bool:
+        return self.computed < self.request.prompt_length
+
+    @property
+    def planned_rows(self) -> int:
+        return 1 if self.in_prompt else len(self.rows)
+
+    @property
+    def outputs(self) -> int:
+        return max(0, self.computed + self.planned - self.known + 1)
+
+    def plan(self, budget: int, draft: Sequence[int]) -> int | None:
+        self.draft = draft if self.backlog == 1 else ()
+        if self.backlog > 1 and budget <= 0:
+            self.planned = 0
+            return 0
+        shared = self.in_prompt and len(self.rows) > 1
+        self.planned = (self.request.prompt_length if shared else self.known) - self.computed
+        if self.divisible:
+            self.planned = min(self.planned, max(1, budget // self.planned_rows))
+        self.planned += len(self.draft)
+        return self.planned * self.planned_rows + len(self.pending_source)
+
+    def planned_ids(self) -> list[list[int]]:
+        """[planned_rows][planned]; 0 stands in where `planned_embeddings` apply."""
+        return [
+            self.ids_between(row, self.computed, self.computed + self.planned)
+            for row in self.rows[: self.planned_rows]
+        ]
+
+    def planned_embeddings(self) -> Floats | None:
+        """The vectors for the first planned positions, where the request gave vectors."""
+        embeddings = self.request.embeddings
+        if embeddings is None or self.computed >= len(embeddings):
+            return None
+        return embeddings[self.computed : self.computed + self.planned]
+
+    def ids_between(self, row: Row, start: int, end: int) -> list[int]:
+        prompt, length = self.request.prompt, self.request.prompt_length
+        if start >= length:
+            return [*row.ids[start - length :], *self.draft][: end - start]
+        return [*[0] * (length - len(prompt)), *prompt, *row.ids, *self.draft][start:end]
+
+    def commit(self, moves: Sequence[Move]) -> None:
+        if moves:
+            self.rows = [move.row for move in moves]
+        # A row's newest token has not been through the model, unless the job ends here.
+        self.computed = min(self.computed + self.planned, self.known - bool(moves))
+        self.planned, self.draft = 0, ()
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,96 @@
+"""A lease on KV cells. A row is a list of cell numbers, so a fork copies no keys or values."""
+
+import hashlib
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from app.contracts import Ints, Move, Request, Row
+from app.runtime.cells import NO_CELLS
+from app.runtime.lease import RowLease
+from app.runtime.prefix import Node, PrefixCache
+
+RESERVED_OUTPUT = 32  # tokens for each row at admission; the rest is taken as it is needed
+
+
+class CellLease(RowLease):
+    """Cells of abandoned beams stay with the lease until it closes, which spares counting readers.
+
+    `Request.most_cells` already allows for them.
+    """
+
+    def __init__(self, request: Request, rows: Sequence[Row], cache: PrefixCache) -> None:
+        super().__init__(request, rows)
+        self._cache = cache
+        self._scope = _scope(request)
+        self._owned: list[Ints] = [NO_CELLS]
+        self._spare = NO_CELLS  # owned, and not yet in any row
+        self.source_cells = NO_CELLS
+        # The last token always runs, for its logits; scoring the prompt needs those of every token.
+        reusable = 0 if request.prompt_logprobs else request.prompt_length - 1
+        self._held: Node | None
+        self._held, cached = cache.hold(self._scope, self._tokens(reusable))
+        self._table = cached[None]  # [planned_rows, computed]
+        self.planned_table = self._table  # [planned_rows, computed + planned]
+        self.computed = self.cached_tokens = len(cached)
+
+    def reserve(self) -> bool:
+        request = self.request
+        output = min(len(self.rows[0].ids) + RESERVED_OUTPUT, request.max_new_tokens)
+        source = len(self.pending_source)
+        if not self._top_up(
+            source + request.prompt_length - self.computed + request.width * output
+        ):
+            return False
+        self.source_cells, self._spare = self._spare[:source], self._spare[source:]
+        return True
+
+    def plan(self, budget: int, draft: Sequence[int]) -> int | None:
+        cost = super().plan(budget, draft)
+        rows, count = self.planned_rows, self.planned
+        if not self._top_up(rows * count):
+            return None
+        fresh = self._spare[: rows * count].reshape(rows, count)
+        self.planned_table = np.concatenate([self._table, fresh], axis=1)
+        return cost
+
+    def commit(self, moves: Sequence[Move]) -> None:
+        before, rows = self.computed, self.planned_rows
+        super().commit(moves)
+        # Only a lone row has drafts, so the cells of rejected ones are next in line again.
+        self._spare = self._spare[rows * (self.computed - before) :]
+        self._table = self.planned_table[:, : self.computed]
+        if moves and rows * self.planned_rows > 1:
+            self._table = self._table[[move.parent if rows > 1 else 0 for move in moves]]
+
+    def close(self) -> None:
+        if self._held is None:
+            return
+        cells = np.concatenate(self._owned)
+        if not self.request.source:
+            length = self.computed
+            if self.request.width > 1:
+                length = min(length, self.request.prompt_length)
+            adopted = self._cache.insert(self._scope, self._tokens(length), self._table[0, :length])
+            cells = cells[~np.isin(cells, adopted)]
+        self._cache.release(self._held)
+        self._cache.pool.give_back(cells)
+        self._held = None
+
+    def _top_up(self, count: int) -> bool:
+        if count > len(self._spare):
+            cells = self._cache.take(count - len(self._spare))
+            if cells is None:
+                return False
+            self._owned.append(cells)
+            self._spare = np.concatenate([self._spare, cells])
+        return True
+
+    def _tokens(self, count: int) -> Ints:
+        return np.array(self.ids_between(self.rows[0], 0, count), dtype=np.int32)
+
+
+def _scope(request: Request) -> Hashable:
+    if request.embeddings is None:
+        return request.owner
+    return request.owner, hashlib.sha256(request.embeddings.tobytes()).digest()
