@@ -1,0 +1,1 @@
+"""The backend classes and their registry."""

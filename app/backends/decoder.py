@@ -1,0 +1,23 @@
+"""Causal language models on our own network."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from app.backends.devices import choose_kernels
+from app.backends.paged import PagedBackend
+from app.models import decoder
+
+if TYPE_CHECKING:
+    from app.models.checkpoint import Checkpoint
+    from app.settings import Settings
+
+
+class DecoderBackend(PagedBackend):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        config = checkpoint.config
+        decoder.check(config)
+        context, input_tokens = self.lengths(config.max_position_embeddings)
+        network = decoder.build(config, self.loader(choose_kernels(settings)), context)
+        self.serve(network, context, input_tokens)

@@ -1,0 +1,65 @@
+"""Turns DEVICE, DTYPE, QUANTIZE and THREADS into a device and the kernels for it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from app.errors import StartupError
+from app.kernels.interface import Kernels
+from app.kernels.reference import ReferenceKernels
+from app.machine import free_memory, usable_cores
+
+if TYPE_CHECKING:
+    from app.settings import Settings
+
+
+def choose_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
+    torch.set_num_threads(settings.threads or usable_cores())
+    name = settings.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        if settings.dtype not in ("auto", "float32"):
+            raise StartupError(
+                f"DTYPE={settings.dtype} needs a GPU; on a CPU, choose with QUANTIZE"
+            )
+        return device, torch.float32
+    if (device.index or 0) >= (found := torch.cuda.device_count()):
+        raise StartupError(
+            f"DEVICE is {name}, but torch {torch.__version__} sees {found} GPUs; "
+            "check the driver and the container's --gpus flag, or set DEVICE=cpu"
+        )
+    if settings.quantize == "int8":
+        raise StartupError("QUANTIZE=int8 is for CPUs and Neuron; a GPU runs 16-bit weights")
+    torch.cuda.set_device(device.index or 0)
+    if settings.dtype != "auto":
+        return device, getattr(torch, settings.dtype)
+    native_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return device, torch.bfloat16 if native_bfloat16 else torch.float16
+
+
+def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kernels:
+    device, dtype = choose_device(settings)
+    if dtype == torch.float16 and float16_overflows:
+        if settings.dtype == "float16":
+            raise StartupError("this model overflows in float16; set DTYPE=bfloat16 or float32")
+        dtype = torch.float32
+    if device.type == "cuda" or settings.quantize == "none":
+        return ReferenceKernels(device, dtype)
+    try:
+        from app.kernels.cpu.recorder import CpuKernels
+    except ImportError as error:
+        raise StartupError(
+            f"the int8 kernels need Numba ({error}); install numba, or set QUANTIZE=none"
+        ) from error
+    return CpuKernels(torch.get_num_threads())
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return free_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,109 @@
+"""What the backends on our own networks share: a pool of KV cells and one mixed forward pass."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from app.backends.base import DEFAULT_ROWS, Backend
+from app.backends.devices import free_bytes
+from app.contracts import Limits, Outcome, Request, Row
+from app.errors import StartupError
+from app.kernels.interface import Kernels
+from app.models.loader import Loader
+from app.models.network import Network
+from app.models.weights import open_weights
+from app.runtime.cells import CellPool
+from app.runtime.packing import pack_rows, pack_sources
+from app.runtime.paged import CellLease
+from app.runtime.prefix import PrefixCache
+from app.runtime.sampler import choose, score_prompt
+
+DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
+POOL_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of the memory that is free once the weights are in
+CPU_CACHE_BYTES = 256 << 20
+
+
+class PagedBackend(Backend[CellLease]):
+    def loader(self, kernels: Kernels) -> Loader:
+        weights = open_weights(self.checkpoint.folder)
+        needed, free = weights.count * kernels.weight_bytes, free_bytes(kernels.device)
+        if needed > free:
+            raise StartupError(
+                f"the weights need {needed / 1e9:.1f} GB, and {kernels.device} has "
+                f"{max(free, 0) / 1e9:.1f} GB free; choose a smaller model or a larger machine, "
+                "QUANTIZE=int8 on a CPU, or BACKEND=transformers to span several GPUs"
+            )
+        return Loader(weights, kernels)
+
+    def serve(self, network: Network, context: int, input_tokens: int) -> None:
+        """Size the pool around a loaded network, and state the limits."""
+        settings, kernels = self.settings, network.kernels
+        rows = settings.max_batch_size or DEFAULT_ROWS
+        free, encoder = free_bytes(kernels.device), network.encoder is not None
+        useful = max(rows, settings.max_beams) * (context + encoder * input_tokens)
+        affordable = int(free * POOL_SHARE[kernels.device.type]) // network.cell_bytes
+        cells = settings.max_batch_total_tokens or min(affordable, useful)
+        if cells < 4 or cells * network.cell_bytes > free:
+            raise StartupError(
+                f"a KV pool of {cells} tokens does not fit in {max(free, 0) / 1e9:.2f} GB of free "
+                "memory; lower MAX_BATCH_TOTAL_TOKENS, or give the process more memory"
+            )
+        network.allocate(cells)
+        cached = settings.prefix_cache_tokens
+        if cached is None:  # a CPU's pool is only address space until cells are used
+            lazy = kernels.device.type == "cpu"
+            cached = (
+                max(context, math.ceil(CPU_CACHE_BYTES / network.cell_bytes)) if lazy else cells
+            )
+        self.network, self.cache = network, PrefixCache(CellPool(cells), cached)
+        self.description = kernels.description
+        self.limits = Limits(
+            context,
+            input_tokens,
+            network.vocabulary,
+            cells,
+            rows,
+            step_tokens=settings.max_batch_prefill_tokens or kernels.step_tokens,
+            beams=rows,
+            draft_tokens=DEFAULT_DRAFT if settings.speculate is None else settings.speculate,
+            embedding_width=0 if encoder else network.width,
+            prompt_logprobs=True,
+            encoder=encoder,
+        )
+
+    def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
+        lease = CellLease(request, rows, self.cache)
+        if lease.reserve():
+            return lease
+        lease.close()
+        return None
+
+    @torch.inference_mode()
+    def run(self, leases: Sequence[CellLease]) -> list[Outcome]:
+        network = self.network
+        if network.encoder and (new := [lease for lease in leases if lease.pending_source]):
+            ids, batch = pack_sources(new)
+            network.encode(network.embed(network.encoder.embedding, ids, batch.positions), batch)
+        packed = pack_rows(leases)
+        batch = packed.batch
+        x = network.embed(network.decoder.embedding, packed.ids, batch.positions)
+        for lease, first in zip(leases, packed.first_rows, strict=True):
+            if (vectors := lease.planned_embeddings()) is not None:
+                x[first : first + len(vectors)] = torch.from_numpy(vectors)
+        hidden = network.decode(x, batch)
+        scored = {
+            lease: score_prompt(lease, network.logits(hidden[first : first + lease.planned], batch))
+            for lease, first in zip(leases, packed.first_rows, strict=True)
+            if lease.request.prompt_logprobs and lease.in_prompt
+        }
+        if len(packed.output_rows) < len(hidden):
+            hidden = hidden[packed.output_rows]
+        outcomes = choose(leases, network.logits(hidden, batch) if len(hidden) else hidden, hidden)
+        for lease, outcome in zip(leases, outcomes, strict=True):
+            outcome.prompt_tokens = scored.get(lease, outcome.prompt_tokens)
+        return outcomes
+
+    def cell_usage(self) -> tuple[int, int]:
+        pool, idle = self.cache.pool, self.cache.idle_cells
+        return pool.size - pool.free - idle, idle

@@ -1,0 +1,59 @@
+"""Finds a backend class by name, importing only the one that is chosen."""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+from app.backends.base import Backend
+from app.errors import StartupError, UnsupportedModelError
+
+if TYPE_CHECKING:
+    from app.models.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINT_GROUP = "tokenmill.backends"
+BUILT_IN = {
+    "decoder": "app.backends.decoder:DecoderBackend",
+    "seq2seq": "app.backends.seq2seq:Seq2SeqBackend",
+    "transformers": "app.backends.transformers:TransformersBackend",
+}
+
+
+def backend_class(name: str) -> type[Backend[Any]]:
+    """`name` is built in, a plug-in's entry point, or `module:Class`."""
+    known = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
+    if name not in known and ":" not in name:
+        raise StartupError(
+            f"BACKEND {name!r} is unknown; use auto, {', '.join(sorted(known))} or module:Class"
+        )
+    try:
+        found = pkgutil.resolve_name(known.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise StartupError(f"BACKEND {name!r} cannot be imported: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise StartupError(f"BACKEND {name!r} is not a subclass of app.backends.base.Backend")
+    return found
+
+
+def own_backend(checkpoint: Checkpoint) -> str:
+    """The backend whose network covers this config, or else `transformers`."""
+    from app.backends.seq2seq import checked_family
+    from app.models import decoder
+
+    config = checkpoint.config
+    try:
+        (checked_family if config.is_encoder_decoder else decoder.check)(config)
+    except UnsupportedModelError as reason:
+        logger.info("Running on transformers, since our own networks do not apply: %s", reason)
+        return "transformers"
+    return "seq2seq" if config.is_encoder_decoder else "decoder"
+
+
+def automatic_backend(checkpoint: Checkpoint) -> str:
+    name = own_backend(checkpoint)
+    logger.info("Chose the %s backend for model_type %r", name, checkpoint.config.model_type)
+    return name

@@ -1,0 +1,168 @@
+"""Any other causal or encoder-decoder model, run by transformers and stepped by our engine.
+
+Each job keeps a cache of the model's own kind, so jobs take turns within a step.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from app.backends.base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS, Backend
+from app.backends.devices import choose_device, free_bytes
+from app.contracts import Limits, Move, Outcome, Request, Row
+from app.errors import StartupError
+from app.runtime.lease import RowLease
+from app.runtime.sampler import choose, score_prompt
+
+if TYPE_CHECKING:
+    from app.models.checkpoint import Checkpoint
+    from app.settings import Settings
+
+
+class CacheLease(RowLease):
+    def __init__(self, request: Request, rows: Sequence[Row], open_leases: set[CacheLease]) -> None:
+        super().__init__(request, rows)
+        self.cache: Any = None
+        self.encoded: Tensor | None = None
+        self._open_leases = open_leases
+        open_leases.add(self)
+
+    @torch.inference_mode()
+    def commit(self, moves: Sequence[Move]) -> None:
+        rows = self.planned_rows
+        super().commit(moves)
+        parents = [move.parent if rows > 1 else 0 for move in moves][: self.planned_rows]
+        if self.cache is None or not moves or parents == list(range(rows)):
+            return
+        if isinstance(self.cache, tuple):  # as some models of transformers 4 keep it
+            self.cache = tuple(tuple(part[parents] for part in layer) for layer in self.cache)
+        else:
+            self.cache.reorder_cache(torch.tensor(parents))
+
+    def close(self) -> None:
+        self.cache = self.encoded = None
+        self._open_leases.discard(self)
+
+
+class TransformersBackend(Backend[CacheLease]):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        if settings.quantize == "int8":
+            raise StartupError("the transformers backend has no QUANTIZE=int8; use auto or none")
+        encoder, config = checkpoint.config.is_encoder_decoder, checkpoint.config.get_text_config()
+        context, input_tokens = self.lengths(
+            getattr(config, "max_position_embeddings", None), encoder
+        )
+        self.model = model = _load(checkpoint, *choose_device(settings))
+        self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
+        self.description = f"{type(model).__name__}, {model.dtype} on {model.device}"
+        self._arguments = inspect.signature(model.forward).parameters
+        self._leases: set[CacheLease] = set()
+        width, rows = (
+            model.get_input_embeddings().weight.shape[1],
+            settings.max_batch_size or DEFAULT_ROWS,
+        )
+        # The caches grow by themselves, so admission goes by a generous guess at their size.
+        cell_bytes = 2 * getattr(config, "num_hidden_layers", 32) * width * model.dtype.itemsize
+        guess = max(context + encoder * input_tokens, free_bytes(model.device) // 2 // cell_bytes)
+        self.limits = Limits(
+            context,
+            input_tokens,
+            config.vocab_size,
+            settings.max_batch_total_tokens or guess,
+            rows,
+            step_tokens=settings.max_batch_prefill_tokens or 256,
+            beams=rows,
+            embedding_width=0 if encoder else width,
+            prompt_logprobs=True,
+            encoder=encoder,
+        )
+
+    def admit(self, request: Request, rows: Sequence[Row]) -> CacheLease | None:
+        if self._leases and self.cell_usage()[0] + _most_cells(request) > self.limits.cells:
+            return None
+        lease = CacheLease(request, rows, self._leases)
+        # Recurrent layers take any call that comes with a cache for a one-token step.
+        lease.divisible = not getattr(self.model, "_is_stateful", False)
+        return lease
+
+    def run(self, leases: Sequence[CacheLease]) -> list[Outcome]:
+        outcomes = []
+        for lease in leases:
+            try:
+                outcomes.append(self._step(lease))
+            except Exception as error:  # a cache changes in place, so no step can be run again
+                outcomes.append(Outcome(error=error))
+        return outcomes
+
+    def cell_usage(self) -> tuple[int, int]:
+        return sum(_most_cells(lease.request) for lease in list(self._leases)), 0
+
+    @torch.inference_mode()
+    def _step(self, lease: CacheLease) -> Outcome:
+        request = lease.request
+        scoring = request.prompt_logprobs and lease.in_prompt
+        arguments = self._inputs(lease)
+        if "logits_to_keep" in self._arguments and not scoring:
+            arguments["logits_to_keep"] = 1
+        if lease.cache is not None:
+            arguments["past_key_values"] = lease.cache
+        result = self.model(**arguments, use_cache=True, output_hidden_states=request.keep_hidden)
+        lease.cache = result.get("past_key_values")
+        scored = score_prompt(lease, result.logits[0, -lease.planned :]) if scoring else {}
+        hidden = result.hidden_states[-1][:, -1] if request.keep_hidden else None
+        (outcome,) = choose([lease], result.logits[:, -1], hidden)
+        outcome.prompt_tokens = scored
+        return outcome
+
+    def _inputs(self, lease: CacheLease) -> dict[str, Any]:
+        model, request, rows = self.model, lease.request, lease.rows[: lease.planned_rows]
+        # A model that returns no cache reads the whole history at every step.
+        start, end = lease.computed * (lease.cache is not None), lease.computed + lease.planned
+        ids = torch.tensor(
+            [lease.ids_between(row, start, end) for row in rows], device=model.device
+        )
+        if request.source:
+            if lease.encoded is None:
+                source = torch.tensor([request.source], device=model.device)
+                lease.encoded = model.get_encoder()(input_ids=source)[0]
+            encoded = lease.encoded.expand(len(rows), -1, -1)
+            wrapped = transformers.modeling_outputs.BaseModelOutput(encoded)  # type: ignore[arg-type]
+            return {"decoder_input_ids": ids, "encoder_outputs": wrapped}
+        if request.embeddings is None or start >= len(request.embeddings):
+            return {"input_ids": ids}
+        vectors, x = request.embeddings[start:end], model.get_input_embeddings()(ids)
+        x[:, : len(vectors)] = torch.from_numpy(vectors)
+        return {"inputs_embeds": x}
+
+
+def _most_cells(request: Request) -> int:
+    """Here every row has its own copy of the prompt."""
+    return request.width * (len(request.source) + request.prompt_length + request.max_new_tokens)
+
+
+def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+    seq2seq = checkpoint.config.is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    options: dict[str, Any] = {"torch_dtype" if transformers.__version__ < "5" else "dtype": dtype}
+    spread = device == torch.device("cuda") and torch.cuda.device_count() > 1
+    try:
+        model, report = kind.from_pretrained(
+            checkpoint.folder,
+            trust_remote_code=checkpoint.trust_remote_code,
+            output_loading_info=True,
+            device_map="auto" if spread else None,
+            **options,
+        )
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise StartupError(f"transformers cannot load {checkpoint.name}: {reason}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(f"the checkpoint lacks {len(missing)} weights: {', '.join(missing[:5])}")
+    return (model if spread else model.to(device)).eval()
