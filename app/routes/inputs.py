@@ -1,0 +1,151 @@
+"""The forms that `inputs` can take, and how each becomes prompts."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
+
+from app.contracts import Floats
+from app.errors import InvalidRequestError
+from app.service.calls import Prompt
+from app.service.parameters import Strict, TokenId
+from app.text.chat import Conversation, Message
+
+MOST_MESSAGES = 4096
+
+
+class TextPart(BaseModel):
+    type: Literal["text"] = Field(description="Images, audio and files are refused.")
+    text: str = Field(description="Joined to the other parts with nothing between.")
+
+
+def _text_or_parts(content: Any) -> str:
+    return "<parts>" if isinstance(content, list) else "<text>"
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"] = Field(
+        description="`developer` counts as `system`. A final `assistant` message is continued."
+    )
+    content: Annotated[
+        Annotated[str, Tag("<text>")]
+        | Annotated[list[TextPart], Tag("<parts>"), Field(fail_fast=True)],
+        Discriminator(_text_or_parts),
+    ] = Field(description="Text, or a list of text parts.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_tool_calls(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("tool_calls"):
+            raise ValueError("`tool_calls` are not supported")
+        return given
+
+
+Messages = Annotated[
+    list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+]
+
+
+class PackedEmbeddings(Strict):
+    embeddings: str = Field(
+        description="A safetensors file in base64, with one tensor: [1, tokens, hidden] or "
+        "[tokens, hidden]."
+    )
+
+
+def _some(item: Any) -> Any:
+    """A list that stops at its first bad item, rather than reporting on millions."""
+    return Annotated[list[item], Field(min_length=1, fail_fast=True, strict=True)]
+
+
+def form_of(inputs: Any) -> str | None:
+    """Tell the forms apart by their first items, so that an error speaks of one form only."""
+    depth = 0
+    while isinstance(inputs, list) and inputs:
+        inputs, depth = inputs[0], depth + 1
+    forms: dict[tuple[type, int], str] = {
+        (str, 0): "<text>",
+        (str, 1): "<texts>",
+        (int, 1): "<ids>",
+        (int, 2): "<id lists>",
+        (dict, 0): "<packed>",
+        (dict, 1): "<conversation>",
+        (dict, 2): "<conversations>",
+        (float, 3): "<embeddings>",
+        (int, 3): "<embeddings>",
+    }
+    return forms.get((type(inputs), depth))
+
+
+def _forms(wanted: str, *members: tuple[str, Any]) -> Any:
+    union: Any = Annotated[members[0][1], Tag(members[0][0])]
+    for tag, kind in members[1:]:
+        union = union | Annotated[kind, Tag(tag)]
+    message = f"should be {wanted}, and not empty"
+    return Annotated[union, Discriminator(form_of, "inputs_form", message)]
+
+
+_TEXT_FORMS = (
+    ("<text>", str),
+    ("<texts>", _some(str)),
+    ("<ids>", _some(TokenId)),
+    ("<id lists>", _some(_some(TokenId))),
+)
+TextInputs: Any = _forms("text or token ids, or a list of either", *_TEXT_FORMS)
+Inputs: Any = _forms(
+    "text, token ids or messages, a list of one of those, or embeddings [1, tokens, hidden]",
+    *_TEXT_FORMS,
+    ("<conversation>", Messages),
+    ("<conversations>", _some(Messages)),
+    ("<embeddings>", Annotated[_some(_some(_some(float))), Field(max_length=1)]),
+    ("<packed>", PackedEmbeddings),
+)
+
+
+def conversation(messages: list[ChatMessage]) -> Conversation:
+    return Conversation(
+        [
+            Message(
+                "system" if m.role == "developer" else m.role,
+                m.content if isinstance(m.content, str) else "".join(p.text for p in m.content),
+            )
+            for m in messages
+        ]
+    )
+
+
+def to_prompts(inputs: Any) -> tuple[list[Prompt], bool]:
+    """The prompts in validated `inputs`, and whether they came as a list of prompts."""
+    if isinstance(inputs, PackedEmbeddings):
+        return [_unpack(inputs.embeddings)], False
+    if isinstance(inputs, str) or isinstance(inputs[0], int):
+        return [inputs], False
+    if isinstance(inputs[0], ChatMessage):
+        return [conversation(inputs)], False
+    if isinstance(inputs[0], str) or isinstance(inputs[0][0], int):
+        return inputs, True
+    if isinstance(inputs[0][0], ChatMessage):
+        return [conversation(messages) for messages in inputs], True
+    if len({len(row) for row in inputs[0]}) > 1:
+        raise InvalidRequestError("`inputs` as embeddings must have rows of one width")
+    with np.errstate(over="ignore"):
+        return [np.array(inputs[0], dtype=np.float32)], False
+
+
+def _unpack(text: str) -> Floats:
+    from safetensors.torch import load
+
+    try:
+        (tensor,) = load(base64.b64decode(text)).values()
+    except Exception as error:
+        raise InvalidRequestError(
+            "`inputs.embeddings` must be the base64 of a safetensors file with one tensor"
+        ) from error
+    rows = tensor[0] if tensor.dim() == 3 and len(tensor) == 1 else tensor
+    if rows.dim() != 2 or not rows.is_floating_point() or rows.element_size() < 2:
+        raise InvalidRequestError(
+            "`inputs.embeddings` must be floats shaped [1, tokens, hidden], "
+            f"got {tensor.dtype} {list(tensor.shape)}"
+        )
+    return rows.float().numpy()

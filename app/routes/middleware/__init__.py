@@ -1,0 +1,1 @@
+"""Plain ASGI middleware: Starlette's `BaseHTTPMiddleware` would hide client disconnects."""

@@ -1,0 +1,91 @@
+"""What all routes share: their dependencies, how bodies are parsed, and event streams."""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import from_json, to_json
+from starlette.types import Receive, Scope, Send
+
+from app.routes.errors import error_body
+from app.service.facade import Service
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+ServiceDependency = Annotated[Service, Depends(_service)]
+
+
+def parse_json(body: bytes) -> Any:
+    """Takes a byte-order mark and UTF-16. Refuses half a surrogate pair, and nesting over 200."""
+    try:
+        encoding = json.detect_encoding(body)
+        return from_json(body if encoding == "utf-8" else body.decode(encoding))
+    except ValueError as error:
+        raise HTTPException(400, f"the body is not valid JSON: {error}") from error
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        return parse_json(await self.body())
+
+
+class _JsonRoute(APIRoute):
+    """Reads every body as JSON, since `curl -d` and many clients label it as something else."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_as_json(request: Request) -> Response:
+            scope = request.scope
+            others = [header for header in scope["headers"] if header[0] != b"content-type"]
+            scope["headers"] = [*others, (b"content-type", b"application/json")]
+            return await handle(_JsonRequest(scope, request.receive))
+
+        return handle_as_json
+
+
+def json_router(tag: str) -> APIRouter:
+    return APIRouter(route_class=_JsonRoute, tags=[tag])
+
+
+def json_response(content: Any, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(content, inf_nan_mode="null"), 200, headers, "application/json")
+
+
+def frame(content: Any) -> bytes:
+    # Clients that split lines as Python does would also split at these three.
+    line = to_json(content, inf_nan_mode="null").replace(b"\xc2\x85", b"\\u0085")
+    line = line.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
+    return b"data: " + line + b"\n\n"
+
+
+class EventStream(Response):
+    """Server-sent events. The status waits for the first, so that a bad request gets its 4xx."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, frames: AsyncGenerator[bytes, None], headers: dict[str, str]) -> None:
+        self._frames, self.status_code, self.background = frames, 200, None
+        self.init_headers(headers | {"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def put(body: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async with aclosing(self._frames) as frames:
+            first, last = await anext(frames), b""
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await put(first)
+            try:
+                async for chunk in frames:
+                    await put(chunk)
+            except Exception as error:
+                last = frame(error_body(scope, error)[1])
+        await put(last, more=False)

@@ -1,0 +1,96 @@
+"""Runs the app under uvicorn: binds the port, announces readiness, and drains on a signal."""
+
+import asyncio
+import gc
+import json
+import logging
+import socket
+import time
+from types import FrameType
+
+import uvicorn
+
+from app.errors import StartupError
+from app.main import create_app
+from app.service.facade import Service
+from app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    """Keeps listening while it drains, so that probes and new callers get a 503, not a refusal."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._began = time.monotonic()
+        self._listener = _listen(settings.hostname, settings.port)
+        self._app = create_app(settings)
+        self.service: Service = self._app.state.service
+        host, port = self._listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            self._app,
+            log_config=None,
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=75,  # longer than load balancers keep an idle connection
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    def run_until_stopped(self) -> None:
+        self.run([self._listener])
+        loading = self._app.state.loading
+        if loading.done() and not loading.cancelled():
+            loading.result()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        logger.info("Listening on %s; loading the model", self.url)
+        self._app.state.loading.add_done_callback(self._loaded)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Shutting down, with %d requests to finish", self.service.active)
+        await self.service.drain(hurried=lambda: self.force_exit)
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Uvicorn's own handler raises the signal again at the end, which spoils the exit code.
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    def _loaded(self, loading: "asyncio.Task[None]") -> None:
+        if loading.cancelled() or loading.exception():
+            self.should_exit = True
+            return
+        gc.freeze()  # a full collection over torch and transformers would stall a step
+        model = self.service.model
+        text = (
+            "translate English to German: Good morning." if model.backend.limits.encoder else None
+        )
+        body = {"inputs": text or "The capital of France is", "parameters": {"max_new_tokens": 20}}
+        key = ' -H "Authorization: Bearer $API_KEY"' if model.settings.api_key else ""
+        logger.info(
+            "Ready in %.1f s: %s on the %s backend, %s. Open %s/playground or %s/docs, or try:\n"
+            "  curl %s/generate%s -d '%s'",
+            time.monotonic() - self._began,
+            model.checkpoint.name,
+            model.backend_name,
+            model.backend.description,
+            *[self.url] * 3,
+            key,
+            json.dumps(body),
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise StartupError(
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another PORT or HOSTNAME"
+        ) from error
+    # Accepted sockets inherit this. Without it, small frames wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

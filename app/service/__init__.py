@@ -1,0 +1,1 @@
+"""The one way from any protocol to the engine and back."""

@@ -1,0 +1,85 @@
+"""What a protocol hands to the service, and what it gets back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from app.contracts import FinishReason, Floats
+from app.service.parameters import Parameters
+from app.telemetry.latency import Exchange, JobRecord
+from app.text.chat import Conversation
+from app.text.transcript import Piece
+
+Prompt = str | list[int] | Conversation | Floats  # text, token ids, a chat, or [tokens, hidden]
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """Where protocols disagree. The defaults are TGI's."""
+
+    defaults: Mapping[str, Any] | None = None  # in place of the backend's
+    logprobs: Literal["final", "raw"] = "final"
+    keeps_stop_string: bool = True
+    add_special_tokens: bool = True
+    extra_end_tokens: Sequence[int] = ()
+    greedy_copies: bool = False  # several greedy sequences are allowed, alike as they are
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    prompts: Sequence[Prompt]
+    parameters: Parameters
+    stream: bool = False
+    dialect: Dialect = Dialect()
+    exchange: Exchange = field(default_factory=Exchange)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """One finished sequence."""
+
+    index: int
+    text: str
+    pieces: Sequence[Piece]
+    score: float
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryReport:
+    memory_id: str | None
+    update_rule: str
+    written: bool
+    episodes: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    answers: Sequence[Answer]  # best first
+    prefill: Sequence[Piece]
+    parameters: Parameters  # with the defaults filled in
+    seed: int | None
+    record: JobRecord
+    memory: MemoryReport | None = None
+
+    @property
+    def size(self) -> int:
+        """How many tokens there are to write out."""
+        pieces = len(self.prefill) + sum(len(answer.pieces) for answer in self.answers)
+        return pieces * (1 + (self.parameters.top_n_tokens or 0))
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    index: int  # of the sequence
+    piece: Piece
+    finish_reason: FinishReason | None  # on a sequence's last piece
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """News of one prompt. `deltas` come only when streaming, and `reply` comes with the last."""
+
+    prompt: int
+    deltas: Sequence[Delta]
+    reply: Reply | None

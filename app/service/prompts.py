@@ -1,0 +1,96 @@
+"""Turns each form of prompt into checked token ids or vectors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from app.contracts import Floats
+from app.errors import ContextLengthError, InvalidRequestError
+from app.service.calls import Prompt
+from app.service.checks import check_ids
+from app.service.model import Model
+from app.text.chat import Conversation, Message, render
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    ids: list[int]
+    embeddings: Floats | None = None  # in front of the ids
+    continues_text: bool = False  # so the reply's first space is kept
+
+    def __len__(self) -> int:
+        return len(self.ids) + (0 if self.embeddings is None else len(self.embeddings))
+
+
+def characters(prompt: Prompt) -> int:
+    """A measure of how long the prompt takes to encode."""
+    if isinstance(prompt, Conversation):
+        return sum(len(message.content) + 16 for message in prompt.messages)
+    return prompt.size if isinstance(prompt, np.ndarray) else len(prompt)
+
+
+def prompt_text(model: Model, prompt: str | Conversation) -> tuple[str, bool]:
+    """The text to tokenize, and whether it still needs the tokenizer's special tokens."""
+    if isinstance(prompt, str):
+        if not model.backend.text_is_chat:
+            return prompt, True
+        prompt = Conversation([Message("user", prompt)])
+    return render(model.codec.tokenizer, prompt), False
+
+
+def encode(
+    model: Model, prompt: Prompt, truncate: int | None = None, add_special_tokens: bool = True
+) -> Encoded:
+    limits = model.backend.limits
+    if not characters(prompt):
+        raise InvalidRequestError("`inputs` cannot be empty")
+    if isinstance(prompt, np.ndarray):
+        _check_embeddings(model, prompt)
+        encoded = Encoded([], prompt[-(truncate or 0) :])
+    else:
+        ids, plain = prompt, True
+        if not isinstance(ids, list):
+            text, plain = prompt_text(model, ids)
+            ids = _tokenize(model, text, truncate, plain and add_special_tokens)
+        encoded = Encoded(ids[-(truncate or 0) :], None, plain and not limits.encoder)
+    if not len(encoded):
+        raise InvalidRequestError("`inputs` cannot be empty, and this one has no tokens")
+    if len(encoded) > limits.input_tokens:
+        raise _too_long(model, str(len(encoded)))
+    check_ids("inputs", encoded.ids, limits.vocabulary)
+    return encoded
+
+
+def _tokenize(model: Model, text: str, truncate: int | None, add_special_tokens: bool) -> list[int]:
+    """Tokenizing is slow, so it is first tried on an end of the text that should be too long."""
+    wanted, codec = truncate or model.backend.limits.input_tokens, model.codec
+    # The margin keeps the token that the cut may have split out of what `truncate` keeps.
+    enough = wanted + 64
+    for size in (8 * enough, codec.longest_piece * enough):
+        ids = codec.encode(text[-size:], add_special_tokens)
+        if len(text) <= size or (truncate and len(ids) >= enough):
+            return ids
+        if len(ids) >= enough:
+            break
+    raise _too_long(model, f"{len(text)} characters, which is more")
+
+
+def _too_long(model: Model, amount: str) -> ContextLengthError:
+    return ContextLengthError(
+        f"`inputs` must have at most {model.backend.limits.input_tokens} tokens "
+        f"(MAX_INPUT_TOKENS), got {amount}; shorten it or set `truncate`"
+    )
+
+
+def _check_embeddings(model: Model, embeddings: Floats) -> None:
+    width = model.backend.limits.embedding_width
+    if not width:
+        raise InvalidRequestError(
+            f"`inputs` as embeddings are not supported by the {model.backend_name} backend"
+        )
+    if embeddings.shape[1] != width:
+        raise InvalidRequestError(
+            f"`inputs` as embeddings must be {width} wide, got {embeddings.shape[1]}"
+        )
+    if not np.abs(embeddings).max() < 65504:  # NaN fails this too
+        raise InvalidRequestError("`inputs` as embeddings must be finite and within ±65504")

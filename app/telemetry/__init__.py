@@ -1,0 +1,1 @@
+"""Per-token timing, and the places that it is exported to."""

@@ -1,0 +1,65 @@
+"""The latency streamer: the one clock behind reply timings, stream frames, metrics and traces."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+class LatencyStreamer:
+    """Stamps one job's tokens as they leave the engine, on its thread, by the monotonic clock.
+
+    Tokens that leave together (confirmed drafts, or those that beams come to agree on) share a
+    stamp, so all but the first of them have a gap of zero.
+    """
+
+    def __init__(self, arrived: float, export: Callable[[bool, float], None]) -> None:
+        self._export = export  # (whether it is a sequence's first token, its gap in seconds)
+        self._latest: dict[int, float] = {}
+        self.arrived, self.queued = arrived, time.monotonic()
+        self.started: float | None = None
+        self.first_token: float | None = None
+        self.last_token: float | None = None
+        self.gaps_ms: dict[int, list[float]] = defaultdict(list)  # by sequence
+
+    def start(self) -> None:
+        self.started = self.started or time.monotonic()
+
+    def put(self, sequence: int, tokens: int) -> list[float]:
+        """Stamp a sequence's next tokens, and return their gaps in milliseconds."""
+        now, gaps = time.monotonic(), []
+        for _ in range(tokens):
+            gap = now - self._latest.get(sequence, self.arrived)
+            self._export(sequence not in self._latest, gap)
+            self._latest[sequence] = now
+            gaps.append(round(1000 * gap, 3))
+        self.gaps_ms[sequence] += gaps
+        self.first_token, self.last_token = self.first_token or now, now
+        return gaps
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, list(self.gaps_ms.values())))
+
+
+@dataclass(slots=True)
+class JobRecord:
+    latency: LatencyStreamer
+    prompt_tokens: int
+    max_new_tokens: int
+    cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Exchange:
+    """Who sent one request and what became of it. It never holds a prompt or a reply."""
+
+    id: str = ""
+    owner: str = ""
+    traceparent: str | None = None
+    method: str = ""
+    route: str = ""
+    status: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+    jobs: list[JobRecord] = field(default_factory=list)
+    failure: str | None = None  # an error's kind, or "cancelled"

@@ -1,0 +1,56 @@
+"""The log: readable or JSON, with one line for each request and never a prompt, reply or key."""
+
+import json
+import logging
+import time
+from datetime import datetime, timezone
+
+from app.telemetry.latency import Exchange
+
+logger = logging.getLogger("app.requests")
+_POLLED = frozenset({"/health", "/live", "/ping", "/metrics"})
+
+
+class _Readable(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
+        return (
+            f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {record.message}{fields}"
+        )
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, timezone.utc).isoformat()
+        line = {"time": when, "level": record.levelname.lower(), "message": record.getMessage()}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+def configure_logging(level: str, as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if as_json else _Readable())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("app").setLevel(level.upper())
+
+
+def log_exchange(exchange: Exchange) -> None:
+    def since_arrival(moment: float) -> float:
+        return round(1000 * (moment - exchange.arrived), 1)
+
+    fields: dict[str, object] = {"request_id": exchange.id, "status": exchange.status}
+    if clocks := [job.latency for job in exchange.jobs]:
+        fields["prompt_tokens"] = sum(job.prompt_tokens for job in exchange.jobs)
+        fields["generated_tokens"] = sum(clock.tokens for clock in clocks)
+        if waits := [clock.started - clock.queued for clock in clocks if clock.started]:
+            fields["queue_ms"] = round(1000 * min(waits), 1)
+        if firsts := [clock.first_token for clock in clocks if clock.first_token]:
+            fields["first_token_ms"] = since_arrival(min(firsts))
+    fields["total_ms"] = since_arrival(time.monotonic())
+    if exchange.failure:
+        fields["failure"] = exchange.failure
+    polled = exchange.route in _POLLED or (exchange.method, exchange.route) == ("GET", "/")
+    level = logging.DEBUG if polled else logging.INFO
+    logger.log(level, "%s %s", exchange.method, exchange.route, extra={"fields": fields})
