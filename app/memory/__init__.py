@@ -1,0 +1,1 @@
+"""A memory for each caller: its update rules, its episodes and their store."""

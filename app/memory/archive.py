@@ -1,0 +1,97 @@
+"""A memory as safetensors: the state alone in the store, and with its episodes in an export."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from pydantic_core import from_json
+from safetensors.torch import load, save
+
+from app.errors import InvalidRequestError
+from app.memory.rules import State
+from app.memory.words import EPISODE_CHARACTERS
+
+FORMAT, VERSION = "tokenmill-memory", 1
+LARGEST_ENTRY = 1e6  # far above any hidden state, and far from overflowing when squared
+
+
+@dataclass(frozen=True, slots=True)
+class Archive:
+    state: State
+    episodes: Sequence[str]  # oldest first
+    model: str
+    fingerprint: str
+    turns: int
+
+
+def dump_state(state: State) -> bytes:
+    return save({"memory": state.matrix, "momentum": state.momentum})
+
+
+def load_state(data: bytes) -> State:
+    tensors = load(bytes(data))
+    return State(tensors["memory"], tensors["momentum"])
+
+
+def is_sound(state: State) -> bool:
+    return all(part.abs().max() < LARGEST_ENTRY for part in (state.matrix, state.momentum))
+
+
+def dump_archive(archive: Archive) -> bytes:
+    texts = bytearray(json.dumps(archive.episodes, ensure_ascii=False).encode())
+    state = archive.state
+    return save(
+        {
+            "memory": state.matrix,
+            "momentum": state.momentum,
+            "episodes": torch.frombuffer(texts, dtype=torch.uint8),
+        },
+        {
+            "format": FORMAT,
+            "version": str(VERSION),
+            "model": archive.model,
+            "fingerprint": archive.fingerprint,
+            "turns": str(archive.turns),
+        },
+    )
+
+
+def load_archive(data: bytes, shape: Sequence[int]) -> Archive:
+    """Checks everything, since the file is the caller's."""
+    try:
+        tensors = load(data)
+        about = from_json(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        _require(about["format"] == FORMAT, "it is another kind of file")
+        _require(about["version"] == str(VERSION), f"only version {VERSION} can be read; upgrade")
+        state = State(tensors["memory"], tensors["momentum"])
+        texts = from_json(tensors["episodes"].numpy().tobytes())
+        archive = Archive(
+            state, texts, about["model"][:200], about["fingerprint"], int(about["turns"])
+        )
+    except InvalidRequestError:
+        raise
+    except Exception as error:
+        raise _refusal("it is not a whole file from GET /memories/{id}/state") from error
+    for part in (state.matrix, state.momentum):
+        fits = part.dtype == torch.float32 and part.shape == tuple(shape)
+        _require(
+            fits, f"this model's is float32 {list(shape)}, got {part.dtype} {list(part.shape)}"
+        )
+    _require(is_sound(state), f"its numbers must be finite and within ±{LARGEST_ENTRY:g}")
+    _require(0 <= archive.turns < 2**53, "its count of turns is out of range")
+    _require(
+        isinstance(texts, list)
+        and all(isinstance(text, str) and 0 < len(text) <= EPISODE_CHARACTERS for text in texts),
+        f"its episodes must be texts of 1 to {EPISODE_CHARACTERS} characters",
+    )
+    return archive
+
+
+def _require(holds: bool, reason: str) -> None:
+    if not holds:
+        raise _refusal(reason)
+
+
+def _refusal(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"this memory cannot be imported: {reason}")

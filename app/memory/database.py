@@ -1,0 +1,123 @@
+"""Connections and transactions: all that differs between SQLite and PostgreSQL."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from app.errors import StartupError, UnavailableError
+from app.memory import schema
+
+logger = logging.getLogger(__name__)
+
+WAIT_SECONDS = 5  # for a lock or a connection
+_MIGRATION_LOCK = 0x746F6B656E6D696C
+
+
+class Database:
+    def __init__(self, url: str | None, folder: Path) -> None:
+        address = _address(url, folder)
+        self._sqlite = address.get_backend_name() == "sqlite"
+        self.name = address.set(query={}).render_as_string(hide_password=True)
+        try:
+            self._engine = _sqlite(address) if self._sqlite else _postgresql(address)
+            self._prepare()
+        except ImportError as error:
+            raise StartupError(
+                "DATABASE_URL needs the `postgres` extra: pip install '.[postgres]'"
+            ) from error
+        except (SQLAlchemyError, OSError) as error:
+            raise StartupError(
+                f"cannot open the memory store at {self.name} ({_reason(error)}); "
+                "check DATA_DIR or DATABASE_URL"
+            ) from error
+
+    @contextmanager
+    def transaction(self, write: bool = False) -> Iterator[Connection]:
+        """Reads see one moment. A write is on disk, whole, when this ends, or not at all."""
+        try:
+            with self._transaction(write) as connection:
+                yield connection
+        except SQLAlchemyError as error:
+            logger.error("The memory store failed: %s", _reason(error))
+            cause = _reason(error) if self._sqlite else "the database did not answer"
+            raise UnavailableError(f"the memory store failed ({cause}); try again") from None
+
+    def erase_traces(self) -> None:
+        """SQLite's write-ahead log keeps old pages until it is emptied."""
+        if self._sqlite:
+            with self._engine.connect() as connection:
+                if connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                    logger.warning("Deleted pages stay in the store's log, since it is busy")
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _transaction(self, write: bool) -> Iterator[Connection]:
+        with self._engine.connect() as connection:
+            if self._sqlite:  # a transaction that began by reading could not wait for the lock
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            elif not write:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+            connection.commit()
+
+    def _prepare(self) -> None:
+        with self._transaction(write=True) as connection:
+            if not self._sqlite:
+                connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            schema.migrate(connection)
+        if self._sqlite:
+            with self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+
+
+def _address(url: str | None, folder: Path) -> URL:
+    try:
+        address = (
+            make_url(url) if url else URL.create("sqlite", database=str(folder / "memories.db"))
+        )
+    except (ArgumentError, ValueError):
+        address = URL.create("unknown")
+    if address.get_backend_name() in ("postgres", "postgresql"):
+        return address.set(drivername="postgresql+psycopg")
+    if address.drivername != "sqlite" or address.database in (None, "", ":memory:"):
+        raise StartupError("DATABASE_URL must be sqlite:///FILE or postgresql://USER@HOST/NAME")
+    return address
+
+
+def _sqlite(address: URL) -> Engine:
+    path = Path(address.database or "")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        path.touch(mode=0o600)
+    options = {"timeout": WAIT_SECONDS, "isolation_level": None}
+    engine = create_engine(address, connect_args=options, hide_parameters=True)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+
+    return engine
+
+
+def _postgresql(address: URL) -> Engine:
+    options = {"connect_timeout": WAIT_SECONDS, "tcp_user_timeout": 6000 * WAIT_SECONDS}
+    engine = create_engine(address, connect_args=options, hide_parameters=True, pool_pre_ping=True)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        connection.execute(f"SET lock_timeout = '{WAIT_SECONDS}s'")
+        connection.commit()
+
+    return engine
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "orig", error)).partition("\n")[0]
