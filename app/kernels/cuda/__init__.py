@@ -1,0 +1,1 @@
+"""The CUDA path: attention in Triton, and CUDA graphs for decode steps."""
