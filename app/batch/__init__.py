@@ -1,0 +1,1 @@
+"""`tokenmill batch`: a dataset through the engine, with no server."""

@@ -1,0 +1,1 @@
+"""`tokenmill bench`: load for any OpenAI-compatible server."""
