@@ -1,65 +1,111 @@
 """The `tokenmill` command."""
 
 import argparse
+import asyncio
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from app import __version__
-from app.errors import StartupError, TokenmillError
-from app.service.parameters import describe
+from app.errors import TokenmillError
+from app.launcher import FOREIGN_NAMES, load_settings
 from app.settings import Settings
 from app.telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
+_SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "settings", "Each is also a variable: --model-id is MODEL_ID."
-    )
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("settings", "Each is also a variable: --model-id is MODEL_ID")
     for name, field in Settings.model_fields.items():
         default = f" Default: {field.default}." if field.default else ""
-        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if field.annotation is bool else {}
-        group.add_argument(
-            f"--{name.replace('_', '-')}",
-            metavar="X",
-            help=f"{field.description}{default}",
-            **switch,
-        )
+        short = ["-p"] if name == "port" else []
+        options = _SWITCH if field.annotation is bool else {}
+        flag, text = f"--{name.replace('_', '-')}", f"{field.description}{default}"
+        group.add_argument(flag, *short, metavar="X", help=text, **options)
+    for name in FOREIGN_NAMES:
+        group.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **_SWITCH)
+    group.add_argument("--env", "-e", help=argparse.SUPPRESS, action="store_true")  # TGI's
 
 
-def read_settings(arguments: argparse.Namespace) -> Settings:
-    flags = {name: getattr(arguments, name) for name in Settings.model_fields}
-    try:
-        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
-    except ValidationError as error:
-        problems = [
-            {**problem, "loc": [str(problem["loc"][0]).upper()]} for problem in error.errors()
-        ]
-        raise StartupError(describe(problems, secret="API_KEY")) from error
-    configure_logging(settings.log_level, settings.json_output)
-    return settings
+def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = (*Settings.model_fields, *FOREIGN_NAMES)
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"should be a whole number above 0, got {text!r}")
+    return int(text)
 
 
 def _serve(arguments: argparse.Namespace) -> int:
     from app.server import Server
 
-    Server(read_settings(arguments)).run_until_stopped()
+    Server(load_settings(_flags(arguments))).run_until_stopped()
     return 0
+
+
+def _batch(arguments: argparse.Namespace) -> int:
+    from app.batch.run import run_batch
+
+    settings = load_settings(_flags(arguments))
+    job = run_batch(
+        settings, arguments.input, arguments.output, arguments.column, arguments.parameters
+    )
+    return 1 if asyncio.run(job) else 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from app.bench.command import bench
+
+    return asyncio.run(bench(arguments))
+
+
+def _add_batch(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "input", type=Path, metavar="IN", help=".jsonl, .json, .csv, .tsv, .parquet, or plain lines"
+    )
+    add("output", type=Path, metavar="OUT", help="JSON Lines; an unfinished one is continued")
+    add("--column", help="the field with text or conversations; found by itself when obvious")
+    add("--parameters", default="{}", metavar="JSON", help="as for /generate")
+    _add_settings(parser)
+    parser.set_defaults(run=_batch)
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="the server, such as http://127.0.0.1:8080")
+    for flag, default, meaning in (
+        ("--concurrency", 8, "requests at once"),
+        ("--requests", 32, "requests in all"),
+        ("--seconds", 120, "after which the run ends, finished or not"),
+        ("--prompt-words", 100, "in each prompt"),
+        ("--max-tokens", 64, "in each reply"),
+    ):
+        add(flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})")
+    add("--model", help="default: the first of /v1/models")
+    add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
+    add("--api-key", default=os.environ.get("OPENAI_API_KEY"), help="default: OPENAI_API_KEY")
+    add("--json", action="store_true", help="print the figures as JSON")
+    parser.set_defaults(run=_bench)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tokenmill", description="Self-hosted text generation.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True)
-    serve = commands.add_parser("serve", help="serve a model (the default)", allow_abbrev=False)
+    command = parser.add_subparsers(required=True).add_parser
+    serve = command("serve", help="serve a model (the default)", allow_abbrev=False)
     serve.set_defaults(run=_serve)
-    add_settings(serve)
+    _add_settings(serve)
+    _add_batch(command("batch", help="run a dataset, with no server", allow_abbrev=False))
+    _add_bench(command("bench", help="load an OpenAI-compatible server", allow_abbrev=False))
     return parser
 
 

@@ -233,6 +233,18 @@ class Runner(Protocol):
         """Do each lease's planned work. If this raises, each is run again alone."""
 
 
+@dataclass(slots=True)
+class StepReport:
+    jobs: int = 0
+    tokens: int = 0
+    prefill: bool = False  # some job was still catching up with its prompt
+    drafted: int = 0
+    accepted: int = 0
+    run_seconds: float = 0.0
+    advance_seconds: float = 0.0
+    drop_seconds: float = 0.0
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
     index: int

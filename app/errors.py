@@ -17,6 +17,14 @@ class UnsupportedModelError(StartupError):
     """Our own networks do not cover this config, though the `transformers` backend may."""
 
 
+class ModelTooLargeError(StartupError):
+    """The weights do not fit on one device."""
+
+
+class DatasetError(TokenmillError):
+    """A batch's input or output file cannot be used at all."""
+
+
 class InvalidRequestError(TokenmillError):
     kind = "validation"
 

@@ -3,17 +3,25 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
 from app import __version__
-from app.routes import generate, operations, tokens
+from app.errors import StartupError
+from app.launcher import load_settings
+from app.routes import generate, memories, openai, operations, pages, sagemaker, tokens
 from app.routes.errors import handle_errors
+from app.routes.middleware.access import Access
 from app.routes.middleware.connection import Connection
 from app.routes.middleware.exchange import Exchanges
 from app.service.facade import Service
 from app.settings import Settings
 from app.telemetry.logs import log_exchange
+
+if TYPE_CHECKING:
+    from app.telemetry.tracing import Tracing
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
@@ -21,8 +29,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 
     `app.state.loading` is that task, and raises if the model cannot be loaded.
     """
-    settings = settings or Settings()
-    service = Service(settings)
+    settings = settings or load_settings()
+    service, tracing = Service(settings), _tracing(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -30,19 +38,42 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         yield
         app.state.loading.cancel()
         await service.stop()
+        if tracing:
+            await asyncio.to_thread(tracing.close)
 
     app = FastAPI(
         title="tokenmill",
         summary="Text generation with continuous batching, beam search and per-token timings.",
         version=__version__,
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
+        redirect_slashes=False,
     )
     app.state.service = service
-    for module in (generate, tokens, operations):
+    for module in (generate, openai, sagemaker, tokens, memories, operations, pages):
         app.include_router(module.router)
+    pages.fit_schema(app, service)
     handle_errors(app)
     # The last one added is the first to see a request.
     app.add_middleware(Connection, service=service)
-    app.add_middleware(Exchanges, reporters=[log_exchange])
+    app.add_middleware(Access, settings=settings)
+    if origins := settings.cors_allow_origin:
+        anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)  # type: ignore[arg-type]
+    observers = [observer.observe_exchange for observer in (service.metrics, tracing) if observer]
+    app.add_middleware(Exchanges, reporters=[log_exchange, *observers])
     return app
+
+
+def _tracing(settings: Settings) -> "Tracing | None":
+    if not settings.otlp_endpoint:
+        return None
+    try:
+        from app.telemetry.tracing import Tracing
+
+        return Tracing(settings.otlp_endpoint, settings.otlp_service_name)
+    except ImportError as error:
+        raise StartupError("OTLP_ENDPOINT needs the `otlp` extra: pip install '.[otlp]'") from error
+    except ValueError as error:
+        raise StartupError(f"OTLP_ENDPOINT is not an address: {error}") from error

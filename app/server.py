@@ -12,6 +12,7 @@ import uvicorn
 
 from app.errors import StartupError
 from app.main import create_app
+from app.routes.middleware.access import is_loopback
 from app.service.facade import Service
 from app.settings import Settings
 
@@ -48,6 +49,9 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         logger.info("Listening on %s; loading the model", self.url)
+        settings = self.service.settings
+        if not (settings.api_key or is_loopback(settings.hostname)):
+            logger.warning("Listening on %s with no API_KEY: anyone may call", settings.hostname)
         self._app.state.loading.add_done_callback(self._loaded)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -2,8 +2,10 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from platformdirs import user_data_path
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -43,7 +45,36 @@ class Settings(BaseSettings):
     )
     postprocess: Literal["arabic"] | None = _setting(None, "arabic: tidy prefixes and punctuation.")
 
+    data_dir: Path | None = _setting(
+        None, "Where memories are kept. Default: the user's data folder."
+    )
+    database_url: SecretStr | None = _setting(
+        None, "sqlite:///FILE or postgresql://USER@HOST/NAME. Default: SQLite in DATA_DIR."
+    )
+    memory_max_norm: float = _setting(
+        0.33, "Cap on the memory's vector, in mean embedding norms; 0 is none.", ge=0, lt=1e6
+    )
+    memory_recall_tokens: int = _setting(256, "Prompt tokens for recalled episodes.", ge=0)
+    max_memories: Count = _setting(10_000, "Memories for each API key's name.")
+    max_episodes: Count = _setting(50_000, "Episodes in a memory.")
+    max_memory_queue: Count = _setting(32, "Requests that may wait for one memory.")
+
+    neuron_tp_degree: Count = _setting(2, "NeuronCores that the model is split over.")
+    neuron_amp: Literal["bf16", "f16", "f32"] = _setting("bf16", "Neuron's type for arithmetic.")
+    neuron_gqa: Literal[
+        "shard-over-heads", "shard-over-batch", "replicated-heads", "all-gather-heads"
+    ] = _setting("shard-over-heads", "How grouped KV heads are split over cores.")
+    neuron_buckets: Annotated[tuple[Annotated[int, Field(ge=2)], ...], NoDecode] = _setting(
+        (), "Prefill lengths to compile, separated by commas. Default: powers of two from 128."
+    )
+    neuron_cache_dir: Path | None = _setting(
+        None, "Where compiled graphs are kept. Default: the user's cache folder."
+    )
+
     hostname: str = _setting("127.0.0.1", "Address to listen on.")
+    default_hostname: str = _setting(
+        "127.0.0.1", "Used where the variable HOSTNAME is no IP address; 0.0.0.0 in the images."
+    )
     port: int = _setting(8080, "Port to listen on; 0 takes a free one.", ge=0, le=65535)
     api_key: SecretStr | None = _setting(
         None, "Bearer token, or several as name:secret separated by commas."
@@ -90,6 +121,11 @@ class Settings(BaseSettings):
         "info", "Least level to log."
     )
     json_output: bool = _setting(False, "Log JSON lines.")
+    otlp_endpoint: str | None = _setting(
+        None, "Collector for traces: gRPC, or HTTP with port 4318 or a path."
+    )
+    otlp_service_name: str = _setting("tokenmill", "The service's name in traces.")
+    compute_type: str = _setting("tokenmill", "TGI's `x-compute-type` header.", pattern="^[ -~]+$")
 
     @field_validator(
         "threads", "speculate", "max_input_tokens", "max_total_tokens", "postprocess", mode="before"
@@ -108,16 +144,24 @@ class Settings(BaseSettings):
     def _from_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
-    @field_validator("cors_allow_origin", mode="before")
+    @field_validator("cors_allow_origin", "neuron_buckets", mode="before")
     @classmethod
     def _from_list(cls, value: Any) -> Any:
-        return re.findall(r"[^\s,\[\]\"]+", value) if isinstance(value, str) else value
+        return (
+            re.findall(r"https?://[^\s,\"]*[^\s,\"\]]|[^\s,\[\]\"]+", value)
+            if isinstance(value, str)
+            else value
+        )
 
     @field_validator("api_key")
     @classmethod
     def _keys_parse(cls, value: SecretStr | None) -> SecretStr | None:
         _named_keys(value)
         return value
+
+    @property
+    def data_folder(self) -> Path:
+        return (self.data_dir or user_data_path("tokenmill")).expanduser()
 
     @property
     def api_keys(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from app.contracts import Lease, Limits, Outcome, Request, Row
 from app.errors import StartupError
 
 if TYPE_CHECKING:
+    from app.memory.rules import VectorMemory
     from app.models.checkpoint import Checkpoint
     from app.settings import Settings
 
@@ -36,7 +37,7 @@ class Backend(ABC, Generic[LeaseT]):
     default_model: ClassVar[str | None] = None
     text_is_chat = False  # a plain string is one user turn
     payload_bytes = 0  # raises the default PAYLOAD_LIMIT
-    memories: None = None
+    memory: VectorMemory | None = None
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint, self.settings = checkpoint, settings

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from app.backends.devices import choose_kernels
 from app.backends.paged import PagedBackend
@@ -21,3 +24,6 @@ class DecoderBackend(PagedBackend):
         context, input_tokens = self.lengths(config.max_position_embeddings)
         network = decoder.build(config, self.loader(choose_kernels(settings)), context)
         self.serve(network, context, input_tokens)
+
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        return self.network.decoder.embedding.tokens[list(ids)].float()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +14,8 @@ from app.machine import free_memory, usable_cores
 
 if TYPE_CHECKING:
     from app.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def choose_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
@@ -47,7 +50,9 @@ def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kerne
         if settings.dtype == "float16":
             raise StartupError("this model overflows in float16; set DTYPE=bfloat16 or float32")
         dtype = torch.float32
-    if device.type == "cuda" or settings.quantize == "none":
+    if device.type == "cuda":
+        return _cuda_kernels(device, dtype)
+    if settings.quantize == "none":
         return ReferenceKernels(device, dtype)
     try:
         from app.kernels.cpu.recorder import CpuKernels
@@ -56,6 +61,15 @@ def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kerne
             f"the int8 kernels need Numba ({error}); install numba, or set QUANTIZE=none"
         ) from error
     return CpuKernels(torch.get_num_threads())
+
+
+def _cuda_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    try:
+        from app.kernels.cuda.kernels import CudaKernels
+    except ImportError as error:
+        logger.warning("Using the slower reference kernels, since Triton is missing: %s", error)
+        return ReferenceKernels(device, dtype)
+    return CudaKernels(device, dtype)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -8,7 +8,7 @@ import torch
 from app.backends.base import DEFAULT_ROWS, Backend
 from app.backends.devices import free_bytes
 from app.contracts import Limits, Outcome, Request, Row
-from app.errors import StartupError
+from app.errors import ModelTooLargeError, StartupError
 from app.kernels.interface import Kernels
 from app.models.loader import Loader
 from app.models.network import Network
@@ -29,7 +29,7 @@ class PagedBackend(Backend[CellLease]):
         weights = open_weights(self.checkpoint.folder)
         needed, free = weights.count * kernels.weight_bytes, free_bytes(kernels.device)
         if needed > free:
-            raise StartupError(
+            raise ModelTooLargeError(
                 f"the weights need {needed / 1e9:.1f} GB, and {kernels.device} has "
                 f"{max(free, 0) / 1e9:.1f} GB free; choose a smaller model or a larger machine, "
                 "QUANTIZE=int8 on a CPU, or BACKEND=transformers to span several GPUs"

@@ -19,6 +19,8 @@ ENTRY_POINT_GROUP = "tokenmill.backends"
 BUILT_IN = {
     "decoder": "app.backends.decoder:DecoderBackend",
     "seq2seq": "app.backends.seq2seq:Seq2SeqBackend",
+    "memory": "app.backends.memory:MemoryBackend",
+    "neuron": "app.backends.neuron:NeuronBackend",
     "transformers": "app.backends.transformers:TransformersBackend",
 }
 
@@ -54,6 +56,9 @@ def own_backend(checkpoint: Checkpoint) -> str:
 
 
 def automatic_backend(checkpoint: Checkpoint) -> str:
-    name = own_backend(checkpoint)
+    saved = (checkpoint.folder / "memory_buffer.pt").exists()
+    name = (
+        "memory" if saved or hasattr(checkpoint.config, "memory_size") else own_backend(checkpoint)
+    )
     logger.info("Chose the %s backend for model_type %r", name, checkpoint.config.model_type)
     return name

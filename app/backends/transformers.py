@@ -104,6 +104,13 @@ class TransformersBackend(Backend[CacheLease]):
     def cell_usage(self) -> tuple[int, int]:
         return sum(_most_cells(lease.request) for lease in list(self._leases)), 0
 
+    @torch.no_grad()
+    def embed(self, ids: Sequence[int]) -> Tensor:
+        vectors: Tensor = self.model.get_input_embeddings()(
+            torch.tensor(ids, device=self.model.device)
+        )
+        return vectors.float()
+
     @torch.inference_mode()
     def _step(self, lease: CacheLease) -> Outcome:
         request = lease.request
@@ -133,7 +140,7 @@ class TransformersBackend(Backend[CacheLease]):
                 source = torch.tensor([request.source], device=model.device)
                 lease.encoded = model.get_encoder()(input_ids=source)[0]
             encoded = lease.encoded.expand(len(rows), -1, -1)
-            wrapped = transformers.modeling_outputs.BaseModelOutput(encoded)  # type: ignore[arg-type]
+            wrapped = transformers.modeling_outputs.BaseModelOutput(encoded)
             return {"decoder_input_ids": ids, "encoder_outputs": wrapped}
         if request.embeddings is None or start >= len(request.embeddings):
             return {"input_ids": ids}

@@ -58,7 +58,7 @@ class BeamSearch(Search):
         return self._normalized(leader.score, length) <= self.completions[-1].score
 
     def _agreed(self) -> list[Progress]:
-        first, *others = [beam.tokens for beam in (*self.rows, *self.completions)]
+        first, *others = [row.tokens for row in self.rows] + [c.tokens for c in self.completions]
         start = end = self._reported
         shortest = min(len(tokens) for tokens in (first, *others))
         while end < shortest and all(tokens[end].id == first[end].id for tokens in others):

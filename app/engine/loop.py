@@ -2,23 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from app.contracts import Lease, Outcome, Runner
+from app.contracts import Lease, Outcome, Runner, StepReport
 from app.engine.job import Job
 from app.engine.scheduler import Scheduler
-
-
-@dataclass(slots=True)
-class StepReport:
-    jobs: int = 0
-    tokens: int = 0
-    prefill: bool = False  # some job was still catching up with its prompt
-    drafted: int = 0
-    accepted: int = 0
-    run_seconds: float = 0.0
-    advance_seconds: float = 0.0
-    drop_seconds: float = 0.0
 
 
 class Engine:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from app.contracts import Event, Failed, Request, Runner
+from app.contracts import Event, Failed, Request, Runner, StepReport
 from app.engine.job import Job
-from app.engine.loop import Engine, StepReport
+from app.engine.loop import Engine
 
 
 class Worker:

@@ -5,7 +5,7 @@ one-token *cells*, and attention reads them through a table of cell numbers.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -120,3 +120,10 @@ class Kernels(ABC):
         `forward` may slice columns but do no other tensor work. A result lasts until the next call.
         """
         return forward
+
+    def capture_step(self, forward: Forward) -> Forward:
+        """As `capture`, for the pass that runs at every step, with one row for each of `batch`."""
+        return self.capture(forward)
+
+    def self_check(self, attentions: Sequence[Attention]) -> None:  # noqa: B027
+        """Before the first pass, a chance to try a fast path on these shapes, and to give it up."""

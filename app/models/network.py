@@ -6,7 +6,7 @@ from torch import Tensor
 
 from app.contracts import Ints
 from app.kernels.interface import Batch, Cache, Kernels, Linear
-from app.models.layers import CrossAttention, Embedding, Pass, SelfAttention, Stack
+from app.models.layers import CrossAttention, Embedding, FeedForward, Pass, SelfAttention, Stack
 
 
 class Network:
@@ -25,15 +25,20 @@ class Network:
         ]
         self._caches: list[Cache] = []
         self.encode = kernels.capture(self._encode)
-        self.decode = kernels.capture(lambda x, batch: decoder(self._pass(batch), x))
+        self.decode = kernels.capture_step(lambda x, batch: decoder(self._pass(batch), x))
         self.logits = kernels.capture(lambda hidden, _: kernels.linear(hidden, head))
 
     @property
     def cell_bytes(self) -> int:
-        return sum(self.kernels.new_cache(1, attention).nbytes for attention in self._attentions)
+        new = self.kernels.new_cache
+        return sum(new(2, each).nbytes - new(1, each).nbytes for each in self._attentions)
 
     def allocate(self, cells: int) -> None:
         """Call once, before the first pass."""
+        branches = [*self.decoder.branches, *(self.encoder.branches if self.encoder else ())]
+        self.kernels.self_check(
+            [b.attention for _, b in branches if not isinstance(b, FeedForward)]
+        )
         self._caches = [self.kernels.new_cache(cells, attention) for attention in self._attentions]
 
     def embed(self, embedding: Embedding, ids: list[int], positions: Ints) -> Tensor:

@@ -1,5 +1,6 @@
 """Strict, lazy access to a checkpoint's tensors: each is read when taken, and all must be taken."""
 
+import hashlib
 import json
 import math
 import zipfile
@@ -47,6 +48,14 @@ class Weights:
     def first(self, *names: str) -> str:
         """Of the names of tied copies, the first that is stored."""
         return next((name for name in names if name in self), names[0])
+
+    def fingerprint(self) -> str:
+        """Tells models apart by the start of each tensor, wherever and however they are saved."""
+        digest = hashlib.sha256()
+        for name in sorted(self._readers):
+            if not name.endswith(("lm_head.weight", "inv_freq")):  # saved by some tools only
+                digest.update(self._readers[name]().flatten()[:256].bfloat16().float().numpy().data)
+        return digest.hexdigest()[:32]
 
     def finish(self, *leftovers: str) -> None:
         """Refuse weights that nothing took, except those that match a pattern in `leftovers`."""

@@ -65,7 +65,8 @@ def documented(*statuses: int, openai: bool = False) -> dict[int | str, dict[str
 
 
 def speaks_openai(scope: Scope) -> bool:
-    return bool(scope["state"].get("openai") or "/v1/" in scope["path"])
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    return bool(scope["state"].get("openai") or path.startswith("/v1/"))
 
 
 def error_body(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
@@ -74,7 +75,7 @@ def error_body(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
         error = errors.InvalidRequestError(describe(error.errors()))
     if isinstance(error, HTTPException):
         status, message = error.status_code, str(error.detail)
-        kind = {400: "validation", 404: "not_found"}.get(status, "http")
+        kind = {400: "validation", 413: "validation", 404: "not_found"}.get(status, "http")
     elif isinstance(error, errors.TokenmillError):
         status = next(STATUSES[kind][0] for kind in type(error).__mro__ if kind in STATUSES)
         kind, message = error.kind, str(error)

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import Request, Response
 
@@ -11,17 +10,20 @@ from app.routes.errors import documented
 from app.routes.generate_replies import generation, stream_frame, timing_headers
 from app.routes.generate_schema import GenerateBody, Generation, StreamFrame
 from app.routes.inputs import to_prompts
-from app.routes.plumbing import EventStream, ServiceDependency, frame, json_response, json_router
+from app.routes.plumbing import (
+    EVENTS,
+    EventStream,
+    ServiceDependency,
+    frame,
+    json_response,
+    json_router,
+)
 from app.service.calls import Call, Prompt, Reply
 from app.service.defaults import merge
-from app.service.facade import Service, off_loop_if
+from app.service.facade import LARGE_REPLY, Service, off_loop_if
 from app.service.parameters import Parameters
 
-router = json_router("generate")
-
-EVENTS: dict[int | str, dict[str, Any]] = {
-    200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
-}
+router = json_router("generate", generates=True)
 
 
 @router.post("/generate", response_model=Generation | list[Generation], responses=documented())
@@ -62,7 +64,7 @@ async def answer(
     call = Call(prompts, body.parameters or Parameters(), stream, exchange=request.state.exchange)
     echoes = handler_style and not (model.backend.limits.encoder or model.backend.text_is_chat)
     headers = {
-        "x-compute-type": model.backend_name if model.backend_name.isalnum() else "plug-in",
+        "x-compute-type": service.settings.compute_type,
         "x-compute-characters": str(sum(len(p) for p in prompts if isinstance(p, str))),
     }
     if stream:
@@ -83,7 +85,7 @@ async def answer(
         content = results if several or handler_style else results[0]
         return json_response(content, headers | timing_headers(replies))
 
-    return await off_loop_if(sum(reply.size for reply in replies) > 4096, respond)
+    return await off_loop_if(sum(reply.size for reply in replies) > LARGE_REPLY, respond)
 
 
 def opening(prompt: Prompt, reply: Reply, by_default: bool = False) -> str:

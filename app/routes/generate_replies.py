@@ -65,6 +65,11 @@ def timing_headers(replies: Sequence[Reply]) -> dict[str, str]:
     }
 
 
+def memory_details(reply: Reply) -> wire.MemoryDetails | None:
+    report = reply.memory
+    return wire.MemoryDetails.model_validate(report, from_attributes=True) if report else None
+
+
 def _token(piece: Piece) -> wire.Token:
     return wire.Token(id=piece.id, text=piece.text, logprob=piece.logprob, special=piece.special)
 
@@ -102,8 +107,7 @@ def _additions(reply: Reply, opening: str) -> dict[str, Any]:
             )
             for answer in reply.answers[: parameters.num_return_sequences or 1]
         ]
-    memory = reply.memory and wire.MemoryDetails.model_validate(reply.memory, from_attributes=True)
-    return {"timings": _timings(reply), "sequences": sequences, "memory": memory}
+    return {"timings": _timings(reply), "sequences": sequences, "memory": memory_details(reply)}
 
 
 def _timings(reply: Reply) -> wire.Timings:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 
 from app import __version__
@@ -75,6 +76,12 @@ async def live(service: ServiceDependency) -> Response:
     return _unhealthy() if service.bridge.failure else Response()
 
 
+@router.get("/metrics", response_class=PlainTextResponse, responses=documented(403))
+async def metrics(service: ServiceDependency) -> Response:
+    """In Prometheus's text format."""
+    return PlainTextResponse(generate_latest(service.metrics.registry))
+
+
 @router.get("/info", responses=documented(401, 403, 503))
 async def info(service: ServiceDependency) -> Info:
     """The model, its backend and the limits in force."""
@@ -89,7 +96,7 @@ async def info(service: ServiceDependency) -> Info:
         features=Features(
             chat=bool(model.codec.tokenizer.chat_template),
             seq2seq=limits.encoder,
-            memory=backend.memories is not None,
+            memory=backend.memory is not None,
             embeddings=limits.embedding_width > 0,
             prefill_logprobs=limits.prompt_logprobs,
         ),

@@ -13,6 +13,11 @@ from starlette.types import Receive, Scope, Send
 from app.routes.errors import error_body
 from app.service.facade import Service
 
+MOST_JSON_PARTS = 1_000_000  # arrays, objects and keys: parsing each costs far more than its bytes
+EVENTS: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}
+}
+
 
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
@@ -24,6 +29,8 @@ ServiceDependency = Annotated[Service, Depends(_service)]
 
 def parse_json(body: bytes) -> Any:
     """Takes a byte-order mark and UTF-16. Refuses half a surrogate pair, and nesting over 200."""
+    if len(body) > MOST_JSON_PARTS and sum(map(body.count, b"[{:")) > MOST_JSON_PARTS:
+        raise HTTPException(413, f"the body must have at most {MOST_JSON_PARTS} brackets and keys")
     try:
         encoding = json.detect_encoding(body)
         return from_json(body if encoding == "utf-8" else body.decode(encoding))
@@ -33,17 +40,22 @@ def parse_json(body: bytes) -> Any:
 
 class _JsonRequest(Request):
     async def json(self) -> Any:
-        return parse_json(await self.body())
+        if not hasattr(self, "_json"):
+            self._json = parse_json(await self.body())
+        return self._json
 
 
 class _JsonRoute(APIRoute):
     """Reads every body as JSON, since `curl -d` and many clients label it as something else."""
+
+    generates = False
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def handle_as_json(request: Request) -> Response:
             scope = request.scope
+            request.state.exchange.generates = self.generates and request.method == "POST"
             others = [header for header in scope["headers"] if header[0] != b"content-type"]
             scope["headers"] = [*others, (b"content-type", b"application/json")]
             return await handle(_JsonRequest(scope, request.receive))
@@ -51,8 +63,12 @@ class _JsonRoute(APIRoute):
         return handle_as_json
 
 
-def json_router(tag: str) -> APIRouter:
-    return APIRouter(route_class=_JsonRoute, tags=[tag])
+class _GeneratingRoute(_JsonRoute):
+    generates = True
+
+
+def json_router(tag: str, generates: bool = False) -> APIRouter:
+    return APIRouter(route_class=_GeneratingRoute if generates else _JsonRoute, tags=[tag])
 
 
 def json_response(content: Any, headers: dict[str, str] | None = None) -> Response:

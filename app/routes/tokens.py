@@ -7,6 +7,8 @@ from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.routes.errors import documented
+from app.routes.inputs import conversation
+from app.routes.openai_schema import ChatBody
 from app.routes.plumbing import ServiceDependency, json_response, json_router
 from app.service.checks import at_most, check_ids
 from app.service.model import Model
@@ -33,6 +35,11 @@ class TokenSpan(BaseModel):
     text: str = Field(description="Its slice of the text; empty for a token that was added.")
     start: int = Field(description="Offset in UTF-8 bytes.")
     stop: int = Field(description="Offset in UTF-8 bytes.")
+
+
+class TokenizedChat(BaseModel):
+    tokenize_response: list[TokenSpan] = Field(description="As from `/tokenize`.")
+    templated_text: str = Field(description="The prompt.")
 
 
 class DetokenizeBody(Strict):
@@ -62,6 +69,18 @@ async def tokenize(body: TokenizeBody, service: ServiceDependency) -> Response:
     """The tokens that `/generate` would give the model for this text."""
     model = service.model
     return await asyncio.to_thread(lambda: json_response(token_spans(model, body.inputs)[1]))
+
+
+@router.post("/chat_tokenize", response_model=TokenizedChat, responses=documented())
+async def chat_tokenize(body: ChatBody, service: ServiceDependency) -> Response:
+    """The text that the chat template makes of these messages, and its tokens."""
+    model = service.model
+
+    def respond() -> Response:
+        text, spans = token_spans(model, conversation(body.messages))
+        return json_response({"tokenize_response": spans, "templated_text": text})
+
+    return await asyncio.to_thread(respond)
 
 
 @router.post("/detokenize", responses=documented())

@@ -39,6 +39,6 @@ def nucleus_floor(probabilities: Tensor, masses: list[float]) -> Tensor:
         likely = np.sort(row[row >= (1 - mass) / len(row) / 2])[::-1]
         if len(likely):
             floor[0] = likely[
-                min(likely.cumsum(dtype=np.float64).searchsorted(mass), len(likely) - 1)
+                min(int(likely.cumsum(dtype=np.float64).searchsorted(mass)), len(likely) - 1)
             ]
     return torch.from_numpy(floors)

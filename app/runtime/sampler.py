@@ -39,7 +39,8 @@ def choose(
         request, outputs = lease.request, lease.outputs
         group = groups[_recipe(request)] if outputs else []
         for place, row in enumerate(lease.rows if outputs else ()):
-            outcome.candidates.append(positions := [])
+            positions: list[Candidates] = []
+            outcome.candidates.append(positions)
             start = first + (0 if lease.in_prompt else place * outputs)
             for ahead in range(outputs):
                 output = (*row.ids, *lease.draft[:ahead]) if ahead else row.ids
@@ -47,6 +48,8 @@ def choose(
                 group.append((start + ahead, slot, outcome, positions))
         first += outputs * lease.planned_rows
 
+    wanted = any(lease.request.keep_hidden for lease in leases)
+    states = hidden.float().cpu().numpy() if wanted and hidden is not None else None
     tables = []
     for recipe, members in groups.items():
         rows = [row for row, *_ in members]
@@ -54,12 +57,12 @@ def choose(
         scores = (logits if whole else logits[rows]).float()
         tables.append(_rank(scores, [slot for _, slot, *_ in members], recipe))
     for (recipe, members), table in zip(groups.items(), _read_back(tables), strict=True):
-        for (row, slot, outcome, positions), numbers in zip(members, table, strict=True):
+        for (place, slot, outcome, positions), numbers in zip(members, table, strict=True):
             positions.append(candidates := _candidates(numbers, recipe, logits.shape[1]))
             if not math.isfinite(numbers[0]):
                 outcome.error = GenerationError("the model produced non-finite logits")
-            if slot.request.keep_hidden and hidden is not None:
-                candidates.hidden = hidden[row].to("cpu", torch.float32, copy=True).numpy()
+            if slot.request.keep_hidden and states is not None:
+                candidates.hidden = states[place].copy()
     return outcomes
 
 
@@ -77,7 +80,7 @@ def score_prompt(lease: RowLease, logits: Tensor) -> dict[int, Token]:
     if request.top_n_tokens:
         values, tokens = (part.tolist() for part in best(logprobs, request.top_n_tokens))
         tops = [list(zip(*row, strict=True)) for row in zip(tokens, values, strict=True)]
-    return {i: Token(*token) for i, *token in zip(indices, ids, own, tops, strict=True)}
+    return dict(zip(indices, map(Token, ids, own, tops), strict=True))
 
 
 def _recipe(request: Request) -> _Recipe:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from app.contracts import Event, Failed, Runner
+from app.contracts import Event, Failed, Runner, StepReport
 from app.engine.job import Job
-from app.engine.loop import StepReport
 from app.engine.worker import Worker
 from app.errors import UnavailableError
 from app.service.ticket import Ticket

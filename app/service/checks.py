@@ -57,7 +57,7 @@ def check_call(model: Model, call: Call, merged: Parameters) -> None:
 
 
 def _check_support(model: Model, merged: Parameters) -> None:
-    limits, forgetful = model.backend.limits, model.backend.memories is None
+    limits, forgetful = model.backend.limits, model.backend.memory is None
     for field, refused in (
         ("watermark", merged.watermark),
         ("adapter_id", merged.adapter_id is not None),

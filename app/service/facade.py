@@ -1,11 +1,13 @@
 """The service: resolves a call, submits it, and turns what the engine says into replies."""
 
+from __future__ import annotations
+
 import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
-from typing import TypeVar
+from contextlib import aclosing, contextmanager, nullcontext
+from typing import TYPE_CHECKING, TypeVar
 
 from app.contracts import Event, Failed, Finished, Progress, Runner
 from app.errors import (
@@ -28,13 +30,18 @@ from app.service.requests import RequestBuilder
 from app.service.ticket import Ticket
 from app.settings import Settings
 from app.telemetry.latency import LatencyStreamer
+from app.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:  # these import torch, which must wait until the port is open
+    from app.service.memories import Memories
+    from app.service.turn import Turn
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 DEFAULT_PAYLOAD_LIMIT = 32 << 20
 LONG_PROMPT = 4096  # characters
-LONG_REPLY = 512  # tokens
+LARGE_REPLY = 512  # tokens
 
 
 async def off_loop_if(heavy: bool, work: Callable[[], Result]) -> Result:
@@ -45,7 +52,9 @@ async def off_loop_if(heavy: bool, work: Callable[[], Result]) -> Result:
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.bridge = Bridge(self._load, lambda report: None)
+        self.metrics = Metrics(self._levels)
+        self.bridge = Bridge(self._load, self.metrics.observe_step)
+        self.memories: Memories | None = None
         self.active = 0  # calls that are running or waiting
         self.draining = False
         self._loaded: Model | None = None
@@ -68,6 +77,8 @@ class Service:
         if self._watcher:
             self._watcher.cancel()
         self.bridge.worker.stop()
+        if self.memories:
+            await asyncio.to_thread(self.memories.close)
 
     @property
     def model(self) -> Model:
@@ -85,6 +96,10 @@ class Service:
             raise UnavailableError(self.bridge.failure or "the server is shutting down")
         return self.model
 
+    def check(self, parameters: Parameters) -> None:
+        """Raise if no prompt could run with these."""
+        _check(self.model, parameters)
+
     async def generate(self, call: Call) -> list[Reply]:
         """One reply for each prompt, in their order."""
         async with aclosing(self.run(call)) as updates:
@@ -97,39 +112,65 @@ class Service:
         with self._place():
             merged = merge(call.parameters, model.layers(call.dialect.defaults))
             check_call(model, call, merged)
-            size = sum(map(characters, call.prompts)) + 16 * len(merged.mask_tokens or ())
-            heavy = size > LONG_PROMPT or merged.grammar is not None
-            tickets = await off_loop_if(heavy, lambda: self._tickets(model, call, merged))
-            call.exchange.jobs += [ticket.record for ticket in tickets]
-            with self.bridge.running(tickets) as inbox, self._deadline(call, inbox):
-                unfinished = len(tickets)
-                while unfinished:
-                    place, events = await inbox.get()
-                    update = await _update(place, tickets[place], events)
-                    unfinished -= update.reply is not None
-                    if update.deltas or update.reply:
-                        yield update
+            turn = self._turn(model, call, merged)
+            async with turn.in_order() if turn else nullcontext():
+                tickets = await self._prepare(model, call, merged, turn)
+                call.exchange.jobs += [ticket.record for ticket in tickets]
+                with self.bridge.running(tickets) as inbox, self._deadline(call, inbox):
+                    unfinished = len(tickets)
+                    while unfinished:
+                        place, events = await inbox.get()
+                        update = await _update(place, tickets[place], events, turn)
+                        unfinished -= update.reply is not None
+                        if update.deltas or update.reply:
+                            yield update
 
     def _load(self) -> Runner:
         self._loaded = model = load_model(self.settings)
         try:  # defaults that no request could run with are the operator's mistake
-            call, merged = Call([[0]], Parameters()), merge(Parameters(), model.layers())
-            check_call(model, call, merged)
-            RequestBuilder(model, call, merged)
+            _check(model, Parameters())
         except InvalidRequestError as error:
             if model.operator_defaults:
                 raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
             logger.warning("Requests must override the default parameters: %s", error)
+        if model.backend.memory:
+            from app.service.memories import Memories
+
+            self.memories = Memories(self.settings, model.checkpoint.name, model.backend.memory)
         return model.backend
 
-    def _tickets(self, model: Model, call: Call, merged: Parameters) -> list[Ticket]:
-        builder, tickets = RequestBuilder(model, call, merged), []
-        for prompt in call.prompts:
-            encoded = encode(model, prompt, merged.truncate, call.dialect.add_special_tokens)
-            request = builder.build(encoded)
-            latency = LatencyStreamer(call.exchange.arrived, lambda first, gap: None)
-            tickets.append(Ticket(model, call, merged, encoded, request, latency))
-        return tickets
+    def _turn(self, model: Model, call: Call, merged: Parameters) -> Turn | None:
+        if self.memories is None or merged.use_memory is False:
+            return None
+        from app.service.turn import Turn
+
+        return Turn(self.memories, model, call, merged)
+
+    async def _prepare(
+        self, model: Model, call: Call, merged: Parameters, turn: Turn | None
+    ) -> list[Ticket]:
+        def tickets() -> list[Ticket]:
+            builder, made = RequestBuilder(model, call, merged), []
+            for prompt in call.prompts:
+                encoded = encode(model, prompt, merged.truncate, call.dialect.add_special_tokens)
+                encoded, report = turn.read(prompt, encoded) if turn else (encoded, None)
+                request = builder.build(encoded, keep_hidden=bool(turn and turn.writes))
+                latency = LatencyStreamer(call.exchange.arrived, self.metrics.observe_token)
+                made.append(Ticket(model, call, merged, encoded, request, latency, report))
+            return made
+
+        if turn and self.memories:
+            return await self.memories.call(tickets)
+        size = sum(map(characters, call.prompts)) + 16 * len(merged.mask_tokens or ())
+        return await off_loop_if(size > LONG_PROMPT or merged.grammar is not None, tickets)
+
+    def _levels(self) -> dict[str, int]:
+        worker, backend = self.bridge.worker, self._loaded and self._loaded.backend
+        levels = {"active": self.active, "waiting": worker.waiting, "running": worker.running}
+        if backend:
+            levels["held"], levels["cached"] = backend.cell_usage()
+            levels["cells"] = backend.limits.cells
+        return levels
 
     @contextmanager
     def _place(self) -> Iterator[None]:
@@ -148,7 +189,7 @@ class Service:
             late = DeadlineError(f"the request took more than {seconds:g} s (REQUEST_TIMEOUT)")
             left = call.exchange.arrived + seconds - time.monotonic()
             timer = asyncio.get_running_loop().call_later(
-                left, inbox.put_nowait, (0, [Failed(late)])
+                left, lambda: inbox.put_nowait((0, [Failed(late)]))
             )
         try:
             yield
@@ -157,7 +198,13 @@ class Service:
                 timer.cancel()
 
 
-async def _update(place: int, ticket: Ticket, events: Sequence[Event]) -> Update:
+def _check(model: Model, parameters: Parameters) -> None:
+    call, merged = Call([[0]], parameters), merge(parameters, model.layers())
+    check_call(model, call, merged)
+    RequestBuilder(model, call, merged)
+
+
+async def _update(place: int, ticket: Ticket, events: Sequence[Event], turn: Turn | None) -> Update:
     last = events[-1]
     if isinstance(last, Failed):
         if isinstance(last.error, TokenmillError):
@@ -167,8 +214,10 @@ async def _update(place: int, ticket: Ticket, events: Sequence[Event]) -> Update
     deltas = [delta for e in events if isinstance(e, Progress) for delta in ticket.deltas(e)]
     if not isinstance(last, Finished):
         return Update(place, deltas, None)
+    if turn:  # a reply that was sent is durable
+        await turn.write(ticket.request, last.completions[0].tokens)
     tokens = sum(len(completion.tokens) for completion in last.completions) + len(
         last.prompt_tokens
     )
-    heavy = tokens * (1 + ticket.request.top_n_tokens) > LONG_REPLY
+    heavy = tokens * (1 + ticket.request.top_n_tokens) > LARGE_REPLY
     return Update(place, deltas, await off_loop_if(heavy, lambda: ticket.reply(last)))

@@ -9,6 +9,7 @@ from app.errors import StartupError
 from app.service.defaults import Layer, checked_layer, checkpoint_layer
 from app.settings import DEFAULT_MODEL, Settings
 from app.text.codec import Codec
+from app.text.grammar import Grammars
 
 if TYPE_CHECKING:
     from app.backends.base import Backend
@@ -26,6 +27,7 @@ class Model:
     decoder_start: int | None
     operator_defaults: Layer
     checkpoint_defaults: Layer
+    grammars: Grammars
 
     def layers(self, protocol_defaults: Layer | None = None) -> list[Layer]:
         middle = self.backend.defaults if protocol_defaults is None else protocol_defaults
@@ -72,4 +74,5 @@ def load_model(settings: Settings) -> Model:
         start,
         operator_defaults,
         defaults,
+        Grammars(codec, backend.limits.vocabulary),
     )

@@ -1,6 +1,7 @@
 """Generation parameters: each is declared, described and range-checked here, for every protocol."""
 
 import difflib
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -14,6 +15,7 @@ Bias = dict[
     Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
 ]
 MemoryId = Annotated[str, Field(min_length=1, max_length=128, pattern=r"^[^/\x00-\x1f\x7f]+$")]
+UpdateRule = Literal["ema", "surprise", "none"]
 
 
 def option(description: str, **rules: Any) -> Any:
@@ -112,7 +114,7 @@ class Parameters(Strict):
     return_full_text: bool | None = option("Put a text prompt in front of the reply.")
 
     use_memory: bool | None = option("Read and write a memory, on the memory backend.")
-    update_rule: Literal["ema", "surprise", "none"] | None = option("How the memory learns.")
+    update_rule: UpdateRule | None = option("How the memory learns.")
     memory_id: MemoryId | None = option("Which memory: 1 to 128 characters, with no slash.")
 
     watermark: bool | None = option("TGI's; only false is accepted.")
@@ -122,7 +124,7 @@ class Parameters(Strict):
         return {name: value for name, value in self if value is not None}
 
 
-def describe(errors: Any, secret: str = "") -> str:
+def describe(errors: Any, secrets: Collection[str] = ()) -> str:
     """Pydantic's errors as one line that names each field, its limit and its value."""
     found: dict[str, str] = {}
     for error in errors[:20]:
@@ -130,7 +132,7 @@ def describe(errors: Any, secret: str = "") -> str:
         steps = [step for step in error["loc"] if step != "body" and not _is_type_name(step)]
         path = ".".join(str(step)[:64] for step in steps) or "body"
         message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        if error["type"] not in ("missing", "unknown_key") and path != secret:
+        if error["type"] not in ("missing", "unknown_key") and path not in secrets:
             message += f", got {_shown(error.get('input'))}"
         found.setdefault(path, f"`{path}`: {message}")
     return "; ".join(list(found.values())[:5])

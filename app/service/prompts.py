@@ -34,6 +34,8 @@ def prompt_text(model: Model, prompt: str | Conversation) -> tuple[str, bool]:
     if isinstance(prompt, str):
         if not model.backend.text_is_chat:
             return prompt, True
+        if not model.codec.tokenizer.chat_template:
+            return f"[INST] {prompt} [/INST]", True
         prompt = Conversation([Message("user", prompt)])
     return render(model.codec.tokenizer, prompt), False
 

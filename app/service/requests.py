@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 
-from app.contracts import Beams, Constraints, Grammar, LogprobKind, Request, Sampling
+from app.contracts import Beams, Constraints, LogprobKind, Request, Sampling
 from app.errors import ContextLengthError, InvalidRequestError
 from app.service.calls import Call
 from app.service.checks import check_ids, sequence_count
@@ -47,9 +47,10 @@ class RequestBuilder:
         self._ids("logit_bias", list(self._bias))
         first = merged.forced_bos_token
         self._first = self._ids("forced_bos_token", [] if first is None else [first])
-        self._grammar: Grammar | None = None
+        spec = merged.grammar
+        self._grammar = model.grammars.compile(spec.type, spec.value, self._ends) if spec else None
 
-    def build(self, prompt: Encoded) -> Request:
+    def build(self, prompt: Encoded, keep_hidden: bool = False) -> Request:
         model, merged = self._model, self._merged
         start = model.decoder_start
         ids, source = (prompt.ids, []) if start is None else ([start], prompt.ids)
@@ -65,10 +66,11 @@ class RequestBuilder:
             constraints=self._constraints(length, max_new_tokens),
             end_tokens=self._ends,
             stops=StopStrings(merged.stop, start_cursor(model, prompt)) if merged.stop else None,
-            grammar=self._grammar,
+            grammar=self._grammar and self._grammar.for_another_job(),
             logprobs=self._logprobs(),
             top_n_tokens=merged.top_n_tokens or 0,
             prompt_logprobs=bool(merged.decoder_input_details),
+            keep_hidden=keep_hidden,
             owner=self._call.exchange.owner,
         )
         if request.most_cells > (cells := model.backend.limits.cells):

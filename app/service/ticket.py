@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from app.contracts import Completion, Event, Finished, Progress, Request, Sampling, Started, Token
-from app.service.calls import Answer, Call, Delta, Reply
+from app.service.calls import Answer, Call, Delta, MemoryReport, Reply
 from app.service.model import Model
 from app.service.parameters import Parameters
 from app.service.prompts import Encoded
@@ -24,10 +24,12 @@ class Ticket:
         prompt: Encoded,
         request: Request,
         latency: LatencyStreamer,
+        memory: MemoryReport | None,
     ) -> None:
         self._model, self._call, self._merged, self._prompt = model, call, merged, prompt
-        self.request = request
-        self.record = JobRecord(latency, len(prompt), request.max_new_tokens)
+        self.request, self._memory = request, memory
+        # A memory's vector takes a position, but is no token of the prompt.
+        self.record = JobRecord(latency, len(prompt) - bool(memory), request.max_new_tokens)
         self._streams: dict[int, Transcript] = {}
 
     def stamp(self, event: Event) -> bool:
@@ -61,6 +63,7 @@ class Ticket:
             self._merged,
             search.seed if isinstance(search, Sampling) else None,
             self.record,
+            self._memory,
         )
 
     def _transcript(self) -> Transcript:

@@ -60,6 +60,7 @@ class Exchange:
     method: str = ""
     route: str = ""
     status: int = 0
+    generates: bool = False  # what metrics and traces count
     arrived: float = field(default_factory=time.monotonic)
     jobs: list[JobRecord] = field(default_factory=list)
     failure: str | None = None  # an error's kind, or "cancelled"

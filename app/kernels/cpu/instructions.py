@@ -70,5 +70,4 @@ def round_up(count: int, multiple: int) -> int:
 @kernel
 def row_address(frame: Frame, operand: Operand, row: int) -> int:
     address: int = frame.arena + frame.rows * operand.buffer + operand.column
-    address += row * operand.stride
-    return address
+    return address + int(row * operand.stride)

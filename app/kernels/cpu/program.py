@@ -92,7 +92,7 @@ class Program:
         self._code = np.zeros(len(steps), INSTRUCTION)
         for instruction, step in zip(self._code, steps, strict=True):
             for name, value in step.operands.items():
-                place = (4 * value.storage_offset(), 4 * value.stride(0), value.shape[1])
+                place = (4 * int(value.storage_offset()), 4 * value.stride(0), value.shape[1])
                 instruction[name] = (offsets[_identity(value)], *place)
             for name, setting in step.fields.items():
                 instruction[name] = setting.data_ptr() if isinstance(setting, Tensor) else setting

@@ -27,7 +27,9 @@ from app.kernels.cpu.target import GROUP, LANES
 
 
 @kernel
-def to_shorts(source: int, width: int, target: int, padded: int, by_length: bool) -> np.float32:
+def to_shorts(
+    source: int, width: int, target: int, padded: int, by_length: bool | np.bool_
+) -> np.float32:
     """Round floats to int16, zero-filled to `padded`, and return the value of one step.
 
     `by_length` bounds the vector's length rather than its largest entry, so that the dot product

@@ -1,6 +1,7 @@
 """Reads each body within its limits, and cancels the handler when its client goes away."""
 
 import asyncio
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -72,8 +73,9 @@ class Connection:
         )
 
 
-async def _until_hang_up(handler: "asyncio.Future[None]", receive: Receive) -> None:
-    hang_up = asyncio.ensure_future(receive())  # once the body is read, nothing else can arrive
+async def _until_hang_up(handler: "asyncio.Future[Any]", receive: Receive) -> None:
+    # Once the body is read, nothing else can arrive.
+    hang_up: asyncio.Future[Any] = asyncio.ensure_future(receive())
     try:
         await asyncio.wait([handler, hang_up], return_when=asyncio.FIRST_COMPLETED)
     finally:

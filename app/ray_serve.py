@@ -1,0 +1,47 @@
+"""The same app as a Ray Serve deployment: `serve run deploy/ray-serve.yaml`."""
+
+from contextlib import AsyncExitStack
+from typing import Any
+
+import ray
+from ray import serve
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from starlette.types import Receive, Scope, Send
+
+from app.launcher import load_settings
+from app.main import create_app
+
+
+def _ingress() -> Starlette:
+    """Ray wants its app before a replica has settings, so this one passes each request on."""
+
+    async def forward(scope: Scope, receive: Receive, send: Send) -> None:
+        await serve.get_replica_context().servable_object.tokenmill(scope, receive, send)
+
+    return Starlette(routes=[Mount("", forward)])
+
+
+@serve.deployment(name="tokenmill", max_ongoing_requests=128)
+@serve.ingress(_ingress)
+class Replica:
+    async def __init__(self, settings: dict[str, Any]) -> None:  # type: ignore[misc]
+        """Ray sends no request until this returns, which is when the model is warm."""
+        cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+        self._lifespan = AsyncExitStack()
+        self.tokenmill = app = create_app(load_settings({"threads": max(1, int(cores))} | settings))
+        await self._lifespan.enter_async_context(app.router.lifespan_context(app))
+        await app.state.loading
+
+    async def check_health(self) -> None:
+        if failure := self.tokenmill.state.service.bridge.failure:
+            raise RuntimeError(failure)
+
+    async def __del__(self) -> None:
+        """Ray has let the running requests finish by now."""
+        await self._lifespan.aclose()
+
+
+def build(settings: dict[str, Any]) -> Any:
+    """`settings` are the config file's `args`, such as `model_id`. Variables work too."""
+    return Replica.bind(settings)  # type: ignore[attr-defined]

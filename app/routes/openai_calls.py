@@ -1,0 +1,108 @@
+"""Turns OpenAI's bodies into the service's calls."""
+
+from typing import Any
+
+from app.errors import InvalidRequestError, NotFoundError
+from app.routes.inputs import conversation, to_prompts
+from app.routes.openai_schema import ChatBody, CompletionBody, Options, ResponseFormat
+from app.service.calls import Call, Dialect
+from app.service.parameters import GrammarSpec, Parameters
+from app.telemetry.latency import Exchange
+
+_ANY_MODEL = ("", "tgi", "dummy", "default", "tokenmill")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
+# For error messages, which the service writes in the names of /generate.
+FIELD_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "truncate": "truncate_prompt_tokens",
+    "num_beams": "n",
+    "num_return_sequences": "n",
+    "grammar": "response_format",
+    "decoder_input_details": "echo",
+}
+
+
+def check_model(asked: str | None, served: str) -> None:
+    names = (*_ANY_MODEL, served, served.rstrip("/").rpartition("/")[2])
+    if asked and asked not in names and "://" not in asked:
+        raise NotFoundError(f"`model` must be {served!r} or absent, got {asked[:100]!r}")
+
+
+def chat_call(body: ChatBody, exchange: Exchange) -> Call:
+    _refuse("tools", body.tools)
+    _refuse("functions", body.functions)
+    _refuse("tool_choice", body.tool_choice not in (None, "none", "auto"))
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
+    limit = body.max_completion_tokens or body.max_tokens
+    values = {"details": body.logprobs, "top_n_tokens": body.top_logprobs}
+    parameters, dialect = _parameters(body, limit, values), _dialect(body, None, True)
+    return Call([conversation(body.messages)], parameters, bool(body.stream), dialect, exchange)
+
+
+def completion_call(body: CompletionBody, exchange: Exchange) -> Call:
+    _refuse("suffix", body.suffix)
+    _refuse("prompt_embeds", body.prompt_embeds)
+    scored = body.logprobs is not None
+    values = {
+        "details": scored,
+        "top_n_tokens": body.logprobs,
+        "decoder_input_details": scored and body.echo,
+    }
+    # Scoring a prompt takes a step anyway, whose token is then dropped.
+    limit = 1 if body.echo and body.max_tokens == 0 else body.max_tokens
+    dialect = _dialect(body, 16, body.add_special_tokens is not False)
+    prompts, _ = to_prompts(body.prompt)
+    return Call(prompts, _parameters(body, limit, values), bool(body.stream), dialect, exchange)
+
+
+def _refuse(field: str, given: object) -> None:
+    if given:
+        raise InvalidRequestError(f"`{field}` is not supported")
+
+
+def _dialect(body: Options, max_tokens: int | None, add_special_tokens: bool) -> Dialect:
+    return Dialect(
+        defaults=_DEFAULTS | {"max_new_tokens": max_tokens},
+        logprobs="raw",
+        keeps_stop_string=bool(body.include_stop_str_in_output),
+        add_special_tokens=add_special_tokens,
+        extra_end_tokens=body.stop_token_ids or (),
+        greedy_copies=True,
+    )
+
+
+def _parameters(body: Options, limit: int | None, own: dict[str, Any]) -> Parameters:
+    if limit == 0:
+        raise InvalidRequestError("`max_tokens` must be at least 1, except with `echo`, got 0")
+    if body.stream_options and not body.stream:
+        raise InvalidRequestError("`stream_options` needs `stream` to be true")
+    values = {name: value for name, value in body if name in Parameters.model_fields} | own
+    values |= {
+        "max_new_tokens": limit,
+        "min_new_tokens": body.min_tokens,
+        "truncate": body.truncate_prompt_tokens,
+        "num_return_sequences": body.n if body.n != 1 else None,
+        "stop": [body.stop] if isinstance(body.stop, str) else body.stop,
+        "seed": body.seed and body.seed % 2**64,
+        "top_k": body.top_k and max(body.top_k, 0),
+        "top_p": body.top_p if body.top_p != 0 else 1e-9,
+        "do_sample": True if body.temperature else None,
+        "grammar": _grammar(body.response_format),
+    }
+    if body.use_beam_search:
+        if body.stream and (body.n or 1) > 1:
+            raise InvalidRequestError("`use_beam_search` cannot be streamed")
+        values |= dict.fromkeys(_SAMPLING) | {"do_sample": False, "num_beams": body.n or 1}
+    return Parameters.model_construct(**values)
+
+
+def _grammar(wanted: ResponseFormat | None) -> GrammarSpec | None:
+    if wanted is None or wanted.type == "text":
+        return None
+    value = wanted.json_schema if wanted.value is None else wanted.value
+    if value is None and wanted.type not in ("json_object", "json"):
+        raise InvalidRequestError(f"`response_format` of type {wanted.type} lacks its schema")
+    return GrammarSpec(type=wanted.type, value={"type": "object"} if value is None else value)

@@ -1,0 +1,143 @@
+"""Writes the service's replies and updates in OpenAI's shapes."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+from app import __version__
+from app.contracts import FinishReason
+from app.routes import openai_schema as wire
+from app.routes.generate_replies import memory_details
+from app.service.calls import Call, Reply, Update
+from app.service.model import Model
+from app.text.transcript import Piece
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+
+
+class Writer:
+    """For one request. It keeps count of what a stream has sent."""
+
+    def __init__(self, body: wire.ChatBody | wire.CompletionBody, call: Call, model: Model) -> None:
+        self._body, self._call, self._codec = body, call, model.codec
+        self._chat, self._n = isinstance(body, wire.ChatBody), body.n or 1
+        self._echo = isinstance(body, wire.CompletionBody) and bool(body.echo)
+        self._silent = self._echo and body.max_tokens == 0
+        chat = "chat.completion.chunk" if call.stream else "chat.completion"
+        self._head: dict[str, Any] = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model.checkpoint.name,
+            "system_fingerprint": f"tokenmill-{__version__}",
+        }
+        self._characters: Counter[int] = Counter()  # by choice
+        self._tokens = 0
+
+    def whole(self, replies: Sequence[Reply]) -> wire.Completion:
+        choices = []
+        for prompt, reply in enumerate(replies):
+            answers = reply.answers[: self._n]
+            for place, answer in enumerate(answers):
+                index = prompt * self._n + place
+                choices.append(
+                    self._choice(index, answer.pieces, answer.finish_reason, reply.prefill)
+                )
+        memory = memory_details(replies[0])
+        return wire.Completion(**self._head, choices=choices, usage=self._usage(), memory=memory)
+
+    def chunks(self, update: Update) -> Iterator[wire.Completion]:
+        options = self._body.stream_options
+        running = options and options.include_usage and options.continuous_usage_stats
+        for delta in update.deltas:
+            index = update.prompt * self._n + delta.index
+            choice = self._choice(index, [delta.piece], delta.finish_reason)
+            last = update.reply if delta is update.deltas[-1] else None
+            yield wire.Completion(
+                **self._head,
+                choices=[choice],
+                usage=self._usage() if running else None,
+                memory=last and memory_details(last),
+            )
+
+    def usage_chunk(self) -> wire.Completion:
+        return wire.Completion(**self._head, choices=[], usage=self._usage())
+
+    def _usage(self) -> wire.Usage:
+        prompts = sum(job.prompt_tokens for job in self._call.exchange.jobs)
+        return wire.Usage(
+            prompt_tokens=prompts,
+            completion_tokens=self._tokens,
+            total_tokens=prompts + self._tokens,
+        )
+
+    def _choice(
+        self,
+        index: int,
+        pieces: Sequence[Piece],
+        reason: FinishReason | None,
+        prefill: Sequence[Piece] = (),
+    ) -> wire.Choice:
+        if self._silent:
+            pieces, reason = (), "length"
+        first, start = index not in self._characters, self._characters[index]
+        opening = self._prompt_text(index // self._n) if first and self._echo else ""
+        marked = (
+            len(pieces) - (reason == "eos_token") if self._body.skip_special_tokens is False else 0
+        )
+        texts = ["" if p.special and i >= marked else p.text for i, p in enumerate(pieces)]
+        text = opening + "".join(texts)
+        self._characters[index] += len(text)
+        self._tokens += len(pieces)
+        fields: dict[str, Any] = {"index": index, "logprobs": None}
+        fields["finish_reason"] = reason and ("length" if reason == "length" else "stop")
+        if not self._chat:
+            if self._call.parameters.details:
+                before = [
+                    *accumulate((0 if p.special else len(p.text) for p in prefill), initial=0)
+                ]
+                after = [*accumulate(map(len, texts), initial=start + len(opening))]
+                fields["logprobs"] = self._text_logprobs(
+                    [*prefill, *pieces], before[:-1] + after[:-1]
+                )
+            return wire.Choice(text=text, **fields)
+        if self._call.parameters.details:
+            fields["logprobs"] = wire.ChatLogprobs(content=[self._chosen(p) for p in pieces])
+        # TGI repeats the role, and its own client, which names the model "tgi", needs that.
+        named = first or self._body.model == "tgi"
+        said = wire.Said(role="assistant" if named else None, content=text)
+        return wire.Choice(**{"delta" if self._call.stream else "message": said}, **fields)
+
+    def _prompt_text(self, place: int) -> str:
+        prompt = self._call.prompts[place]
+        return self._codec.decode(prompt) if isinstance(prompt, list) else str(prompt)
+
+    def _likely(self, piece: Piece) -> dict[str, Any]:
+        text = self._codec.token_text(piece.id)  # a piece's own text may be held back or cut
+        return {
+            "token": text,
+            "logprob": max(piece.logprob or 0.0, _LEAST_LOGPROB),
+            "bytes": None if "\ufffd" in text else list(text.encode()),
+        }
+
+    def _chosen(self, piece: Piece) -> wire.Chosen:
+        others = [wire.Likely(**self._likely(other)) for other in piece.top]
+        return wire.Chosen(**self._likely(piece), top_logprobs=others)
+
+    def _text_logprobs(self, pieces: Sequence[Piece], offsets: list[int]) -> wire.TextLogprobs:
+        tops = [[self._likely(other) for other in (*piece.top, piece)] for piece in pieces]
+        known = [piece.logprob is not None for piece in pieces]
+        return wire.TextLogprobs(
+            tokens=[top[-1]["token"] for top in tops],
+            token_logprobs=[
+                top[-1]["logprob"] if k else None for top, k in zip(tops, known, strict=True)
+            ],
+            top_logprobs=[
+                {each["token"]: each["logprob"] for each in reversed(top)} if k else None
+                for top, k in zip(tops, known, strict=True)
+            ],
+            text_offset=offsets,
+        )

@@ -1,0 +1,175 @@
+"""The bodies of OpenAI's routes, with vLLM's and TGI's common extensions."""
+
+from copy import copy
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from app.routes.generate_schema import MemoryDetails, Wire
+from app.routes.inputs import Messages, TextInputs
+from app.service.parameters import (
+    LARGEST,
+    Bias,
+    MemoryId,
+    Parameters,
+    StopString,
+    TokenId,
+    TokenName,
+    UpdateRule,
+    option,
+)
+
+
+def _as_for_generate(name: str) -> Any:
+    """The range and description of one of `Parameters`."""
+    return copy(Parameters.model_fields[name])
+
+
+class Lenient(BaseModel):
+    """Ignores unknown keys, as OpenAI's clients expect."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class StreamOptions(Lenient):
+    include_usage: bool | None = option("End with a chunk that has usage and no choices.")
+    continuous_usage_stats: bool | None = option("With `include_usage`: usage on every chunk.")
+
+
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema", "json", "regex"] = Field(
+        description="`json` and `regex` are TGI's, and take `value`."
+    )
+    json_schema: dict[str, Any] | None = option("`{name, schema}`, for `json_schema`.")
+    value: str | dict[str, Any] | None = option("A JSON Schema or a regular expression.")
+
+
+class Options(Lenient):
+    model: str | None = option("The served model's name; `tgi`, `dummy` and `default` do too.")
+    max_tokens: int | None = option("Default: 16, or in a chat the context.", ge=0, le=LARGEST)
+    temperature: float | None = option("Divides the logits; 0 is greedy. Default: 1.", ge=0, le=2)
+    top_p: float | None = option("Sample among the likeliest with this mass.", ge=0, le=1)
+    top_k: int | None = option("Sample among the k likeliest; 0 or -1 is off.", ge=-1, le=LARGEST)
+    n: int | None = option("Choices for each prompt; with `use_beam_search`, beams.", ge=1)
+    stop: StopString | list[StopString] | None = option("End before any of these strings.")
+    seed: int | None = option("Makes sampling repeatable.", ge=-(2**63), lt=2**64)
+    stream: bool | None = option("Answer with server-sent events.")
+    stream_options: StreamOptions | None = option("Only with `stream`.")
+    response_format: ResponseFormat | None = option("Constrain the output.")
+    use_beam_search: bool | None = option("Search with `n` beams, and ignore sampling values.")
+    stop_token_ids: list[TokenId] | None = option("More end tokens.", max_length=256)
+    include_stop_str_in_output: bool | None = option("Keep the stop string in the text.")
+    skip_special_tokens: bool | None = option("False shows markers, except the one that ends.")
+    min_tokens: int | None = _as_for_generate("min_new_tokens")
+    truncate_prompt_tokens: int | None = _as_for_generate("truncate")
+    frequency_penalty: float | None = _as_for_generate("frequency_penalty")
+    presence_penalty: float | None = _as_for_generate("presence_penalty")
+    repetition_penalty: float | None = _as_for_generate("repetition_penalty")
+    no_repeat_ngram_size: int | None = _as_for_generate("no_repeat_ngram_size")
+    logit_bias: Bias | None = _as_for_generate("logit_bias")
+    min_p: float | None = _as_for_generate("min_p")
+    ignore_eos: bool | None = _as_for_generate("ignore_eos")
+    length_penalty: float | None = _as_for_generate("length_penalty")
+    early_stopping: bool | Literal["never"] | None = _as_for_generate("early_stopping")
+    forced_bos_token: TokenName | None = _as_for_generate("forced_bos_token")
+    memory_id: MemoryId | None = _as_for_generate("memory_id")
+    use_memory: bool | None = _as_for_generate("use_memory")
+    update_rule: UpdateRule | None = _as_for_generate("update_rule")
+
+
+class ChatBody(Options):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}]
+        }
+    )
+
+    messages: Messages = Field(description="The conversation.")
+    max_completion_tokens: int | None = _as_for_generate("max_new_tokens")
+    logprobs: bool | None = option("Report log-probabilities, from before penalties and filters.")
+    top_logprobs: int | None = option("With `logprobs`: the N likeliest tokens too.", ge=0)
+    tools: list[Any] | None = option("Refused unless empty.")
+    functions: list[Any] | None = option("Refused unless empty.")
+    tool_choice: str | dict[str, Any] | None = option("Refused unless `none` or `auto`.")
+
+
+class CompletionBody(Options):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]}
+    )
+
+    prompt: TextInputs = Field(description="Text or token ids, or a list of either.")
+    logprobs: int | None = option("Report log-probabilities, with the N likeliest tokens.", ge=0)
+    echo: bool | None = option("Put the prompt in front; `max_tokens` may then be 0.")
+    best_of: int | None = _as_for_generate("best_of")
+    add_special_tokens: bool | None = option("Let the tokenizer add its markers; true by default.")
+    suffix: str | None = option("Refused unless empty.")
+    prompt_embeds: Any = option("Refused: it is a pickle. `/generate` takes embeddings.")
+
+
+class Usage(BaseModel):
+    prompt_tokens: int = Field(description="In all prompts.")
+    completion_tokens: int = Field(description="In all choices.")
+    total_tokens: int = Field(description="The sum of the two.")
+
+
+class Likely(BaseModel):
+    token: str = Field(description="Its text.")
+    logprob: float = Field(description="Natural log.")
+    bytes: list[int] | None = Field(description="UTF-8; null for a part of a character.")
+
+
+class Chosen(Likely):
+    top_logprobs: list[Likely] = Field(description="The likeliest at this position.")
+
+
+class ChatLogprobs(BaseModel):
+    content: list[Chosen] = Field(description="For each token.")
+
+
+class TextLogprobs(BaseModel):
+    tokens: list[str] = Field(description="Each token's text.")
+    token_logprobs: list[float | None] = Field(description="Null for a prompt's first token.")
+    top_logprobs: list[dict[str, float] | None] = Field(description="The likeliest, by text.")
+    text_offset: list[int] = Field(description="Where each token starts, in characters.")
+
+
+class Said(Wire):
+    role: Literal["assistant"] | None = option("In a stream, on each choice's first chunk.")
+    content: str = Field(description="The text.")
+
+
+class Choice(Wire):
+    index: int = Field(description="Counts `n` for each prompt.")
+    text: str | None = option("Of a text completion.")
+    message: Said | None = option("Of a chat.")
+    delta: Said | None = option("Of a streamed chat.")
+    logprobs: ChatLogprobs | TextLogprobs | None = Field(description="If asked for.")
+    finish_reason: Literal["stop", "length"] | None = Field(description="Null until the end.")
+
+
+class Completion(Wire):
+    id: str = Field(description="The same in every chunk.")
+    object: Literal["chat.completion", "chat.completion.chunk", "text_completion"] = Field(
+        description="What this is."
+    )
+    created: int = Field(description="Unix time.")
+    model: str = Field(description="The served model.")
+    system_fingerprint: str = Field(description="The server's version.")
+    choices: list[Choice] = Field(description="Prompt by prompt.")
+    usage: Usage | None = option("In a stream, only with `include_usage`.")
+    memory: MemoryDetails | None = option("On the memory backend; in a stream, at the end.")
+
+
+class ModelCard(BaseModel):
+    id: str = Field(description="The served model.")
+    object: Literal["model"] = Field(description="What this is.")
+    created: int = Field(description="Always 0.")
+    owned_by: str = Field(description="Always `tokenmill`.")
+    root: str = Field(description="The same as `id`.")
+    max_model_len: int = Field(description="The context.")
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = Field(description="What this is.")
+    data: list[ModelCard] = Field(description="One model.")

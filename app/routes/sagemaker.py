@@ -1,0 +1,53 @@
+"""SageMaker's one route, which takes the body of `/`, of a chat or of a text completion."""
+
+from typing import Annotated, Any
+
+from fastapi import Body, Depends, Request, Response
+from pydantic import ConfigDict, Discriminator, RootModel, Tag
+
+from app.routes.errors import ErrorBody, OpenAIErrorBody, documented
+from app.routes.generate import answer
+from app.routes.generate_schema import GenerateBody, Generation
+from app.routes.openai import complete
+from app.routes.openai_schema import ChatBody, Completion, CompletionBody
+from app.routes.plumbing import EVENTS, ServiceDependency, json_router
+
+router = json_router("generate", generates=True)
+
+
+def _form(body: Any) -> str:
+    keys = body if isinstance(body, dict) else ()
+    return next((f"<{key}>" for key in ("inputs", "messages", "prompt") if key in keys), "<inputs>")
+
+
+class Invocation(RootModel[Any]):
+    model_config = ConfigDict(json_schema_extra=GenerateBody.model_config["json_schema_extra"])
+
+    root: Annotated[
+        Annotated[GenerateBody, Tag("<inputs>")]
+        | Annotated[ChatBody, Tag("<messages>")]
+        | Annotated[CompletionBody, Tag("<prompt>")],
+        Discriminator(_form),
+    ]
+
+
+async def _note_protocol(request: Request) -> None:
+    """Runs before validation, whose errors must already take the right shape."""
+    if await request.body():
+        request.state.openai = _form(await request.json()) != "<inputs>"
+
+
+@router.post(
+    "/invocations",
+    response_model=list[Generation] | Completion,
+    dependencies=[Depends(_note_protocol)],
+    responses={s: r | {"model": ErrorBody | OpenAIErrorBody} for s, r in documented().items()}
+    | EVENTS,
+)
+async def invocations(
+    body: Annotated[Invocation, Body()], request: Request, service: ServiceDependency
+) -> Response:
+    """`inputs` is answered as on `/`; `messages` and `prompt` as on OpenAI's routes."""
+    if isinstance(body.root, GenerateBody):
+        return await answer(body.root, request, service, bool(body.root.stream), handler_style=True)
+    return await complete(body.root, request, service)
