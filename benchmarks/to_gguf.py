@@ -1,0 +1,62 @@
+"""Write a Llama-architecture hub model with a byte-level BPE tokenizer as a Q8_0 GGUF file.
+
+Usage: python -m benchmarks.to_gguf MODEL OUT.gguf
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import gguf
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+model, out = sys.argv[1:3]
+folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+config = json.loads((folder / "config.json").read_text())
+tokenizer = json.loads((folder / "tokenizer.json").read_text())
+heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+
+writer = gguf.GGUFWriter(out, "llama")
+writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+writer.add_context_length(config["max_position_embeddings"])
+writer.add_embedding_length(config["hidden_size"])
+writer.add_block_count(config["num_hidden_layers"])
+writer.add_feed_forward_length(config["intermediate_size"])
+writer.add_head_count(heads)
+writer.add_head_count_kv(kv_heads)
+writer.add_rope_dimension_count(config["hidden_size"] // heads)
+writer.add_rope_freq_base(config["rope_theta"])
+writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+special = {token["id"] for token in tokenizer["added_tokens"]}
+vocab = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+kinds = gguf.TokenType
+writer.add_tokenizer_model("gpt2")
+writer.add_tokenizer_pre("smollm")
+writer.add_token_list(vocab)
+writer.add_token_types([kinds.CONTROL if i in special else kinds.NORMAL for i in range(len(vocab))])
+writer.add_token_merges(
+    [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
+)
+writer.add_bos_token_id(config["bos_token_id"])
+writer.add_eos_token_id(config["eos_token_id"])
+writer.add_add_bos_token(False)
+writer.add_chat_template(
+    json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+)
+
+names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+for name, tensor in load_file(folder / "model.safetensors").items():
+    # GGUF rotates adjacent pairs of a head's dimensions; the hub layout rotates its two halves.
+    if n := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
+        tensor = tensor.unflatten(0, (n, 2, -1)).transpose(1, 2).reshape(tensor.shape)
+    kind = gguf.GGMLQuantizationType.Q8_0 if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
+    data = gguf.quants.quantize(tensor.float().numpy(), kind)
+    writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
+
+writer.write_header_to_file()
+writer.write_kv_data_to_file()
+writer.write_tensors_to_file()
+writer.close()

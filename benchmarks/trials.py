@@ -1,0 +1,45 @@
+"""Interleaved trials. A machine's speed drifts, so only ratios within one run mean anything."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from app.bench.client import Sample, connect, load
+from benchmarks.workloads import Workload, make_prompts
+
+SETTLE_SECONDS = 0.3  # for the last contestant's threads to stop spinning
+
+
+def interleaved(contestants: Mapping[str, Callable[[int], float]], trials: int) -> dict[str, float]:
+    """Each one's median time. Each is called with the trial's number; trial 0 only warms up."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for trial in range(trials + 1):
+        for name in list(contestants)[:: -1 if trial % 2 else 1]:
+            time.sleep(SETTLE_SECONDS)
+            times[name].append(contestants[name](trial))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def send(
+    url: str, bodies: Sequence[dict[str, Any]], together: int = 1, path: str = "/generate"
+) -> list[Sample]:
+    async def run() -> list[Sample]:
+        async with connect(url) as client:
+            return await load(client, path, bodies, together, seconds=1800)
+
+    samples = asyncio.run(run())
+    if len(samples) < len(bodies) or any(sample.error for sample in samples):
+        raise RuntimeError(f"requests failed: {[sample.error for sample in samples]}")
+    return samples
+
+
+def elapsed(samples: Sequence[Sample]) -> float:
+    return max(sample.ended for sample in samples) - samples[0].began
+
+
+def time_workload(url: str, work: Workload, trial: int, **extra: object) -> float:
+    parameters = work.parameters | extra
+    bodies = [{"inputs": ids, "parameters": parameters} for ids in make_prompts(work, trial)]
+    return elapsed(send(url, bodies, work.together))

@@ -1,0 +1,68 @@
+"""The workloads on which tokenmill is compared with other engines."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pydoc_data.topics import topics
+from typing import Any
+
+DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_DECODER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SEQ2SEQ = "google-t5/t5-small"
+
+Prompts = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    prompts: int
+    together: int
+    new_tokens: int  # exact for a decoder, an upper limit for seq2seq
+    prompt_tokens: int = 0  # 0: whole sentences
+    beams: int = 1
+
+    @property
+    def peers(self) -> list[str]:
+        unable = ["llama.cpp"] * (self.beams > 1) + ["openvino"] * (self.model == SEQ2SEQ)
+        every = ("llama.cpp", "ctranslate2", "openvino", "transformers")
+        return [peer for peer in every if peer not in unable]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        exact = {} if self.model == SEQ2SEQ else {"min_new_tokens": self.new_tokens}
+        return {"max_new_tokens": self.new_tokens, "num_beams": self.beams, **exact}
+
+
+WORKLOADS = {
+    "single": Workload(DECODER, 1, 1, new_tokens=128, prompt_tokens=32),
+    "crowd": Workload(DECODER, 16, 16, new_tokens=64, prompt_tokens=128),
+    "long": Workload(DECODER, 1, 1, new_tokens=1, prompt_tokens=1024),
+    "beam": Workload(DECODER, 1, 1, new_tokens=32, prompt_tokens=128, beams=8),
+    "translate": Workload(SEQ2SEQ, 8, 1, new_tokens=128, beams=5),
+    "translate-crowd": Workload(SEQ2SEQ, 16, 16, new_tokens=128, beams=5),
+    "single-360M": Workload(LARGER_DECODER, 1, 1, new_tokens=128, prompt_tokens=32),
+    "crowd-360M": Workload(LARGER_DECODER, 16, 16, new_tokens=64, prompt_tokens=128),
+}
+
+
+def prose(*names: str) -> str:
+    """English from Python's own documentation."""
+    return re.sub(r"\s+", " ", " ".join(topics[name] for name in names or ["types"]))
+
+
+@cache
+def tokenizer_of(model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model)
+
+
+def make_prompts(load: Workload, trial: int) -> Prompts:
+    """A decoder's prompts differ from trial to trial, so that no prefix cache helps."""
+    tokenizer = tokenizer_of(load.model)
+    if size := load.prompt_tokens:
+        ids = tokenizer(prose(), verbose=False).input_ids[7 * trial :]
+        return [ids[i * size : (i + 1) * size] for i in range(load.prompts)]
+    sentences = re.findall(r"[A-Z][a-z]+ [a-zA-Z ,]{50,140}\.", prose())[: load.prompts]
+    return list(tokenizer([f"translate English to German: {s}" for s in sentences]).input_ids)
