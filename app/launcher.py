@@ -67,6 +67,8 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
         values["model_id"] = str(mounted[0])
     settings = _validated(values)
     configure_logging(settings.log_level, settings.json_output)
+    if settings.json_output:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _heed_foreign_names(given)
     return settings
 

@@ -1,4 +1,64 @@
+import os
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+import torch
 from hypothesis import settings
+
+from app.launcher import FOREIGN_NAMES
+from app.settings import Settings
+from tests import tiny
+from tests.serving import CHAT_MODEL, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+# Settings that this shell happens to have must not reach the servers under test.
+for name in {*Settings.model_fields, *FOREIGN_NAMES} - {"huggingface_hub_cache"}:
+    os.environ.pop(name.upper(), None)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a small random model of one of `tiny.VARIANTS`."""
+    return cache(lambda variant: tiny.save(variant, tmp_path_factory.mktemp(variant)))
+
+
+@pytest.fixture(scope="session")
+def lasting_server():
+    with ExitStack() as stack:
+        yield cache(lambda model, **options: stack.enter_context(serve(model, **options)))
+
+
+@pytest.fixture
+def shared(lasting_server):
+    """Servers that outlive the test, each of which must be none the worse for it."""
+    used = []
+
+    def get(model, **options):
+        used.append(lasting_server(model, **options))
+        return used[-1]
+
+    yield get
+    for client in used:
+        client.assert_unharmed()
+
+
+@pytest.fixture
+def small(shared, checkpoint):
+    """A random Mistral on the int8 path, with a SentencePiece-like tokenizer."""
+    return shared(checkpoint("mistral"))
+
+
+@pytest.fixture
+def real(shared):
+    return shared(CHAT_MODEL)

@@ -13,7 +13,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import transformers
 from platformdirs import user_cache_path
 
 from app.errors import StartupError
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEVICES = Path("/dev")
+TRANSFORMERS = metadata.version("transformers")
 DEFAULT_SLOTS = 4
 CORE_BYTES = 16 << 30
 _CLASSES = {"mistral": "MistralForSampling", "llama": "LlamaForSampling"}
@@ -58,7 +58,7 @@ def require_sdk() -> None:
             f"the Neuron SDK is missing ({error}); use the `neuron` image, or: pip install "
             "'.[neuron]' --extra-index-url https://pip.repos.neuron.amazonaws.com"
         ) from error
-    if int(transformers.__version__.partition(".")[0]) >= 5:
+    if int(TRANSFORMERS.partition(".")[0]) >= 5:
         raise StartupError(
             "with transformers 5, the Neuron SDK silently uses a wrong rope_theta; "
             "run: pip install 'transformers==4.48.*'"

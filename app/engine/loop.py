@@ -30,6 +30,8 @@ class Engine:
         outcomes = self._run(leases) if leases else []
         ran = time.monotonic()
         for job, lease, outcome in zip(batch, leases, outcomes, strict=True):
+            if job.over:  # cancelled during the step
+                continue
             try:
                 if outcome.error:
                     raise outcome.error

@@ -12,6 +12,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
 from app.errors import StartupError
@@ -69,13 +70,24 @@ def open_checkpoint(
     return Checkpoint(name, folder, config, generation, trust_remote_code)
 
 
+class _PatientBar(tqdm):
+    """Shows nothing for a model that is already here."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]
+
+
 def _download(name: str, revision: str | None, with_code: bool) -> Path:
     small = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
     try:
         for weights in WEIGHT_PATTERNS:
             folder = Path(
                 snapshot_download(
-                    name, revision=revision, allow_patterns=[*small, weights], ignore_patterns="*/*"
+                    name,
+                    revision=revision,
+                    allow_patterns=[*small, weights],
+                    ignore_patterns="*/*",
+                    tqdm_class=_PatientBar,
                 )
             )
             if any(folder.glob(weights)):

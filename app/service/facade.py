@@ -81,8 +81,12 @@ class Service:
             await asyncio.to_thread(self.memories.close)
 
     @property
+    def loaded(self) -> bool:
+        return self._watcher is not None
+
+    @property
     def model(self) -> Model:
-        if self._watcher is None or self._loaded is None:
+        if not (self.loaded and self._loaded):
             raise UnavailableError("the model is still loading")
         return self._loaded
 

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from app import cli, launcher
+from tests.serving import user
+
+ROWS = [{"id": i, "prompt": f"the {'rain ' * (i % 5)}{i}"} for i in range(40)]
+
+
+@pytest.fixture
+def batch(checkpoint, tmp_path, monkeypatch):
+    for module in (cli, launcher):
+        monkeypatch.setattr(module, "configure_logging", lambda *_, **__: None)
+
+    def run(rows, *flags, parameters='{"max_new_tokens": 12}'):
+        (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        files = [str(tmp_path / name) for name in ("in.jsonl", "out.jsonl")]
+        model = ["--model-id", str(checkpoint("mistral")), "--device", "cpu"]
+        return cli.run(["batch", *files, *model, "--parameters", parameters, *flags])
+
+    run.output = tmp_path / "out.jsonl"
+    return run
+
+
+def records(batch):
+    return [json.loads(line) for line in batch.output.read_bytes().splitlines()]
+
+
+def test_rows_keep_their_order_and_fields_and_a_bad_one_is_recorded(batch, small):
+    chat, clash = {"messages": user("tea")}, {"prompt": "a", "generated_text": "old"}
+    assert batch([*ROWS, {"prompt": ""}, chat, clash, {"id": 7}]) == 1
+    *plain, empty, chatted, kept, lacking = records(batch)
+    assert plain == [row | small.generate(row["prompt"]) for row in ROWS]
+    assert chatted == chat | small.generate(user("tea"))
+    assert kept == {"prompt": "a", "input_generated_text": "old"} | small.generate("a")
+    assert [(empty["line"], "empty" in empty["error"]), lacking["line"]] == [(41, True), 44]
+
+
+@pytest.mark.parametrize("extra", [0, 3, 40])
+def test_an_interrupted_run_is_continued(batch, extra):
+    assert batch(ROWS) == 0
+    whole = batch.output.read_bytes()
+    done = b"".join(whole.splitlines(keepends=True)[:9])
+    marked = done.replace(b'"generated_text": "', b'"generated_text": "earlier')
+    batch.output.write_bytes(marked + whole[len(done) :][:extra])
+    assert batch(ROWS) == 0
+    assert batch.output.read_bytes() == marked + whole[len(done) :]
+
+
+@pytest.mark.parametrize(
+    "content", [b"my notes", b'{"id": 5, "generated_text": "x"}\n', json.dumps(ROWS[0]).encode()]
+)
+def test_another_file_is_never_overwritten(batch, caplog, content):
+    batch.output.write_bytes(content)
+    assert (batch(ROWS), batch.output.read_bytes()) == (1, content)
+    assert "choose another output file" in caplog.text
+
+
+def test_what_would_fail_every_row_stops_the_run(batch, caplog):
+    assert batch(ROWS, "--column", "english") == batch(ROWS, parameters='{"num_beams": 99}') == 1
+    assert "'id', 'prompt'" in caplog.text
+    assert "`num_beams` must be at most 64" in caplog.text
+    assert records(batch) == []

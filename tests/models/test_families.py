@@ -1,0 +1,85 @@
+"""Every family, in float32, against transformers on the same random weights."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests import oracle, tiny
+from tests.serving import serve
+
+PROMPT = [tiny.BOS, *range(260, 300), tiny.EOS]
+
+
+def assert_same_logprobs(client, model, tolerance):
+    """Over the whole vocabulary, for a prompt in several chunks and then for decode steps."""
+    body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    details = client.details(PROMPT, num_beams=1, max_new_tokens=6, ignore_eos=True)
+    output = [token["id"] for token in details["tokens"]]
+    expected = oracle.logprobs(model, PROMPT, output)
+    raw = client.ok("/v1/completions", body | {"logprobs": tiny.VOCABULARY})["choices"][0][
+        "logprobs"
+    ]
+    chosen = expected[range(6), output].tolist()
+    assert raw["token_logprobs"] == pytest.approx(chosen, abs=tolerance)
+    pieces = [client.service.model.codec.token_text(token) for token in range(300, 400)]
+    for position, top in enumerate(raw["top_logprobs"]):
+        ours = [top[piece] for piece in pieces]
+        assert ours == pytest.approx(expected[position, 300:].tolist(), abs=tolerance)
+
+
+def served(folder, **options):
+    return serve(folder, max_batch_prefill_tokens=17, max_top_n_tokens=tiny.VOCABULARY, **options)
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_logits_tokens_and_beams_equal_transformers(checkpoint, variant):
+    folder = checkpoint(variant)
+    backend = "decoder" if variant in tiny.DECODERS else "seq2seq"
+    with served(folder, quantize="none") as client:
+        chosen = client.get("/info").json()["backend"]
+        assert chosen == ("transformers" if variant in tiny.OTHERS else backend)
+        assert_same_logprobs(client, folder, 2e-4)
+        assert client.ids(PROMPT, num_beams=1) == oracle.generate(folder, PROMPT)[0][0]
+        oracle.assert_same_beams(client, folder, PROMPT, num_beams=3)
+
+
+@pytest.mark.parametrize(
+    "variant", ["mistral-window", "qwen3", "phi3", "t5-gated", "mbart", "bart"]
+)
+def test_int8_stays_close(checkpoint, variant):
+    with served(checkpoint(variant)) as client:
+        assert "int8" in client.get("/info").json()["runtime"]
+        assert_same_logprobs(client, checkpoint(variant), 0.3)
+
+
+def test_rmsnorm_is_detected_from_the_weights_and_keeps_its_scales(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("bart"), tmp_path / "rms")
+    network = oracle.reference.__wrapped__(folder)
+    for parent in list(network.modules()):
+        for name, norm in parent.named_children():
+            if isinstance(norm, torch.nn.LayerNorm):
+                setattr(parent, name, torch.nn.RMSNorm(tiny.WIDTH, eps=1e-6))
+                getattr(parent, name).weight = norm.weight
+    tiny.edit_weights(
+        folder,
+        lambda weights: {
+            name.replace(".weight", ".scale") if "norm" in name else name: tensor
+            for name, tensor in weights.items()
+            if not ("norm" in name and name.endswith(".bias"))
+        },
+    )
+    with served(folder, quantize="none") as client:
+        assert_same_logprobs(client, network, 2e-4)
+        oracle.assert_same_beams(client, network, PROMPT, num_beams=4)
+
+
+def test_each_request_forces_its_own_language(shared, checkpoint):
+    folder = checkpoint("m2m_100")
+    client = shared(folder, quantize="none")
+    for code in ("▁w1", "▁w2"):
+        expected = oracle.generate(
+            folder, PROMPT, forced_bos_token_id=tiny.token(code), num_beams=5, early_stopping=True
+        )
+        assert client.ids(PROMPT, forced_bos_token=code) == expected[0][0]
+    assert "forced_bos_token" in client.refusal(PROMPT, forced_bos_token="xx_Latn")

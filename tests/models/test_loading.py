@@ -1,0 +1,79 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from app.errors import StartupError
+from tests import tiny
+from tests.serving import serve
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint("mistral"), tmp_path / "model")
+
+
+def assert_refused(folder, message, **options):
+    with pytest.raises(StartupError, match=message), serve(folder, **options):
+        pass
+
+
+def test_sharded_and_bin_checkpoints_load(small, folder, tmp_path):
+    sharded = tiny.save("mistral", tmp_path / "sharded", max_shard_size="60KB")
+    assert len(list(sharded.glob("*.safetensors"))) > 1
+    weights = load_file(folder / "model.safetensors")
+    leftover = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}
+    torch.save(weights | leftover, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    for model in (sharded, folder):
+        with serve(model) as client:
+            assert client.tokens("the rain") == small.tokens("the rain")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: {k: v for k, v in w.items() if k != "model.norm.weight"}, "lacks.*norm.weight"),
+        (lambda w: w | {"model.extra": torch.ones(1)}, "does not explain: extra"),
+        (lambda w: w | {"model.norm.weight": torch.ones(3)}, r"norm.weight is .*\[3\]"),
+    ],
+)
+def test_loading_is_strict(folder, change, message):
+    tiny.edit_weights(folder, change)
+    assert_refused(folder, message)
+
+
+def test_a_config_that_we_do_not_cover_is_refused_or_falls_back(folder):
+    tiny.edit_json(folder / "config.json", hidden_act="mish")
+    assert_refused(folder, "'mish' is not implemented", backend="decoder")
+    with serve(folder) as client:
+        assert client.get("/info").json()["backend"] == "transformers"
+
+
+def test_a_truncated_file_is_named(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    assert_refused(folder, r"model\.safetensors.*download again")
+
+
+def test_too_little_memory_is_named(folder, monkeypatch):
+    monkeypatch.setattr("app.backends.devices.free_memory", lambda: 1000)
+    assert_refused(folder, "the weights need.*smaller model")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "vllm"}, "BACKEND 'vllm' is unknown"),
+        ({"backend": "json:loads"}, "not a subclass"),
+        ({"max_total_tokens": 9999}, "MAX_TOTAL_TOKENS is 9999.*512"),
+        ({"max_batch_total_tokens": 10**12}, "lower MAX_BATCH_TOTAL_TOKENS"),
+        ({"dtype": "float16"}, "needs a GPU"),
+        ({"device": "cuda:99"}, "DEVICE is cuda:99"),
+        ({"generation_defaults": {"top_q": 1}}, "GENERATION_DEFAULTS.*top_q"),
+        ({"generation_defaults": {"memory_id": "a"}}, "GENERATION_DEFAULTS.*memory_id"),
+    ],
+)
+def test_a_bad_setting_is_named(folder, options, message):
+    assert_refused(folder, message, **options)

@@ -1,0 +1,98 @@
+"""Real models: float32 against transformers, and int8 against float32."""
+
+import re
+
+import pytest
+import torch
+
+from benchmarks.workloads import prose, tokenizer_of
+from tests import oracle
+from tests.serving import CHAT_MODEL, serve, user
+
+T5, FLAN, GPT2 = "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"
+TEXTS = {
+    CHAT_MODEL: "<|im_start|>user\nName a fruit.<|im_end|>\n<|im_start|>assistant\n",
+    T5: "translate English to German: The shop is shut.",
+    FLAN: "translate English to German: The shop is shut.",
+    GPT2: "The harbour",
+}
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "model", [CHAT_MODEL, T5, pytest.param(FLAN, marks=slow), pytest.param(GPT2, marks=slow)]
+)
+def test_greedy_text_equals_transformers(shared, model):
+    client, tokenizer = shared(model, quantize="none"), tokenizer_of(model)
+    ((expected, _),) = oracle.generate(model, tokenizer(TEXTS[model]).input_ids)
+    reply = client.generate(TEXTS[model], num_beams=1, details=True)
+    assert [token["id"] for token in reply["details"]["tokens"]] == expected
+    assert reply["generated_text"] == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+@slow
+@pytest.mark.parametrize("early_stopping", [False, True])
+@pytest.mark.parametrize("length_penalty", [0.0, 1.0, 2.0])
+@pytest.mark.parametrize("model", TEXTS)
+def test_beams_equal_transformers(shared, model, length_penalty, early_stopping):
+    ids = tokenizer_of(model)(TEXTS[model]).input_ids
+    options = {"length_penalty": length_penalty, "early_stopping": early_stopping}
+    oracle.assert_same_beams(
+        shared(model, quantize="none"), model, ids, num_beams=3, max_new_tokens=16, **options
+    )
+
+
+@slow
+def test_bart_large_cnn_follows_its_generation_config():
+    model = "facebook/bart-large-cnn"
+    ids = tokenizer_of(model)(prose()[:900]).input_ids
+    with serve(model, quantize="none") as client:
+        oracle.assert_same_beams(
+            client, model, ids, num_beams=2, max_new_tokens=60, early_stopping=True
+        )
+
+
+def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):
+    messages = [{"role": "system", "content": "Be terse."}, *user("Name a fruit.")]
+    tokenizer = tokenizer_of(CHAT_MODEL)
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    reply = real.generate(messages, max_new_tokens=200, decoder_input_details=True)
+    assert [token["id"] for token in reply["details"]["prefill"]] == tokenizer(text).input_ids
+    assert reply["details"]["finish_reason"] == "eos_token"
+    assert "<|" not in reply["generated_text"]
+
+
+def test_int8_divergence_on_real_text(monkeypatch, record_property):
+    ids = tokenizer_of(CHAT_MODEL)(prose(), verbose=False).input_ids[:1536]
+    logits = []
+    monkeypatch.setattr(
+        "app.backends.paged.score_prompt", lambda _, chunk: logits.append(chunk.clone()) or {}
+    )
+    total = 0.0
+    with serve(CHAT_MODEL) as client:
+        for part in (ids[:512], ids[512:1024], ids[1024:]):
+            logits.clear()
+            client.details(part, max_new_tokens=1, decoder_input_details=True)
+            ours, exact = (
+                torch.cat(logits).log_softmax(1),
+                oracle.logprobs(CHAT_MODEL, part[:1], [*part[1:], 0]),
+            )
+            total += float((exact.exp() * (exact - ours)).sum())
+    record_property("mean KL", total / len(ids))
+    assert 0 < total / len(ids) <= 0.0045
+
+
+@slow
+@pytest.mark.parametrize(("model", "least"), [(T5, 97), (FLAN, 88)])
+def test_int8_translations_match_float32(shared, model, least, record_property):
+    from sacrebleu import corpus_chrf
+
+    sentences = re.findall(r"[A-Z][a-z]+ [a-zA-Z ,]{50,140}\.", prose("types", "specialnames"))[:48]
+    inputs = [f"translate English to German: {sentence}" for sentence in sentences]
+    ours, exact = (
+        [reply["generated_text"] for reply in client.generate(inputs, max_new_tokens=128)]
+        for client in (shared(model), shared(model, quantize="none"))
+    )
+    record_property("chrF", score := corpus_chrf(ours, [exact]).score)
+    assert len(set(exact)) > 40
+    assert score >= least

@@ -1,0 +1,83 @@
+"""Clients that hang up, stall or crowd in, on raw sockets."""
+
+import json
+import select
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from tests.serving import body, serve, user, wait_until
+
+LONG = body([5], max_new_tokens=500, ignore_eos=True)
+
+
+def send(client, path, payload, declared=None, buffer=None):
+    content = json.dumps(payload).encode()
+    connection = socket.socket()
+    if buffer:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
+    connection.connect(("127.0.0.1", client.base_url.port))
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {declared or len(content)}"
+    connection.sendall(f"{head}\r\n\r\n".encode() + content)
+    return connection
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
+def test_hanging_up_frees_a_place_running_or_queued(serve_faulty, path):
+    with serve_faulty(max_batch_size=1) as client:
+        with send(client, path, LONG):
+            with send(client, path, LONG):
+                wait_until(lambda: client.metric("tokenmill_queue_length") == 1)
+            wait_until(lambda: client.metric("tokenmill_queue_length") == 0)
+        client.wait_idle()
+        assert client.metric("tokenmill_generated_tokens_total") < 250
+        wait_until(lambda: client.metric("tokenmill_failures_total", kind="cancelled") == 2)
+        client.assert_unharmed()
+
+
+def test_32_chats_with_no_token_limit_run_together(serve_faulty):
+    request = {"messages": user("a"), "ignore_eos": True}
+    with serve_faulty(max_batch_total_tokens=5 * 512) as client, ExitStack() as stack:
+        for _ in range(32):
+            stack.enter_context(send(client, "/v1/chat/completions", request))
+        wait_until(lambda: client.metric("tokenmill_running_jobs") == 32)
+
+
+def test_a_stalled_reader_holds_up_nobody_and_is_dropped(checkpoint):
+    flood = {
+        "prompt": ["a"] * 32,
+        "max_tokens": 500,
+        "ignore_eos": True,
+        "logprobs": 20,
+        "stream": True,
+    }
+    with (
+        serve(checkpoint("mistral"), client_timeout=1) as client,
+        send(client, "/v1/completions", flood, buffer=1024),
+    ):
+        assert client.canary() == client.usual_answer
+        wait_until(lambda: client.metric("tokenmill_failures_total", kind="cancelled") == 1)
+        client.assert_unharmed()
+
+
+def test_a_stalled_sender_is_dropped(checkpoint):
+    with (
+        serve(checkpoint("mistral"), client_timeout=0.2) as client,
+        send(client, "/generate", {}, declared=99) as stalled,
+    ):
+        assert stalled.recv(99).startswith(b"HTTP/1.1 400")
+
+
+def test_large_bodies_in_flight_are_capped(serve_faulty):
+    with serve_faulty(payload_limit=100_000) as client, ExitStack() as stack:
+        stalled = [
+            stack.enter_context(send(client, "/generate", "x" * 99_000, declared=100_000))
+            for _ in range(9)
+        ]
+        (refused,), _, _ = select.select(stalled, [], [], 60)
+        assert refused.recv(99).startswith(b"HTTP/1.1 429")
+        content = json.dumps(body([5])).ljust(99_000)
+        assert client.canary() == client.usual_answer
+        stack.close()
+        wait_until(lambda: client.post("/generate", content=content).status_code == 200)

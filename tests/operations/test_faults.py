@@ -1,0 +1,63 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from tests import faulty
+from tests.serving import body, together, wait_until
+
+
+@pytest.mark.parametrize("token", [faulty.RAISES, faulty.POISONS])
+@pytest.mark.parametrize("mode", [{}, {"top_p": 0.5}, {"num_beams": 2}])
+def test_one_job_fails_alone(small, serve_faulty, token, mode):
+    with serve_faulty() as client:
+        bad = partial(client.post, "/generate", json=body([token], **mode))
+        failure, *others = together(bad, *(partial(client.tokens, [5 + i]) for i in range(3)))
+        assert (failure.status_code, failure.json()["error_type"]) == (424, "generation")
+        assert "secret" not in failure.text
+        assert others == [small.tokens([5 + i]) for i in range(3)]
+        client.assert_unharmed()
+
+
+def test_a_failure_within_a_stream_is_its_last_frame(serve_faulty):
+    with serve_faulty() as client:
+        *tokens, last = client.frames([faulty.RAISES])
+        assert (len(tokens), last["error_type"]) == (3, "generation")
+        request = {"prompt": [faulty.RAISES], "stream": True, "ignore_eos": True}
+        assert client.ok("/v1/completions", request)[-1]["error"]["type"] == "server_error"
+
+
+@pytest.mark.parametrize(("token", "word"), [(faulty.KILLS, "stopped"), (faulty.HANGS, "stuck")])
+def test_a_dead_or_stuck_engine_fails_its_callers_and_its_probes(serve_faulty, token, word):
+    with serve_faulty(step_timeout=2) as client:
+        long = body([5], max_new_tokens=500, ignore_eos=True)
+        replies = together(
+            *(partial(client.post, "/generate", json=b) for b in (long, body([token])))
+        )
+        assert [(reply.status_code, word in reply.text) for reply in replies] == [(503, True)] * 2
+        assert [client.get(path).status_code for path in ("/live", "/health")] == [503, 503]
+        client.service.model.backend.released.set()
+
+
+def test_a_full_queue_answers_429_while_health_stays_green(serve_faulty):
+    with (
+        serve_faulty(max_concurrent_requests=3, max_batch_size=1) as client,
+        ThreadPoolExecutor(12) as pool,
+    ):
+        calls = [
+            pool.submit(client.post, "/generate", json=body([faulty.HANGS])) for _ in range(12)
+        ]
+        wait_until(lambda: sum(call.done() for call in calls) == 9)
+        assert client.get("/health").status_code == 200
+        client.service.model.backend.released.set()
+        replies = [call.result() for call in calls]
+        answers = sorted((reply.status_code, reply.headers.get("retry-after")) for reply in replies)
+        assert answers == [(200, None)] * 3 + [(429, "1")] * 9
+        client.assert_unharmed()
+
+
+def test_the_deadline(serve_faulty):
+    with serve_faulty(request_timeout=1.5) as client:
+        response = client.post("/generate", json=body([5], max_new_tokens=500, ignore_eos=True))
+        assert (response.status_code, "REQUEST_TIMEOUT" in response.text) == (504, True)
+        client.assert_unharmed()

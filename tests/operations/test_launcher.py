@@ -1,0 +1,73 @@
+import logging
+
+import pytest
+
+from app import cli, launcher
+from app.errors import StartupError
+from app.machine import usable_cores
+from tests.serving import serve
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.setattr(launcher, "configure_logging", lambda *_: None)
+
+    def load(flags="", **variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            return launcher.load_settings(
+                cli._flags(cli._parser().parse_args(["serve", *flags.split()]))
+            )
+
+    return load
+
+
+def test_flags_beat_variables_which_beat_foreign_names(load):
+    assert load(HF_MODEL_ID="c").model_id == "c"
+    assert load(HF_MODEL_ID="c", MODEL_ID="b").model_id == "b"
+    assert load("--model-id a", MODEL_ID="b").model_id == "a"
+    assert (
+        load("--max-input-length 7 --trust-remote-code -p 9", QUANTIZE="s8").max_input_tokens == 7
+    )
+    assert load(PORT="80", SAGEMAKER_BIND_TO_PORT="9").port == 9
+
+
+def test_an_inherited_hostname_is_ignored(load):
+    assert load(HOSTNAME="pod-7").hostname == "127.0.0.1"
+    assert load(HOSTNAME="pod-7", DEFAULT_HOSTNAME="0.0.0.0").hostname == "0.0.0.0"
+    assert load(HOSTNAME="::1").hostname == "::1"
+    assert load("--hostname localhost").hostname == "localhost"
+
+
+def test_a_mounted_model_is_the_default(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "MOUNTED_MODELS", [tmp_path])
+    assert load().model_id is None
+    (tmp_path / "config.json").touch()
+    assert (load().model_id, load(HF_MODEL_ID="a").model_id) == (str(tmp_path), "a")
+
+
+def test_engine_settings_are_logged_and_output_settings_refused(load, caplog):
+    with caplog.at_level(logging.INFO, "app"):
+        load("--num-shard 2 --disable-custom-kernels", CUDA_GRAPHS="0")
+    assert "NUM_SHARD, CUDA_GRAPHS, DISABLE_CUSTOM_KERNELS" in caplog.text
+    with pytest.raises(StartupError, match="ROPE_SCALING"):
+        load("--rope-scaling dynamic")
+    with pytest.raises(StartupError, match="set only one"):
+        load(MAX_INPUT_LENGTH="1", MAX_INPUT_TOKENS="1")
+
+
+def test_a_bad_key_is_not_echoed(load):
+    with pytest.raises(StartupError, match="API_KEY") as refusal:
+        load(API_KEY="a:s3cret,b:s3cret")
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_threads_follow_the_cgroup_quota(tmp_path):
+    (tmp_path / "cpu.max").write_text("150000 100000")
+    assert usable_cores(tmp_path) == 1
+
+
+def test_listening_beyond_loopback_without_a_key_warns(checkpoint, caplog):
+    with serve(checkpoint("mistral"), hostname="0.0.0.0"):
+        assert "no API_KEY" in caplog.text

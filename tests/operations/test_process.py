@@ -1,0 +1,89 @@
+"""Start-up, signals and limits of a real process."""
+
+import http.server
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from benchmarks.server import server_process
+from tests import faulty
+from tests.serving import CHAT_MODEL, Client, body, wait_until
+
+
+def test_sigterm_drains_and_the_log_holds_no_secret(checkpoint):
+    options = {"backend": faulty.NAME, "speculate": 0, "json_output": True, "api_key": "s3cret"}
+    with server_process(checkpoint("mistral"), **options) as server, Client(server.url) as client:
+        client.headers.update({"authorization": "Bearer s3cret", "x-request-id": "r-1"})
+        request = body("private words", max_new_tokens=100, ignore_eos=True)
+        with client.stream("POST", "/generate_stream", json=request) as response:
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: client.get("/health").status_code == 503)
+            assert client.post("/generate", json=request).status_code == 503
+            assert sum(map(bool, response.iter_lines())) == 100
+        assert (response.headers["x-request-id"], server.process.wait()) == ("r-1", 0)
+        lines = [json.loads(line) for line in server.log.splitlines()]
+        (line,) = [line for line in lines if line["message"] == "POST /generate_stream"]
+        assert (line["request_id"], line["generated_tokens"]) == ("r-1", 100)
+        assert "s3cret" not in server.log
+        assert "private" not in server.log
+
+
+def failure_of(*flags, **variables):
+    command = [sys.executable, "-m", "app", "--port", "0", *map(str, flags)]
+    result = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=300
+    )
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
+    (message,) = [line for line in result.stderr.splitlines() if " ERROR " in line]
+    return message
+
+
+def test_a_busy_port_and_a_bad_setting():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "choose another PORT" in failure_of("--port", taken.getsockname()[1])
+    assert "`QUANTIZE`" in failure_of(QUANTIZE="awq")
+
+
+@contextmanager
+def hub_that_answers(status, code):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("x-error-code", code)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{hub.server_port}"
+        hub.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [(404, "RepoNotFound", "check MODEL_ID"), (403, "GatedRepo", "accept its terms")],
+)
+def test_a_model_that_cannot_be_had(tmp_path, status, code, advice):
+    with hub_that_answers(status, code) as url:
+        assert advice in failure_of("--model-id", "a/b", HF_ENDPOINT=url, HF_HOME=str(tmp_path))
+    assert "the network" in failure_of("--model-id", "a/b", HF_ENDPOINT=url, HF_HOME=str(tmp_path))
+
+
+@pytest.mark.slow
+def test_costly_requests_stay_under_a_cap_on_memory():
+    """Logits for this whole prompt would take 400 MB, and its tokens several GB."""
+    with server_process(CHAT_MODEL) as server, Client(server.url) as client:
+        process = psutil.Process(server.process.pid)
+        client.generate("a")
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + (380 << 20),) * 2)
+        assert len(client.details([5, 6] * 1024, decoder_input_details=True)["prefill"]) == 2048
+        assert "MAX_INPUT_TOKENS" in client.refusal("tea " * 7_500_000)
+        assert client.get("/health").status_code == 200

@@ -1,0 +1,70 @@
+import pytest
+
+from tests.serving import body
+
+OPEN = ["/", "/health", "/live", "/ping", "/metrics", "/docs", "/openapi.json", "/playground"]
+
+
+@pytest.fixture
+def locked(shared, checkpoint):
+    return shared(
+        checkpoint("mistral"), api_key="ada:s3cret,plain", cors_allow_origin="https://a.test"
+    )
+
+
+def test_keys_guard_every_route_but_the_open_ones(locked):
+    assert {locked.get(path).status_code for path in [*OPEN, "/docs/swagger-ui.css"]} == {200}
+    guarded = [
+        (method, path)
+        for path, operations in locked.get("/openapi.json").json()["paths"].items()
+        for method in operations
+        if path not in OPEN or (method, path) == ("post", "/")
+    ]
+    assert len(guarded) > 15
+    assert {locked.request(*route).status_code for route in guarded} == {401}
+
+
+@pytest.mark.parametrize(
+    ("header", "status"),
+    [
+        ("Bearer s3cret", 200),
+        ("bearer plain", 200),
+        ("Bearer S3CRET", 401),
+        ("Bearer ada", 401),
+        ("Basic plain", 401),
+        (b"Bearer \xff", 401),
+    ],
+)
+def test_which_keys_open(locked, header, status):
+    assert locked.get("/info", headers={"authorization": header}).status_code == status
+
+
+def test_cors_is_off_unless_configured(small, locked):
+    def allowed(client, origin):
+        headers = {"origin": origin, "access-control-request-method": "POST"}
+        return client.options("/generate", headers=headers).headers.get(
+            "access-control-allow-origin"
+        )
+
+    assert allowed(locked, "https://a.test") == "https://a.test"
+    assert allowed(locked, "https://b.test") is allowed(small, "https://a.test") is None
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"origin": "https://b.test"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "b.test:80", "origin": "http://b.test:80"}, 403),
+        ({"host": "localhost:9", "origin": "http://localhost:9"}, 200),
+        ({"host": "[::1]:9"}, 200),
+    ],
+)
+def test_without_keys_other_sites_are_refused(small, headers, status):
+    assert small.post("/generate", json=body("a"), headers=headers).status_code == status
+
+
+def test_a_chat_template_cannot_leave_its_sandbox(small, monkeypatch):
+    template = "{{ messages.__class__.__mro__[1].__subclasses__() }}{{ messages[0].content }}"
+    monkeypatch.setattr(small.service.model.codec.tokenizer, "chat_template", template)
+    assert "unsafe" in small.refusal([{"role": "user", "content": "a"}])

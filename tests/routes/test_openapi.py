@@ -1,0 +1,47 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.serving import serve
+
+
+def test_every_field_is_described_and_every_example_works(small):
+    schema = small.get("/openapi.json").json()
+    models = schema["components"]["schemas"]
+    fields = [
+        (name, *each)
+        for name, model in models.items()
+        for each in model.get("properties", {}).items()
+    ]
+    assert [(model, name) for model, name, field in fields if not field.get("description")] == []
+    posts = {
+        path: item["post"]
+        for path, item in schema["paths"].items()
+        if "requestBody" in item.get("post", {})
+    }
+    assert len(posts) == 10
+    for path, operation in posts.items():
+        name = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[
+            -1
+        ]
+        assert small.post(path, json=models[name]["examples"][0]).status_code == 200, path
+        assert {"401", "429", "503"} <= set(operation["responses"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "backend"), [("mistral", "decoder"), ("t5", "seq2seq"), ("mistral", "memory")]
+)
+def test_schemathesis(checkpoint, tmp_path, variant, backend):
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    with serve(
+        checkpoint(variant), backend=backend, data_dir=tmp_path, max_total_tokens=48
+    ) as client:
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{client.url}/openapi.json"]
+        command += ["--checks", checks, "--phases", "examples,fuzzing", "--max-examples", "40"]
+        command += ["--seed", "1", "--suppress-health-check", "all"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout[-6000:]
+        assert client.metric("tgi_request_success") > 10
+        client.assert_unharmed()

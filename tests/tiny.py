@@ -1,0 +1,148 @@
+"""Small random checkpoints of every family, with a tokenizer and a chat template like Mistral's."""
+
+import json
+from functools import cache
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+VOCABULARY, WIDTH, CONTEXT = 400, 48, 512
+PAD, BOS, EOS = 0, 1, 2
+_WORDS = "the and is on in a of it to red green kettle tea rain night my name cats what INST"
+_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+
+_COMMON = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+_DECODER = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+_T5 = {"d_model": WIDTH, "d_kv": 10, "d_ff": 70, "num_layers": 2, "num_heads": 3}
+_T5 |= {"decoder_start_token_id": PAD, "relative_attention_max_distance": 20}
+_BART = {"d_model": WIDTH, "max_position_embeddings": CONTEXT, "decoder_start_token_id": EOS}
+for _side in ("encoder", "decoder"):
+    _BART |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 4, f"{_side}_ffn_dim": 70}
+_FROM_PAD = {"decoder_start_token_id": PAD, "forced_eos_token_id": EOS}
+_ORIGINAL = {"original_max_position_embeddings": 16}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.5, 2, 3, 4, 5, 6.0]}
+
+DECODERS = {
+    "llama": ("llama", _DECODER),
+    "llama-tied-biased": (
+        "llama",
+        _DECODER | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama3": ("llama", _DECODER | {"head_dim": 16, "rope_scaling": _LLAMA3 | _ORIGINAL}),
+    "llama-linear": ("llama", _DECODER | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "llama-dynamic": (
+        "llama",
+        _DECODER | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+    ),
+    "mistral": ("mistral", _DECODER | {"sliding_window": None, "rope_theta": 1e6}),
+    "mistral-window": ("mistral", _DECODER | {"sliding_window": 7}),
+    "qwen2": (
+        "qwen2",
+        _DECODER | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "qwen2-yarn": (
+        "qwen2",
+        _DECODER | {"rope_scaling": {"rope_type": "yarn", "factor": 32.0} | _ORIGINAL},
+    ),
+    "qwen3": ("qwen3", _DECODER | {"head_dim": 16}),
+    "phi3": ("phi3", _DECODER | {"partial_rotary_factor": 0.5, "eos_token_id": [EOS, 399]}),
+    "phi3-longrope": ("phi3", _DECODER | _ORIGINAL | {"rope_scaling": _LONGROPE}),
+}
+SEQ2SEQ = {
+    "t5": ("t5", _T5),
+    "t5-gated": ("t5", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "mt5": ("mt5", _T5),
+    "bart": ("bart", _BART),
+    "mbart": ("mbart", _BART | {"scale_embedding": True}),
+    "marian": ("marian", _BART | _FROM_PAD | {"activation_function": "swish"}),
+    "m2m_100": ("m2m_100", _BART),
+}
+OTHERS = {
+    "gpt2": ("gpt2", {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+    "gemma": ("gemma", _DECODER | {"head_dim": 12}),
+    "pegasus": ("pegasus", _BART | _FROM_PAD),
+}
+VARIANTS = DECODERS | SEQ2SEQ | OTHERS
+_GENERATION = {
+    "bart": {"forced_bos_token_id": BOS, "min_length": 6, "no_repeat_ngram_size": 3},
+    "marian": {"bad_words_ids": [[PAD], [300, 301]]},
+}
+
+
+@cache
+def tokenizer():
+    pieces = ["<pad>", "<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+    pieces += "abcdefghijklmnopqrstuvwxyzINST.,;?[]/"
+    merges = []
+    for word in _WORDS.split():
+        for end in range(len(word)):
+            if (piece := f"▁{word[: end + 1]}") not in pieces:
+                pieces.append(piece)
+                merges.append((piece[:-1], piece[-1]))
+    pieces += [f"▁w{number}" for number in range(VOCABULARY - len(pieces))]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    core = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    markers = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=_TEMPLATE, model_input_names=names, **markers
+    )
+
+
+def token(piece):
+    return tokenizer().convert_tokens_to_ids(piece)
+
+
+def model_class(config):
+    seq2seq = config.is_encoder_decoder
+    return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+
+
+def save(variant, folder, seed=0, **saving):
+    kind, sizes = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(_COMMON | sizes)))
+    torch.manual_seed(seed)
+    model = model_class(config).from_config(config)
+    # The usual initial values, such as biases of 0 and scales of 1, would hide mistakes.
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            is_scale = weight.dim() == 1 and "bias" not in name
+            weight.data = torch.randn(weight.shape) * 0.2 + is_scale
+            if name.endswith(".q.weight"):  # T5 has its attention's scale in these
+                weight.data /= config.d_kv**0.5
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_()
+    model.generation_config.update(**_GENERATION.get(variant, {}))
+    model.save_pretrained(folder, **saving)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(change(weights), path, {"format": "pt"})
