@@ -52,7 +52,7 @@ class Settings(BaseSettings):
         None, "sqlite:///FILE or postgresql://USER@HOST/NAME. Default: SQLite in DATA_DIR."
     )
     memory_max_norm: float = _setting(
-        0.33, "Cap on the memory's vector, in mean embedding norms; 0 is none.", ge=0, lt=1e6
+        0.01, "Cap on the memory's vector, in mean embedding norms; 0 is none.", ge=0, lt=1e6
     )
     memory_recall_tokens: int = _setting(256, "Prompt tokens for recalled episodes.", ge=0)
     max_memories: Count = _setting(10_000, "Memories for each API key's name.")

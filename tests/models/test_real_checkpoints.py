@@ -1,6 +1,7 @@
 """Real models: float32 against transformers, and int8 against float32."""
 
 import re
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -87,12 +88,16 @@ def test_int8_divergence_on_real_text(monkeypatch, record_property):
 def test_int8_translations_match_float32(shared, model, least, record_property):
     from sacrebleu import corpus_chrf
 
-    sentences = re.findall(r"[A-Z][a-z]+ [a-zA-Z ,]{50,140}\.", prose("types", "specialnames"))[:48]
-    inputs = [f"translate English to German: {sentence}" for sentence in sentences]
+    sentences = dict.fromkeys(re.findall(r"[A-Z][a-z]+ [a-zA-Z ,]{50,140}\.", prose(*topics)))
+    inputs = [f"translate English to German: {sentence}" for sentence in sentences][:192]
     ours, exact = (
-        [reply["generated_text"] for reply in client.generate(inputs, max_new_tokens=128)]
+        [
+            reply["generated_text"]
+            for first in range(0, len(inputs), 48)
+            for reply in client.generate(inputs[first : first + 48], max_new_tokens=128)
+        ]
         for client in (shared(model), shared(model, quantize="none"))
     )
     record_property("chrF", score := corpus_chrf(ours, [exact]).score)
-    assert len(set(exact)) > 40
+    assert len(set(exact)) > 150
     assert score >= least
