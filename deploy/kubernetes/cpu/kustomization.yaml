@@ -1,0 +1,2 @@
+# kubectl apply -k deploy/kubernetes/cpu
+resources: [tokenmill.yaml]

@@ -1,0 +1,3 @@
+# kubectl apply -k deploy/kubernetes/gpu
+resources: [../cpu]
+patches: [{ path: patch.yaml }]

@@ -1,0 +1,16 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tokenmill
+spec:
+  selector:
+    matchLabels: { app: tokenmill }
+  template:
+    spec:
+      tolerations: [{ key: nvidia.com/gpu, operator: Exists }]
+      containers:
+        - name: tokenmill
+          image: tokenmill:cuda
+          resources:
+            requests: { cpu: "3", memory: 12Gi }
+            limits: { cpu: "3", memory: 12Gi, nvidia.com/gpu: "1" }

@@ -1,0 +1,3 @@
+# kubectl apply -k deploy/kubernetes/inf2
+resources: [../cpu]
+patches: [{ path: patch.yaml }]
