@@ -2,14 +2,17 @@
 
 import asyncio
 import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from app.bench.client import Sample, connect, load
 from benchmarks.workloads import Workload, make_prompts
 
 SETTLE_SECONDS = 0.3  # for the last contestant's threads to stop spinning
+
+Figures = Iterator[tuple[str, str, str]]  # what, as measured, and its goal
 
 
 def interleaved(contestants: Mapping[str, Callable[[int], float]], trials: int) -> dict[str, float]:
@@ -43,3 +46,12 @@ def time_workload(url: str, work: Workload, trial: int, **extra: object) -> floa
     parameters = work.parameters | extra
     bodies = [{"inputs": ids, "parameters": parameters} for ids in make_prompts(work, trial)]
     return elapsed(send(url, bodies, work.together))
+
+
+def report(*measurements: Callable[[], Figures]) -> None:
+    """Print one table. The command line may name the measurements to take."""
+    print("| Figure | Measured | Goal |\n|---|---|---|")
+    for measure in measurements:
+        if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            for row in measure():
+                print("|", " | ".join(row), "|", flush=True)

@@ -1,0 +1,85 @@
+"""Decoding one stream reads every weight once a token. How near is that to the memory's speed?
+
+It runs on random weights, on the GPU if there is one. The 7B shape needs 9 GB on a CPU.
+Usage: python -m benchmarks.bandwidth [shape_1b] [shape_7b]
+"""
+
+import math
+import statistics
+import time
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
+
+from app.backends.decoder import DecoderBackend
+from app.contracts import Request
+from app.kernels.interface import Kernels
+from app.models.checkpoint import Checkpoint
+from app.models.loader import Loader
+from app.models.weights import Weights
+from app.settings import Settings
+from benchmarks.direct import step_times
+from benchmarks.trials import Figures, interleaved, report
+
+PROBE_BYTES = 2 << 30  # far more than any cache holds
+
+
+class RandomBackend(DecoderBackend):
+    def loader(self, kernels: Kernels) -> Loader:
+        @cache
+        def random(shape: torch.Size) -> Tensor:
+            return 0.02 * torch.randn(shape, dtype=torch.bfloat16)
+
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(self.checkpoint.config)
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        read = [shape for name, shape in shapes.items() if "embed_tokens" not in name]
+        self.bytes_per_token = sum(map(math.prod, read)) * kernels.weight_bytes
+        readers = {name: (shape, partial(random, shape)) for name, shape in shapes.items()}
+        return Loader(Weights(readers), kernels)
+
+
+def _measure(name: str, config: Any) -> Figures:
+    settings = Settings(speculate=0, max_total_tokens=256, max_batch_total_tokens=256)
+    backend = RandomBackend(Checkpoint(name, Path(), config, {}), settings)
+    probe = torch.ones(PROBE_BYTES // 4, device=backend.network.kernels.device)
+
+    def read(trial: int) -> float:
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            float(probe.sum())
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def decode(trial: int) -> float:
+        return statistics.median(step_times(backend, [Request([trial + 1] * 8, 16)])[1:])
+
+    times = interleaved({"read": read, "decode": decode}, 5)
+    peak, reached = PROBE_BYTES / times["read"], backend.bytes_per_token / times["decode"]
+    figure = f"{1 / times['decode']:.1f} tokens/s, {reached / peak:.0%} of {peak / 1e9:.0f} GB/s"
+    yield f"{name}'s shape, {backend.description}", figure, "75%"
+
+
+def shape_1b() -> Figures:
+    config = LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    )
+    return _measure("Llama-3.2-1B", config)
+
+
+def shape_7b() -> Figures:
+    return _measure("Mistral-7B", MistralConfig())
+
+
+if __name__ == "__main__":
+    report(shape_1b, shape_7b)

@@ -1,0 +1,106 @@
+"""What the prefix cache, speculation and chunked prefill gain.
+
+Usage: python -m benchmarks.features [MEASUREMENT ...]
+"""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from benchmarks.server import server_process
+from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
+from benchmarks.workloads import DECODER, WORKLOADS, prose, tokenizer_of
+
+TRIALS = 9
+TOPICS = ("a lighthouse", "baking bread", "a night train", "bees", "an old map")
+
+
+def _tokens(count: int, trial: int) -> list[int]:
+    ids: list[int] = tokenizer_of(DECODER)(prose(), verbose=False).input_ids
+    return ids[11 * trial :][:count]
+
+
+def _first_token(url: str, ids: list[int]) -> float:
+    return elapsed(send(url, [{"inputs": ids, "parameters": {"max_new_tokens": 1}}]))
+
+
+def prefix_cache() -> Figures:
+    with server_process(DECODER) as server:
+
+        def warm(trial: int) -> float:
+            ids = _tokens(1020, 100 + trial)
+            _first_token(server.url, ids[:1000])
+            return _first_token(server.url, ids)
+
+        def cold(trial: int) -> float:
+            return _first_token(server.url, _tokens(1020, trial))
+
+        times = interleaved({"cold": cold, "warm": warm}, TRIALS)
+    gain = times["cold"] / times["warm"]
+    yield "First token, 1,000 of 1,020 tokens cached", f"{gain:.1f}× sooner", "10×"
+
+
+def _copying(trial: int) -> list[dict[str, Any]]:
+    """A different paragraph in each trial, which the reply has begun to repeat."""
+    words = prose().split()[150 * trial :][:150]
+    turns = [("user", "Repeat this text exactly:\n\n" + " ".join(words))]
+    turns.append(("assistant", " ".join(words[:4])))
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return [{"inputs": messages, "parameters": {"max_new_tokens": 160}}]
+
+
+def _writing(trial: int) -> list[dict[str, Any]]:
+    parameters = {"max_new_tokens": 100, "temperature": 0.8, "seed": 1}
+    return [
+        {"inputs": [{"role": "user", "content": f"Write about {topic}."}], "parameters": parameters}
+        for topic in TOPICS
+    ]
+
+
+def speculation() -> Figures:
+    with (
+        server_process(DECODER, prefix_cache_tokens=0, speculate=0) as plain,
+        server_process(DECODER, prefix_cache_tokens=0) as drafting,
+    ):
+        urls, crowd = {"off": plain.url, "on": drafting.url}, WORKLOADS["crowd"]
+        replies: dict[str, Any] = {}
+
+        def run(task: Any, url: str, trial: int) -> float:
+            samples = send(url, bodies := task(trial))
+            texts = [sample.reply for sample in samples]
+            if replies.setdefault(str(bodies), texts) != texts:
+                raise RuntimeError("speculation changed a reply")
+            return elapsed(samples)
+
+        for name, goal, timed in (
+            ("copying the prompt", "1.8×", partial(run, _copying)),
+            ("free writing", "0.97×", partial(run, _writing)),
+            ("`crowd`", "0.97×", lambda url, trial: time_workload(url, crowd, trial)),
+        ):
+            times = interleaved({key: partial(timed, url) for key, url in urls.items()}, TRIALS)
+            yield f"Speculation, {name}", f"{times['off'] / times['on']:.2f}× the speed", goal
+
+
+def stall() -> Figures:
+    stream = {"prompt": "1, 2, 3,", "max_tokens": 200, "temperature": 0, "stream": True}
+    shares = []
+    with server_process(DECODER, speculate=0) as server, ThreadPoolExecutor(1) as pool:
+        for trial in range(TRIALS):
+            body = {"inputs": _tokens(2000, trial), "parameters": {"max_new_tokens": 1}}
+            running = pool.submit(send, server.url, [stream], path="/v1/completions")
+            time.sleep(0.2)
+            (prompt,) = send(server.url, [body])
+            arrivals = running.result()[0].arrivals
+            if not arrivals[0] < prompt.began < prompt.ended < arrivals[-1]:
+                raise RuntimeError("the stream did not span the prompt's prefill")
+            longest = max(after - before for before, after in pairwise(arrivals))
+            shares.append(longest / elapsed([prompt]))
+    share = f"{statistics.median(shares):.1%} of its prefill"
+    yield "A stream's longest wait while 2,000 tokens arrive", share, "10%"
+
+
+if __name__ == "__main__":
+    report(prefix_cache, speculation, stall)

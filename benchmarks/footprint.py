@@ -1,0 +1,103 @@
+"""Start-up, idleness, and how time and memory grow with the work.
+
+Usage: python -m benchmarks.footprint [MEASUREMENT ...]
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from benchmarks.server import server_process
+from benchmarks.trials import Figures, interleaved, report, time_workload
+from benchmarks.workloads import DECODER, WORKLOADS, Workload, make_prompts
+
+IDLE_SECONDS = 10
+
+
+def _peak_megabytes(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1000
+
+
+def start() -> Figures:
+    with tempfile.TemporaryDirectory() as kernels:
+        variables = os.environ | {"NUMBA_CACHE_DIR": kernels}
+        for name, goal in (("First start, which compiles", "60 s"), ("Later starts", "10 s")):
+            began = time.monotonic()
+            with server_process(DECODER, environment=variables):
+                yield name, f"{time.monotonic() - began:.1f} s", goal
+
+
+def idle() -> Figures:
+    with server_process(DECODER) as server:
+        time_workload(server.url, WORKLOADS["single"], 0)
+        process = psutil.Process(server.process.pid)
+        time.sleep(1)
+        share = process.cpu_percent(IDLE_SECONDS)
+        yield "Idle memory", f"{process.memory_info().rss / 1e6:.0f} MB", "1 GB"
+        yield "Idle CPU", f"{share:.1f}% of a core", "none"
+
+
+def _growth(small: Workload, large: Workload) -> str:
+    with (
+        server_process(DECODER, speculate=0, prefix_cache_tokens=0) as first,
+        server_process(DECODER, speculate=0, prefix_cache_tokens=0) as second,
+    ):
+        runs = {"small": (first.url, small), "large": (second.url, large)}
+        times = interleaved({key: partial(time_workload, *run) for key, run in runs.items()}, 3)
+        added = _peak_megabytes(second.process.pid) - _peak_megabytes(first.process.pid)
+    return f"{times['large'] / times['small']:.1f}× the time, {added:+.0f} MB at the peak"
+
+
+def growth() -> Figures:
+    crowd, long = WORKLOADS["crowd"], WORKLOADS["long"]
+    few, many = (replace(crowd, prompts=count, together=count) for count in (8, 80))
+    yield "80 clients against 8", _growth(few, many), "10×, and 324 MB of KV"
+    short, longer = (replace(long, prompt_tokens=count) for count in (400, 4000))
+    # 106M multiplications for each token, and 34,560 for each pair of tokens.
+    yield "A prompt of 4,000 tokens against 400", _growth(short, longer), "15.5×, and 84 MB of KV"
+
+
+def _run_batch(work: Workload, rows: int, trial: int) -> tuple[float, float]:
+    """Seconds for each row once the model is loaded, and the peak memory in MB."""
+    prompts = make_prompts(work, trial)
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "in.jsonl")
+        source.write_text("\n".join(json.dumps({"inputs": prompts[i % 16]}) for i in range(rows)))
+        command = [sys.executable, "-m", "app", "batch", str(source), f"{folder}/out.jsonl"]
+        command += [f"--model-id={DECODER}", "--speculate=0", "--prefix-cache-tokens=0"]
+        command += [f"--parameters={json.dumps(work.parameters)}"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            assert process.stderr
+            log = process.stderr.read()
+            peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1000
+    return float(re.findall(r"rows in ([\d.]+) s", log)[0]) / rows, peak
+
+
+def batch() -> Figures:
+    work = WORKLOADS["crowd"]
+    with server_process(DECODER, speculate=0, prefix_cache_tokens=0) as server:
+        times = interleaved(
+            {
+                "served": lambda trial: time_workload(server.url, work, trial) / work.prompts,
+                "batch": lambda trial: _run_batch(work, 64, trial)[0],
+            },
+            3,
+        )
+    yield "`tokenmill batch` against `crowd`", f"{times['served'] / times['batch']:.2f}×", "1×"
+    brief = replace(work, prompt_tokens=16, new_tokens=4)
+    few, many = (_run_batch(brief, rows, 0)[1] for rows in (500, 5000))
+    yield "Its peak memory for 500 and 5,000 rows", f"{few:.0f} and {many:.0f} MB", "flat"
+
+
+if __name__ == "__main__":
+    report(start, idle, growth, batch)

@@ -1,0 +1,135 @@
+"""Mixed, cancelled and invalid requests from many clients. Exits with 1 if a promise is broken.
+
+Usage: python -m benchmarks.soak [REQUESTS]
+"""
+
+import asyncio
+import json
+import random
+import re
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import psutil
+
+from app.bench.client import connect
+from benchmarks.server import server_process
+from benchmarks.workloads import DECODER, prose
+
+CLIENTS = 64
+DISTINCT = 400
+CELLS = 2048  # fewer than the clients want, so that jobs wait and prefixes are evicted
+LONGEST_WAIT = 120  # seconds
+MOST_GROWTH = 20e6  # bytes, over the second half of the run
+METHODS: list[dict[str, Any]] = [
+    {},
+    {"stop": [" the", "."]},
+    {"no_repeat_ngram_size": 2, "repetition_penalty": 1.2},
+    {"temperature": 0.9, "top_p": 0.9, "seed": 7},
+    {"temperature": 1.2, "top_k": 40, "seed": 8, "top_n_tokens": 2},
+    {"num_beams": 3, "num_return_sequences": 2},
+    {"grammar": {"type": "regex", "value": "[a-z ]{5,30}"}},
+    {"max_new_tokens": 48},
+]
+INVALID: list[dict[str, Any]] = [
+    {"inputs": ""},
+    {"inputs": [10**8]},
+    {"inputs": "a " * 50_000},
+    {"inputs": "a", "parameters": {"top_p": 2}},
+    {"inputs": "a", "parameters": {"max_new_token": 2}},
+    {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "("}}},
+]
+
+
+@dataclass
+class Case:
+    path: str
+    body: dict[str, Any]
+    solo: Any = None
+
+
+def make_case(chance: random.Random) -> Case:
+    words = prose().split()[chance.randrange(60) * 20 :]  # few beginnings, so prefixes are shared
+    text = " ".join(words[: chance.randint(1, 40)])
+    inputs = text if chance.random() < 0.8 else [{"role": "user", "content": text}]
+    parameters = {"max_new_tokens": chance.randint(1, 12), "details": True}
+    body = {"inputs": inputs, "parameters": parameters | chance.choice(METHODS)}
+    return Case(chance.choice(["/generate", "/generate_stream"]), body)
+
+
+def answer(response: httpx.Response) -> Any:
+    """Every token with its exact log-probability, and the text."""
+    if response.url.path == "/generate":
+        reply = response.json()
+        return reply["details"]["tokens"], reply["generated_text"]
+    frames = [json.loads(line[5:]) for line in response.text.split("\n\n") if line]
+    return [frame.get("token") for frame in frames], frames[-1].get("generated_text")
+
+
+async def attempt(client: httpx.AsyncClient, cases: list[Case], chance: random.Random) -> str:
+    case, kind = chance.choice(cases), chance.random()
+    if kind < 0.1:
+        response = await client.post(case.path, json=chance.choice(INVALID))
+        return "refused" if response.status_code == 422 else f"FAULT: {response.status_code}"
+    if kind < 0.1 + 1 / 3:  # it would go on far longer than this client waits
+        endless = {"inputs": case.body["inputs"], "parameters": {"min_new_tokens": 500}}
+        try:
+            await asyncio.wait_for(client.post(case.path, json=endless), chance.random())
+        except asyncio.TimeoutError:
+            return "cancelled"
+        return "FAULT: an endless request ended"
+    response = await client.post(case.path, json=case.body)
+    if response.status_code != 200:
+        return f"FAULT: {response.status_code}"
+    return "equal to solo" if answer(response) == case.solo else "FAULT: another answer"
+
+
+async def cells_in_use(client: httpx.AsyncClient) -> float:
+    await asyncio.sleep(2)
+    metrics = (await client.get("/metrics")).text
+    names = "kv_cells_used|active_requests|running_jobs|queue_length"
+    return sum(map(float, re.findall(rf"^tokenmill_(?:{names}) (.*)", metrics, re.M)))
+
+
+async def soak(url: str, process: psutil.Process, count: int) -> bool:
+    chance, outcomes, sizes = random.Random(0), Counter[str](), []
+    cases, numbers = [make_case(chance) for _ in range(DISTINCT)], iter(range(count))
+
+    async def caller() -> None:
+        # One pool for all would have the client spend more time on its connections than we do.
+        async with connect(url) as own:
+            for number in numbers:
+                if number % (count // 10) == 0:
+                    memory = process.memory_full_info()
+                    sizes.append(memory.rss - memory.shared + memory.swap)
+                try:
+                    outcome = await asyncio.wait_for(attempt(own, cases, chance), LONGEST_WAIT)
+                except (asyncio.TimeoutError, httpx.HTTPError) as error:
+                    outcome = f"FAULT: {type(error).__name__}"
+                outcomes[outcome] += 1
+
+    async with connect(url) as client:
+        for case in cases:
+            case.solo = answer(await client.post(case.path, json=case.body))
+        began = time.monotonic()
+        await asyncio.gather(*(caller() for _ in range(CLIENTS)))
+        print(f"{outcomes.total()} requests in {time.monotonic() - began:.0f} s:", dict(outcomes))
+        print("Anonymous memory and swap at each tenth, MB:", [round(size / 1e6) for size in sizes])
+        print("Cells, jobs and requests still held:", held := await cells_in_use(client))
+    faults = any(outcome.startswith("FAULT") for outcome in outcomes)
+    return not (faults or held or sizes[-1] - sizes[5] > MOST_GROWTH)
+
+
+def main() -> None:
+    count = int(sys.argv[1]) if sys.argv[1:] else 10_000
+    with server_process(DECODER, max_batch_total_tokens=CELLS) as server:
+        kept = asyncio.run(soak(server.url, psutil.Process(server.process.pid), count))
+    sys.exit(0 if kept else "A promise was broken.")
+
+
+if __name__ == "__main__":
+    main()
