@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
+from secrets import token_hex
 
 import httpx
 import psutil
@@ -49,7 +50,7 @@ def ray_serve(replicas: Mapping[str, int], **settings: object) -> Iterator[None]
         config["applications"].append(application)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "serve.yaml")).write_text(yaml.safe_dump(config))
-        variables = os.environ | _QUIET | {"RAY_TMPDIR": folder}
+        variables = os.environ | _QUIET | {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": token_hex()}
         ray, serve = (Path(sys.executable).with_name(name) for name in ("ray", "serve"))
         head = ["--head", "--include-dashboard=false", "--num-cpus=2", "--disable-usage-stats"]
         subprocess.run([ray, "start", *head], env=variables, check=True, stdout=sys.stderr)

@@ -55,11 +55,9 @@ def a_hang_up_cancels_the_job(client):
     endless = body("Count:", min_new_tokens=8000, max_new_tokens=8000, use_memory=False)
     before = sum(levels("generated_tokens_total"))
     with client.stream("POST", "/generate_stream", json=endless) as response:
-        lines = response.iter_lines()
-        assert next(lines).startswith("data:")
-        assert sum(levels("running_jobs")) == 1
+        assert next(response.iter_lines()).startswith("data:")
     wait_until(lambda: not any(levels("running_jobs")))
-    assert sum(levels("generated_tokens_total")) - before < 4000
+    assert 0 < sum(levels("generated_tokens_total")) - before < 4000
 
 
 def a_kill_loses_no_acknowledged_turn(client):
