@@ -57,7 +57,7 @@ class PagedBackend(Backend[CellLease]):
                 max(context, math.ceil(CPU_CACHE_BYTES / network.cell_bytes)) if lazy else cells
             )
         self.network, self.cache = network, PrefixCache(CellPool(cells), cached)
-        self.description = kernels.description
+        self.description, self._ranking = kernels.description, kernels.ranking(network.vocabulary)
         self.limits = Limits(
             context,
             input_tokens,
@@ -99,7 +99,8 @@ class PagedBackend(Backend[CellLease]):
         }
         if len(packed.output_rows) < len(hidden):
             hidden = hidden[packed.output_rows]
-        outcomes = choose(leases, network.logits(hidden, batch) if len(hidden) else hidden, hidden)
+        logits = network.logits(hidden, batch) if len(hidden) else hidden
+        outcomes = choose(leases, logits, hidden, self._ranking)
         for lease, outcome in zip(leases, outcomes, strict=True):
             outcome.prompt_tokens = scored.get(lease, outcome.prompt_tokens)
         return outcomes

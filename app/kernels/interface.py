@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from app.contracts import Ints
+from app.kernels.ranking import Ranking
 
 ActivationName = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
@@ -113,6 +114,9 @@ class Kernels(ABC):
     def attend(
         self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch
     ) -> Tensor: ...
+
+    def ranking(self, vocabulary: int) -> Ranking:
+        return Ranking()
 
     def capture(self, forward: Forward) -> Forward:
         """Make a fixed sequence of these operations ready to run; some kernels run no other way.

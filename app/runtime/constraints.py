@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from app.contracts import Grammar, Request
 
 LARGEST_SCORE = 1e30  # keeps extreme penalties finite
+Matrix: TypeAlias = Any  # a tensor, or on a CPU its numpy view, whose small edits cost far less
 
 
 @dataclass(slots=True)
@@ -36,14 +38,20 @@ class _Edits:
         self.tokens += tokens
         self.values += values
 
-    def on(self, scores: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        rows, tokens = torch.from_numpy(np.array([self.rows, self.tokens])).to(scores.device)
-        values = torch.from_numpy(np.array(self.values, dtype=np.float32)).to(scores.device)
-        return (rows, tokens), values
+    def on(self, scores: Matrix) -> tuple[tuple[Matrix, Matrix], Matrix]:
+        rows, tokens = _beside(scores, np.array([self.rows, self.tokens]))
+        return (rows, tokens), _beside(scores, np.array(self.values, dtype=np.float32))
 
 
-def constrain(scores: Tensor, slots: Sequence[Slot]) -> None:
-    """Edit `scores`, [slots, vocabulary], in place."""
+def _beside(scores: Matrix, array: Matrix) -> Matrix:
+    return torch.from_numpy(array).to(scores.device) if isinstance(scores, Tensor) else array
+
+
+@np.errstate(over="ignore")
+def constrain(tensor: Tensor, slots: Sequence[Slot]) -> None:
+    """Edit the scores, [slots, vocabulary], in place."""
+    scores: Matrix = tensor.numpy() if tensor.is_cpu else tensor
+    where: Any = np.where if tensor.is_cpu else torch.where
     bias, repeats, counts, bans, forced, masks = (_Edits() for _ in range(6))
     for row, slot in enumerate(slots):
         rules, position = slot.request.constraints, len(slot.output)
@@ -68,9 +76,9 @@ def constrain(scores: Tensor, slots: Sequence[Slot]) -> None:
     if repeats.rows:
         at, values = repeats.on(scores)
         old = scores[at]
-        values = values.clamp(1 / LARGEST_SCORE, LARGEST_SCORE)
-        new = torch.where(old < 0, old * values, old / values)
-        scores[at] = new.clamp(-LARGEST_SCORE, LARGEST_SCORE)
+        values = values.clip(1 / LARGEST_SCORE, LARGEST_SCORE)
+        new = where(old < 0, old * values, old / values)
+        scores[at] = new.clip(-LARGEST_SCORE, LARGEST_SCORE)
     if counts.rows:
         at, values = counts.on(scores)
         scores[at] -= values
@@ -84,8 +92,8 @@ def constrain(scores: Tensor, slots: Sequence[Slot]) -> None:
         scores[masks.on(scores)[0]] = -torch.inf
     for row, slot in enumerate(slots):
         if slot.grammar:
-            allowed = torch.from_numpy(slot.grammar.allowed()).to(scores.device)
-            scores[row].masked_fill_(~allowed, -torch.inf)
+            allowed = torch.from_numpy(slot.grammar.allowed()).to(tensor.device)
+            tensor[row].masked_fill_(~allowed, -torch.inf)
 
 
 def _banned(slot: Slot) -> Iterator[int]:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from app.contracts import Beams, Candidates, LogprobKind, Outcome, Request, Sampling, Token
 from app.errors import GenerationError
+from app.kernels.ranking import Ranking
 from app.runtime.constraints import Slot, constrain
 from app.runtime.lease import RowLease
-from app.runtime.ranking import best
-from app.runtime.sampling import draw, shape_distribution, uniform
+from app.runtime.sampling import shape_distribution, uniform
+
+_IN_TORCH = Ranking()
 
 
 class _Recipe(NamedTuple):
@@ -26,7 +28,10 @@ class _Recipe(NamedTuple):
 
 
 def choose(
-    leases: Sequence[RowLease], logits: Tensor, hidden: Tensor | None = None
+    leases: Sequence[RowLease],
+    logits: Tensor,
+    hidden: Tensor | None = None,
+    ranking: Ranking = _IN_TORCH,
 ) -> list[Outcome]:
     """`logits` has `outputs` rows for each planned row of each lease, and may be changed.
 
@@ -55,7 +60,7 @@ def choose(
         rows = [row for row, *_ in members]
         whole = len(groups) == 1 and rows == list(range(len(logits)))
         scores = (logits if whole else logits[rows]).float()
-        tables.append(_rank(scores, [slot for _, slot, *_ in members], recipe))
+        tables.append(_rank(scores, [slot for _, slot, *_ in members], recipe, ranking))
     for (recipe, members), table in zip(groups.items(), _read_back(tables), strict=True):
         for (place, slot, outcome, positions), numbers in zip(members, table, strict=True):
             positions.append(candidates := _candidates(numbers, recipe, logits.shape[1]))
@@ -78,7 +83,7 @@ def score_prompt(lease: RowLease, logits: Tensor) -> dict[int, Token]:
     own = logprobs[range(len(ids)), list(ids)].tolist()
     tops: list[Sequence[tuple[int, float]]] = [()] * len(ids)
     if request.top_n_tokens:
-        values, tokens = (part.tolist() for part in best(logprobs, request.top_n_tokens))
+        values, tokens = (part.tolist() for part in _IN_TORCH.best(logprobs, request.top_n_tokens))
         tops = [list(zip(*row, strict=True)) for row in zip(tokens, values, strict=True)]
     return dict(zip(indices, map(Token, ids, own, tops), strict=True))
 
@@ -87,34 +92,34 @@ def _recipe(request: Request) -> _Recipe:
     return _Recipe(type(request.search), request.candidates, request.logprobs, request.top_n_tokens)
 
 
-def _rank(scores: Tensor, slots: list[Slot], recipe: _Recipe) -> Tensor:
+def _rank(scores: Tensor, slots: list[Slot], recipe: _Recipe, ranking: Ranking) -> Tensor:
     """For each slot: its highest logit, then ids, scores, log-probabilities, top ids and theirs.
 
     Ids travel as float32, which is exact up to 16 million, so that one tensor carries it all.
     """
-    peak = scores.amax(1, keepdim=True)
-    reported = scores.log_softmax(1) if recipe.logprobs == "raw" else None
+    peak = ranking.peaks(scores)
+    reported = ranking.normalized(scores.clone()) if recipe.logprobs == "raw" else None
     if recipe.search is Beams:
-        scores = scores.log_softmax(1)
+        scores = ranking.normalized(scores)
     constrain(scores, slots)
     if recipe.search is Sampling:
         settings = [cast(Sampling, slot.request.search) for slot in slots]
-        scores = shape_distribution(scores, settings)
+        shape_distribution(scores, settings, ranking)
         uniforms = [
             uniform(setting.seed, slot.index, len(slot.output))
             for setting, slot in zip(settings, slots, strict=True)
         ]
-        tokens = draw(scores, uniforms)
+        tokens = ranking.draw(scores, uniforms)
         values = scores.gather(1, tokens)
     else:
-        values, tokens = best(scores, recipe.candidates)
+        values, tokens = ranking.best(scores, recipe.candidates)
     columns = [peak, tokens, values]
     if recipe.logprobs == "final":
-        reported = scores if recipe.search is Beams else scores.log_softmax(1)
+        reported = scores if recipe.search is Beams else ranking.normalized(scores)
     if reported is not None:
         columns.append(reported.gather(1, tokens))
         if recipe.top_n:
-            columns += reversed(best(reported, recipe.top_n))
+            columns += reversed(ranking.best(reported, recipe.top_n))
     return torch.cat(columns, dim=1)
 
 

@@ -126,6 +126,6 @@ def test_on_other_processors(name, processor, features):
     if name == "AVX2" and not target.AVX2:
         pytest.skip("this processor cannot run AVX2")
     chosen = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "not slow"]
+    command = [sys.executable, "-m", "pytest", __file__, "tests/runtime", "-m", "not slow"]
     result = subprocess.run(command, env=os.environ | chosen, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

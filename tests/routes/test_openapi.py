@@ -34,7 +34,8 @@ def test_every_field_is_described_and_every_example_works(small):
     ("variant", "backend"), [("mistral", "decoder"), ("t5", "seq2seq"), ("mistral", "memory")]
 )
 def test_schemathesis(checkpoint, tmp_path, variant, backend):
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    checks = "not_a_server_error,status_code_conformance,"
+    checks += "content_type_conformance,response_schema_conformance"
     with serve(
         checkpoint(variant), backend=backend, data_dir=tmp_path, max_total_tokens=48
     ) as client:

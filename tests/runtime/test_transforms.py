@@ -7,12 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.contracts import Constraints, Request, Sampling
+from app.kernels.cpu.ranking import CpuRanking
+from app.kernels.ranking import Ranking
 from app.runtime.constraints import Slot, constrain
-from app.runtime.ranking import best
-from app.runtime.sampling import draw, shape_distribution, uniform
+from app.runtime.sampling import shape_distribution, uniform
 
 histories = st.lists(st.integers(0, 4), min_size=1, max_size=20)
 seeds = st.integers(0, 1000)
+
+
+@pytest.fixture(scope="module", params=["torch", "compiled"])
+def ranking(request):
+    return Ranking() if request.param == "torch" else CpuRanking(threads=2)
 
 
 def random_scores(seed, size=3000):
@@ -70,22 +76,46 @@ def test_frequency_and_presence_count_the_output_alone():
         ),
     ],
 )
-def test_filters_even_beside_a_row_without_them(values, warpers, seed):
+def test_filters_even_beside_a_row_without_them(ranking, values, warpers, seed):
     scores = random_scores(seed)
     expected = hf.LogitsProcessorList(warpers)(torch.zeros(1, 1).long(), scores.clone())
-    ours = shape_distribution(torch.cat([scores, scores]), [Sampling(0, **values), Sampling(0)])
+    ours = torch.cat([scores, scores])
+    shape_distribution(ours, [Sampling(0, **values), Sampling(0)], ranking)
     torch.testing.assert_close(ours, torch.cat([expected, scores]))
 
 
-def test_draws_follow_the_distribution():
-    wanted, count = torch.tensor([0.5, 0.0, 0.3, 0.2]), 20_000
+def test_draws_follow_the_distribution(ranking):
+    wanted, count = torch.zeros(301), 20_000
+    wanted[[0, 170, 300]] = torch.tensor([0.5, 0.3, 0.2])
     uniforms = [uniform(7, index % 2, index // 2) for index in range(count)]
-    shares = draw(wanted.log().expand(count, -1), uniforms).flatten().bincount() / count
+    shares = ranking.draw(wanted.log().repeat(count, 1), uniforms).flatten().bincount() / count
     torch.testing.assert_close(shares, wanted, atol=0.012, rtol=0)
-    assert shares[1] == 0
+    assert shares.count_nonzero() == 3
 
 
-@given(seeds, st.integers(1, 5000), st.integers(1, 40))
-def test_best_equals_topk(seed, size, count):
-    scores = random_scores(seed, size)
-    assert best(scores, count)[1].tolist() == scores.topk(min(count, size)).indices.tolist()
+@given(seeds, st.integers(16, 5000), st.integers(1, 200))
+def test_ranking_on_any_size_stays_within_its_rows(ranking, seed, size, count):
+    whole = random_scores(seed, 3 * (size + 1)).view(3, -1)
+    whole[1, ::3], whole[:, -1] = -torch.inf, 99
+    scores, before = whole[:, :-1], whole[:, :-1].clone()
+    assert ranking.peaks(scores).equal(before.amax(1, keepdim=True))
+    values, tokens = ranking.best(scores, count)
+    assert values.equal(before.topk(min(count, size)).values)
+    assert before.gather(1, tokens)[values.isfinite()].equal(values[values.isfinite()])
+    assert ranking.draw(scores, [0, 0, 0.37]).equal(Ranking().draw(before, [0, 0, 0.37]))
+    torch.testing.assert_close(ranking.normalized(scores), before.log_softmax(1))
+    ranking.keep_nucleus(scores, [0.5, 0.9, 1e-9])
+    Ranking().keep_nucleus(before, [0.5, 0.9, 1e-9])
+    assert scores.isinf().equal(before.isinf())
+    assert (whole[:, -1] == 99).all()
+
+
+@pytest.mark.parametrize("place", [0, 9, 50, 100])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_score_shows_in_the_peak_and_leads_to_no_token_outside(ranking, place, poison):
+    scores = torch.cat([random_scores(0, 101), torch.full((1, 101), -torch.inf)])
+    scores[0, place] = poison
+    assert not ranking.peaks(scores).isfinite().any()
+    ranking.keep_nucleus(scores, [0.9, 0.9])
+    tokens = torch.cat([ranking.draw(scores, [0.5, 0.5]), ranking.best(scores, 4)[1]], dim=1)
+    assert ((tokens >= 0) & (tokens < 101)).all()

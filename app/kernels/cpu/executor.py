@@ -5,9 +5,6 @@ through memory, then helps the others. It waits for tasks, never for threads, so
 the system has not yet woken holds nobody up.
 """
 
-import hashlib
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -15,6 +12,7 @@ from llvmlite import ir
 
 from app.kernels.cpu import attention, rows
 from app.kernels.cpu.attention import CACHE_LINE
+from app.kernels.cpu.caching import Function
 from app.kernels.cpu.instructions import Frame, Instruction, Operation
 from app.kernels.cpu.matmul import matmul
 from app.kernels.cpu.simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
@@ -99,15 +97,9 @@ def _work(program: Any, frame: Frame, counters: int, thread: int, threads: int) 
                 _pause()
 
 
-def compile_executor() -> Callable[..., None]:
-    """`execute(program, counters, threads, frame)`, compiled on first use and kept on disk."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    # Numba's cache notices changes to this file and to closure values, but not to the callees.
-    version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()[:7]
-    fingerprint = int.from_bytes(version, "big") + 1
-
+def define_executor(version: int) -> Function:
     def execute(program: Any, counters: int, threads: int, fields: Any) -> None:
-        if fingerprint:
+        if version:
             for thread in numba.prange(threads):
                 frame = Frame(
                     fields[0], fields[1], fields[2], fields[3], fields[4], fields[5],
@@ -115,9 +107,4 @@ def compile_executor() -> Callable[..., None]:
                 )  # fmt: skip
                 _work(program, frame, counters, numba.int64(thread), threads)
 
-    compiled: Callable[..., None]
-    try:
-        compiled = numba.njit(execute, nogil=True, parallel=True, cache=True)
-    except RuntimeError:  # no folder for the cache is writable
-        compiled = numba.njit(execute, nogil=True, parallel=True)
-    return compiled
+    return execute

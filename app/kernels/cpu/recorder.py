@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from app.kernels.cpu.attention import cell_shorts
-from app.kernels.cpu.executor import compile_executor
+from app.kernels.cpu.caching import compiled
+from app.kernels.cpu.executor import define_executor
 from app.kernels.cpu.instructions import Curve, Operation
 from app.kernels.cpu.matmul import pack_weight
 from app.kernels.cpu.program import Program, Step, stand_in
+from app.kernels.cpu.ranking import CpuRanking
 from app.kernels.cpu.target import GROUP, LANES, NAME, PANEL
 from app.kernels.interface import (
     Activation,
@@ -26,6 +28,7 @@ from app.kernels.interface import (
     Norm,
     Rotary,
 )
+from app.kernels.ranking import Ranking
 
 
 class CpuKernels(Kernels):
@@ -38,12 +41,15 @@ class CpuKernels(Kernels):
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
         self.description = f"int8 on cpu ({NAME}, {self._threads} threads)"
-        self._execute = compile_executor()
+        self._execute = compiled(define_executor)
         self._steps: list[Step] = []
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # id: the original and its padded copy
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return Linear(pack_weight(weight), bias, len(weight))
+
+    def ranking(self, vocabulary: int) -> Ranking:
+        return CpuRanking(self._threads) if vocabulary >= LANES else Ranking()
 
     def new_cache(self, cells: int, attention: Attention) -> Cache:
         shape = (attention.kv_heads, cells, cell_shorts(attention.head_size))
