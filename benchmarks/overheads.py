@@ -26,17 +26,12 @@ from benchmarks.server import server_process
 from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
 from benchmarks.workloads import DECODER, WORKLOADS, Workload, make_prompts, prose
 
-TRIALS = 15
+TRIALS = 21
 _raw_server = partial(server_process, DECODER, speculate=0, prefix_cache_tokens=0)
-# Telemetry has no switch, so this server has its observers taken out.
-_WITHOUT_TELEMETRY = """
-import logging
-from app.cli import main
-from app.telemetry.metrics import Metrics
-Metrics.observe_token = Metrics.observe_step = Metrics.observe_exchange = lambda *_: None
-logging.getLogger("app.requests").disabled = True
-main()
-"""
+
+
+def _trials(workload: str) -> int:
+    return TRIALS if workload == "single" else TRIALS // 3
 
 
 def _share(base: float, other: float) -> str:
@@ -48,7 +43,7 @@ def sampling() -> Figures:
     with _raw_server() as server:
         for name in ("single", "crowd"):
             run = partial(time_workload, server.url, WORKLOADS[name])
-            times = interleaved({"greedy": run, "sampled": partial(run, **options)}, TRIALS)
+            times = interleaved({"greedy": run, "sampled": partial(run, **options)}, _trials(name))
             yield f"Top-p and penalties against greedy, `{name}`", _share(*times.values()), "93%"
 
 
@@ -63,7 +58,7 @@ def http() -> Figures:
         for name in ("single", "crowd"):
             work = WORKLOADS[name]
             served = partial(time_workload, server.url, work)
-            times = interleaved({"direct": partial(direct, work), "served": served}, TRIALS)
+            times = interleaved({"direct": partial(direct, work), "served": served}, _trials(name))
             yield f"HTTP against stepping the engine, `{name}`", _share(*times.values()), "90%"
 
 
@@ -75,22 +70,17 @@ class _Collector(BaseHTTPRequestHandler):
 
 
 def telemetry() -> Figures:
+    """Too small to show between two noisy servers, so one server times its own telemetry."""
     with HTTPServer(("127.0.0.1", 0), _Collector) as collector:
         threading.Thread(target=collector.serve_forever, daemon=True).start()
         endpoint = f"http://127.0.0.1:{collector.server_port}/v1/traces"
-        silent = (sys.executable, "-c", _WITHOUT_TELEMETRY)
-        with (
-            _raw_server(command=silent) as without,
-            _raw_server(otlp_endpoint=endpoint) as full,
-        ):
-            servers = {"without": without, "full": full}
-            work = WORKLOADS["crowd"]
-            times = interleaved(
-                {key: partial(time_workload, each.url, work) for key, each in servers.items()},
-                2 * TRIALS,
-            )
+        command = (sys.executable, "-m", "benchmarks.timed_telemetry")
+        with _raw_server(command=command, otlp_endpoint=endpoint) as server:
+            busy = sum(time_workload(server.url, WORKLOADS["crowd"], trial) for trial in range(5))
+            server.process.terminate()
+            spent = float(server.wait_for(r"Telemetry took (\S+) s")[1])
         collector.shutdown()
-    yield "Metrics, logs and traces against none, `crowd`", _share(*times.values()), "98%"
+    yield "Time in timings, metrics, logs and traces, `crowd`", f"{spent / busy:.1%}", "2%"
 
 
 def clocks() -> Figures:
@@ -121,30 +111,30 @@ def _fill(url: str, memory_id: str, count: int) -> None:
 
 
 def memory() -> Figures:
+    work = WORKLOADS["single"]
     with (
         tempfile.TemporaryDirectory() as folder,
         _raw_server(backend="memory", data_dir=folder) as server,
     ):
+        # Token ids make no episodes, so these do not pay for reading recalled ones.
+        run = partial(time_workload, server.url, work, temperature=0)
+        rules = {
+            rule: partial(run, memory_id=rule, update_rule=rule) for rule in ("ema", "surprise")
+        }
+        times = interleaved({"plain": partial(run, use_memory=False), **rules}, TRIALS)
+        for rule in rules:
+            yield f"`{rule}`, stored, against no memory", _share(times["plain"], times[rule]), "90%"
 
-        def run(trial: int, **options: object) -> float:
+        def ask(memory_id: str, trial: int) -> float:
             text = " ".join(prose().split()[24 * trial :][:24])
-            parameters = WORKLOADS["single"].parameters | {"temperature": 0} | options
-            return elapsed(send(server.url, [{"inputs": text, "parameters": parameters}]))
+            options = {"temperature": 0, "memory_id": memory_id, "update_rule": "none"}
+            body = {"inputs": text, "parameters": work.parameters | options}
+            return elapsed(send(server.url, [body]))
 
         _fill(server.url, "full", 10_000)
-        times = interleaved(
-            {
-                "plain": partial(run, use_memory=False),
-                "ema": partial(run, memory_id="e", update_rule="ema"),
-                "surprise": partial(run, memory_id="s", update_rule="surprise"),
-                "recall": partial(run, memory_id="full", update_rule="none"),
-            },
-            TRIALS,
-        )
-    for rule in ("ema", "surprise"):
-        yield f"`{rule}`, stored, against no memory", _share(times["plain"], times[rule]), "90%"
-    added = times["recall"] / times["plain"] - 1
-    yield "Time added by recall from 10,000 episodes", f"{added:.1%}", "10%"
+        times = interleaved({name: partial(ask, name) for name in ("ema", "full")}, TRIALS)
+    added = times["full"] / times["ema"] - 1
+    yield "Time added by recall from 10,000 episodes, and reading them", f"{added:.1%}", "10%"
 
 
 if __name__ == "__main__":

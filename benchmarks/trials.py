@@ -1,11 +1,12 @@
 """Interleaved trials. A machine's speed drifts, so only ratios within one run mean anything."""
 
 import asyncio
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from app.bench.client import Sample, connect, load
 from benchmarks.workloads import Workload, make_prompts
@@ -16,13 +17,18 @@ Figures = Iterator[tuple[str, str, str]]  # what, as measured, and its goal
 
 
 def interleaved(contestants: Mapping[str, Callable[[int], float]], trials: int) -> dict[str, float]:
-    """Each one's median time. Each is called with the trial's number; trial 0 only warms up."""
+    """Each one's median time, once the drift from trial to trial is divided out.
+
+    Each is called with the trial's number. Trial 0 only warms up.
+    """
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for trial in range(trials + 1):
         for name in list(contestants)[:: -1 if trial % 2 else 1]:
             time.sleep(SETTLE_SECONDS)
             times[name].append(contestants[name](trial))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    table = np.array(list(times.values()))[:, 1:]
+    pace = np.exp(np.log(table).mean(axis=0))
+    return dict(zip(times, np.median(table / pace, axis=1) * np.median(pace), strict=True))
 
 
 def send(
@@ -34,7 +40,7 @@ def send(
 
     samples = asyncio.run(run())
     if len(samples) < len(bodies) or any(sample.error for sample in samples):
-        raise RuntimeError(f"requests failed: {[sample.error for sample in samples]}")
+        raise RuntimeError(f"requests failed: { {sample.error for sample in samples} }")
     return samples
 
 

@@ -62,7 +62,7 @@ def make_prompts(load: Workload, trial: int) -> Prompts:
     """A decoder's prompts differ from trial to trial, so that no prefix cache helps."""
     tokenizer = tokenizer_of(load.model)
     if size := load.prompt_tokens:
-        ids = tokenizer(prose(), verbose=False).input_ids[7 * trial :]
+        ids = (2 * tokenizer(prose(), verbose=False).input_ids)[7 * trial :]
         return [ids[i * size : (i + 1) * size] for i in range(load.prompts)]
     sentences = re.findall(r"[A-Z][a-z]+ [a-zA-Z ,]{50,140}\.", prose())[: load.prompts]
     return list(tokenizer([f"translate English to German: {s}" for s in sentences]).input_ids)
