@@ -66,17 +66,14 @@ async def complete(body: ChatBody | CompletionBody, request: Request, service: S
         beams = merge(call.parameters, model.layers(call.dialect.defaults)).num_beams or 1
         if beams > 1 and (body.n or 1) > 1:
             raise InvalidRequestError("`n` above 1 cannot be streamed with beam search")
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return EventStream(_chunks(service, call, writer, with_usage), {})
+        return EventStream(_chunks(service, call, writer), {})
     replies = await service.generate(call)
     large = sum(reply.size for reply in replies) > LARGE_REPLY
     return await off_loop_if(large, lambda: json_response(writer.whole(replies)))
 
 
-async def _chunks(
-    service: Service, call: Call, writer: Writer, with_usage: bool
-) -> AsyncGenerator[bytes, None]:
+async def _chunks(service: Service, call: Call, writer: Writer) -> AsyncGenerator[bytes, None]:
     async with aclosing(service.run(call)) as updates:
         async for update in updates:
             yield b"".join(map(frame, writer.chunks(update)))
-    yield (frame(writer.usage_chunk()) if with_usage else b"") + b"data: [DONE]\n\n"
+    yield writer.ending()

@@ -11,6 +11,7 @@ from app import __version__
 from app.contracts import FinishReason
 from app.routes import openai_schema as wire
 from app.routes.generate_replies import memory_details
+from app.routes.plumbing import frame
 from app.service.calls import Call, Reply, Update
 from app.service.model import Model
 from app.text.transcript import Piece
@@ -63,8 +64,11 @@ class Writer:
                 memory=last and memory_details(last),
             )
 
-    def usage_chunk(self) -> wire.Completion:
-        return wire.Completion(**self._head, choices=[], usage=self._usage())
+    def ending(self) -> bytes:
+        options, last = self._body.stream_options, b""
+        if options and options.include_usage:
+            last = frame(wire.Completion(**self._head, choices=[], usage=self._usage()))
+        return last if self._body.from_old_client else last + b"data: [DONE]\n\n"
 
     def _usage(self) -> wire.Usage:
         prompts = sum(job.prompt_tokens for job in self._call.exchange.jobs)
@@ -106,9 +110,9 @@ class Writer:
             return wire.Choice(text=text, **fields)
         if self._call.parameters.details:
             fields["logprobs"] = wire.ChatLogprobs(content=[self._chosen(p) for p in pieces])
-        # TGI repeats the role, and its own client, which names the model "tgi", needs that.
-        named = first or self._body.model == "tgi"
-        said = wire.Said(role="assistant" if named else None, content=text)
+        said = wire.Said(role="assistant" if first else None, content=text)
+        if self._call.stream and self._body.from_old_client:
+            said = wire.OldDelta(role="assistant", content=text, tool_calls=None)
         return wire.Choice(**{"delta" if self._call.stream else "message": said}, **fields)
 
     def _prompt_text(self, place: int) -> str:

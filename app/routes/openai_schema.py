@@ -76,6 +76,11 @@ class Options(Lenient):
     use_memory: bool | None = _as_for_generate("use_memory")
     update_rule: UpdateRule | None = _as_for_generate("update_rule")
 
+    @property
+    def from_old_client(self) -> bool:
+        """TGI's `text_generation` package names the model "tgi", and spells out every null."""
+        return self.model == "tgi" and {"logit_bias", "n", "tools"} <= self.model_fields_set
+
 
 class ChatBody(Options):
     model_config = ConfigDict(
@@ -139,11 +144,15 @@ class Said(Wire):
     content: str = Field(description="The text.")
 
 
+class OldDelta(Said):
+    tool_calls: None = Field(description="Only for TGI's `text_generation` client.")
+
+
 class Choice(Wire):
     index: int = Field(description="Counts `n` for each prompt.")
     text: str | None = option("Of a text completion.")
     message: Said | None = option("Of a chat.")
-    delta: Said | None = option("Of a streamed chat.")
+    delta: OldDelta | Said | None = option("Of a streamed chat.")
     logprobs: ChatLogprobs | TextLogprobs | None = Field(description="If asked for.")
     finish_reason: Literal["stop", "length"] | None = Field(description="Null until the end.")
 

@@ -44,4 +44,7 @@ def test_the_old_client(small):
     with pytest.raises(text_generation.errors.ValidationError, match="MAX_STOP_SEQUENCES"):
         client.generate("the", stop_sequences=["x"] * 99)
     messages = [text_generation.types.Message(role="user", content="a")]
-    assert client.chat(messages, max_tokens=3, seed=1).usage["completion_tokens"] == 3
+    whole = client.chat(messages, max_tokens=3, seed=1)
+    assert whole.usage["completion_tokens"] == 3
+    chunks = client.chat(messages, max_tokens=3, seed=1, stream=True)
+    assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
