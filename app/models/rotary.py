@@ -16,7 +16,7 @@ def _parameters(config: Any) -> dict[str, Any]:
     return getattr(config, "rope_parameters", None) or {
         "rope_theta": config.rope_theta,
         "partial_rotary_factor": getattr(config, "partial_rotary_factor", 1.0),
-        **(config.rope_scaling or {}),
+        **(getattr(config, "rope_scaling", None) or {}),
     }
 
 
