@@ -121,7 +121,7 @@ class TransformersBackend(Backend[CacheLease]):
         if lease.cache is not None:
             arguments["cache" if "cache" in self._arguments else "past_key_values"] = lease.cache
         result = self.model(**arguments, use_cache=True, output_hidden_states=request.keep_hidden)
-        lease.cache = result.get("cache", result.get("past_key_values"))
+        lease.cache = result["cache"] if "cache" in result else result.get("past_key_values")
         scored = score_prompt(lease, result.logits[0, -lease.planned :]) if scoring else {}
         hidden = result.hidden_states[-1][:, -1] if request.keep_hidden else None
         (outcome,) = choose([lease], result.logits[:, -1], hidden)
