@@ -1,0 +1,77 @@
+"""The docs match the code, and their commands work as they stand."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.server import server_process
+from tests.docs.generated import PAGES, ROOT, refreshed
+from tests.serving import CHAT_MODEL
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_generated_parts_are_current(page):
+    assert page.read_text() == refreshed(page.read_text()), "run `make docs`"
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w ]", "", each).replace(" ", "-") for each in headings]
+
+
+def run_commands(name, folder, url=""):
+    """What the page's local commands print, one after another."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / name).read_text(), re.S)
+    commands = re.findall(r"^(?:curl|printf|tokenmill) .*", "".join(blocks), re.M)
+    assert commands
+    script = "\n".join(commands).replace("http://127.0.0.1:8080", url)
+    script = "set -e\n" + script.replace("curl ", "curl --silent --fail-with-body ")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return subprocess.check_output(
+        script, shell=True, cwd=folder, env=os.environ | {"PATH": path}, text=True
+    )
+
+
+def shown_output(name):
+    return re.search(r"```json\n(.*?)\n```", (ROOT / name).read_text(), re.S)[1]
+
+
+@pytest.mark.slow
+def test_make_run_answers_the_documented_requests(tmp_path):
+    make_run = ("sh", "-c", f"PORT=0 exec make --directory '{ROOT}' run", "sh")
+    with server_process("the default", command=make_run) as server:
+        try:
+            assert run_commands("README.md", tmp_path, server.url).startswith(
+                shown_output("README.md")
+            )
+            assert '{\\"name\\": ' in run_commands("docs/api.md", tmp_path, server.url)
+            assert "8 completed" in run_commands("docs/operations.md", tmp_path, server.url)
+            printed = server.wait_for(r"  (curl .*)")[1]
+            assert "Paris" in subprocess.check_output(printed, shell=True, text=True)
+        finally:
+            server.process.terminate()  # make passes this on, as it could not a kill
+            server.process.wait()
+
+
+@pytest.mark.slow
+def test_the_memory_page(tmp_path):
+    with server_process(CHAT_MODEL, backend="memory", data_dir=tmp_path) as server:
+        output = run_commands("docs/memory.md", tmp_path, server.url)
+    assert "Biscuit" in re.findall(r'"generated_text":"(.*?)"}', output)[1]
+
+
+@pytest.mark.slow
+def test_the_batch_page(tmp_path):
+    run_commands("docs/batch.md", tmp_path)
+    assert (tmp_path / "german.jsonl").read_text().strip() == shown_output("docs/batch.md")
