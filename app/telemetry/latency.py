@@ -25,8 +25,8 @@ class LatencyStreamer:
     def start(self) -> None:
         self.started = self.started or time.monotonic()
 
-    def put(self, sequence: int, tokens: int) -> list[float]:
-        """Stamp a sequence's next tokens, and return their gaps in milliseconds."""
+    def put(self, sequence: int, tokens: int) -> None:
+        """Stamp a sequence's next tokens."""
         now, gaps = time.monotonic(), []
         for _ in range(tokens):
             gap = now - self._latest.get(sequence, self.arrived)
@@ -35,7 +35,6 @@ class LatencyStreamer:
             gaps.append(round(1000 * gap, 3))
         self.gaps_ms[sequence] += gaps
         self.first_token, self.last_token = self.first_token or now, now
-        return gaps
 
     @property
     def tokens(self) -> int:
