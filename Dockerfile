@@ -29,7 +29,7 @@ USER 1000
 WORKDIR /cache
 VOLUME ["/data", "/cache", "/memories"]
 EXPOSE 8080
-HEALTHCHECK --interval=15s --start-period=90m CMD ["python", "-m", "app.probe"]
+HEALTHCHECK --interval=15s --start-period=90m CMD ["python", "-m", "tokenmill.probe"]
 ENTRYPOINT ["tokenmill"]
 CMD ["serve"]
 
@@ -46,7 +46,7 @@ ENV DEFAULT_HOSTNAME=0.0.0.0 PORT=8080 \
     HF_HOME=/data NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/triton DATA_DIR=/memories
 VOLUME ["/data", "/cache", "/memories"]
 EXPOSE 8080
-HEALTHCHECK --interval=15s --start-period=20m CMD ["python", "-m", "app.probe"]
+HEALTHCHECK --interval=15s --start-period=20m CMD ["python", "-m", "tokenmill.probe"]
 ENTRYPOINT ["tokenmill"]
 CMD ["serve"]
 

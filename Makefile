@@ -19,10 +19,13 @@ test-slow: .venv/.slow-tests
 test-neuron-versions: .venv-neuron/.installed
 	.venv-neuron/bin/pytest tests/backends -k neuron
 
+# The benchmarks and examples import `tokenmill`, which mypy finds only as a folder of that name.
 lint: .venv/.slow-tests
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	mkdir -p build/typed && ln -sfn ../../app build/typed/tokenmill
+	MYPYPATH=build/typed $(BIN)/mypy benchmarks examples
 	$(BIN)/lint-imports
 
 bench: .venv/.bench .venv-peers/.installed

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from app import __version__
-from app.errors import TokenmillError
-from app.launcher import FOREIGN_NAMES, load_settings
-from app.settings import Settings
-from app.telemetry.logs import configure_logging
+from . import __version__
+from .errors import TokenmillError
+from .launcher import FOREIGN_NAMES, load_settings
+from .settings import Settings
+from .telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +45,14 @@ def _positive(text: str) -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from app.server import Server
+    from .server import Server
 
     Server(load_settings(_flags(arguments))).run_until_stopped()
     return 0
 
 
 def _batch(arguments: argparse.Namespace) -> int:
-    from app.batch.run import run_batch
+    from .batch.run import run_batch
 
     settings = load_settings(_flags(arguments))
     job = run_batch(
@@ -62,7 +62,7 @@ def _batch(arguments: argparse.Namespace) -> int:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    from app.bench.command import bench
+    from .bench.command import bench
 
     return asyncio.run(bench(arguments))
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from app.errors import StartupError
-from app.service.parameters import describe
-from app.settings import Settings
-from app.telemetry.logs import configure_logging
+from .errors import StartupError
+from .service.parameters import describe
+from .settings import Settings
+from .telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from app import __version__
-from app.errors import StartupError
-from app.launcher import load_settings
-from app.routes import generate, memories, openai, operations, pages, sagemaker, tokens
-from app.routes.errors import handle_errors
-from app.routes.middleware.access import Access
-from app.routes.middleware.connection import Connection
-from app.routes.middleware.exchange import Exchanges
-from app.service.facade import Service
-from app.settings import Settings
-from app.telemetry.logs import log_exchange
+from . import __version__
+from .errors import StartupError
+from .launcher import load_settings
+from .routes import generate, memories, openai, operations, pages, sagemaker, tokens
+from .routes.errors import handle_errors
+from .routes.middleware.access import Access
+from .routes.middleware.connection import Connection
+from .routes.middleware.exchange import Exchanges
+from .service.facade import Service
+from .settings import Settings
+from .telemetry.logs import log_exchange
 
 if TYPE_CHECKING:
-    from app.telemetry.tracing import Tracing
+    from .telemetry.tracing import Tracing
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
@@ -70,7 +70,7 @@ def _tracing(settings: Settings) -> "Tracing | None":
     if not settings.otlp_endpoint:
         return None
     try:
-        from app.telemetry.tracing import Tracing
+        from .telemetry.tracing import Tracing
 
         return Tracing(settings.otlp_endpoint, settings.otlp_service_name)
     except ImportError as error:

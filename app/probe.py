@@ -1,4 +1,4 @@
-"""The containers' health check, `python -m app.probe`: exits with 0 once the server is ready."""
+"""The containers' health check, `python -m tokenmill.probe`. It exits with 0 when ready."""
 
 import os
 import sys

@@ -9,8 +9,8 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
-from app.launcher import load_settings
-from app.main import create_app
+from .launcher import load_settings
+from .main import create_app
 
 
 def _ingress() -> Starlette:

@@ -10,11 +10,11 @@ from types import FrameType
 
 import uvicorn
 
-from app.errors import StartupError
-from app.main import create_app
-from app.routes.middleware.access import is_loopback
-from app.service.facade import Service
-from app.settings import Settings
+from .errors import StartupError
+from .main import create_app
+from .routes.middleware.access import is_loopback
+from .service.facade import Service
+from .settings import Settings
 
 logger = logging.getLogger(__name__)
 

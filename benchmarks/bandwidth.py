@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 
-from app.backends.decoder import DecoderBackend
-from app.contracts import Request
-from app.kernels.interface import Kernels
-from app.models.checkpoint import Checkpoint
-from app.models.loader import Loader
-from app.models.weights import Weights
-from app.settings import Settings
 from benchmarks.direct import step_times
 from benchmarks.trials import Figures, interleaved, report
+from tokenmill.backends.decoder import DecoderBackend
+from tokenmill.contracts import Request
+from tokenmill.kernels.interface import Kernels
+from tokenmill.models.checkpoint import Checkpoint
+from tokenmill.models.loader import Loader
+from tokenmill.models.weights import Weights
+from tokenmill.settings import Settings
 
 PROBE_BYTES = 2 << 30  # far more than any cache holds
 

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from app.backends.base import Backend
-from app.contracts import Event, Failed, Request
-from app.engine.job import Job
-from app.engine.loop import Engine
+from tokenmill.backends.base import Backend
+from tokenmill.contracts import Event, Failed, Request
+from tokenmill.engine.job import Job
+from tokenmill.engine.loop import Engine
 
 
 def step_times(backend: Backend[Any], requests: Sequence[Request]) -> list[float]:

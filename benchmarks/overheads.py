@@ -17,14 +17,14 @@ from itertools import pairwise
 
 import httpx
 
-from app.contracts import Request
-from app.memory.archive import dump_archive, load_archive
-from app.service.model import load_model
-from app.settings import Settings
 from benchmarks.direct import step_times
 from benchmarks.server import server_process
 from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
 from benchmarks.workloads import DECODER, WORKLOADS, Workload, make_prompts, prose
+from tokenmill.contracts import Request
+from tokenmill.memory.archive import dump_archive, load_archive
+from tokenmill.service.model import load_model
+from tokenmill.settings import Settings
 
 TRIALS = 21
 _raw_server = partial(server_process, DECODER, speculate=0, prefix_cache_tokens=0)

@@ -40,7 +40,7 @@ def server_process(
     model: object,
     *,
     ready: bool = True,
-    command: Sequence[str] = (sys.executable, "-m", "app"),
+    command: Sequence[str] = (sys.executable, "-m", "tokenmill"),
     environment: Mapping[str, str] | None = None,
     **settings: object,
 ) -> Iterator[ServerProcess]:

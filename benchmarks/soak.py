@@ -16,9 +16,9 @@ from typing import Any
 import httpx
 import psutil
 
-from app.bench.client import connect
 from benchmarks.server import server_process
 from benchmarks.workloads import DECODER, prose
+from tokenmill.bench.client import connect
 
 CLIENTS = 64
 DISTINCT = 400

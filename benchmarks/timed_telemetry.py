@@ -6,10 +6,10 @@ from typing import Any
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
-from app import cli, main
-from app.telemetry.latency import LatencyStreamer
-from app.telemetry.metrics import Metrics
-from app.telemetry.tracing import Tracing
+from tokenmill import cli, main
+from tokenmill.telemetry.latency import LatencyStreamer
+from tokenmill.telemetry.metrics import Metrics
+from tokenmill.telemetry.tracing import Tracing
 
 spent: list[float] = []
 

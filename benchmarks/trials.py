@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from app.bench.client import Sample, connect, load
 from benchmarks.workloads import Workload, make_prompts
+from tokenmill.bench.client import Sample, connect, load
 
 SETTLE_SECONDS = 0.3  # for the last contestant's threads to stop spinning
 

@@ -4,7 +4,7 @@ http_options:
   port: 8080
 applications:
   - name: tokenmill
-    import_path: app.ray_serve:build
+    import_path: tokenmill.ray_serve:build
     args: {} # any setting, such as `model_id`; the environment's variables apply too
     deployments:
       - name: tokenmill

@@ -1,6 +1,6 @@
 """A whole backend in one file: any causal model, with no KV cache.
 
-From the repository's root: python -m app --backend examples.plain_backend:PlainBackend
+From the repository's root: python -m tokenmill --backend examples.plain_backend:PlainBackend
 """
 
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForCausalLM
 
-from app.backends.base import Backend
-from app.contracts import Limits, Outcome, Request, Row
-from app.models.checkpoint import Checkpoint
-from app.runtime.lease import RowLease
-from app.runtime.sampler import choose
-from app.settings import Settings
+from tokenmill.backends.base import Backend
+from tokenmill.contracts import Limits, Outcome, Request, Row
+from tokenmill.models.checkpoint import Checkpoint
+from tokenmill.runtime.lease import RowLease
+from tokenmill.runtime.sampler import choose
+from tokenmill.settings import Settings
 
 
 class PlainBackend(Backend[RowLease]):

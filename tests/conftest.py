@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from app.launcher import FOREIGN_NAMES
-from app.settings import Settings
 from tests import tiny
 from tests.serving import CHAT_MODEL, serve
+from tokenmill.launcher import FOREIGN_NAMES
+from tokenmill.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from app.backends.decoder import DecoderBackend
+from tokenmill.backends.decoder import DecoderBackend
 
 RAISES, POISONS, KILLS, HANGS = 50, 51, 52, 53
 STEP_SECONDS = 0.02

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.server import Server
-from app.settings import Settings
+from tokenmill.server import Server
+from tokenmill.settings import Settings
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CANARY = {"temperature": 0, "max_new_tokens": 2, "use_memory": False}

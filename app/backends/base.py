@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from app.contracts import Lease, Limits, Outcome, Request, Row
-from app.errors import StartupError
+from ..contracts import Lease, Limits, Outcome, Request, Row
+from ..errors import StartupError
 
 if TYPE_CHECKING:
-    from app.memory.rules import VectorMemory
-    from app.models.checkpoint import Checkpoint
-    from app.settings import Settings
+    from ..memory.rules import VectorMemory
+    from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
 
 LeaseT = TypeVar("LeaseT", bound=Lease)
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from app.backends.devices import choose_kernels
-from app.backends.paged import PagedBackend
-from app.models import decoder
+from ..models import decoder
+from .devices import choose_kernels
+from .paged import PagedBackend
 
 if TYPE_CHECKING:
-    from app.models.checkpoint import Checkpoint
-    from app.settings import Settings
+    from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
 
 
 class DecoderBackend(PagedBackend):

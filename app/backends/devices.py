@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from app.errors import StartupError
-from app.kernels.interface import Kernels
-from app.kernels.reference import ReferenceKernels
-from app.machine import free_memory, usable_cores
+from ..errors import StartupError
+from ..kernels.interface import Kernels
+from ..kernels.reference import ReferenceKernels
+from ..machine import free_memory, usable_cores
 
 if TYPE_CHECKING:
-    from app.settings import Settings
+    from ..settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kerne
     if settings.quantize == "none":
         return ReferenceKernels(device, dtype)
     try:
-        from app.kernels.cpu.recorder import CpuKernels
+        from ..kernels.cpu.recorder import CpuKernels
     except ImportError as error:
         raise StartupError(
             f"the int8 kernels need Numba ({error}); install numba, or set QUANTIZE=none"
@@ -65,7 +65,7 @@ def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kerne
 
 def _cuda_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     try:
-        from app.kernels.cuda.kernels import CudaKernels
+        from ..kernels.cuda.kernels import CudaKernels
     except ImportError as error:
         logger.warning("Using the slower reference kernels, since Triton is missing: %s", error)
         return ReferenceKernels(device, dtype)

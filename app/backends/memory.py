@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from app.backends.base import Backend
-from app.backends.decoder import DecoderBackend
-from app.backends.registry import own_backend
-from app.contracts import Lease, Outcome, Request, Row
-from app.errors import ModelTooLargeError, StartupError
-from app.memory.archive import is_sound
-from app.memory.rules import State, VectorMemory
-from app.models.checkpoint import MEMORY_FILES
-from app.models.weights import open_weights
+from ..contracts import Lease, Outcome, Request, Row
+from ..errors import ModelTooLargeError, StartupError
+from ..memory.archive import is_sound
+from ..memory.rules import State, VectorMemory
+from ..models.checkpoint import MEMORY_FILES
+from ..models.weights import open_weights
+from .base import Backend
+from .decoder import DecoderBackend
+from .registry import own_backend
 
 if TYPE_CHECKING:
-    from app.backends.transformers import TransformersBackend
-    from app.models.checkpoint import Checkpoint
-    from app.settings import Settings
+    from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
+    from .transformers import TransformersBackend
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def _causal_model(
             if settings.device not in ("auto", "cuda") or torch.cuda.device_count() < 2:
                 raise
             logger.info("The model is too large for one GPU; transformers will spread it")
-    from app.backends.transformers import TransformersBackend
+    from .transformers import TransformersBackend
 
     return TransformersBackend(checkpoint, settings)
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from app.backends import neuron_sdk
-from app.backends.base import Backend
-from app.contracts import Limits, Outcome, Request, Row
-from app.runtime.lease import RowLease
-from app.runtime.sampler import choose
+from ..contracts import Limits, Outcome, Request, Row
+from ..runtime.lease import RowLease
+from ..runtime.sampler import choose
+from . import neuron_sdk
+from .base import Backend
 
 if TYPE_CHECKING:
-    from app.models.checkpoint import Checkpoint
-    from app.settings import Settings
+    from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
 
 DEFAULT_POSITIONS = 4096
 JSON_NUMBER_BYTES = 22  # a float as Python writes it, with its comma and space

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any
 
 from platformdirs import user_cache_path
 
-from app.errors import StartupError
-from app.models.decoder import head_size
-from app.models.loader import require_family
-from app.models.rotary import rope_scaling
-from app.models.weights import open_weights
+from ..errors import StartupError
+from ..models.decoder import head_size
+from ..models.loader import require_family
+from ..models.rotary import rope_scaling
+from ..models.weights import open_weights
 
 if TYPE_CHECKING:
-    from app.models.checkpoint import Checkpoint
-    from app.settings import Settings
+    from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 import torch
 
-from app.backends.base import DEFAULT_ROWS, Backend
-from app.backends.devices import free_bytes
-from app.contracts import Limits, Outcome, Request, Row
-from app.errors import ModelTooLargeError, StartupError
-from app.kernels.interface import Kernels
-from app.models.loader import Loader
-from app.models.network import Network
-from app.models.weights import open_weights
-from app.runtime.cells import CellPool
-from app.runtime.packing import pack_rows, pack_sources
-from app.runtime.paged import CellLease
-from app.runtime.prefix import PrefixCache
-from app.runtime.sampler import choose, score_prompt
+from ..contracts import Limits, Outcome, Request, Row
+from ..errors import ModelTooLargeError, StartupError
+from ..kernels.interface import Kernels
+from ..models.loader import Loader
+from ..models.network import Network
+from ..models.weights import open_weights
+from ..runtime.cells import CellPool
+from ..runtime.packing import pack_rows, pack_sources
+from ..runtime.paged import CellLease
+from ..runtime.prefix import PrefixCache
+from ..runtime.sampler import choose, score_prompt
+from .base import DEFAULT_ROWS, Backend
+from .devices import free_bytes
 
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
 POOL_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of the memory that is free once the weights are in

@@ -7,21 +7,21 @@ import pkgutil
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from app.backends.base import Backend
-from app.errors import StartupError, UnsupportedModelError
+from ..errors import StartupError, UnsupportedModelError
+from .base import Backend
 
 if TYPE_CHECKING:
-    from app.models.checkpoint import Checkpoint
+    from ..models.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "tokenmill.backends"
 BUILT_IN = {
-    "decoder": "app.backends.decoder:DecoderBackend",
-    "seq2seq": "app.backends.seq2seq:Seq2SeqBackend",
-    "memory": "app.backends.memory:MemoryBackend",
-    "neuron": "app.backends.neuron:NeuronBackend",
-    "transformers": "app.backends.transformers:TransformersBackend",
+    "decoder": "tokenmill.backends.decoder:DecoderBackend",
+    "seq2seq": "tokenmill.backends.seq2seq:Seq2SeqBackend",
+    "memory": "tokenmill.backends.memory:MemoryBackend",
+    "neuron": "tokenmill.backends.neuron:NeuronBackend",
+    "transformers": "tokenmill.backends.transformers:TransformersBackend",
 }
 
 
@@ -37,14 +37,14 @@ def backend_class(name: str) -> type[Backend[Any]]:
     except (ImportError, AttributeError, ValueError) as error:
         raise StartupError(f"BACKEND {name!r} cannot be imported: {error}") from error
     if not (isinstance(found, type) and issubclass(found, Backend)):
-        raise StartupError(f"BACKEND {name!r} is not a subclass of app.backends.base.Backend")
+        raise StartupError(f"BACKEND {name!r} is not a subclass of tokenmill.backends.base.Backend")
     return found
 
 
 def own_backend(checkpoint: Checkpoint) -> str:
     """The backend whose network covers this config, or else `transformers`."""
-    from app.backends.seq2seq import checked_family
-    from app.models import decoder
+    from ..models import decoder
+    from .seq2seq import checked_family
 
     config = checkpoint.config
     try:

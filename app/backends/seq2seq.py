@@ -5,15 +5,15 @@ from __future__ import annotations
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from app.backends.base import SEQ2SEQ_DEFAULTS
-from app.backends.devices import choose_kernels
-from app.backends.paged import PagedBackend
-from app.models import bart, t5
-from app.models.loader import require_family
+from ..models import bart, t5
+from ..models.loader import require_family
+from .base import SEQ2SEQ_DEFAULTS
+from .devices import choose_kernels
+from .paged import PagedBackend
 
 if TYPE_CHECKING:
-    from app.models.checkpoint import Checkpoint
-    from app.settings import Settings
+    from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
 
 
 def checked_family(config: Any) -> ModuleType:

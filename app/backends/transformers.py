@@ -13,16 +13,16 @@ import torch
 import transformers
 from torch import Tensor
 
-from app.backends.base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS, Backend
-from app.backends.devices import choose_device, free_bytes
-from app.contracts import Limits, Move, Outcome, Request, Row
-from app.errors import StartupError
-from app.runtime.lease import RowLease
-from app.runtime.sampler import choose, score_prompt
+from ..contracts import Limits, Move, Outcome, Request, Row
+from ..errors import StartupError
+from ..runtime.lease import RowLease
+from ..runtime.sampler import choose, score_prompt
+from .base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS, Backend
+from .devices import choose_device, free_bytes
 
 if TYPE_CHECKING:
-    from app.models.checkpoint import Checkpoint
-    from app.settings import Settings
+    from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
 
 
 class CacheLease(RowLease):

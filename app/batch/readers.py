@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from app.batch.rows import Row, named, open_text, undecoded
-from app.batch.tables import read_table
-from app.errors import DatasetError
+from ..errors import DatasetError
+from .rows import Row, named, open_text, undecoded
+from .tables import read_table
 
 BLOCK = 1 << 16
 LONGEST_ITEM = 1 << 26

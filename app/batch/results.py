@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 from pydantic_core import to_jsonable_python
 
-from app.batch.rows import Row
-from app.errors import DatasetError
+from ..errors import DatasetError
+from .rows import Row
 
 _ADDED = ("generated_text", "details", "error", "line")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from app.errors import DatasetError
+from ..errors import DatasetError
 
 OBVIOUS_COLUMNS = (
     *("inputs", "prompt", "messages", "conversation", "conversations", "input", "text"),

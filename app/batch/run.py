@@ -14,19 +14,19 @@ from typing import Any
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from app.batch.readers import read_rows
-from app.batch.results import Results, open_results
-from app.batch.rows import Row, no_column, prompt_column
-from app.errors import DatasetError, DeadlineError, GenerationError, InvalidRequestError
-from app.routes.generate import opening
-from app.routes.generate_replies import generation
-from app.routes.generate_schema import GenerateBody
-from app.routes.inputs import to_prompts
-from app.service.calls import Call
-from app.service.defaults import checked_layer
-from app.service.facade import Service
-from app.service.parameters import Parameters, describe
-from app.settings import Settings
+from ..errors import DatasetError, DeadlineError, GenerationError, InvalidRequestError
+from ..routes.generate import opening
+from ..routes.generate_replies import generation
+from ..routes.generate_schema import GenerateBody
+from ..routes.inputs import to_prompts
+from ..service.calls import Call
+from ..service.defaults import checked_layer
+from ..service.facade import Service
+from ..service.parameters import Parameters, describe
+from ..settings import Settings
+from .readers import read_rows
+from .results import Results, open_results
+from .rows import Row, no_column, prompt_column
 
 logger = logging.getLogger(__name__)
 

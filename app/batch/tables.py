@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from app.batch.rows import Row, named, open_text, undecoded
-from app.errors import DatasetError
+from ..errors import DatasetError
+from .rows import Row, named, open_text, undecoded
 
 DELIMITERS = ",;\t|"
 LINES_TO_HEADER = 30

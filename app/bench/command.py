@@ -14,8 +14,8 @@ from typing import Any
 import httpx
 import numpy as np
 
-from app.bench.client import Sample, connect, load
-from app.errors import UnavailableError
+from ..errors import UnavailableError
+from .client import Sample, connect, load
 
 PERCENTILES = (50, 95, 99)
 

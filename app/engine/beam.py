@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from app.contracts import Beams, Candidates, Move, Progress, Request
-from app.engine.search import Search
-from app.errors import NoTokenLeftError
+from ..contracts import Beams, Candidates, Move, Progress, Request
+from ..errors import NoTokenLeftError
+from .search import Search
 
 
 class BeamSearch(Search):

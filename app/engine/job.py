@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from app.contracts import Beams, Event, Failed, Finished, Lease, Move, Outcome, Request, Token
-from app.engine.beam import BeamSearch
-from app.engine.drafts import Drafter
-from app.engine.search import Search, SingleChoiceSearch
+from ..contracts import Beams, Event, Failed, Finished, Lease, Move, Outcome, Request, Token
+from .beam import BeamSearch
+from .drafts import Drafter
+from .search import Search, SingleChoiceSearch
 
 
 class Job:

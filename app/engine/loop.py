@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from app.contracts import Lease, Outcome, Runner, StepReport
-from app.engine.job import Job
-from app.engine.scheduler import Scheduler
+from ..contracts import Lease, Outcome, Runner, StepReport
+from .job import Job
+from .scheduler import Scheduler
 
 
 class Engine:

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from app.contracts import Lease, Runner, Started
-from app.engine.job import Job
+from ..contracts import Lease, Runner, Started
+from .job import Job
 
 DRAFTING_ROWS = 2  # with more rows a step is bound by arithmetic, and wrong drafts cost real time
 

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from app.contracts import Candidates, Completion, FinishReason, Move, Progress, Request, Row
-from app.errors import NoTokenLeftError
+from ..contracts import Candidates, Completion, FinishReason, Move, Progress, Request, Row
+from ..errors import NoTokenLeftError
 
 
 class Search(ABC):

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from app.contracts import Event, Failed, Request, Runner, StepReport
-from app.engine.job import Job
-from app.engine.loop import Engine
+from ..contracts import Event, Failed, Request, Runner, StepReport
+from .job import Job
+from .loop import Engine
 
 
 class Worker:

@@ -12,8 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from app.contracts import Ints
-from app.kernels.ranking import Ranking
+from ..contracts import Ints
+from .ranking import Ranking
 
 ActivationName = Literal["silu", "relu", "gelu", "gelu_tanh"]
 

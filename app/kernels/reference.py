@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from app.kernels.interface import (
+from .interface import (
     Activation,
     ActivationName,
     Attention,

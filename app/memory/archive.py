@@ -8,9 +8,9 @@ import torch
 from pydantic_core import from_json
 from safetensors.torch import load, save
 
-from app.errors import InvalidRequestError
-from app.memory.rules import State
-from app.memory.words import EPISODE_CHARACTERS
+from ..errors import InvalidRequestError
+from .rules import State
+from .words import EPISODE_CHARACTERS
 
 FORMAT, VERSION = "tokenmill-memory", 1
 LARGEST_ENTRY = 1e6  # far above any hidden state, and far from overflowing when squared

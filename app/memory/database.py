@@ -9,8 +9,8 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from app.errors import StartupError, UnavailableError
-from app.memory import schema
+from ..errors import StartupError, UnavailableError
+from . import schema
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from sqlalchemy import BigInteger, Connection, bindparam, case, cast, func, select
 
-from app.memory.schema import episodes, postings
-from app.memory.words import stated_terms, terms
+from .schema import episodes, postings
+from .words import stated_terms, terms
 
 MOST_QUERY_TERMS = 200  # the last ones said
 RANKING_TERMS = 16  # the rarest of those

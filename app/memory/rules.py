@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from app.contracts import Floats
+from ..contracts import Floats
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from sqlalchemy import (
     select,
 )
 
-from app.errors import StartupError
+from ..errors import StartupError
 
 # Each takes a store from one version to the next, starting at 1. Only ever append.
 MIGRATIONS: Sequence[Callable[[Connection], None]] = ()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, and_, func, select
 from sqlalchemy.exc import IntegrityError
 
-from app.errors import ConflictError, InvalidRequestError, NotFoundError
-from app.memory import episodes
-from app.memory.archive import Archive, dump_state, load_state
-from app.memory.database import Database
-from app.memory.rules import State
-from app.memory.schema import memories
+from ..errors import ConflictError, InvalidRequestError, NotFoundError
+from . import episodes
+from .archive import Archive, dump_state, load_state
+from .database import Database
+from .rules import State
+from .schema import memories
 
 _FACTS = [column for column in memories.c if column.name != "state"]
 

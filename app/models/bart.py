@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from app.errors import UnsupportedModelError
-from app.kernels.interface import Activation, Attention, Norm
-from app.models.layers import Branch, CrossAttention, Embedding, FeedForward, SelfAttention, Stack
-from app.models.loader import Loader, activation_named, require_family
-from app.models.network import Network
+from ..errors import UnsupportedModelError
+from ..kernels.interface import Activation, Attention, Norm
+from .layers import Branch, CrossAttention, Embedding, FeedForward, SelfAttention, Stack
+from .loader import Loader, activation_named, require_family
+from .network import Network
 
 FAMILIES = ("bart", "mbart", "marian", "m2m_100")
 _LEARNED_POSITIONS = ("bart", "mbart")

@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
-from app.errors import StartupError
+from ..errors import StartupError
 
 MEMORY_FILES = ("memory_buffer.pt", "surprise_state.pt")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", *MEMORY_FILES)

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from app.kernels.interface import Activation, Attention, Norm, Rotary
-from app.models.layers import Branch, Embedding, FeedForward, SelfAttention, Stack
-from app.models.loader import Loader, activation_named, require_family
-from app.models.network import Network
-from app.models.rotary import rope_scaling, rotary_table
+from ..kernels.interface import Activation, Attention, Norm, Rotary
+from .layers import Branch, Embedding, FeedForward, SelfAttention, Stack
+from .loader import Loader, activation_named, require_family
+from .network import Network
+from .rotary import rope_scaling, rotary_table
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from app.kernels.interface import Activation, Attention, Batch, Cache, Kernels, Linear, Norm, Rotary
+from ..kernels.interface import Activation, Attention, Batch, Cache, Kernels, Linear, Norm, Rotary
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from app.errors import UnsupportedModelError
-from app.kernels.interface import ActivationName, Kernels, Linear
-from app.models.weights import Weights
+from ..errors import UnsupportedModelError
+from ..kernels.interface import ActivationName, Kernels, Linear
+from .weights import Weights
 
 _ACTIVATIONS: Mapping[str, ActivationName] = {
     "silu": "silu",

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.contracts import Ints
-from app.kernels.interface import Batch, Cache, Kernels, Linear
-from app.models.layers import CrossAttention, Embedding, FeedForward, Pass, SelfAttention, Stack
+from ..contracts import Ints
+from ..kernels.interface import Batch, Cache, Kernels, Linear
+from .layers import CrossAttention, Embedding, FeedForward, Pass, SelfAttention, Stack
 
 
 class Network:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from app.errors import UnsupportedModelError
+from ..errors import UnsupportedModelError
 
 SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 

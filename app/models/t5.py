@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from app.kernels.interface import Activation, Attention, Norm
-from app.models.layers import Branch, CrossAttention, Embedding, FeedForward, SelfAttention, Stack
-from app.models.loader import Loader, activation_named, require_family
-from app.models.network import Network
+from ..kernels.interface import Activation, Attention, Norm
+from .layers import Branch, CrossAttention, Embedding, FeedForward, SelfAttention, Stack
+from .loader import Loader, activation_named, require_family
+from .network import Network
 
 FAMILIES = ("t5", "mt5")
 _TIED = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")

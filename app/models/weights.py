@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from app.errors import StartupError
+from ..errors import StartupError
 
 Readers = Mapping[
     str, tuple[Sequence[int], Callable[[], Tensor]]

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from app import errors
-from app.service.parameters import describe
+from .. import errors
+from ..service.parameters import describe
 
 logger = logging.getLogger(__name__)
 

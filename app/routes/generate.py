@@ -5,12 +5,16 @@ from contextlib import aclosing
 
 from fastapi import Request, Response
 
-from app.errors import InvalidRequestError
-from app.routes.errors import documented
-from app.routes.generate_replies import generation, stream_frame, timing_headers
-from app.routes.generate_schema import GenerateBody, Generation, StreamFrame
-from app.routes.inputs import to_prompts
-from app.routes.plumbing import (
+from ..errors import InvalidRequestError
+from ..service.calls import Call, Prompt, Reply
+from ..service.defaults import merge
+from ..service.facade import LARGE_REPLY, Service, off_loop_if
+from ..service.parameters import Parameters
+from .errors import documented
+from .generate_replies import generation, stream_frame, timing_headers
+from .generate_schema import GenerateBody, Generation, StreamFrame
+from .inputs import to_prompts
+from .plumbing import (
     EVENTS,
     EventStream,
     ServiceDependency,
@@ -18,10 +22,6 @@ from app.routes.plumbing import (
     json_response,
     json_router,
 )
-from app.service.calls import Call, Prompt, Reply
-from app.service.defaults import merge
-from app.service.facade import LARGE_REPLY, Service, off_loop_if
-from app.service.parameters import Parameters
 
 router = json_router("generate", generates=True)
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from app.contracts import FinishReason
-from app.routes import generate_schema as wire
-from app.service.calls import Answer, Reply
-from app.service.requests import wants_details
-from app.text.transcript import Piece
+from ..contracts import FinishReason
+from ..service.calls import Answer, Reply
+from ..service.requests import wants_details
+from ..text.transcript import Piece
+from . import generate_schema as wire
 
 
 def generation(reply: Reply, opening: str) -> wire.Generation:

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_serializer
 
-from app.contracts import FinishReason
-from app.routes.inputs import Inputs
-from app.service.parameters import Parameters, Strict, option
+from ..contracts import FinishReason
+from ..service.parameters import Parameters, Strict, option
+from .inputs import Inputs
 
 
 class GenerateBody(Strict):

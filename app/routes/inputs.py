@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
 
-from app.contracts import Floats
-from app.errors import InvalidRequestError
-from app.service.calls import Prompt
-from app.service.parameters import Strict, TokenId
-from app.text.chat import Conversation, Message
+from ..contracts import Floats
+from ..errors import InvalidRequestError
+from ..service.calls import Prompt
+from ..service.parameters import Strict, TokenId
+from ..text.chat import Conversation, Message
 
 MOST_MESSAGES = 4096
 

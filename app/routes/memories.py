@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from app.errors import NotFoundError
-from app.routes.errors import documented
-from app.routes.plumbing import ServiceDependency
-from app.service.parameters import MemoryId
+from ..errors import NotFoundError
+from ..service.parameters import MemoryId
+from .errors import documented
+from .plumbing import ServiceDependency
 
 if TYPE_CHECKING:
-    from app.memory.store import Address
-    from app.service.memories import Memories
+    from ..memory.store import Address
+    from ..service.memories import Memories
 else:  # importing these takes seconds, and only the memory backend needs them
     Address = Memories = Any
 
@@ -57,7 +57,7 @@ async def _address(
     request: Request,
     _: MemoriesDependency,
 ) -> Address:
-    from app.memory import store
+    from ..memory import store
 
     return store.Address(request.state.exchange.owner, memory_id)
 

@@ -5,12 +5,15 @@ from contextlib import aclosing
 
 from fastapi import Request, Response
 
-from app.errors import InvalidRequestError
-from app.routes.errors import documented
-from app.routes.openai_calls import FIELD_NAMES, chat_call, check_model, completion_call
-from app.routes.openai_replies import Writer
-from app.routes.openai_schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
-from app.routes.plumbing import (
+from ..errors import InvalidRequestError
+from ..service.calls import Call
+from ..service.defaults import merge
+from ..service.facade import LARGE_REPLY, Service, off_loop_if
+from .errors import documented
+from .openai_calls import FIELD_NAMES, chat_call, check_model, completion_call
+from .openai_replies import Writer
+from .openai_schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
+from .plumbing import (
     EVENTS,
     EventStream,
     ServiceDependency,
@@ -18,9 +21,6 @@ from app.routes.plumbing import (
     json_response,
     json_router,
 )
-from app.service.calls import Call
-from app.service.defaults import merge
-from app.service.facade import LARGE_REPLY, Service, off_loop_if
 
 router = json_router("openai", generates=True)
 _REPLIES = documented(openai=True) | EVENTS

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from app.errors import InvalidRequestError, NotFoundError
-from app.routes.inputs import conversation, to_prompts
-from app.routes.openai_schema import ChatBody, CompletionBody, Options, ResponseFormat
-from app.service.calls import Call, Dialect
-from app.service.parameters import GrammarSpec, Parameters
-from app.telemetry.latency import Exchange
+from ..errors import InvalidRequestError, NotFoundError
+from ..service.calls import Call, Dialect
+from ..service.parameters import GrammarSpec, Parameters
+from ..telemetry.latency import Exchange
+from .inputs import conversation, to_prompts
+from .openai_schema import ChatBody, CompletionBody, Options, ResponseFormat
 
 _ANY_MODEL = ("", "tgi", "dummy", "default", "tokenmill")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from app import __version__
-from app.contracts import FinishReason
-from app.routes import openai_schema as wire
-from app.routes.generate_replies import memory_details
-from app.routes.plumbing import frame
-from app.service.calls import Call, Reply, Update
-from app.service.model import Model
-from app.text.transcript import Piece
+from .. import __version__
+from ..contracts import FinishReason
+from ..service.calls import Call, Reply, Update
+from ..service.model import Model
+from ..text.transcript import Piece
+from . import openai_schema as wire
+from .generate_replies import memory_details
+from .plumbing import frame
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 

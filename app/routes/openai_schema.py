@@ -5,9 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.routes.generate_schema import MemoryDetails, Wire
-from app.routes.inputs import Messages, TextInputs
-from app.service.parameters import (
+from ..service.parameters import (
     LARGEST,
     Bias,
     MemoryId,
@@ -18,6 +16,8 @@ from app.service.parameters import (
     UpdateRule,
     option,
 )
+from .generate_schema import MemoryDetails, Wire
+from .inputs import Messages, TextInputs
 
 
 def _as_for_generate(name: str) -> Any:

@@ -7,12 +7,12 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 
-from app import __version__
-from app.errors import UnavailableError
-from app.routes.errors import documented
-from app.routes.plumbing import ServiceDependency
-from app.service.defaults import merge
-from app.service.parameters import Parameters
+from .. import __version__
+from ..errors import UnavailableError
+from ..service.defaults import merge
+from ..service.parameters import Parameters
+from .errors import documented
+from .plumbing import ServiceDependency
 
 router = APIRouter(tags=["operations"])
 

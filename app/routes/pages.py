@@ -7,7 +7,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse
 
-from app.service.facade import Service
+from ..service.facade import Service
 
 router = APIRouter(include_in_schema=False)
 
@@ -19,7 +19,7 @@ _POLICY = (
 
 @router.get("/playground")
 def playground() -> Response:
-    page = files("app.routes").joinpath("playground.html").read_bytes()
+    page = files(__package__).joinpath("playground.html").read_bytes()
     return HTMLResponse(page, headers={"content-security-policy": _POLICY})
 
 

@@ -10,8 +10,8 @@ from fastapi.routing import APIRoute
 from pydantic_core import from_json, to_json
 from starlette.types import Receive, Scope, Send
 
-from app.routes.errors import error_body
-from app.service.facade import Service
+from ..service.facade import Service
+from .errors import error_body
 
 MOST_JSON_PARTS = 1_000_000  # arrays, objects and keys: parsing each costs far more than its bytes
 _EVENT = {"type": "object", "properties": {"data": {"type": "string"}}, "required": ["data"]}

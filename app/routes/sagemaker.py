@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from fastapi import Body, Depends, Request, Response
 from pydantic import ConfigDict, Discriminator, RootModel, Tag
 
-from app.routes.errors import ErrorBody, OpenAIErrorBody, documented
-from app.routes.generate import answer
-from app.routes.generate_schema import GenerateBody, Generation
-from app.routes.openai import complete
-from app.routes.openai_schema import ChatBody, Completion, CompletionBody
-from app.routes.plumbing import EVENTS, ServiceDependency, json_router
+from .errors import ErrorBody, OpenAIErrorBody, documented
+from .generate import answer
+from .generate_schema import GenerateBody, Generation
+from .openai import complete
+from .openai_schema import ChatBody, Completion, CompletionBody
+from .plumbing import EVENTS, ServiceDependency, json_router
 
 router = json_router("generate", generates=True)
 

@@ -6,15 +6,15 @@ from itertools import accumulate
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.routes.errors import documented
-from app.routes.inputs import conversation
-from app.routes.openai_schema import ChatBody
-from app.routes.plumbing import ServiceDependency, json_response, json_router
-from app.service.checks import at_most, check_ids
-from app.service.model import Model
-from app.service.parameters import Parameters, Strict, TokenId, option
-from app.service.prompts import prompt_text
-from app.text.chat import Conversation
+from ..service.checks import at_most, check_ids
+from ..service.model import Model
+from ..service.parameters import Parameters, Strict, TokenId, option
+from ..service.prompts import prompt_text
+from ..text.chat import Conversation
+from .errors import documented
+from .inputs import conversation
+from .openai_schema import ChatBody
+from .plumbing import ServiceDependency, json_response, json_router
 
 router = json_router("tokens")
 

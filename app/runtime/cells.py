@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from app.contracts import Ints
+from ..contracts import Ints
 
 NO_CELLS: Ints = np.empty(0, np.int32)
 

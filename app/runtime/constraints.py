@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.contracts import Grammar, Request
+from ..contracts import Grammar, Request
 
 LARGEST_SCORE = 1e30  # keeps extreme penalties finite
 Matrix: TypeAlias = Any  # a tensor, or on a CPU its numpy view, whose small edits cost far less

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from app.contracts import Floats, Lease, Move, Request, Row
+from ..contracts import Floats, Lease, Move, Request, Row
 
 
 class RowLease(Lease):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.contracts import Ints
-from app.kernels.interface import Batch
-from app.runtime.paged import CellLease
+from ..contracts import Ints
+from ..kernels.interface import Batch
+from .paged import CellLease
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from app.contracts import Ints, Move, Request, Row
-from app.runtime.cells import NO_CELLS
-from app.runtime.lease import RowLease
-from app.runtime.prefix import Node, PrefixCache
+from ..contracts import Ints, Move, Request, Row
+from .cells import NO_CELLS
+from .lease import RowLease
+from .prefix import Node, PrefixCache
 
 RESERVED_OUTPUT = 32  # tokens for each row at admission; the rest is taken as it is needed
 

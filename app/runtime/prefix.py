@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from app.contracts import Ints
-from app.runtime.cells import NO_CELLS, CellPool
+from ..contracts import Ints
+from .cells import NO_CELLS, CellPool
 
 
 @dataclass(slots=True, eq=False)

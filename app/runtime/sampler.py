@@ -8,12 +8,12 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from app.contracts import Beams, Candidates, LogprobKind, Outcome, Request, Sampling, Token
-from app.errors import GenerationError
-from app.kernels.ranking import Ranking
-from app.runtime.constraints import Slot, constrain
-from app.runtime.lease import RowLease
-from app.runtime.sampling import shape_distribution, uniform
+from ..contracts import Beams, Candidates, LogprobKind, Outcome, Request, Sampling, Token
+from ..errors import GenerationError
+from ..kernels.ranking import Ranking
+from .constraints import Slot, constrain
+from .lease import RowLease
+from .sampling import shape_distribution, uniform
 
 _IN_TORCH = Ranking()
 

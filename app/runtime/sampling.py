@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from app.contracts import Sampling
-from app.kernels.ranking import Ranking
+from ..contracts import Sampling
+from ..kernels.ranking import Ranking
 
 # Beyond these, sampling is greedy or uniform anyway, and float32 would overflow.
 COLDEST, HOTTEST = 1e-6, 1e6

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from app.contracts import Event, Failed, Runner, StepReport
-from app.engine.job import Job
-from app.engine.worker import Worker
-from app.errors import UnavailableError
-from app.service.ticket import Ticket
+from ..contracts import Event, Failed, Runner, StepReport
+from ..engine.job import Job
+from ..engine.worker import Worker
+from ..errors import UnavailableError
+from .ticket import Ticket
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from app.contracts import FinishReason, Floats
-from app.service.parameters import Parameters
-from app.telemetry.latency import Exchange, JobRecord
-from app.text.chat import Conversation
-from app.text.transcript import Piece
+from ..contracts import FinishReason, Floats
+from ..telemetry.latency import Exchange, JobRecord
+from ..text.chat import Conversation
+from ..text.transcript import Piece
+from .parameters import Parameters
 
 Prompt = str | list[int] | Conversation | Floats  # text, token ids, a chat, or [tokens, hidden]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from app.errors import InvalidRequestError
-from app.service.calls import Call
-from app.service.model import Model
-from app.service.parameters import Parameters
+from ..errors import InvalidRequestError
+from .calls import Call
+from .model import Model
+from .parameters import Parameters
 
 
 def at_most(field: str, value: int | None, limit: int, setting: str) -> None:

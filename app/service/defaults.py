@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from app.errors import InvalidRequestError, StartupError
-from app.service.parameters import Parameters, describe
+from ..errors import InvalidRequestError, StartupError
+from .parameters import Parameters, describe
 
 Layer = Mapping[str, Any]
 

@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
-from app.contracts import Event, Failed, Finished, Progress, Runner
-from app.errors import (
+from ..contracts import Event, Failed, Finished, Progress, Runner
+from ..errors import (
     DeadlineError,
     GenerationError,
     InvalidRequestError,
@@ -19,22 +19,22 @@ from app.errors import (
     TokenmillError,
     UnavailableError,
 )
-from app.service.bridge import Bridge, Inbox
-from app.service.calls import Call, Reply, Update
-from app.service.checks import check_call
-from app.service.defaults import merge
-from app.service.model import Model, load_model
-from app.service.parameters import Parameters
-from app.service.prompts import characters, encode
-from app.service.requests import RequestBuilder
-from app.service.ticket import Ticket
-from app.settings import Settings
-from app.telemetry.latency import LatencyStreamer
-from app.telemetry.metrics import Metrics
+from ..settings import Settings
+from ..telemetry.latency import LatencyStreamer
+from ..telemetry.metrics import Metrics
+from .bridge import Bridge, Inbox
+from .calls import Call, Reply, Update
+from .checks import check_call
+from .defaults import merge
+from .model import Model, load_model
+from .parameters import Parameters
+from .prompts import characters, encode
+from .requests import RequestBuilder
+from .ticket import Ticket
 
 if TYPE_CHECKING:  # these import torch, which must wait until the port is open
-    from app.service.memories import Memories
-    from app.service.turn import Turn
+    from .memories import Memories
+    from .turn import Turn
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -138,7 +138,7 @@ class Service:
                 raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
             logger.warning("Requests must override the default parameters: %s", error)
         if model.backend.memory:
-            from app.service.memories import Memories
+            from .memories import Memories
 
             self.memories = Memories(self.settings, model.checkpoint.name, model.backend.memory)
         return model.backend
@@ -146,7 +146,7 @@ class Service:
     def _turn(self, model: Model, call: Call, merged: Parameters) -> Turn | None:
         if self.memories is None or merged.use_memory is False:
             return None
-        from app.service.turn import Turn
+        from .turn import Turn
 
         return Turn(self.memories, model, call, merged)
 

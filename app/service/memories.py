@@ -10,12 +10,12 @@ from typing import TypeVar
 
 import torch
 
-from app.errors import OverloadedError
-from app.memory.archive import dump_archive, load_archive
-from app.memory.database import Database
-from app.memory.rules import VectorMemory
-from app.memory.store import Address, Store
-from app.settings import Settings
+from ..errors import OverloadedError
+from ..memory.archive import dump_archive, load_archive
+from ..memory.database import Database
+from ..memory.rules import VectorMemory
+from ..memory.store import Address, Store
+from ..settings import Settings
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from app.errors import StartupError
-from app.service.defaults import Layer, checked_layer, checkpoint_layer
-from app.settings import DEFAULT_MODEL, Settings
-from app.text.codec import Codec
-from app.text.grammar import Grammars
+from ..errors import StartupError
+from ..settings import DEFAULT_MODEL, Settings
+from ..text.codec import Codec
+from ..text.grammar import Grammars
+from .defaults import Layer, checked_layer, checkpoint_layer
 
 if TYPE_CHECKING:
-    from app.backends.base import Backend
-    from app.models.checkpoint import Checkpoint
+    from ..backends.base import Backend
+    from ..models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +41,8 @@ def token_list(value: int | list[int] | None) -> list[int]:
 def load_model(settings: Settings) -> Model:
     operator_defaults = checked_layer(settings.generation_defaults, "GENERATION_DEFAULTS")
     # Importing torch takes seconds, during which the port should already answer.
-    from app.backends.registry import automatic_backend, backend_class
-    from app.models.checkpoint import open_checkpoint
+    from ..backends.registry import automatic_backend, backend_class
+    from ..models.checkpoint import open_checkpoint
 
     name = settings.backend
     chosen = None if name == "auto" else backend_class(name)

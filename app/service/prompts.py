@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.contracts import Floats
-from app.errors import ContextLengthError, InvalidRequestError
-from app.service.calls import Prompt
-from app.service.checks import check_ids
-from app.service.model import Model
-from app.text.chat import Conversation, Message, render
+from ..contracts import Floats
+from ..errors import ContextLengthError, InvalidRequestError
+from ..text.chat import Conversation, Message, render
+from .calls import Prompt
+from .checks import check_ids
+from .model import Model
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,15 +3,15 @@
 import secrets
 from collections.abc import Sequence
 
-from app.contracts import Beams, Constraints, LogprobKind, Request, Sampling
-from app.errors import ContextLengthError, InvalidRequestError
-from app.service.calls import Call
-from app.service.checks import check_ids, sequence_count
-from app.service.model import Model, token_list
-from app.service.parameters import Parameters
-from app.service.prompts import Encoded
-from app.text.cursor import Cursor
-from app.text.stops import StopStrings
+from ..contracts import Beams, Constraints, LogprobKind, Request, Sampling
+from ..errors import ContextLengthError, InvalidRequestError
+from ..text.cursor import Cursor
+from ..text.stops import StopStrings
+from .calls import Call
+from .checks import check_ids, sequence_count
+from .model import Model, token_list
+from .parameters import Parameters
+from .prompts import Encoded
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty", "no_repeat_ngram_size")

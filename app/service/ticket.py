@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from app.contracts import Completion, Event, Finished, Progress, Request, Sampling, Started, Token
-from app.service.calls import Answer, Call, Delta, MemoryReport, Reply
-from app.service.model import Model
-from app.service.parameters import Parameters
-from app.service.prompts import Encoded
-from app.service.requests import start_cursor
-from app.telemetry.latency import JobRecord, LatencyStreamer
-from app.text.arabic import ArabicFilter
-from app.text.cursor import Cursor
-from app.text.stops import StopFilter
-from app.text.transcript import Piece, TextFilter, Transcript, piece_of, text_of
+from ..contracts import Completion, Event, Finished, Progress, Request, Sampling, Started, Token
+from ..telemetry.latency import JobRecord, LatencyStreamer
+from ..text.arabic import ArabicFilter
+from ..text.cursor import Cursor
+from ..text.stops import StopFilter
+from ..text.transcript import Piece, TextFilter, Transcript, piece_of, text_of
+from .calls import Answer, Call, Delta, MemoryReport, Reply
+from .model import Model
+from .parameters import Parameters
+from .prompts import Encoded
+from .requests import start_cursor
 
 
 class Ticket:

@@ -7,19 +7,19 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from app.contracts import Request, Token
-from app.errors import ContextLengthError, GenerationError, InvalidRequestError
-from app.memory.archive import is_sound
-from app.memory.rules import State
-from app.memory.store import Address, Snapshot
-from app.memory.words import pieces
-from app.service.calls import Call, MemoryReport, Prompt
-from app.service.checks import sequence_count
-from app.service.memories import Memories
-from app.service.model import Model
-from app.service.parameters import Parameters
-from app.service.prompts import Encoded, encode
-from app.text.chat import Conversation, Message
+from ..contracts import Request, Token
+from ..errors import ContextLengthError, GenerationError, InvalidRequestError
+from ..memory.archive import is_sound
+from ..memory.rules import State
+from ..memory.store import Address, Snapshot
+from ..memory.words import pieces
+from ..text.chat import Conversation, Message
+from .calls import Call, MemoryReport, Prompt
+from .checks import sequence_count
+from .memories import Memories
+from .model import Model
+from .parameters import Parameters
+from .prompts import Encoded, encode
 
 HEADING = "The user said earlier:"
 MOST_RECALLED = 3

@@ -5,9 +5,9 @@ import logging
 import time
 from datetime import datetime, timezone
 
-from app.telemetry.latency import Exchange
+from .latency import Exchange
 
-logger = logging.getLogger("app.requests")
+logger = logging.getLogger("tokenmill.requests")
 _POLLED = frozenset({"/health", "/live", "/ping", "/metrics"})
 
 
@@ -33,7 +33,7 @@ def configure_logging(level: str, as_json: bool) -> None:
     handler.setFormatter(_Json() if as_json else _Readable())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    logging.getLogger("app").setLevel(level.upper())
+    logging.getLogger("tokenmill").setLevel(level.upper())
 
 
 def log_exchange(exchange: Exchange) -> None:

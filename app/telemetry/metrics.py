@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
-from app.contracts import StepReport
-from app.telemetry.latency import Exchange
+from ..contracts import StepReport
+from .latency import Exchange
 
 SECONDS = [round(0.0001 * 1.5**power, 7) for power in range(1, 36)]
 COUNTS = [2**power for power in range(18)]

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from app.telemetry.latency import Exchange
+from .latency import Exchange
 
 EXPORT_SECONDS = 3  # a collector that is down must not hold up a shutdown
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from app.errors import TemplateError
+from ..errors import TemplateError
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from app.errors import InvalidRequestError
+from ..errors import InvalidRequestError
 
 
 class Codec:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.text.codec import Codec
+from .codec import Codec
 
 INCOMPLETE = "\ufffd"
 LONGEST_WINDOW = 32

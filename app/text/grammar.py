@@ -12,8 +12,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from app.errors import InvalidRequestError
-from app.text.codec import Codec
+from ..errors import InvalidRequestError
+from .codec import Codec
 
 MOST_CHARACTERS = 200_000
 # The default fuel holds one mask to some milliseconds, so that no grammar can stall a step.

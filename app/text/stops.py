@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from app.text.cursor import Cursor
+from .cursor import Cursor
 
 
 @dataclass(slots=True)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from app.contracts import Token
-from app.text.codec import Codec
-from app.text.cursor import Cursor
+from ..contracts import Token
+from .codec import Codec
+from .cursor import Cursor
 
 
 class TextFilter(Protocol):

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from app.errors import StartupError
 from tests import oracle, tiny
 from tests.backends.conftest import neuron_host
 from tests.backends.neuron_standin import GQA, device
 from tests.serving import serve, together, wait_until
+from tokenmill.errors import StartupError
 
 
 @pytest.fixture
@@ -116,7 +116,10 @@ def test_a_model_that_the_sdk_would_misread_is_refused(start, checkpoint, varian
     ("spoil", "message"),
     [
         (lambda patch, _: patch.setitem(sys.modules, "transformers_neuronx", None), "pip.repos"),
-        (lambda patch, _: patch.setattr("app.backends.neuron_sdk.TRANSFORMERS", "5.1"), "4.48"),
+        (
+            lambda patch, _: patch.setattr("tokenmill.backends.neuron_sdk.TRANSFORMERS", "5.1"),
+            "4.48",
+        ),
         (lambda _, devices: (devices / "neuron0").unlink(), "--device=/dev/neuron0"),
     ],
 )

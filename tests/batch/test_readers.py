@@ -4,10 +4,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from app.batch import readers
-from app.batch.readers import read_rows
-from app.batch.rows import prompt_column
-from app.errors import DatasetError
+from tokenmill.batch import readers
+from tokenmill.batch.readers import read_rows
+from tokenmill.batch.rows import prompt_column
+from tokenmill.errors import DatasetError
 
 TEXTS = ["thé, vert", 'say "hi"; go', "3"]
 ROWS = [{"id": str(i), "prompt": text} for i, text in enumerate(TEXTS)]

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from app import cli, launcher
 from tests.serving import user
+from tokenmill import cli, launcher
 
 ROWS = [{"id": i, "prompt": f"the {'rain ' * (i % 5)}{i}"} for i in range(40)]
 

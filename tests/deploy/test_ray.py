@@ -11,10 +11,10 @@ import httpx
 import psutil
 import pytest
 
-from app.models.checkpoint import open_checkpoint
 from benchmarks.ray_cluster import ISOLATED, URL, ray_serve, wait_for_replicas
 from tests.postgres import postgres_server
 from tests.serving import CHAT_MODEL, Client, body, joined, user, wait_until
+from tokenmill.models.checkpoint import open_checkpoint
 
 CALLERS = 6
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from app.service.parameters import Parameters
-from app.settings import Settings
+from tokenmill.service.parameters import Parameters
+from tokenmill.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

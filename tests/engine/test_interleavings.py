@@ -8,12 +8,21 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.contracts import Beams, Candidates, Failed, Finished, Limits, Outcome, Request, Sampling
-from app.engine.job import Job
-from app.engine.loop import Engine
-from app.runtime.cells import CellPool
-from app.runtime.paged import CellLease
-from app.runtime.prefix import PrefixCache
+from tokenmill.contracts import (
+    Beams,
+    Candidates,
+    Failed,
+    Finished,
+    Limits,
+    Outcome,
+    Request,
+    Sampling,
+)
+from tokenmill.engine.job import Job
+from tokenmill.engine.loop import Engine
+from tokenmill.runtime.cells import CellPool
+from tokenmill.runtime.paged import CellLease
+from tokenmill.runtime.prefix import PrefixCache
 
 CELLS = 150
 

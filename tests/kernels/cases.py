@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from app.kernels.interface import Batch
+from tokenmill.kernels.interface import Batch
 
 
 def ints(values):

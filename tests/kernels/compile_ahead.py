@@ -4,8 +4,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from app.kernels.cuda.attention import attention_kernel, constants
-from app.kernels.interface import Attention
+from tokenmill.kernels.cuda.attention import attention_kernel, constants
+from tokenmill.kernels.interface import Attention
 
 SHARED_BYTES = 99 << 10  # the least that a block gets on any card from Ampere on
 MISTRAL, T5 = (

@@ -7,13 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.kernels.interface import Activation, Attention, Norm, Rotary
-from app.kernels.reference import ReferenceKernels
 from tests.kernels.cases import attend, rows_only
+from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
+from tokenmill.kernels.reference import ReferenceKernels
 
 pytest.importorskip("numba")
-from app.kernels.cpu import target
-from app.kernels.cpu.recorder import CpuKernels
+from tokenmill.kernels.cpu import target
+from tokenmill.kernels.cpu.recorder import CpuKernels
 
 REFERENCE = ReferenceKernels()
 CPU = CpuKernels(threads=2)

@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 import torch
 
-from app.kernels.interface import Attention
-from app.kernels.reference import ReferenceKernels
 from tests.kernels.cases import attend
 from tests.serving import serve, together
+from tokenmill.kernels.interface import Attention
+from tokenmill.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.slow
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,7 +24,7 @@ ATTENTIONS = {
 
 
 def cuda_kernels(dtype=torch.float32):
-    from app.kernels.cuda.kernels import CudaKernels
+    from tokenmill.kernels.cuda.kernels import CudaKernels
 
     return CudaKernels(DEVICE, dtype)
 
@@ -54,7 +54,7 @@ def test_padded_steps_give_the_reference_answers(shared, checkpoint, monkeypatch
     expected = [plain.ids(ids, **options) for ids, options in cases]
     for module in ("decoder", "seq2seq"):
         monkeypatch.setattr(
-            f"app.backends.{module}.choose_kernels", lambda *_, **__: cuda_kernels()
+            f"tokenmill.backends.{module}.choose_kernels", lambda *_, **__: cuda_kernels()
         )
     with serve(checkpoint(variant), max_batch_total_tokens=200) as client:
         assert "Triton" in client.get("/info").json()["runtime"]
@@ -66,7 +66,7 @@ def test_padded_steps_give_the_reference_answers(shared, checkpoint, monkeypatch
 @pytest.mark.parametrize("broken", [lambda queries, *_: queries, lambda *_: 1 / 0])
 def test_a_fast_path_that_fails_its_check_is_given_up(monkeypatch, caplog, broken):
     kernels, attention = cuda_kernels(), Attention(2, 1, 8, 0.3)
-    monkeypatch.setattr("app.kernels.cuda.kernels.attend", broken)
+    monkeypatch.setattr("tokenmill.kernels.cuda.kernels.attend", broken)
     kernels.self_check([attention])
     assert "Using the reference kernels" in caplog.text
     expected = attend(ReferenceKernels(DEVICE), attention, [(3, 9)])

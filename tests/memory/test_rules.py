@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from app.errors import StartupError
-from app.memory.store import Address
 from tests import oracle, tiny
+from tokenmill.errors import StartupError
+from tokenmill.memory.store import Address
 
 SIZE, RATES = 6, {"update_alpha": 0.2, "surprise_momentum": 0.8, "surprise_lr": 0.05}
 

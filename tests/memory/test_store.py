@@ -8,13 +8,13 @@ import pytest
 import torch
 from sqlalchemy import event
 
-from app import errors
-from app.memory import database, schema
-from app.memory.database import Database
-from app.memory.rules import State
-from app.memory.store import Address, Store
-from app.memory.words import EPISODE_CHARACTERS, pieces
 from tests.serving import together
+from tokenmill import errors
+from tokenmill.memory import database, schema
+from tokenmill.memory.database import Database
+from tokenmill.memory.rules import State
+from tokenmill.memory.store import Address, Store
+from tokenmill.memory.words import EPISODE_CHARACTERS, pieces
 
 ADA, STATE = Address("", "ada"), State(torch.ones(2, 3), torch.zeros(2, 3))
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from app.errors import StartupError
 from tests import tiny
 from tests.serving import serve
+from tokenmill.errors import StartupError
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_truncated_file_is_named(folder):
 
 
 def test_too_little_memory_is_named(folder, monkeypatch):
-    monkeypatch.setattr("app.backends.devices.free_memory", lambda: 1000)
+    monkeypatch.setattr("tokenmill.backends.devices.free_memory", lambda: 1000)
     assert_refused(folder, "the weights need.*smaller model")
 
 

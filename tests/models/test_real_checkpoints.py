@@ -67,7 +67,7 @@ def test_int8_divergence_on_real_text(monkeypatch, record_property):
     ids = tokenizer_of(CHAT_MODEL)(prose(), verbose=False).input_ids[:1536]
     logits = []
     monkeypatch.setattr(
-        "app.backends.paged.score_prompt", lambda _, chunk: logits.append(chunk.clone()) or {}
+        "tokenmill.backends.paged.score_prompt", lambda _, chunk: logits.append(chunk.clone()) or {}
     )
     total = 0.0
     with serve(CHAT_MODEL) as client:

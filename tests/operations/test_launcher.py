@@ -2,10 +2,10 @@ import logging
 
 import pytest
 
-from app import cli, launcher
-from app.errors import StartupError
-from app.machine import usable_cores
 from tests.serving import serve
+from tokenmill import cli, launcher
+from tokenmill.errors import StartupError
+from tokenmill.machine import usable_cores
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_mounted_model_is_the_default(load, tmp_path, monkeypatch):
 
 
 def test_engine_settings_are_logged_and_output_settings_refused(load, caplog):
-    with caplog.at_level(logging.INFO, "app"):
+    with caplog.at_level(logging.INFO, "tokenmill"):
         load("--num-shard 2 --disable-custom-kernels", CUDA_GRAPHS="0")
     assert "NUM_SHARD, CUDA_GRAPHS, DISABLE_CUSTOM_KERNELS" in caplog.text
     with pytest.raises(StartupError, match="ROPE_SCALING"):

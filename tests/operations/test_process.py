@@ -37,7 +37,7 @@ def test_sigterm_drains_and_the_log_holds_no_secret(checkpoint):
 
 
 def failure_of(*flags, **variables):
-    command = [sys.executable, "-m", "app", "--port", "0", *map(str, flags)]
+    command = [sys.executable, "-m", "tokenmill", "--port", "0", *map(str, flags)]
     result = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=300
     )

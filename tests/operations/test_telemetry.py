@@ -10,10 +10,10 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from app import cli
 from tests import faulty
 from tests.operations.test_connections import send
 from tests.serving import body, serve, wait_until
+from tokenmill import cli
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from app import cli, launcher
 from tests.serving import serve
+from tokenmill import cli, launcher
 
 STORED = Path(__file__).with_name("stored")
 EXPECTED = json.loads((STORED / "expected.json").read_text())

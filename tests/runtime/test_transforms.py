@@ -6,11 +6,11 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.contracts import Constraints, Request, Sampling
-from app.kernels.cpu.ranking import CpuRanking
-from app.kernels.ranking import Ranking
-from app.runtime.constraints import Slot, constrain
-from app.runtime.sampling import shape_distribution, uniform
+from tokenmill.contracts import Constraints, Request, Sampling
+from tokenmill.kernels.cpu.ranking import CpuRanking
+from tokenmill.kernels.ranking import Ranking
+from tokenmill.runtime.constraints import Slot, constrain
+from tokenmill.runtime.sampling import shape_distribution, uniform
 
 histories = st.lists(st.integers(0, 4), min_size=1, max_size=20)
 seeds = st.integers(0, 1000)

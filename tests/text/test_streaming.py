@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.contracts import Token
-from app.text.arabic import ArabicFilter, tidy
-from app.text.codec import Codec
-from app.text.cursor import Cursor
-from app.text.stops import StopFilter, StopStrings
-from app.text.transcript import Transcript, text_of
 from benchmarks.workloads import tokenizer_of
 from tests import tiny
 from tests.serving import CHAT_MODEL
+from tokenmill.contracts import Token
+from tokenmill.text.arabic import ArabicFilter, tidy
+from tokenmill.text.codec import Codec
+from tokenmill.text.cursor import Cursor
+from tokenmill.text.stops import StopFilter, StopStrings
+from tokenmill.text.transcript import Transcript, text_of
 
 WORDS = ["🦩", "龘", " ", "  ", "the", "a", "ab", "\n", "é", ".", "ال", "بال", "كتاب", "،", "؟"]
 texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map("".join)

@@ -7,10 +7,10 @@ and give hidden keys exactly zero weight, so a query's result does not depend on
 
 import numpy as np
 
-from app.kernels.cpu.curves import exp
-from app.kernels.cpu.instructions import Frame, Instruction, round_up, row_address
-from app.kernels.cpu.rows import to_shorts
-from app.kernels.cpu.simd import (
+from .curves import exp
+from .instructions import Frame, Instruction, round_up, row_address
+from .rows import to_shorts
+from .simd import (
     floats_at,
     ints_at,
     kernel,
@@ -22,8 +22,8 @@ from app.kernels.cpu.simd import (
     splat,
     store,
 )
-from app.kernels.cpu.target import LANES, PANEL, TILE_ROWS
-from app.kernels.cpu.tiles import key_tile, transpose_keys, value_tile
+from .target import LANES, PANEL, TILE_ROWS
+from .tiles import key_tile, transpose_keys, value_tile
 
 SPAN_ROWS = 16  # longer spans are cut up; the rows of one piece share each transposed key panel
 VALUE_BLOCK = 128  # cells whose values stay in the first-level cache while every query reads them

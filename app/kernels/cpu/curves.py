@@ -1,7 +1,7 @@
 """Exponentials and activation functions on vectors."""
 
-from app.kernels.cpu.instructions import Curve
-from app.kernels.cpu.simd import (
+from .instructions import Curve
+from .simd import (
     Vector,
     absolute,
     fma,

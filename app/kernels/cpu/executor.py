@@ -10,13 +10,13 @@ from typing import Any
 import numba
 from llvmlite import ir
 
-from app.kernels.cpu import attention, rows
-from app.kernels.cpu.attention import CACHE_LINE
-from app.kernels.cpu.caching import Function
-from app.kernels.cpu.instructions import Frame, Instruction, Operation
-from app.kernels.cpu.matmul import matmul
-from app.kernels.cpu.simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
-from app.kernels.cpu.target import AVX2, PANEL
+from . import attention, rows
+from .attention import CACHE_LINE
+from .caching import Function
+from .instructions import Frame, Instruction, Operation
+from .matmul import matmul
+from .simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
+from .target import AVX2, PANEL
 
 SPINS_BEFORE_YIELD = 256
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from app.kernels.cpu.simd import kernel
-from app.kernels.cpu.target import LANES, PANEL
+from .simd import kernel
+from .target import LANES, PANEL
 
 
 class Operation(IntEnum):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from app.kernels.cpu.instructions import Frame, Instruction, row_address
-from app.kernels.cpu.simd import floats_at, kernel, load, store
-from app.kernels.cpu.target import GROUP, LANES, PANEL, TILE_ROWS
-from app.kernels.cpu.tiles import GROUP_BYTES, weight_tile
+from .instructions import Frame, Instruction, row_address
+from .simd import floats_at, kernel, load, store
+from .target import GROUP, LANES, PANEL, TILE_ROWS
+from .tiles import GROUP_BYTES, weight_tile
 
 WEIGHTS_AT_ONCE = 1 << 19  # bounds the float32 copies made while packing
 

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from app.contracts import Ints
-from app.kernels.cpu.attention import CACHE_LINE, SPAN_ROWS, scratch_bytes
-from app.kernels.cpu.instructions import INSTRUCTION, Frame, Operation, row_stride
-from app.kernels.cpu.target import PANEL
-from app.kernels.interface import Batch
+from ...contracts import Ints
+from ..interface import Batch
+from .attention import CACHE_LINE, SPAN_ROWS, scratch_bytes
+from .instructions import INSTRUCTION, Frame, Operation, row_stride
+from .target import PANEL
 
 
 @dataclass(slots=True)

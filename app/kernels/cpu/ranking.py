@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.kernels.cpu import scores as row_kernels
-from app.kernels.cpu.caching import Function, compiled
-from app.kernels.cpu.program import Buffer
-from app.kernels.cpu.simd import floats_at, ints_at, kernel
-from app.kernels.cpu.target import LANES
-from app.kernels.ranking import Ranking
+from ..ranking import Ranking
+from . import scores as row_kernels
+from .caching import Function, compiled
+from .program import Buffer
+from .simd import floats_at, ints_at, kernel
+from .target import LANES
 
 MOST_INSERTED = 128  # more of the best are found faster by torch
 

@@ -9,15 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from app.kernels.cpu.attention import cell_shorts
-from app.kernels.cpu.caching import compiled
-from app.kernels.cpu.executor import define_executor
-from app.kernels.cpu.instructions import Curve, Operation
-from app.kernels.cpu.matmul import pack_weight
-from app.kernels.cpu.program import Program, Step, stand_in
-from app.kernels.cpu.ranking import CpuRanking
-from app.kernels.cpu.target import GROUP, LANES, NAME, PANEL
-from app.kernels.interface import (
+from ..interface import (
     Activation,
     Attention,
     Batch,
@@ -28,7 +20,15 @@ from app.kernels.interface import (
     Norm,
     Rotary,
 )
-from app.kernels.ranking import Ranking
+from ..ranking import Ranking
+from .attention import cell_shorts
+from .caching import compiled
+from .executor import define_executor
+from .instructions import Curve, Operation
+from .matmul import pack_weight
+from .program import Program, Step, stand_in
+from .ranking import CpuRanking
+from .target import GROUP, LANES, NAME, PANEL
 
 
 class CpuKernels(Kernels):

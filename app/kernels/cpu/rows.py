@@ -5,9 +5,9 @@ They run in whole vectors, overrunning into a row's padding or into columns that
 
 import numpy as np
 
-from app.kernels.cpu.curves import activated
-from app.kernels.cpu.instructions import Frame, Instruction, round_up, row_address
-from app.kernels.cpu.simd import (
+from .curves import activated
+from .instructions import Frame, Instruction, round_up, row_address
+from .simd import (
     absolute,
     first_lanes,
     floats_at,
@@ -23,7 +23,7 @@ from app.kernels.cpu.simd import (
     store,
     store_shorts,
 )
-from app.kernels.cpu.target import GROUP, LANES
+from .target import GROUP, LANES
 
 
 @kernel

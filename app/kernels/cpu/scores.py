@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from app.kernels.cpu.curves import exp
-from app.kernels.cpu.simd import (
+from .curves import exp
+from .simd import (
     Pointer,
     Vector,
     if_less,
@@ -15,7 +15,7 @@ from app.kernels.cpu.simd import (
     splat,
     store,
 )
-from app.kernels.cpu.target import LANES
+from .target import LANES
 
 BLOCK = 8 * LANES
 BISECTIONS = 28  # of a ratio of at most 2,000, which leaves less than one float32 step

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from app.kernels.cpu.target import LANES
+from .target import LANES
 
 # These exist only inside compiled code, where mypy cannot follow.
 Vector: TypeAlias = Any

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from app.kernels.cpu.simd import (
+from .simd import (
     F32,
     FLOATS,
     I8,
@@ -31,7 +31,7 @@ from app.kernels.cpu.simd import (
     splat,
     write,
 )
-from app.kernels.cpu.target import AVX2, AVX512, GROUP, LANES, PANEL, TILE_ROWS, VNNI
+from .target import AVX2, AVX512, GROUP, LANES, PANEL, TILE_ROWS, VNNI
 
 SHORTS = ir.VectorType(I16, 2 * LANES)
 GROUP_BYTES = PANEL * (GROUP + 2)  # int8 weights, then one bfloat16 scale for each column

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from app.kernels.interface import Attention, Cache
+from ..interface import Attention, Cache
 
 
 @triton.jit

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.kernels.cuda.attention import attend
-from app.kernels.cuda.steps import DeviceBatch, PaddedSteps, on_device
-from app.kernels.interface import Attention, Batch, Cache, Forward, Kernels
-from app.kernels.reference import ReferenceKernels
+from ..interface import Attention, Batch, Cache, Forward, Kernels
+from ..reference import ReferenceKernels
+from .attention import attend
+from .steps import DeviceBatch, PaddedSteps, on_device
 
 logger = logging.getLogger(__name__)
 

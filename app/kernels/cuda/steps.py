@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.kernels.interface import Batch, Forward
+from ..interface import Batch, Forward
 
 logger = logging.getLogger(__name__)
 

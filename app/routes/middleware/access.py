@@ -8,9 +8,9 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.errors import ForbiddenError, UnauthorizedError
-from app.routes.errors import error_response
-from app.settings import Settings
+from ...errors import ForbiddenError, UnauthorizedError
+from ...settings import Settings
+from ..errors import error_response
 
 _PROBES = frozenset({"/health", "/live", "/ping", "/metrics"})
 _PAGES = re.compile(r"/|/playground|/docs(/.*)?|/openapi\.json|/api-doc/openapi\.json")

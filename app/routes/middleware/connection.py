@@ -6,9 +6,9 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.errors import MalformedBodyError, OverloadedError, TooLargeError
-from app.routes.errors import error_response
-from app.service.facade import Service
+from ...errors import MalformedBodyError, OverloadedError, TooLargeError
+from ...service.facade import Service
+from ..errors import error_response
 
 BODIES_IN_FLIGHT = 8  # of the largest size
 SMALL_BODY = 1 << 16  # bytes that are let in whatever else is in flight

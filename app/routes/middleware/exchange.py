@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.telemetry.latency import Exchange
+from ...telemetry.latency import Exchange
 
 _SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
