@@ -1,10 +1,45 @@
-"""What can go wrong, free of HTTP. Each message is written for the person who can fix it."""
+"""The errors that tokenmill raises. Each message is written for the person who can fix it."""
+
+from collections.abc import Mapping
+from string import Formatter
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound="TokenmillError")
 
 
 class TokenmillError(Exception):
-    """A failure with a message that is safe to show; `kind` names it in replies and metrics."""
+    """A failure whose message is safe to show to the caller."""
 
-    kind = "generation"
+    kind = "generation"  # names it in replies and metrics
+    field: str | None = None  # the request's field at fault, as `/generate` names it
+    _template: str | None = None
+
+    @classmethod
+    def about(
+        cls: type[_Error], template: str, field: str | None = None, **values: object
+    ) -> _Error:
+        """Make an error whose message names request fields, which some protocols call otherwise.
+
+        A placeholder that has no value is such a field: `about("{truncate} is {n}", n=0)`.
+        `{field}` stands for the argument `field`, which defaults to the first one named.
+        """
+        error = cls()
+        error._word(template, field, values)
+        return error
+
+    def message(self, names: Mapping[str, str]) -> str:
+        """The message, with each field under the name that `names` gives it."""
+        if self._template is None:
+            return str(self)
+        fields = {key: f"`{names.get(name, name)}`" for key, name in self._fields.items()}
+        return self._template.format_map(fields | self._values)
+
+    def _word(self, template: str, field: str | None, values: dict[str, object]) -> None:
+        keys = [key for _, key, *_ in Formatter().parse(template) if key and key not in values]
+        self._fields = {key: field if field and key == "field" else key for key in keys}
+        self._template, self._values = template, values
+        self.field = field or next(iter(keys), None)
+        self.args = (self.message({}),)
 
 
 class StartupError(TokenmillError):
@@ -26,6 +61,8 @@ class DatasetError(TokenmillError):
 
 
 class InvalidRequestError(TokenmillError):
+    """A value is invalid, or beyond this server or its backend."""
+
     kind = "validation"
 
 
@@ -34,34 +71,49 @@ class ContextLengthError(InvalidRequestError):
 
 
 class NoTokenLeftError(InvalidRequestError):
+    """A request's constraints rule out every token."""
+
     def __init__(self) -> None:
-        super().__init__(
-            "the constraints leave no token to choose; loosen `mask_tokens`, "
-            "`no_repeat_ngram_size`, `min_new_tokens` or `grammar`"
+        template = (
+            "the constraints leave no token to choose; loosen {mask_tokens}, "
+            "{no_repeat_ngram_size}, {min_new_tokens} or {grammar}"
         )
+        self._word(template, None, {})
 
 
 class TemplateError(InvalidRequestError):
+    """The model's chat template cannot render these messages."""
+
     kind = "template_error"
 
 
 class MalformedBodyError(TokenmillError):
+    """A request's body cannot be read."""
+
     kind = "validation"
 
 
 class TooLargeError(TokenmillError):
+    """A request's body is over a limit."""
+
     kind = "validation"
 
 
 class UnauthorizedError(TokenmillError):
+    """The API key is missing or wrong."""
+
     kind = "unauthorized"
 
 
 class ForbiddenError(TokenmillError):
+    """A page of another site called a server that has no API key."""
+
     kind = "forbidden"
 
 
 class NotFoundError(TokenmillError):
+    """The model or memory that a request names does not exist."""
+
     kind = "not_found"
 
 
@@ -72,10 +124,14 @@ class ConflictError(TokenmillError):
 
 
 class OverloadedError(TokenmillError):
+    """A queue is full; sending the request again later is safe."""
+
     kind = "overloaded"
 
 
 class DeadlineError(TokenmillError):
+    """A request took longer than REQUEST_TIMEOUT."""
+
     kind = "timeout"
 
 
@@ -87,3 +143,7 @@ class UnavailableError(TokenmillError):
 
 class GenerationError(TokenmillError):
     """The model failed on a valid request."""
+
+
+# What can be the fault of one row of a dataset, and so does not end the run.
+ROW_ERRORS = (InvalidRequestError, GenerationError, DeadlineError)

@@ -1,4 +1,4 @@
-"""Reads the settings, also by the names that TGI, SageMaker and Inference Endpoints give them."""
+"""A server process's settings: its flags, its environment and its mounted model."""
 
 import ipaddress
 import logging
@@ -7,26 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from .errors import StartupError
-from .service.parameters import describe
-from .settings import Settings
+from .settings import Settings, other_names, read_settings
 from .telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
-ALIASES = {
-    "hf_model_id": "model_id",
-    "hf_model_dir": "model_id",
-    "hf_model_revision": "revision",
-    "hf_revision": "revision",
-    "hf_model_quantize": "quantize",
-    "hf_model_trust_remote_code": "trust_remote_code",
-    "hf_trust_remote_code": "trust_remote_code",
-    "max_input_length": "max_input_tokens",
-    "sagemaker_bind_to_port": "port",
-}
 # huggingface_hub reads these from the environment when it is imported.
 HUB_VARIABLES = {
     "huggingface_hub_cache": "HF_HUB_CACHE",
@@ -47,37 +33,30 @@ REFUSED = {
     "kv_cache_dtype": "the cache is always 16 bits wide or more",
     "tokenizer_config_path": "put that file in the checkpoint's folder",
 }
-FOREIGN_NAMES = (*ALIASES, *HUB_VARIABLES, *IGNORED, *REFUSED)
+_ALIASES = [alias for setting in Settings.model_fields for alias in other_names(setting)]
+FOREIGN_NAMES = (*_ALIASES, *HUB_VARIABLES, *IGNORED, *REFUSED)
 MOUNTED_MODELS = (Path("/opt/ml/model"), Path("/repository"))
 
 
 def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
-    """Flags win over variables, and our own names over foreign ones. Also sets up logging."""
-    flags = flags or {}
+    """Read the settings, with flags winning over variables. Also sets up logging."""
+    flags = dict(flags or {})
     variables = {name.lower(): value for name, value in os.environ.items() if value}
-    given = {**variables, **flags}
-    values = _own_names(variables) | _own_names(flags)
+    if any({"max_input_length", "max_input_tokens"} <= set(each) for each in (flags, variables)):
+        raise StartupError("MAX_INPUT_LENGTH is the old name of MAX_INPUT_TOKENS; set only one")
+    known = (*Settings.model_fields, *_ALIASES)
+    settings = read_settings(Settings, {name: flags[name] for name in known if name in flags})
     # Docker, Kubernetes and some shells set HOSTNAME to the machine's name.
-    if "hostname" not in flags and not _is_address(values.get("hostname", "")):
-        values["hostname"] = given.get("default_hostname", "127.0.0.1")
-    if "sagemaker_bind_to_port" in variables and "port" not in flags:
-        values["port"] = variables["sagemaker_bind_to_port"]  # the image's PORT is only a default
+    if "hostname" not in flags and not _is_address(variables.get("hostname", "")):
+        settings = settings.model_copy(update={"hostname": settings.default_hostname})
     mounted = [path for path in MOUNTED_MODELS if os.path.exists(path / "config.json")]  # noqa: PTH110
-    if mounted and "model_id" not in values:
-        values["model_id"] = str(mounted[0])
-    settings = _validated(values)
+    if mounted and not settings.model_id:
+        settings = settings.model_copy(update={"model_id": str(mounted[0])})
     configure_logging(settings.log_level, settings.json_output)
     if settings.json_output:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    _heed_foreign_names(given)
+    _heed_foreign_names(variables | flags)
     return settings
-
-
-def _own_names(given: Mapping[str, Any]) -> dict[str, Any]:
-    if "max_input_length" in given and "max_input_tokens" in given:
-        raise StartupError("MAX_INPUT_LENGTH is the old name of MAX_INPUT_TOKENS; set only one")
-    aliased = {name: given[alias] for alias, name in ALIASES.items() if alias in given}
-    return aliased | {name: given[name] for name in Settings.model_fields if name in given}
 
 
 def _is_address(text: str) -> bool:
@@ -86,14 +65,6 @@ def _is_address(text: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _validated(values: dict[str, Any]) -> Settings:
-    try:
-        return Settings(**values)
-    except ValidationError as error:
-        problems = [{**each, "loc": [str(each["loc"][0]).upper()]} for each in error.errors()]
-        raise StartupError(describe(problems, secrets=("API_KEY", "DATABASE_URL"))) from None
 
 
 def _heed_foreign_names(given: Mapping[str, Any]) -> None:

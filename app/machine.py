@@ -1,7 +1,10 @@
 """What this process may use of the host: containers see all of it but are allowed less."""
 
+import ctypes
+import gc
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -33,3 +36,12 @@ def free_memory(cgroup: Path = CGROUP) -> int:
     limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
     used: int = psutil.Process().memory_info().rss
     return min(available, limit[0] - used) if limit else available
+
+
+def release_memory() -> None:
+    """Give back what a dropped model took. Both torch and glibc would keep it for later use."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

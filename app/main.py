@@ -1,4 +1,4 @@
-"""The app factory: the only place where the parts are wired together."""
+"""The app factory, which puts the routes and the middleware around an `AsyncLLM`."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,35 +9,38 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from . import __version__
+from .api import AsyncLLM
 from .errors import StartupError
 from .launcher import load_settings
-from .routes import generate, memories, openai, operations, pages, sagemaker, tokens
+from .routes import memories, operations, pages, sagemaker
 from .routes.errors import handle_errors
 from .routes.middleware.access import Access
 from .routes.middleware.connection import Connection
-from .routes.middleware.exchange import Exchanges
+from .routes.middleware.recording import Recording
+from .routes.openai import completions
+from .routes.tgi import generate, tokens
 from .service.facade import Service
 from .settings import Settings
-from .telemetry.logs import log_exchange
+from .telemetry.logs import log_call
 
 if TYPE_CHECKING:
     from .telemetry.tracing import Tracing
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
-    """The model loads in the background, so that `/live` answers meanwhile.
+    """Make the ASGI app. Its model loads in the background, so that `/live` answers meanwhile.
 
     `app.state.loading` is that task, and raises if the model cannot be loaded.
     """
     settings = settings or load_settings()
-    service, tracing = Service(settings), _tracing(settings)
+    llm, tracing = AsyncLLM(settings), _tracing(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.loading = asyncio.create_task(service.start())
+        app.state.loading = asyncio.create_task(llm.start())
         yield
         app.state.loading.cancel()
-        await service.stop()
+        await llm.stop()
         if tracing:
             await asyncio.to_thread(tracing.close)
 
@@ -50,19 +53,19 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.service = service
-    for module in (generate, openai, sagemaker, tokens, memories, operations, pages):
+    app.state.llm, app.state.service = llm, Service(settings, llm)
+    for module in (generate, completions, sagemaker, tokens, memories, operations, pages):
         app.include_router(module.router)
-    pages.fit_schema(app, service)
+    pages.fit_schema(app, settings)
     handle_errors(app)
     # The last one added is the first to see a request.
-    app.add_middleware(Connection, service=service)
+    app.add_middleware(Connection, llm=llm)
     app.add_middleware(Access, settings=settings)
     if origins := settings.cors_allow_origin:
         anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=origins, **anything)  # type: ignore[arg-type]
-    observers = [observer.observe_exchange for observer in (service.metrics, tracing) if observer]
-    app.add_middleware(Exchanges, reporters=[log_exchange, *observers])
+    observers = [observer.observe_call for observer in (llm.metrics, tracing) if observer]
+    app.add_middleware(Recording, reporters=[log_call, *observers])
     return app
 
 

@@ -14,7 +14,7 @@ from .main import create_app
 
 
 def _ingress() -> Starlette:
-    """Ray wants its app before a replica has settings, so this one passes each request on."""
+    """An app that passes requests on to the replica's, since Ray wants one before that exists."""
 
     async def forward(scope: Scope, receive: Receive, send: Send) -> None:
         await serve.get_replica_context().servable_object.tokenmill(scope, receive, send)
@@ -25,8 +25,10 @@ def _ingress() -> Starlette:
 @serve.deployment(name="tokenmill", max_ongoing_requests=128)
 @serve.ingress(_ingress)
 class Replica:
+    """One copy of the server, as a Ray Serve deployment."""
+
     async def __init__(self, settings: dict[str, Any]) -> None:  # type: ignore[misc]
-        """Ray sends no request until this returns, which is when the model is warm."""
+        """Load the model. Ray sends no request until this returns."""
         cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         self._lifespan = AsyncExitStack()
         self.tokenmill = app = create_app(load_settings({"threads": max(1, int(cores))} | settings))
@@ -34,14 +36,14 @@ class Replica:
         await app.state.loading
 
     async def check_health(self) -> None:
-        if failure := self.tokenmill.state.service.bridge.failure:
+        if failure := self.tokenmill.state.llm.lifecycle.failure:
             raise RuntimeError(failure)
 
     async def __del__(self) -> None:
-        """Ray has let the running requests finish by now."""
+        """Stop the app. Ray has let the running requests finish by now."""
         await self._lifespan.aclose()
 
 
 def build(settings: dict[str, Any]) -> Any:
-    """`settings` are the config file's `args`, such as `model_id`. Variables work too."""
+    """Build the application from the config file's `args`, which are settings."""
     return Replica.bind(settings)  # type: ignore[attr-defined]

@@ -10,23 +10,23 @@ from types import FrameType
 
 import uvicorn
 
+from .api import AsyncLLM
 from .errors import StartupError
 from .main import create_app
 from .routes.middleware.access import is_loopback
-from .service.facade import Service
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
-    """Keeps listening while it drains, so that probes and new callers get a 503, not a refusal."""
+    """Uvicorn's server, which here listens on while it drains, so that callers get a 503."""
 
     def __init__(self, settings: Settings) -> None:
         self._began = time.monotonic()
         self._listener = _listen(settings.hostname, settings.port)
         self._app = create_app(settings)
-        self.service: Service = self._app.state.service
+        self.llm: AsyncLLM = self._app.state.llm
         host, port = self._listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -49,14 +49,14 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         logger.info("Listening on %s; loading the model", self.url)
-        settings = self.service.settings
+        settings = self.llm.settings
         if not (settings.api_key or is_loopback(settings.hostname)):
             logger.warning("Listening on %s with no API_KEY: anyone may call", settings.hostname)
         self._app.state.loading.add_done_callback(self._loaded)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("Shutting down, with %d requests to finish", self.service.active)
-        await self.service.drain(hurried=lambda: self.force_exit)
+        logger.info("Shutting down, with %d requests to finish", self.llm.lifecycle.active)
+        await self.llm.lifecycle.drain(hurried=lambda: self.force_exit)
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -68,7 +68,7 @@ class Server(uvicorn.Server):
             self.should_exit = True
             return
         gc.freeze()  # a full collection over torch and transformers would stall a step
-        model = self.service.model
+        model = self.llm.model
         text = (
             "translate English to German: Good morning." if model.backend.limits.encoder else None
         )
@@ -78,7 +78,7 @@ class Server(uvicorn.Server):
             "Ready in %.1f s: %s on the %s backend, %s. Open %s/playground or %s/docs, or try:\n"
             "  curl %s/generate%s -d '%s'",
             time.monotonic() - self._began,
-            model.checkpoint.name,
+            model.name,
             model.backend_name,
             model.backend.description,
             *[self.url] * 3,

@@ -2,39 +2,60 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_data_path
-from pydantic import Field, SecretStr, field_validator
+from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from .errors import StartupError
+from .validation import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0)]
 
 
-def _setting(default: Any, description: str, **rules: Any) -> Any:
-    return Field(default, description=description, **rules)
+def _setting(default: Any, description: str, names: str = "", **rules: Any) -> Any:
+    """A field. `names` adds those that TGI and SageMaker give it; of several, the first wins."""
+    aliases = AliasChoices(*names.split()) if names else None
+    return Field(default, description=description, validation_alias=aliases, **rules)
 
 
 class Settings(BaseSettings):
-    """None means that the value is worked out at start-up, or that the feature is off."""
+    """The settings, from keywords and then from the environment.
 
-    model_config = SettingsConfigDict(frozen=True, env_ignore_empty=True, protected_namespaces=())
+    None means that the value is worked out at start-up, or that the feature is off.
+    """
 
-    model_id: str | None = _setting(None, f"Hub id or folder. Default: {DEFAULT_MODEL}.")
-    revision: str | None = _setting(None, "Branch, tag or commit on the hub.")
+    model_config = SettingsConfigDict(
+        frozen=True, env_ignore_empty=True, protected_namespaces=(), loc_by_alias=False
+    )
+
+    model_id: str | None = _setting(
+        None, f"Hub id or folder. Default: {DEFAULT_MODEL}.", "model_id hf_model_dir hf_model_id"
+    )
+    revision: str | None = _setting(
+        None, "Branch, tag or commit on the hub.", "revision hf_revision hf_model_revision"
+    )
     backend: str = _setting(
         "auto", "decoder, seq2seq, memory, neuron, transformers, a plug-in's name or module:Class."
     )
-    trust_remote_code: bool = _setting(False, "Run Python code that comes with the checkpoint.")
+    trust_remote_code: bool = _setting(
+        False,
+        "Run Python code that comes with the checkpoint.",
+        "trust_remote_code hf_trust_remote_code hf_model_trust_remote_code",
+    )
     device: str = _setting("auto", "cpu, cuda or cuda:N.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
         "auto", "Type of the weights on a GPU; auto is bfloat16 where it is native."
     )
     quantize: Literal["auto", "int8", "none"] = _setting(
-        "auto", "int8 (or s8) or none; auto is int8 on CPU and Neuron. On a CPU, none is float32."
+        "auto",
+        "int8 (or s8) or none; auto is int8 on CPU and Neuron. On a CPU, none is float32.",
+        "quantize hf_model_quantize",
     )
     threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
     speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
@@ -75,7 +96,14 @@ class Settings(BaseSettings):
     default_hostname: str = _setting(
         "127.0.0.1", "Used where the variable HOSTNAME is no IP address; 0.0.0.0 in the images."
     )
-    port: int = _setting(8080, "Port to listen on; 0 takes a free one.", ge=0, le=65535)
+    # SageMaker's variable wins, since an image's PORT is only a default.
+    port: int = _setting(
+        8080,
+        "Port to listen on; 0 takes a free one.",
+        "sagemaker_bind_to_port port",
+        ge=0,
+        le=65535,
+    )
     api_key: SecretStr | None = _setting(
         None, "Bearer token, or several as name:secret separated by commas."
     )
@@ -83,7 +111,9 @@ class Settings(BaseSettings):
         (), "Origins that browsers may call from, separated by commas; * is any."
     )
 
-    max_input_tokens: Count | None = _setting(None, "Longest prompt. Default: from the model.")
+    max_input_tokens: Count | None = _setting(
+        None, "Longest prompt. Default: from the model.", "max_input_tokens max_input_length"
+    )
     max_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
         None, "Prompt plus output; for seq2seq, output alone. Default: from the model."
     )
@@ -167,6 +197,32 @@ class Settings(BaseSettings):
     def api_keys(self) -> dict[str, str]:
         """Each secret with its owner's name. A bare token, like no key at all, owns the name ""."""
         return _named_keys(self.api_key)
+
+
+class GivenSettings(Settings):
+    """Settings from keywords alone, for a library inside someone else's program."""
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, init_settings: Any, **__: Any) -> tuple[Any, ...]:  # type: ignore[override]
+        return (init_settings,)
+
+
+def read_settings(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """Make settings, or raise a `StartupError` that names the bad ones and shows no secret."""
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        problems = [{**each, "loc": [str(each["loc"][0]).upper()]} for each in error.errors()]
+        for problem in problems:
+            if problem["type"] == "extra_forbidden":
+                problem |= {"type": "unknown_key", "msg": "there is no such setting"}
+        raise StartupError(describe(problems, secrets=("API_KEY", "DATABASE_URL"))) from None
+
+
+def other_names(setting: str) -> list[str]:
+    aliases = Settings.model_fields[setting].validation_alias
+    choices = aliases.choices if isinstance(aliases, AliasChoices) else []
+    return [str(name) for name in choices if name != setting]
 
 
 def _named_keys(value: SecretStr | None) -> dict[str, str]:

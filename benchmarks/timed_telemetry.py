@@ -28,9 +28,9 @@ def time_calls(owner: object, name: str) -> None:
 
 time_calls(LatencyStreamer, "put")  # which calls `Metrics.observe_token`
 time_calls(Metrics, "observe_step")
-time_calls(Metrics, "observe_exchange")
-time_calls(Tracing, "observe_exchange")
+time_calls(Metrics, "observe_call")
+time_calls(Tracing, "observe_call")
 time_calls(OTLPSpanExporter, "export")
-time_calls(main, "log_exchange")
+time_calls(main, "log_call")
 cli.run(sys.argv[1:])
 print(f"Telemetry took {sum(spent)} s", flush=True)

@@ -48,9 +48,9 @@ def body(inputs, **parameters):
 
 
 class Client(httpx.Client):
-    def __init__(self, url, service=None):
+    def __init__(self, url, llm=None):
         super().__init__(base_url=url, timeout=600, limits=httpx.Limits(max_connections=None))
-        self.url, self.service = url, service
+        self.url, self.llm = url, llm
 
     def ok(self, path, payload):
         response = self.post(path, json=payload)
@@ -123,9 +123,11 @@ def serve(model, wait=True, **options):
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     try:
-        with Client(server.url, server.service) as client:
+        with Client(server.url, server.llm) as client:
             if wait:
-                wait_until(lambda: not thread.is_alive() or server.service.loaded, seconds=1800)
+                wait_until(
+                    lambda: not thread.is_alive() or server.llm.lifecycle.loaded, seconds=1800
+                )
                 if failures:
                     raise failures[0]
                 client.usual_answer = client.canary()

@@ -1,13 +1,13 @@
 """The output file: one line for each row, in order, so that the file itself says how far it got."""
 
-import fcntl
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
 
 from ..errors import DatasetError
@@ -35,6 +35,8 @@ def _opening(row: Row) -> bytes:
 
 
 class Results:
+    """An output file, with a count of its rows and of their failures."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.rows = self.failures = 0
@@ -70,11 +72,15 @@ class Results:
 
 @contextmanager
 def open_results(path: Path) -> Iterator[Results]:
+    lock = Path(f"{path.resolve()}.lock")
     try:
-        with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield Results(file)
-    except BlockingIOError as error:
+        with FileLock(lock, timeout=0), path.open("a+b") as file:
+            try:
+                yield Results(file)
+            finally:
+                with suppress(OSError):  # Windows removes it on release instead
+                    lock.unlink()
+    except Timeout as error:
         raise DatasetError(f"another run is writing to {path}") from error
     except OSError as error:
         raise DatasetError(f"cannot write {path}: {error.strerror or error}") from error

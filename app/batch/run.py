@@ -1,28 +1,22 @@
-"""Keeps the engine full with a window of rows, and writes their results in input order."""
+"""One run of `tokenmill batch`: it reads rows, generates, and writes results in input order."""
 
 import asyncio
 import json
 import logging
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
 from tqdm import tqdm
 
-from ..errors import DatasetError, DeadlineError, GenerationError, InvalidRequestError
-from ..routes.generate import opening
-from ..routes.generate_replies import generation
-from ..routes.generate_schema import GenerateBody
-from ..routes.inputs import to_prompts
-from ..service.calls import Call
+from ..api import AsyncLLM
+from ..errors import DatasetError, TokenmillError
 from ..service.defaults import checked_layer
-from ..service.facade import Service
-from ..service.parameters import Parameters, describe
+from ..service.parameters import Parameters
+from ..service.window import Window, rows_at_once
 from ..settings import Settings
 from .readers import read_rows
 from .results import Results, open_results
@@ -31,14 +25,12 @@ from .rows import Row, no_column, prompt_column
 logger = logging.getLogger(__name__)
 
 ROWS_TO_COLUMN = 100  # one of the first rows must have the prompt's column
-AT_ONCE = 32  # more would not be faster, and would leave more to repeat after an interruption
-WINDOW = 8 * AT_ONCE  # so that one long reply does not leave the engine idle
 
 
 async def run_batch(
     settings: Settings, source: Path, target: Path, column: str | None, parameters: str
 ) -> int:
-    """Returns how many rows failed, in this run or the ones that it continues."""
+    """Run a dataset, and return how many rows failed, in this run or those that it continues."""
     try:
         chosen = Parameters.model_validate(checked_layer(json.loads(parameters), "--parameters"))
     except ValueError as error:
@@ -51,14 +43,9 @@ async def run_batch(
         if results.rows:
             logger.info("%s already has %d of %d rows", target, results.rows, total)
         if results.rows < total:
-            at_once = min(settings.max_concurrent_requests, settings.max_batch_size or AT_ONCE)
-            service = Service(settings.model_copy(update={"max_memory_queue": at_once}))
-            try:
-                await service.start()
-                service.check(chosen)
-                await _run(_Runner(service, column, chosen, at_once), rows, results, total)
-            finally:
-                await service.stop()
+            queue = {"max_memory_queue": rows_at_once(settings)}
+            async with AsyncLLM(settings.model_copy(update=queue)) as llm:
+                await _run(llm, column, chosen, rows, results, total)
     if results.failures:
         logger.error("%d of %d rows failed; see `error` in %s", results.failures, total, target)
     return results.failures
@@ -76,56 +63,42 @@ def _survey(source: Path, column: str | None) -> int:
     return sum(1 for _ in chain(first, rows))
 
 
-class _Runner:
-    def __init__(
-        self, service: Service, column: str | None, parameters: Parameters, at_once: int
-    ) -> None:
-        self._service, self._column, self._parameters = service, column, parameters
-        self._places = asyncio.Semaphore(at_once)
-        self.tokens = 0
-
-    async def result(self, row: Row) -> dict[str, Any]:
-        """What is added to the row. A broken engine or store is no fault of a row's, and raises."""
-        try:
-            return await self._generated(row)
-        except (InvalidRequestError, GenerationError, DeadlineError) as error:
-            return {"error": str(error), "line": row.line}
-        except ValidationError as error:
-            return {"error": describe(error.errors()), "line": row.line}
-
-    async def _generated(self, row: Row) -> dict[str, Any]:
-        if row.error or not (name := prompt_column(row.fields, self._column)):
-            raise InvalidRequestError(row.error or no_column(row.fields, self._column))
-        value = row.fields[name]
-        if isinstance(value, str) and value.lstrip().startswith("[") and '"role"' in value:
-            with suppress(ValueError, RecursionError):  # a conversation in a table's cell
-                value = json.loads(value)
-        prompts, several = to_prompts(GenerateBody(inputs=value).inputs)
-        if several:
-            raise InvalidRequestError(f"`{name}` must hold one prompt, not a list of prompts")
-        async with self._places:
-            (reply,) = await self._service.generate(Call(prompts, self._parameters))
-        self.tokens += len(reply.answers[0].pieces)
-        return generation(reply, opening(prompts[0], reply)).model_dump()
+def _prompt(row: Row, column: str) -> Any:
+    value = row.fields[column]
+    if isinstance(value, str) and value.lstrip().startswith("[") and '"role"' in value:
+        with suppress(ValueError, RecursionError):  # a conversation in a table's cell
+            return json.loads(value)
+    return value
 
 
-async def _run(runner: _Runner, rows: Iterator[Row], results: Results, total: int) -> None:
-    window: deque[tuple[Row, asyncio.Task[dict[str, Any]]]] = deque()
+async def _run(
+    llm: AsyncLLM,
+    column: str | None,
+    parameters: Parameters,
+    rows: Iterator[Row],
+    results: Results,
+    total: int,
+) -> None:
+    generate = await llm.row_runner(parameters)
+
+    async def result(row: Row) -> tuple[Row, dict[str, Any]]:
+        """The row, and what is added to it."""
+        if row.error or not (name := prompt_column(row.fields, column)):
+            return row, {"error": row.error or no_column(row.fields, column), "line": row.line}
+        reply = await generate(_prompt(row, name))
+        if isinstance(reply, TokenmillError):
+            return row, {"error": str(reply), "line": row.line}
+        return row, reply.model_dump()
+
     began, before = time.monotonic(), results.rows
-    with tqdm(total=total, initial=before, unit="row") as progress:
-        try:
-            while True:
-                for row in islice(rows, WINDOW - len(window)):
-                    window.append((row, asyncio.create_task(runner.result(row))))
-                if not window:
-                    break
-                row, task = window.popleft()
-                results.add(row, await task)
-                progress.update()
-        finally:
-            for _, task in window:
-                task.cancel()
-            await asyncio.gather(*(task for _, task in window), return_exceptions=True)
+    with (
+        tqdm(total=total, initial=before, unit="row") as progress,
+        Window[asyncio.Task[Any]](llm.settings) as window,
+    ):
+        pushed = (due for row in rows for due in window.push(asyncio.create_task(result(row))))
+        for task in chain(pushed, window.rest()):
+            results.add(*await task)
+            progress.update()
     seconds = time.monotonic() - began
-    rate = runner.tokens / seconds
+    rate = llm.metrics.generated_tokens / seconds
     logger.info("%d rows in %.2f s, %.1f tokens a second", results.rows - before, seconds, rate)

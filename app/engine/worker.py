@@ -35,6 +35,10 @@ class Worker:
         self._inbox.put(None)
 
     @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
     def step_seconds(self) -> float:
         """How long the current step has taken so far; 0 between steps."""
         began = self._step_began

@@ -107,9 +107,10 @@ class Store:
     ) -> None:
         owned = select(func.count()).where(memories.c.owner == address.owner)
         if connection.execute(owned).scalar_one() >= self.max_memories:
-            raise InvalidRequestError(
-                f"`memory_id` is new, and there are {self.max_memories} memories already "
-                "(MAX_MEMORIES); delete one"
+            raise InvalidRequestError.about(
+                "{memory_id} is new, and there are {most} memories already (MAX_MEMORIES); "
+                "delete one",
+                most=self.max_memories,
             )
         row = memories.insert().values(
             **address._asdict(),
@@ -140,16 +141,20 @@ class Store:
 
     def _check_episodes(self, count: int) -> None:
         if count > self.max_episodes:
-            raise InvalidRequestError(
-                f"a memory holds at most {self.max_episodes} episodes (MAX_EPISODES); use another "
-                '`memory_id`, or read this one with `update_rule` "none"'
+            raise InvalidRequestError.about(
+                "a memory holds at most {most} episodes (MAX_EPISODES); use another "
+                '{memory_id}, or read this one with {update_rule} "none"',
+                most=self.max_episodes,
             )
 
     def _check_model(self, model: str, fingerprint: str, shape: tuple[int, int]) -> None:
         if (fingerprint, shape) != (self.fingerprint, self.shape):
-            raise InvalidRequestError(
-                f"this memory belongs to another model ({model}, {shape[0]} x {shape[1]}); "
-                "serve that model, or use another `memory_id`"
+            raise InvalidRequestError.about(
+                "this memory belongs to another model ({name}, {rows} x {width}); "
+                "serve that model, or use another {memory_id}",
+                name=model,
+                rows=shape[0],
+                width=shape[1],
             )
 
 

@@ -40,8 +40,8 @@ def _sentences(text: str) -> list[str]:
     return [stripped for part in _SENTENCE_END.split(text) if (stripped := part.strip())]
 
 
-def pieces(text: str) -> list[str]:
-    """Whole sentences where they fit, on one line each, and no piece twice."""
+def split_episodes(text: str) -> list[str]:
+    """Cut a text into episodes: whole sentences where they fit, one line each, and none twice."""
     found: list[str] = []
     for sentence in _sentences(text):
         for part in textwrap.wrap(sentence, EPISODE_CHARACTERS):

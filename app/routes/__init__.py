@@ -1,1 +1,1 @@
-"""One module for each protocol, with its wire models."""
+"""HTTP: each protocol's routes and wire models, over one `AsyncLLM`."""

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from .. import errors
-from ..service.parameters import describe
+from ..validation import invalid_request
 
 logger = logging.getLogger(__name__)
 
@@ -36,18 +36,24 @@ _TGI_OPENINGS = {
 
 
 class ErrorBody(BaseModel):
+    """An error, as TGI sends it."""
+
     error: str = Field(description="What went wrong, naming the field and its limit.")
     error_type: str = Field(description="Such as `validation`, `overloaded` or `generation`.")
 
 
 class OpenAIError(BaseModel):
+    """What went wrong."""
+
     message: str = Field(description="What went wrong, naming the field and its limit.")
     type: str = Field(description="`invalid_request_error`, `server_error` and the like.")
-    param: str | None = Field(description="The first field that the message names.")
+    param: str | None = Field(description="The field at fault.")
     code: str | None = Field(description="Such as `context_length_exceeded`.")
 
 
 class OpenAIErrorBody(BaseModel):
+    """An error, as OpenAI sends it."""
+
     error: OpenAIError = Field(description="The error.")
 
 
@@ -72,7 +78,7 @@ def speaks_openai(scope: Scope) -> bool:
 def error_body(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and body for an error, which is also noted for the log and the metrics."""
     if isinstance(error, RequestValidationError):
-        error = errors.InvalidRequestError(describe(error.errors()))
+        error = invalid_request(error.errors())
     if isinstance(error, HTTPException):
         status, message = error.status_code, str(error.detail)
         kind = {400: "validation", 413: "validation", 404: "not_found"}.get(status, "http")
@@ -82,17 +88,18 @@ def error_body(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
     else:
         logger.error("Unexpected error", exc_info=error)
         status, kind, message = 500, "internal", "internal error; the server's log has the details"
-    scope["state"]["exchange"].failure = kind
+    scope["state"]["record"].failure = kind
     if not speaks_openai(scope):
         return status, {"error": _TGI_OPENINGS.get(kind, "") + message, "error_type": kind}
     status = _OPENAI_STATUSES.get(status, status)
-    for native, name in scope["state"].get("field_names", {}).items():
-        message = message.replace(f"`{native}`", f"`{name}`")
+    names, field = scope["state"].get("field_names", {}), None
+    if isinstance(error, errors.TokenmillError):
+        message, field = error.message(names), error.field
     family = "server" if status >= 500 else "rate_limit" if status == 429 else "invalid_request"
     detail = OpenAIError(
         message=message,
         type=f"{family}_error",
-        param=message.split("`")[1] if "`" in message else None,
+        param=names.get(field, field),
         code="context_length_exceeded" if isinstance(error, errors.ContextLengthError) else kind,
     )
     return status, OpenAIErrorBody(error=detail).model_dump()

@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ..errors import NotFoundError
 from ..service.parameters import MemoryId
+from .dependencies import LlmDependency
 from .errors import documented
-from .plumbing import ServiceDependency
 
 if TYPE_CHECKING:
+    from ..memory.manager import MemoryManager
     from ..memory.store import Address
-    from ..service.memories import Memories
 else:  # importing these takes seconds, and only the memory backend needs them
-    Address = Memories = Any
+    Address = MemoryManager = Any
 
 router = APIRouter(prefix="/memories", tags=["memories"], responses=documented())
 
@@ -23,6 +22,8 @@ _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "bi
 
 
 class MemorySummary(BaseModel):
+    """One memory's counts."""
+
     memory_id: str = Field(description="Its id.")
     model: str = Field(description="The model that it belongs to.")
     shape: list[int] = Field(description="`memory_size`, and the model's hidden size.")
@@ -32,24 +33,25 @@ class MemorySummary(BaseModel):
 
 
 class MemoryPage(BaseModel):
+    """One page of a caller's memories."""
+
     memories: list[MemorySummary] = Field(description="In order of id.")
     next: str | None = Field(description="The next page's `after`; null on the last page.")
 
 
 class MemoryContents(MemorySummary):
+    """One memory's counts, norms and newest episodes."""
+
     memory_norm: float = Field(description="Frobenius norm of the matrix.")
     momentum_norm: float = Field(description="Frobenius norm of its momentum.")
     episodes: list[str] = Field(description="The newest, newest first.")
 
 
-async def _memories(service: ServiceDependency) -> Memories:
-    name = service.model.backend_name
-    if service.memories is None:
-        raise NotFoundError(f"the {name} backend has no memories; start with BACKEND=memory")
-    return service.memories
+async def _memories(llm: LlmDependency) -> MemoryManager:
+    return llm.memories
 
 
-MemoriesDependency = Annotated[Memories, Depends(_memories)]
+MemoriesDependency = Annotated[MemoryManager, Depends(_memories)]
 
 
 async def _address(
@@ -59,7 +61,7 @@ async def _address(
 ) -> Address:
     from ..memory import store
 
-    return store.Address(request.state.exchange.owner, memory_id)
+    return store.Address(request.state.owner, memory_id)
 
 
 AddressDependency = Annotated[Address, Depends(_address)]
@@ -84,8 +86,8 @@ async def list_memories(
     limit: Annotated[int, Query(ge=1, le=1000, description="Most in a page.")] = 100,
 ) -> MemoryPage:
     """One page of memories."""
-    owner = request.state.exchange.owner
-    rows = await memories.call(lambda: memories.store.page(owner, after or "", limit + 1))
+    owner = request.state.owner
+    rows = await memories.run(lambda: memories.store.page(owner, after or "", limit + 1))
     page = [MemorySummary(**_summary(row)) for row in rows[:limit]]
     return MemoryPage(memories=page, next=page[-1].memory_id if len(rows) > limit else None)
 
@@ -105,7 +107,7 @@ async def inspect_memory(
             **_summary(row), memory_norm=matrix, momentum_norm=momentum, episodes=episodes
         )
 
-    return await memories.call(contents)
+    return await memories.run(contents)
 
 
 @router.delete("/{memory_id}", status_code=204)

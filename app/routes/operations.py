@@ -1,56 +1,14 @@
 """Health, liveness and what this server is."""
 
-from typing import Any
-
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import generate_latest
-from pydantic import BaseModel, ConfigDict, Field
 
-from .. import __version__
-from ..errors import UnavailableError
-from ..service.defaults import merge
-from ..service.parameters import Parameters
+from ..service.info import Info
+from .dependencies import LlmDependency
 from .errors import documented
-from .plumbing import ServiceDependency
 
 router = APIRouter(tags=["operations"])
-
-
-class Features(BaseModel):
-    chat: bool = Field(description="The model has a chat template.")
-    seq2seq: bool = Field(description="The model has an encoder.")
-    memory: bool = Field(description="`memory_id` and `/memories` work.")
-    embeddings: bool = Field(description="`inputs` may be embeddings.")
-    prefill_logprobs: bool = Field(description="`decoder_input_details` works.")
-
-
-class Info(BaseModel):
-    model_config = ConfigDict(protected_namespaces=())
-
-    model_id: str = Field(description="Hub id or folder.")
-    model_sha: str | None = Field(description="The hub's commit.")
-    model_pipeline_tag: str = Field(description="`text-generation` or `text2text-generation`.")
-    backend: str = Field(description="The backend's name.")
-    runtime: str = Field(description="Where and how the model runs.")
-    features: Features = Field(description="What the model and backend can do.")
-    default_parameters: dict[str, Any] = Field(description="What a request without any gets.")
-    max_concurrent_requests: int = Field(description="Running plus waiting.")
-    max_input_tokens: int = Field(description="In a prompt.")
-    max_total_tokens: int = Field(description="Prompt plus output; for seq2seq, output alone.")
-    max_client_batch_size: int = Field(description="Prompts in a request.")
-    max_beams: int = Field(description="1 if the backend has no beam search.")
-    max_best_of: int = Field(description="Highest `best_of`.")
-    max_stop_sequences: int = Field(description="In a request.")
-    max_top_n_tokens: int = Field(description="Highest `top_n_tokens`.")
-    max_batch_total_tokens: int = Field(description="Size of the KV pool.")
-    max_batch_size: int = Field(description="Rows in a step.")
-    payload_limit: int = Field(description="Bytes in a body.")
-    validation_workers: int = Field(description="TGI's; always 1.")
-    router: str = Field(description="Always `tokenmill`.")
-    version: str = Field(description="Of tokenmill.")
-    sha: str | None = Field(description="TGI's; always null.")
-    docker_label: str | None = Field(description="TGI's; always null.")
 
 
 def _unhealthy() -> Response:
@@ -61,60 +19,24 @@ def _unhealthy() -> Response:
 @router.get("/", response_class=Response, responses=documented(503))
 @router.get("/ping", response_class=Response, responses=documented(503))
 @router.post("/ping", response_class=Response, responses=documented(503))
-async def health(service: ServiceDependency) -> Response:
+async def health(llm: LlmDependency) -> Response:
     """200 when ready to generate, however busy."""
-    try:
-        service.ready_model()
-    except UnavailableError:
-        return _unhealthy()
-    return Response()
+    return _unhealthy() if llm.lifecycle.unready else Response()
 
 
 @router.get("/live", response_class=Response, responses=documented(503))
-async def live(service: ServiceDependency) -> Response:
+async def live(llm: LlmDependency) -> Response:
     """200 unless the engine has died or is stuck; also while loading and draining."""
-    return _unhealthy() if service.bridge.failure else Response()
+    return _unhealthy() if llm.lifecycle.failure else Response()
 
 
 @router.get("/metrics", response_class=PlainTextResponse, responses=documented(403))
-async def metrics(service: ServiceDependency) -> Response:
+async def metrics(llm: LlmDependency) -> Response:
     """In Prometheus's text format."""
-    return PlainTextResponse(generate_latest(service.metrics.registry))
+    return PlainTextResponse(generate_latest(llm.metrics.registry))
 
 
 @router.get("/info", responses=documented(401, 403, 503))
-async def info(service: ServiceDependency) -> Info:
+async def info(llm: LlmDependency) -> Info:
     """The model, its backend and the limits in force."""
-    model, settings = service.model, service.settings
-    backend, limits = model.backend, model.backend.limits
-    return Info(
-        model_id=model.checkpoint.name,
-        model_sha=model.checkpoint.commit,
-        model_pipeline_tag="text2text-generation" if limits.encoder else "text-generation",
-        backend=model.backend_name,
-        runtime=backend.description,
-        features=Features(
-            chat=bool(model.codec.tokenizer.chat_template),
-            seq2seq=limits.encoder,
-            memory=backend.memory is not None,
-            embeddings=limits.embedding_width > 0,
-            prefill_logprobs=limits.prompt_logprobs,
-        ),
-        default_parameters=merge(Parameters(), model.layers()).given(),
-        max_concurrent_requests=settings.max_concurrent_requests,
-        max_input_tokens=limits.input_tokens,
-        max_total_tokens=limits.context,
-        max_client_batch_size=settings.max_client_batch_size,
-        max_beams=min(settings.max_beams, limits.beams),
-        max_best_of=min(settings.max_best_of, limits.beams),
-        max_stop_sequences=settings.max_stop_sequences,
-        max_top_n_tokens=settings.max_top_n_tokens,
-        max_batch_total_tokens=limits.cells,
-        max_batch_size=limits.rows,
-        payload_limit=service.payload_limit,
-        validation_workers=1,
-        router="tokenmill",
-        version=__version__,
-        sha=None,
-        docker_label=None,
-    )
+    return llm.info

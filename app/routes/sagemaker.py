@@ -5,12 +5,15 @@ from typing import Annotated, Any
 from fastapi import Body, Depends, Request, Response
 from pydantic import ConfigDict, Discriminator, RootModel, Tag
 
+from ..service.inputs import GenerateBody
+from ..service.outputs import Generation
+from .bodies import json_router
+from .dependencies import LlmDependency
 from .errors import ErrorBody, OpenAIErrorBody, documented
-from .generate import answer
-from .generate_schema import GenerateBody, Generation
-from .openai import complete
-from .openai_schema import ChatBody, Completion, CompletionBody
-from .plumbing import EVENTS, ServiceDependency, json_router
+from .events import EVENTS
+from .openai.completions import complete
+from .openai.schema import ChatBody, Completion, CompletionBody
+from .tgi.generate import answer
 
 router = json_router("generate", generates=True)
 
@@ -21,6 +24,8 @@ def _form(body: Any) -> str:
 
 
 class Invocation(RootModel[Any]):
+    """The body of `/`, of a chat or of a text completion."""
+
     model_config = ConfigDict(json_schema_extra=GenerateBody.model_config["json_schema_extra"])
 
     root: Annotated[
@@ -32,7 +37,7 @@ class Invocation(RootModel[Any]):
 
 
 async def _note_protocol(request: Request) -> None:
-    """Runs before validation, whose errors must already take the right shape."""
+    """Note the body's protocol before validation, whose errors must already take its shape."""
     if await request.body():
         request.state.openai = _form(await request.json()) != "<inputs>"
 
@@ -45,9 +50,9 @@ async def _note_protocol(request: Request) -> None:
     | EVENTS,
 )
 async def invocations(
-    body: Annotated[Invocation, Body()], request: Request, service: ServiceDependency
+    body: Annotated[Invocation, Body()], request: Request, llm: LlmDependency
 ) -> Response:
     """`inputs` is answered as on `/`; `messages` and `prompt` as on OpenAI's routes."""
     if isinstance(body.root, GenerateBody):
-        return await answer(body.root, request, service, bool(body.root.stream), handler_style=True)
-    return await complete(body.root, request, service)
+        return await answer(body.root, request, llm, bool(body.root.stream), handler_style=True)
+    return await complete(body.root, request, llm)

@@ -1,1 +1,1 @@
-"""The one way from any protocol to the engine and back."""
+"""Between `LLM` and the engine: the lifecycle, parameters, inputs and outputs."""

@@ -1,30 +1,29 @@
-"""The border between the engine's thread and the event loop, which is woken once per step."""
+"""The bridge between the engine's thread and the event loop, which it wakes once a step."""
 
 import asyncio
-import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from ..contracts import Event, Failed, Runner, StepReport
+from ..contracts import Event, Runner, StepReport
 from ..engine.job import Job
 from ..engine.worker import Worker
-from ..errors import UnavailableError
-from .ticket import Ticket
+from .processor import OutputProcessor
 
-logger = logging.getLogger(__name__)
+Inbox = asyncio.Queue[tuple[int, list[Event]]]  # a prompt's place in its call, and a step's events
 
-Inbox = asyncio.Queue[tuple[int, list[Event]]]  # a ticket's place in its call, and a step's events
+STOP_SECONDS = 5  # to wait for a step that is under way; the thread ends after it in any case
 
 
 class Bridge:
+    """The event loop's handle on the engine."""
+
     def __init__(self, load: Callable[[], Runner], observe: Callable[[StepReport], None]) -> None:
         self.worker = Worker(load, self._after_step)
-        self.failure: str | None = None  # why the engine is of no more use
         self._observe = observe
         self._outbox: dict[tuple[Inbox, int], list[Event]] = defaultdict(list)  # engine thread only
-        self._inboxes: set[Inbox] = set()
 
     async def start(self) -> None:
         """Returns once the model is loaded and warm."""
@@ -32,41 +31,39 @@ class Bridge:
         self.worker.start()
         await asyncio.wrap_future(self.worker.ready)
 
-    async def watch(self, step_timeout: float) -> None:
-        """Fail every caller, now and later, once the engine has died or is stuck."""
+    async def stop(self) -> None:
+        """End the engine's thread. One that is still loading is not waited for."""
+        self.worker.stop()
+        deadline = time.monotonic() + STOP_SECONDS * self.worker.ready.done()
+        while self.worker.alive and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+
+    async def failure(self, step_timeout: float) -> tuple[str, BaseException | None]:
+        """Wait until the engine has died or is stuck, and return the reason with its cause."""
         ended = asyncio.wrap_future(self.worker.ended)
         while not ended.done() and self.worker.step_seconds < step_timeout:
             await asyncio.wait([ended], timeout=min(step_timeout / 4, 5))
-        self.failure = "the engine has stopped" if ended.done() else "the engine is stuck"
-        cause = ended.exception() if ended.done() else None
-        logger.critical("%s; restart the server", self.failure.capitalize(), exc_info=cause)
-        self.fail_all(UnavailableError(self.failure))
-
-    def fail_all(self, error: Exception) -> None:
-        for inbox in self._inboxes:
-            inbox.put_nowait((0, [Failed(error)]))
+        if ended.done():
+            return "the engine has stopped", ended.exception()
+        return "the engine is stuck", None
 
     @contextmanager
-    def running(self, tickets: Sequence[Ticket]) -> Iterator[Inbox]:
-        """Submit the tickets' jobs, and cancel whatever is left of them on the way out."""
-        if self.failure:
-            raise UnavailableError(self.failure)
+    def running(self, processors: Sequence[OutputProcessor]) -> Iterator[Inbox]:
+        """Submit a job for each processor, and cancel whatever is left of them on the way out."""
         inbox: Inbox = asyncio.Queue()
         jobs = [
-            Job(ticket.request, partial(self._emit, inbox, place, ticket))
-            for place, ticket in enumerate(tickets)
+            Job(processor.request, partial(self._emit, inbox, place, processor))
+            for place, processor in enumerate(processors)
         ]
-        self._inboxes.add(inbox)
         self.worker.submit(jobs)
         try:
             yield inbox
         finally:
-            self._inboxes.remove(inbox)
             for job in jobs:
                 job.cancel()
 
-    def _emit(self, inbox: Inbox, place: int, ticket: Ticket, event: Event) -> None:
-        if ticket.stamp(event):
+    def _emit(self, inbox: Inbox, place: int, processor: OutputProcessor, event: Event) -> None:
+        if processor.stamp(event):
             self._outbox[inbox, place].append(event)
 
     def _after_step(self, report: StepReport) -> None:

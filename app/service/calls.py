@@ -1,4 +1,7 @@
-"""What a protocol hands to the service, and what it gets back."""
+"""What a caller hands to the service, and what it gets back.
+
+A *call* has one or more prompts. Each becomes a `Request`, which the engine runs as a *job*.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +18,7 @@ Prompt = str | list[int] | Conversation | Floats  # text, token ids, a chat, or 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    """Where protocols disagree. The defaults are TGI's."""
+    """The points on which protocols disagree. The defaults are TGI's."""
 
     defaults: Mapping[str, Any] | None = None  # in place of the backend's
     logprobs: Literal["final", "raw"] = "final"
@@ -23,15 +26,19 @@ class Dialect:
     add_special_tokens: bool = True
     extra_end_tokens: Sequence[int] = ()
     greedy_copies: bool = False  # several greedy sequences are allowed, alike as they are
+    unstreamable: Literal["samples", "beams"] | None = None  # when several are to be returned
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """What one caller asks for at once."""
+
     prompts: Sequence[Prompt]
     parameters: Parameters
     stream: bool = False
     dialect: Dialect = Dialect()
-    exchange: Exchange = field(default_factory=Exchange)
+    exchange: Exchange = field(default_factory=Exchange)  # the call's record
+    owner: str = ""  # the API key's name; owners share no cached prefix and no stored data
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +54,8 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class MemoryReport:
+    """What a memory gave to one prompt, and whether it learned from it."""
+
     memory_id: str | None
     update_rule: str
     written: bool
@@ -55,6 +64,8 @@ class MemoryReport:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """The result of one prompt."""
+
     answers: Sequence[Answer]  # best first
     prefill: Sequence[Piece]
     parameters: Parameters  # with the defaults filled in
@@ -71,6 +82,8 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Delta:
+    """One streamed token."""
+
     index: int  # of the sequence
     piece: Piece
     finish_reason: FinishReason | None  # on a sequence's last piece

@@ -1,4 +1,4 @@
-"""Refuses, by name, parameters that this server's limits or its backend rule out."""
+"""Checks that refuse, by name, what this server's limits or its backend rule out."""
 
 from collections.abc import Iterable
 
@@ -8,52 +8,68 @@ from .model import Model
 from .parameters import Parameters
 
 
-def at_most(field: str, value: int | None, limit: int, setting: str) -> None:
+def at_most(field: str, value: int | None, limit: int, setting: str, what: str = "{field}") -> None:
+    """Refuse a value over its limit. `what` words the value, where it is not the field itself."""
     if value is not None and value > limit:
-        raise InvalidRequestError(f"{field} must be at most {limit} ({setting}), got {value}")
+        raise InvalidRequestError.about(
+            f"{what} must be at most {limit} ({setting}), got {value}", field
+        )
 
 
 def check_ids(field: str, ids: Iterable[int], vocabulary: int) -> None:
     for token in ids:
         if not 0 <= token < vocabulary:
-            raise InvalidRequestError(
-                f"`{field}`: token id {token} is outside the vocabulary, 0 to {vocabulary - 1}"
+            raise InvalidRequestError.about(
+                "{field}: token id {token} is outside the vocabulary, 0 to {last}",
+                field,
+                token=token,
+                last=vocabulary - 1,
             )
 
 
-def sequence_count(parameters: Parameters) -> int:
-    return max(parameters.num_return_sequences or 1, parameters.best_of or 1)
-
-
 def check_call(model: Model, call: Call, merged: Parameters) -> None:
+    beams = merged.num_beams or 1
+    returned, best_of = merged.num_return_sequences or 1, merged.best_of or 1
     _check_support(model, merged)
-    settings, beams, sequences = model.settings, merged.num_beams or 1, sequence_count(merged)
-    width, prompts = max(beams, sequences), len(call.prompts)
-    for field, value, setting in (
-        ("the number of prompts", prompts, "max_client_batch_size"),
-        ("`num_beams`", beams, "max_beams"),
-        ("`num_return_sequences`", merged.num_return_sequences, "max_beams"),
-        ("`best_of`", merged.best_of, "max_best_of"),
-        ("the number of `stop` strings", len(merged.stop or ()), "max_stop_sequences"),
-        ("`top_n_tokens`", merged.top_n_tokens, "max_top_n_tokens"),
-        ("prompts times beams or sequences", prompts * width, "max_request_rows"),
-    ):
-        at_most(field, value, getattr(settings, setting), setting.upper())
-    limits = model.backend.limits
-    at_most("`num_beams` or the number of sequences", width, limits.rows, "MAX_BATCH_SIZE")
-    at_most("`truncate`", merged.truncate, limits.input_tokens, "MAX_INPUT_TOKENS")
-    if (merged.best_of or 1) > 1:
+    _check_sizes(model, merged, len(call.prompts), max(beams, returned, best_of))
+    if best_of > 1:
         if not merged.do_sample:
-            raise InvalidRequestError("`best_of` above 1 needs sampling; set `do_sample`")
-        if call.stream:
-            raise InvalidRequestError("`best_of` above 1 cannot be streamed")
-        at_most(
-            "`num_return_sequences`", merged.num_return_sequences, merged.best_of or 1, "best_of"
-        )
+            raise InvalidRequestError.about("{best_of} above 1 needs sampling; set {do_sample}")
+        at_most("num_return_sequences", returned, best_of, "best_of")
     elif beams > 1 or not (merged.do_sample or call.dialect.greedy_copies):
-        at_most("without sampling, `num_return_sequences`", sequences, beams, "num_beams")
-    if call.stream and merged.decoder_input_details:
-        raise InvalidRequestError("`decoder_input_details` cannot be streamed")
+        at_most("num_return_sequences", returned, beams, "num_beams", "without sampling, {field}")
+    if call.stream:
+        _check_streamable(call, merged)
+
+
+def _check_sizes(model: Model, merged: Parameters, prompts: int, width: int) -> None:
+    for field, what, value, setting in (
+        ("inputs", "the number of prompts", prompts, "max_client_batch_size"),
+        ("num_beams", "{field}", merged.num_beams, "max_beams"),
+        ("num_return_sequences", "{field}", merged.num_return_sequences, "max_beams"),
+        ("best_of", "{field}", merged.best_of, "max_best_of"),
+        ("stop", "the number of {field} strings", len(merged.stop or ()), "max_stop_sequences"),
+        ("top_n_tokens", "{field}", merged.top_n_tokens, "max_top_n_tokens"),
+        ("inputs", "prompts times beams or sequences", prompts * width, "max_request_rows"),
+    ):
+        at_most(field, value, getattr(model.settings, setting), setting.upper(), what)
+    limits = model.backend.limits
+    at_most("num_beams", width, limits.rows, "MAX_BATCH_SIZE", "{field} or the number of sequences")
+    at_most("truncate", merged.truncate, limits.input_tokens, "MAX_INPUT_TOKENS")
+
+
+def _check_streamable(call: Call, merged: Parameters) -> None:
+    several = (merged.num_return_sequences or 1) > 1
+    samples = several and merged.do_sample and call.dialect.unstreamable == "samples"
+    beams = several and merged.num_beams != 1 and call.dialect.unstreamable == "beams"
+    for refused, message in (
+        (samples, "{num_return_sequences} above 1 cannot be streamed when sampling"),
+        (beams, "{num_return_sequences} above 1 cannot be streamed with beam search"),
+        ((merged.best_of or 1) > 1, "{best_of} above 1 cannot be streamed"),
+        (merged.decoder_input_details, "{decoder_input_details} cannot be streamed"),
+    ):
+        if refused:
+            raise InvalidRequestError.about(message)
 
 
 def _check_support(model: Model, merged: Parameters) -> None:
@@ -70,6 +86,6 @@ def _check_support(model: Model, merged: Parameters) -> None:
         ("memory_id", forgetful and merged.memory_id is not None),
     ):
         if refused:
-            raise InvalidRequestError(
-                f"`{field}` is not supported by the {model.backend_name} backend"
+            raise InvalidRequestError.about(
+                "{field} is not supported by the {name} backend", field, name=model.backend_name
             )

@@ -1,18 +1,20 @@
-"""Fills in a request's parameters from the operator's, the backend's and the checkpoint's."""
+"""Default parameters: the operator's, the backend's and the checkpoint's, and their merging."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
-from pydantic import ValidationError
-
+from ..contracts import Sampling
 from ..errors import InvalidRequestError, StartupError
-from .parameters import Parameters, describe
+from ..validation import validated
+from .parameters import Parameters
 
-Layer = Mapping[str, Any]
+Layer = Mapping[str, Any]  # parameters from one source
 
-_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "typical_p": 1}
+# The temperature and the filters, each with the value at which it changes nothing.
+NEUTRAL_SAMPLING = {field.name: field.default for field in fields(Sampling) if field.name != "seed"}
 _SHARED_WITH_CHECKPOINTS = (
-    *_NEUTRAL,
+    *NEUTRAL_SAMPLING,
     "do_sample",
     "max_new_tokens",
     "min_new_tokens",
@@ -26,9 +28,9 @@ _SHARED_WITH_CHECKPOINTS = (
 
 def checked_layer(values: Layer, origin: str) -> Layer:
     try:
-        return Parameters.model_validate(values).given()
-    except ValidationError as error:
-        raise StartupError(f"{origin}: {describe(error.errors())}") from error
+        return validated(Parameters, values).given()
+    except InvalidRequestError as error:
+        raise StartupError(f"{origin}: {error}") from error
 
 
 def checkpoint_layer(generation: Layer) -> Layer:
@@ -36,26 +38,26 @@ def checkpoint_layer(generation: Layer) -> Layer:
     values["forced_bos_token"] = generation.get("forced_bos_token_id")
     layer = dict(checked_layer(values, "the checkpoint's generation config"))
     if not layer.get("do_sample"):  # transformers ignores these unless the checkpoint samples
-        layer = {name: value for name, value in layer.items() if name not in _NEUTRAL}
+        layer = {name: value for name, value in layer.items() if name not in NEUTRAL_SAMPLING}
     return layer
 
 
 def _samples(layer: Layer) -> bool | None:
-    """TGI's rule: any sampling value implies sampling. None if the layer has no opinion."""
+    """Whether a layer asks for sampling, or None if it does not say. A filter implies it."""
     if layer.get("temperature") == 0:
         return False
-    if any(layer.get(name, neutral) != neutral for name, neutral in _NEUTRAL.items()):
+    if any(layer.get(name, neutral) != neutral for name, neutral in NEUTRAL_SAMPLING.items()):
         return True
     return layer.get("do_sample")
 
 
 def merge(own: Parameters, defaults: Sequence[Layer]) -> Parameters:
-    """`defaults` are in order of precedence. The result has `do_sample` and `num_beams` settled."""
+    """Fill in `own` from `defaults`, the first of which wins. Settles `do_sample`, `num_beams`."""
     given = own.given()
     if _samples(given) and given.get("num_beams", 1) > 1:
-        raise InvalidRequestError(
-            "`num_beams` above 1 cannot be combined with sampling; drop `num_beams`, or drop "
-            "`do_sample`, `temperature`, `top_k`, `top_p`, `min_p` and `typical_p`"
+        raise InvalidRequestError.about(
+            "{num_beams} above 1 cannot be combined with sampling; drop it, or drop {sampling}",
+            sampling=", ".join(f"`{name}`" for name in ("do_sample", *NEUTRAL_SAMPLING)),
         )
     merged: dict[str, Any] = {}
     for layer in reversed(defaults):
@@ -70,7 +72,7 @@ def merge(own: Parameters, defaults: Sequence[Layer]) -> Parameters:
 
 
 def _method(layers: Sequence[Layer]) -> tuple[bool, int]:
-    """The first layer that chooses between greedy, sampled and beam search decides."""
+    """Whether to sample, and how many beams. The first layer that chooses a method decides."""
     beams_allowed = True
     for layer in layers:
         beams = layer.get("num_beams")

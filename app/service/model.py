@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError
 from ..settings import DEFAULT_MODEL, Settings
-from ..text.codec import Codec
 from ..text.grammar import Grammars
+from ..text.tokenizer import Tokenizer
 from .defaults import Layer, checked_layer, checkpoint_layer
 
 if TYPE_CHECKING:
@@ -18,18 +18,30 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Model:
+    """A loaded backend with its tokenizer and its defaults."""
+
     settings: Settings
     checkpoint: Checkpoint
     backend_name: str
     backend: Backend[Any]
-    codec: Codec
+    tokenizer: Tokenizer
     end_tokens: frozenset[int]
     decoder_start: int | None
     operator_defaults: Layer
     checkpoint_defaults: Layer
     grammars: Grammars
 
-    def layers(self, protocol_defaults: Layer | None = None) -> list[Layer]:
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @property
+    def continues_text(self) -> bool:
+        """Whether the reply to a plain string goes on from it, rather than answering it."""
+        return not (self.backend.limits.encoder or self.backend.text_is_chat)
+
+    def default_sources(self, protocol_defaults: Layer | None = None) -> list[Layer]:
+        """Where default parameters come from, in order of precedence."""
         middle = self.backend.defaults if protocol_defaults is None else protocol_defaults
         return [self.operator_defaults, middle, self.checkpoint_defaults]
 
@@ -50,12 +62,12 @@ def load_model(settings: Settings) -> Model:
         chosen.preflight(settings)
     model_id = settings.model_id or (chosen and chosen.default_model) or DEFAULT_MODEL
     checkpoint = open_checkpoint(model_id, settings.revision, settings.trust_remote_code)
-    tokenizer, generation = checkpoint.load_tokenizer(), checkpoint.generation
+    pretrained, generation = checkpoint.load_tokenizer(), checkpoint.generation
     defaults = checkpoint_layer(generation)
     if chosen is None:
         chosen = backend_class(name := automatic_backend(checkpoint))
     backend = chosen(checkpoint, settings)
-    ends = token_list(generation.get("eos_token_id")) or token_list(tokenizer.eos_token_id)
+    ends = token_list(generation.get("eos_token_id")) or token_list(pretrained.eos_token_id)
     ends = [token for token in ends if 0 <= token < backend.limits.vocabulary]
     start = None
     if backend.limits.encoder:
@@ -63,16 +75,16 @@ def load_model(settings: Settings) -> Model:
         start = generation.get("bos_token_id") if start is None else start
         if start is None:
             raise StartupError("the checkpoint's config has no decoder_start_token_id")
-    codec = Codec(tokenizer, ends)
+    tokenizer = Tokenizer(pretrained, ends)
     return Model(
         settings,
         checkpoint,
         name,
         backend,
-        codec,
+        tokenizer,
         frozenset(ends),
         start,
         operator_defaults,
         defaults,
-        Grammars(codec, backend.limits.vocabulary),
+        Grammars(tokenizer, backend.limits.vocabulary),
     )

@@ -1,11 +1,10 @@
 """Generation parameters: each is declared, described and range-checked here, for every protocol."""
 
-import difflib
-from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, Field
+
+from ..validation import Strict, option
 
 LARGEST = 2**31 - 1
 TokenId = Annotated[int, Field(ge=0, le=LARGEST)]
@@ -18,30 +17,9 @@ MemoryId = Annotated[str, Field(min_length=1, max_length=128, pattern=r"^[^/\x00
 UpdateRule = Literal["ema", "surprise", "none"]
 
 
-def option(description: str, **rules: Any) -> Any:
-    return Field(None, description=description, **rules)
-
-
-class Strict(BaseModel):
-    """Takes no unknown key, no string for a number, and no NaN."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _suggest(cls, given: Any) -> Any:
-        if isinstance(given, dict) and cls.model_config.get("extra") == "forbid":
-            for key in given:
-                if key not in cls.model_fields:
-                    name = str(key)[:64]
-                    near = difflib.get_close_matches(name, cls.model_fields, 1, cutoff=0.4)
-                    hint = f"; did you mean `{near[0]}`?" if near else ""
-                    context = {"name": name, "hint": hint}
-                    raise PydanticCustomError("unknown_key", "`{name}` is unknown{hint}", context)
-        return given
-
-
 class GrammarSpec(Strict):
+    """A JSON Schema or a regular expression that the output must fit."""
+
     type: Literal["json", "json_object", "json_schema", "regex"] = Field(
         description="`json` and `json_object` are the same."
     )
@@ -51,8 +29,8 @@ class GrammarSpec(Strict):
     )
 
 
-class Parameters(Strict):
-    """Null means absent. Defaults come from the operator, the backend and the checkpoint."""
+class LengthParameters(BaseModel):
+    """Where a prompt is cut, and where its output ends."""
 
     max_new_tokens: int | None = option(
         "Most tokens to generate; clamped to what the context has left.", ge=1, le=LARGEST
@@ -62,18 +40,22 @@ class Parameters(Strict):
     stop: list[StopString] | None = option(
         "End after any of these strings, which stays in the text."
     )
-    ignore_eos: bool | None = option("Carry on past the model's end tokens.")
     eos_tokens: list[TokenName] | None = option(
         "Ids or pieces that end a sequence, in place of the model's.", max_length=256
     )
-    mask_tokens: list[TokenName] | None = option(
-        "Ids or pieces that are never generated.", max_length=1 << 19
-    )
+
+
+class CommonParameters(BaseModel):
+    """The parameters that every protocol has, under the same names.
+
+    One that is named like a field of `contracts.Sampling`, `Constraints` or `Beams` fills it.
+    """
+
+    ignore_eos: bool | None = option("Carry on past the model's end tokens.")
     forced_bos_token: TokenName | None = option(
         "The first token, such as a target language's code."
     )
 
-    do_sample: bool | None = option("Sample. A temperature or a filter implies it.")
     temperature: float | None = option("Divides the logits; 0 is greedy.", ge=0)
     top_k: int | None = option("Sample among the k likeliest; 0 is off.", ge=0, le=LARGEST)
     top_p: float | None = option("Sample among the likeliest with this mass; 1 is off.", gt=0, le=1)
@@ -82,7 +64,6 @@ class Parameters(Strict):
     )
     typical_p: float | None = option("Mass kept by typical sampling; 1 is off.", gt=0, le=1)
     seed: int | None = option("Makes sampling repeatable.", ge=0, lt=2**64)
-    best_of: int | None = option("Sample this many, and answer with the likeliest per token.", ge=1)
 
     repetition_penalty: float | None = option(
         "Above 1, weakens tokens of the prompt and output.", gt=0
@@ -97,10 +78,7 @@ class Parameters(Strict):
     logit_bias: Bias | None = option(
         "Added to the logits, by token id; -100 to 100.", max_length=4096
     )
-    grammar: GrammarSpec | None = option("Constrain the output to JSON or a regular expression.")
 
-    num_beams: int | None = option("Width of the beam search; 1 is none.", ge=1)
-    num_return_sequences: int | None = option("Beams or samples in `details.sequences`.", ge=1)
     length_penalty: float | None = option(
         "A beam's score is divided by length to this power.", ge=-10, le=10
     )
@@ -108,44 +86,31 @@ class Parameters(Strict):
         "End once `num_beams` beams have finished."
     )
 
+    use_memory: bool | None = option("Read and write a memory, on the memory backend.")
+    update_rule: UpdateRule | None = option("How the memory learns.")
+    memory_id: MemoryId | None = option("Which memory: 1 to 128 characters, with no slash.")
+
+
+class Parameters(Strict, CommonParameters, LengthParameters):
+    """How to generate. Null means absent, and an absent value takes its default."""
+
+    do_sample: bool | None = option("Sample. A temperature or a filter implies it.")
+    best_of: int | None = option("Sample this many, and answer with the likeliest per token.", ge=1)
+    num_beams: int | None = option("Width of the beam search; 1 is none.", ge=1)
+    num_return_sequences: int | None = option("Beams or samples in `details.sequences`.", ge=1)
+
+    mask_tokens: list[TokenName] | None = option(
+        "Ids or pieces that are never generated.", max_length=1 << 19
+    )
+    grammar: GrammarSpec | None = option("Constrain the output to JSON or a regular expression.")
+
     details: bool | None = option("Add tokens, log-probabilities and timings.")
     decoder_input_details: bool | None = option("Score the prompt too; implies `details`.")
     top_n_tokens: int | None = option("Report the N likeliest tokens at each position.", ge=0)
     return_full_text: bool | None = option("Put a text prompt in front of the reply.")
-
-    use_memory: bool | None = option("Read and write a memory, on the memory backend.")
-    update_rule: UpdateRule | None = option("How the memory learns.")
-    memory_id: MemoryId | None = option("Which memory: 1 to 128 characters, with no slash.")
 
     watermark: bool | None = option("TGI's; only false is accepted.")
     adapter_id: str | None = option("TGI's; only null is accepted.", max_length=256)
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None}
-
-
-def describe(errors: Any, secrets: Collection[str] = ()) -> str:
-    """Pydantic's errors as one line that names each field, its limit and its value."""
-    found: dict[str, str] = {}
-    for error in errors[:20]:
-        # Pydantic puts the names of a union's members into the path.
-        steps = [step for step in error["loc"] if step != "body" and not _is_type_name(step)]
-        path = ".".join(str(step)[:64] for step in steps) or "body"
-        message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        if error["type"] not in ("missing", "unknown_key") and path not in secrets:
-            message += f", got {_shown(error.get('input'))}"
-        found.setdefault(path, f"`{path}`: {message}")
-    return "; ".join(list(found.values())[:5])
-
-
-def _is_type_name(step: Any) -> bool:
-    plain = step in ("int", "str", "bool", "float")
-    return plain or (
-        isinstance(step, str) and ("[" in step or step.startswith(("constrained-", "<")))
-    )
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return f"{'a list' if isinstance(value, list) else 'an object'} of {len(value)}"
-    return repr(value[:60] if isinstance(value, str | bytes) else value)[:80]

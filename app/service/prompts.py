@@ -1,4 +1,4 @@
-"""Turns each form of prompt into checked token ids or vectors."""
+"""Prompt encoding: each form of prompt becomes checked token ids or vectors."""
 
 from dataclasses import dataclass
 
@@ -7,19 +7,28 @@ import numpy as np
 from ..contracts import Floats
 from ..errors import ContextLengthError, InvalidRequestError
 from ..text.chat import Conversation, Message, render
+from ..text.detokenizer import Detokenizer
+from ..text.tokenizer import Tokenizer
 from .calls import Prompt
 from .checks import check_ids
 from .model import Model
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
+class EncodedPrompt:
+    """A prompt as the model reads it."""
+
     ids: list[int]
     embeddings: Floats | None = None  # in front of the ids
     continues_text: bool = False  # so the reply's first space is kept
+    virtual_tokens: int = 0  # positions that a hook added, which usage does not count
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.embeddings is None else len(self.embeddings))
+
+    def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
+        """The decoder for this prompt's output."""
+        return Detokenizer.after_prompt(tokenizer, self.ids if self.continues_text else ())
 
 
 def characters(prompt: Prompt) -> int:
@@ -34,29 +43,29 @@ def prompt_text(model: Model, prompt: str | Conversation) -> tuple[str, bool]:
     if isinstance(prompt, str):
         if not model.backend.text_is_chat:
             return prompt, True
-        if not model.codec.tokenizer.chat_template:
+        if not model.tokenizer.pretrained.chat_template:
             return f"[INST] {prompt} [/INST]", True
         prompt = Conversation([Message("user", prompt)])
-    return render(model.codec.tokenizer, prompt), False
+    return render(model.tokenizer.pretrained, prompt), False
 
 
 def encode(
     model: Model, prompt: Prompt, truncate: int | None = None, add_special_tokens: bool = True
-) -> Encoded:
+) -> EncodedPrompt:
     limits = model.backend.limits
     if not characters(prompt):
-        raise InvalidRequestError("`inputs` cannot be empty")
+        raise InvalidRequestError.about("{inputs} cannot be empty")
     if isinstance(prompt, np.ndarray):
         _check_embeddings(model, prompt)
-        encoded = Encoded([], prompt[-(truncate or 0) :])
+        encoded = EncodedPrompt([], prompt[-(truncate or 0) :])
     else:
         ids, plain = prompt, True
         if not isinstance(ids, list):
             text, plain = prompt_text(model, ids)
             ids = _tokenize(model, text, truncate, plain and add_special_tokens)
-        encoded = Encoded(ids[-(truncate or 0) :], None, plain and not limits.encoder)
+        encoded = EncodedPrompt(ids[-(truncate or 0) :], None, plain and not limits.encoder)
     if not len(encoded):
-        raise InvalidRequestError("`inputs` cannot be empty, and this one has no tokens")
+        raise InvalidRequestError.about("{inputs} cannot be empty, and this one has no tokens")
     if len(encoded) > limits.input_tokens:
         raise _too_long(model, str(len(encoded)))
     check_ids("inputs", encoded.ids, limits.vocabulary)
@@ -64,12 +73,12 @@ def encode(
 
 
 def _tokenize(model: Model, text: str, truncate: int | None, add_special_tokens: bool) -> list[int]:
-    """Tokenizing is slow, so it is first tried on an end of the text that should be too long."""
-    wanted, codec = truncate or model.backend.limits.input_tokens, model.codec
+    """The text's ids. As that is slow, an end of the text that should be too long goes first."""
+    wanted, tokenizer = truncate or model.backend.limits.input_tokens, model.tokenizer
     # The margin keeps the token that the cut may have split out of what `truncate` keeps.
     enough = wanted + 64
-    for size in (8 * enough, codec.longest_piece * enough):
-        ids = codec.encode(text[-size:], add_special_tokens)
+    for size in (8 * enough, tokenizer.longest_piece * enough):
+        ids = tokenizer.encode(text[-size:], add_special_tokens)
         if len(text) <= size or (truncate and len(ids) >= enough):
             return ids
         if len(ids) >= enough:
@@ -78,21 +87,26 @@ def _tokenize(model: Model, text: str, truncate: int | None, add_special_tokens:
 
 
 def _too_long(model: Model, amount: str) -> ContextLengthError:
-    return ContextLengthError(
-        f"`inputs` must have at most {model.backend.limits.input_tokens} tokens "
-        f"(MAX_INPUT_TOKENS), got {amount}; shorten it or set `truncate`"
+    return ContextLengthError.about(
+        "{inputs} must have at most {most} tokens (MAX_INPUT_TOKENS), got {amount}; "
+        "shorten it or set {truncate}",
+        most=model.backend.limits.input_tokens,
+        amount=amount,
     )
 
 
 def _check_embeddings(model: Model, embeddings: Floats) -> None:
     width = model.backend.limits.embedding_width
     if not width:
-        raise InvalidRequestError(
-            f"`inputs` as embeddings are not supported by the {model.backend_name} backend"
+        raise InvalidRequestError.about(
+            "{inputs} as embeddings are not supported by the {name} backend",
+            name=model.backend_name,
         )
     if embeddings.shape[1] != width:
-        raise InvalidRequestError(
-            f"`inputs` as embeddings must be {width} wide, got {embeddings.shape[1]}"
+        raise InvalidRequestError.about(
+            "{inputs} as embeddings must be {width} wide, got {got}",
+            width=width,
+            got=embeddings.shape[1],
         )
     if not np.abs(embeddings).max() < 65504:  # NaN fails this too
-        raise InvalidRequestError("`inputs` as embeddings must be finite and within ±65504")
+        raise InvalidRequestError.about("{inputs} as embeddings must be finite and within ±65504")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 
 class LatencyStreamer:
-    """Stamps one job's tokens as they leave the engine, on its thread, by the monotonic clock.
+    """One job's clock. It stamps tokens as they leave the engine, on the engine's thread.
 
     Tokens that leave together (confirmed drafts, or those that beams come to agree on) share a
     stamp, so all but the first of them have a gap of zero.
@@ -43,6 +43,8 @@ class LatencyStreamer:
 
 @dataclass(slots=True)
 class JobRecord:
+    """The sizes and timings of one job."""
+
     latency: LatencyStreamer
     prompt_tokens: int
     max_new_tokens: int
@@ -50,11 +52,11 @@ class JobRecord:
 
 
 @dataclass(slots=True)
-class Exchange:
-    """Who sent one request and what became of it. It never holds a prompt or a reply."""
+class CallRecord:
+    """What logs, metrics and traces know of one call. It never holds a prompt or a reply."""
 
     id: str = ""
-    owner: str = ""
+    owner: str = ""  # for programs that use `Service`; everything else sets `Call.owner`
     traceparent: str | None = None
     method: str = ""
     route: str = ""
@@ -63,3 +65,6 @@ class Exchange:
     arrived: float = field(default_factory=time.monotonic)
     jobs: list[JobRecord] = field(default_factory=list)
     failure: str | None = None  # an error's kind, or "cancelled"
+
+
+Exchange = CallRecord  # its released name

@@ -5,7 +5,7 @@ import logging
 import time
 from datetime import datetime, timezone
 
-from .latency import Exchange
+from .latency import CallRecord
 
 logger = logging.getLogger("tokenmill.requests")
 _POLLED = frozenset({"/health", "/live", "/ping", "/metrics"})
@@ -36,21 +36,21 @@ def configure_logging(level: str, as_json: bool) -> None:
     logging.getLogger("tokenmill").setLevel(level.upper())
 
 
-def log_exchange(exchange: Exchange) -> None:
+def log_call(call: CallRecord) -> None:
     def since_arrival(moment: float) -> float:
-        return round(1000 * (moment - exchange.arrived), 1)
+        return round(1000 * (moment - call.arrived), 1)
 
-    fields: dict[str, object] = {"request_id": exchange.id, "status": exchange.status}
-    if clocks := [job.latency for job in exchange.jobs]:
-        fields["prompt_tokens"] = sum(job.prompt_tokens for job in exchange.jobs)
+    fields: dict[str, object] = {"request_id": call.id, "status": call.status}
+    if clocks := [job.latency for job in call.jobs]:
+        fields["prompt_tokens"] = sum(job.prompt_tokens for job in call.jobs)
         fields["generated_tokens"] = sum(clock.tokens for clock in clocks)
         if waits := [clock.started - clock.queued for clock in clocks if clock.started]:
             fields["queue_ms"] = round(1000 * min(waits), 1)
         if firsts := [clock.first_token for clock in clocks if clock.first_token]:
             fields["first_token_ms"] = since_arrival(min(firsts))
     fields["total_ms"] = since_arrival(time.monotonic())
-    if exchange.failure:
-        fields["failure"] = exchange.failure
-    polled = exchange.route in _POLLED or (exchange.method, exchange.route) == ("GET", "/")
+    if call.failure:
+        fields["failure"] = call.failure
+    polled = call.route in _POLLED or (call.method, call.route) == ("GET", "/")
     level = logging.DEBUG if polled else logging.INFO
-    logger.log(level, "%s %s", exchange.method, exchange.route, extra={"fields": fields})
+    logger.log(level, "%s %s", call.method, call.route, extra={"fields": fields})

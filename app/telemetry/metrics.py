@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamil
 from prometheus_client.registry import Collector
 
 from ..contracts import StepReport
-from .latency import Exchange
+from .latency import CallRecord
 
 SECONDS = [round(0.0001 * 1.5**power, 7) for power in range(1, 36)]
 COUNTS = [2**power for power in range(18)]
@@ -26,7 +26,7 @@ _TGI_FAILURES = {"cancelled": "dropped", "template_error": "template", "unavaila
 
 
 class Metrics(Collector):
-    """`levels` gives the gauges' values at each scrape."""
+    """One server's Prometheus registry. `levels` gives the gauges' values at each scrape."""
 
     def __init__(self, levels: Callable[[], Mapping[str, int]]) -> None:
         self.registry, self._levels = CollectorRegistry(), levels
@@ -63,6 +63,10 @@ class Metrics(Collector):
             method: [part.labels(method) for part in parts] for method in self._steps
         }
 
+    @property
+    def generated_tokens(self) -> float:
+        return self.registry.get_sample_value("tokenmill_generated_tokens_total") or 0
+
     def observe_token(self, first: bool, seconds: float) -> None:
         (self._first if first else self._gap).observe(seconds)
         self._generated.inc()
@@ -82,23 +86,23 @@ class Metrics(Collector):
             self._accepted.inc(report.accepted)
             self._tgi_skipped.observe(report.accepted)
 
-    def observe_exchange(self, exchange: Exchange) -> None:
-        if not exchange.generates:
+    def observe_call(self, call: CallRecord) -> None:
+        if not call.generates:
             return
         self._requests.inc()
-        self._outcomes[exchange.failure or ""] += 1
-        if exchange.failure:
-            self._failures.labels(exchange.failure).inc()
+        self._outcomes[call.failure or ""] += 1
+        if call.failure:
+            self._failures.labels(call.failure).inc()
         else:
-            self._request.observe(time.monotonic() - exchange.arrived)
-        for job in exchange.jobs:
+            self._request.observe(time.monotonic() - call.arrived)
+        for job in call.jobs:
             clock = job.latency
             if clock.started is None:
                 continue
             self._queue.observe(waited := clock.started - clock.queued)
             self._prompt_tokens.inc(job.prompt_tokens)
             self._cached_tokens.inc(job.cached_tokens)
-            if clock.last_token and not exchange.failure:
+            if clock.last_token and not call.failure:
                 checked, ran = clock.queued - clock.arrived, clock.last_token - clock.started
                 durations = (checked + waited + ran, waited, checked, ran, ran / clock.tokens)
                 _observe(self._tgi_durations, durations)

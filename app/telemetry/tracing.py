@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from .latency import Exchange
+from .latency import CallRecord
 
 EXPORT_SECONDS = 3  # a collector that is down must not hold up a shutdown
 
@@ -29,6 +29,8 @@ def _exporter(endpoint: str) -> SpanExporter:
 
 
 class Tracing:
+    """The exporter of one span for each call, with its queue, prefill and decode inside."""
+
     def __init__(self, endpoint: str, service_name: str) -> None:
         self._provider = TracerProvider(resource=Resource.create({"service.name": service_name}))
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
@@ -37,8 +39,8 @@ class Tracing:
     def close(self) -> None:
         self._provider.shutdown()
 
-    def observe_exchange(self, exchange: Exchange) -> None:
-        if not exchange.generates:
+    def observe_call(self, call: CallRecord) -> None:
+        if not call.generates:
             return
         now, epoch = time.monotonic(), time.time_ns() - time.monotonic_ns()
 
@@ -46,22 +48,22 @@ class Tracing:
             return epoch + int(moment * 1e9)
 
         request = self._tracer.start_span(
-            f"{exchange.method} {exchange.route}",
-            TraceContextTextMapPropagator().extract({"traceparent": exchange.traceparent or ""}),
+            f"{call.method} {call.route}",
+            TraceContextTextMapPropagator().extract({"traceparent": call.traceparent or ""}),
             SpanKind.SERVER,
             {
-                "http.route": exchange.route,
-                "http.response.status_code": exchange.status,
-                "tokenmill.request_id": exchange.id,
-                "gen_ai.usage.input_tokens": sum(job.prompt_tokens for job in exchange.jobs),
-                "gen_ai.usage.output_tokens": sum(job.latency.tokens for job in exchange.jobs),
+                "http.route": call.route,
+                "http.response.status_code": call.status,
+                "tokenmill.request_id": call.id,
+                "gen_ai.usage.input_tokens": sum(job.prompt_tokens for job in call.jobs),
+                "gen_ai.usage.output_tokens": sum(job.latency.tokens for job in call.jobs),
             },
-            start_time=wall(exchange.arrived),
+            start_time=wall(call.arrived),
         )
-        if exchange.failure:
-            request.set_status(StatusCode.ERROR, exchange.failure)
+        if call.failure:
+            request.set_status(StatusCode.ERROR, call.failure)
         inside = set_span_in_context(request)
-        for clock in (job.latency for job in exchange.jobs):
+        for clock in (job.latency for job in call.jobs):
             for name, start, end in (
                 ("queue", clock.queued, clock.started),
                 ("prefill", clock.started, clock.first_token),

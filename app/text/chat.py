@@ -9,12 +9,16 @@ from ..errors import TemplateError
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One turn of a conversation."""
+
     role: str
     content: str
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """A prompt that goes through the chat template."""
+
     messages: Sequence[Message]
 
 

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError
-from .codec import Codec
+from .tokenizer import Tokenizer
 
 MOST_CHARACTERS = 200_000
 # The default fuel holds one mask to some milliseconds, so that no grammar can stall a step.
@@ -22,7 +22,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 @dataclass(slots=True)
 class _Parser:
-    """One matcher for all rows of a job. It is wound back and forth to each, which beats a copy."""
+    """The matcher that all rows of a job share. Winding it to each row beats copying it."""
 
     matcher: LLMatcher
     vocabulary: LLTokenizer
@@ -49,46 +49,48 @@ class _Parser:
 
 
 @dataclass(frozen=True, slots=True)
-class GrammarPlace:
+class GrammarState:
+    """A row's place in a grammar: the engine's `Grammar`."""
+
     parser: _Parser
     tokens: tuple[int, ...] = ()
 
     def allowed(self) -> NDArray[np.bool_]:
         return self.parser.allowed_after(self.tokens)
 
-    def after(self, token: int) -> GrammarPlace:
-        return GrammarPlace(self.parser, (*self.tokens, token))
+    def after(self, token: int) -> GrammarState:
+        return GrammarState(self.parser, (*self.tokens, token))
 
-    def for_another_job(self) -> GrammarPlace:
-        return GrammarPlace(replace(self.parser, matcher=self.parser.matcher.deep_copy()))
+    def for_another_job(self) -> GrammarState:
+        return GrammarState(replace(self.parser, matcher=self.parser.matcher.deep_copy()))
 
 
 class Grammars:
-    """Indexing the vocabulary takes a second, so the first grammar pays for it, off the loop."""
+    """The grammar compiler. The first grammar takes a second more, to index the vocabulary."""
 
-    def __init__(self, codec: Codec, size: int) -> None:
-        self._codec, self._size = codec, size
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self._tokenizer, self._size = tokenizer, size
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 
     def compile(
         self, kind: str, value: str | dict[str, Any], ends: Collection[int]
-    ) -> GrammarPlace:
+    ) -> GrammarState:
         if not ends:
-            raise InvalidRequestError("`grammar` needs an end token; drop `ignore_eos`")
+            raise InvalidRequestError.about("{grammar} needs an end token; drop {ignore_eos}")
         size = len(value if isinstance(value, str) else json.dumps(value))
         if size > MOST_CHARACTERS:
             raise _refusal(f"it must have at most {MOST_CHARACTERS} characters, got {size}")
         source, vocabulary = _source(kind, value), self._indexed()
         matcher = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
-        start = GrammarPlace(_Parser(matcher, vocabulary, self._size, sorted(ends)))
+        start = GrammarState(_Parser(matcher, vocabulary, self._size, sorted(ends)))
         start.allowed()  # whatever is wrong with the grammar shows now
         return start
 
     def _indexed(self) -> LLTokenizer:
         with self._lock:
             if self._vocabulary is None:
-                tokenizer, size = self._codec.tokenizer, max(self._size, self._codec.size)
+                tokenizer, size = self._tokenizer.pretrained, max(self._size, self._tokenizer.size)
                 try:
                     text = tokenizer.backend_tokenizer.to_str()
                     self._vocabulary = LLTokenizer(text, size, tokenizer.eos_token_id)
@@ -117,4 +119,5 @@ def _source(kind: str, value: Any) -> str:
 
 
 def _refusal(reason: str) -> InvalidRequestError:
-    return InvalidRequestError(f"`grammar` cannot be used: {' '.join(reason.split())[:300]}")
+    reason = " ".join(reason.split())[:300]
+    return InvalidRequestError.about("{grammar} cannot be used: {reason}", reason=reason)

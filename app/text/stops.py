@@ -5,26 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .cursor import Cursor
+from .detokenizer import Detokenizer
+from .parts import Part, TextFilter
 
 
 @dataclass(slots=True)
 class StopStrings:
+    """A row's progress towards its stop strings: the engine's `Stops`."""
+
     strings: Sequence[str]
-    cursor: Cursor
+    detokenizer: Detokenizer
     tail: str = ""  # enough of the output for a match that began earlier
     matched: bool = False
 
     def after(self, token: int) -> StopStrings:
-        cursor, new = self.cursor.after(token)
-        text, codec = self.tail + new, cursor.codec
-        marker = token in codec.special and codec.decode([token]) in self.strings
+        detokenizer, new = self.detokenizer.after(token)
+        text, tokenizer = self.tail + new, detokenizer.tokenizer
+        marker = token in tokenizer.special and tokenizer.decode([token]) in self.strings
         matched = marker or any(string in text for string in self.strings)
-        return StopStrings(self.strings, cursor, text[-max(map(len, self.strings)) :], matched)
+        return StopStrings(self.strings, detokenizer, text[-max(map(len, self.strings)) :], matched)
 
 
-class StopFilter:
-    """Ends the text at the first match: after it if `keep`, otherwise before it."""
+class StopFilter(TextFilter):
+    """The stage that cuts the text at a stop string: after it if `keep`, otherwise before it."""
 
     def __init__(self, strings: Sequence[str], keep: bool) -> None:
         self._strings, self._keep = strings, keep
@@ -34,7 +37,7 @@ class StopFilter:
     def holding(self) -> bool:
         return bool(self._open) and not self._keep
 
-    def add(self, new: str) -> str:
+    def filter(self, new: str) -> str:
         text, given = self._open + new, len(self._open) * self._keep
         matches = [(text.find(string), len(string)) for string in self._strings if string in text]
         if matches:
@@ -49,5 +52,5 @@ class StopFilter:
         self._open = text[first:]
         return new if self._keep else text[:first]
 
-    def finish(self) -> str:
-        return "" if self._keep else self._open
+    def finish(self) -> list[Part]:
+        return [Part("text", self._open)] if self.holding else []

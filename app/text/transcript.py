@@ -1,22 +1,12 @@
-"""Turns one sequence's tokens into pieces of text that join to exactly its final text."""
+"""The output pipeline: one sequence's tokens in, typed parts out, alike for streams and replies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from ..contracts import Token
-from .codec import Codec
-from .cursor import Cursor
-
-
-class TextFilter(Protocol):
-    @property
-    def holding(self) -> bool:
-        """Whether `finish` would return anything."""
-
-    def add(self, new: str) -> str: ...
-
-    def finish(self) -> str: ...
+from .detokenizer import Detokenizer
+from .parts import Part, Stage, fold
+from .tokenizer import Tokenizer
 
 
 @dataclass(slots=True)
@@ -29,47 +19,59 @@ class Piece:
     special: bool
     top: Sequence["Piece"] = ()
     latency_ms: float = 0.0
+    parts: Sequence[Part] = ()  # what left the pipeline with this token
 
 
-def piece_of(codec: Codec, token: Token, text: str | None = None, latency_ms: float = 0.0) -> Piece:
-    special = token.id in codec.special
+def piece_of(tokenizer: Tokenizer, token: Token, text: str | None = None) -> Piece:
+    """The piece for a token, with the text that it has by itself unless `text` is given."""
+    special = token.id in tokenizer.special
     if special or text is None:
-        text = codec.decode([token.id]) if special else codec.token_text(token.id)
-    top = [piece_of(codec, Token(*pair)) for pair in token.top]
-    return Piece(token.id, text, token.logprob, special, top, latency_ms)
+        text = tokenizer.decode([token.id]) if special else tokenizer.token_text(token.id)
+    top = [piece_of(tokenizer, Token(*pair)) for pair in token.top]
+    return Piece(token.id, text, token.logprob, special, top)
 
 
 def text_of(pieces: Sequence[Piece]) -> str:
-    return "".join(piece.text for piece in pieces if not piece.special)
+    return fold((part for piece in pieces for part in piece.parts), "text")
 
 
 class Transcript:
-    """While a filter holds text back, so is the piece that would have to carry it at the end."""
+    """One sequence's way through the detokenizer and the stages.
 
-    def __init__(self, cursor: Cursor, filters: Sequence[TextFilter] = ()) -> None:
-        self._cursor, self._filters = cursor, filters
+    What a stage still holds at the end goes to the last ordinary token, so that the pieces' texts
+    join to the reply. That piece is therefore held back for as long as a stage holds anything.
+    """
+
+    def __init__(self, detokenizer: Detokenizer, stages: Sequence[Stage] = ()) -> None:
+        self._detokenizer, self._stages = detokenizer, stages
         self.pieces: list[Piece] = []
-        self._carrier = self._released = 0
+        self._last_ordinary = self._released = 0
 
     def add(self, token: Token, latency_ms: float = 0.0) -> None:
-        self._cursor, text = self._cursor.after(token.id)
-        for stage in self._filters:
-            text = stage.add(text)
-        piece = piece_of(self._cursor.codec, token, text, latency_ms)
+        self._detokenizer, text = self._detokenizer.after(token.id)
+        piece = piece_of(self._detokenizer.tokenizer, token, text)
+        parts = [Part("marker" if piece.special else "text", piece.text)]
+        for stage in self._stages:
+            parts = [out for part in parts for out in stage.feed(part)]
+        piece.parts, piece.latency_ms = parts, latency_ms
         if not piece.special:
-            self._carrier = len(self.pieces)
+            piece.text, self._last_ordinary = fold(parts, "text"), len(self.pieces)
         self.pieces.append(piece)
 
     def release(self, final: bool) -> list[Piece]:
         """The pieces since the last call that can no longer change."""
         end = len(self.pieces)
-        if any(stage.holding for stage in self._filters):
+        if any(stage.holding for stage in self._stages):
             if final:
-                rest = ""
-                for stage in self._filters:
-                    rest = stage.add(rest) + stage.finish()
-                self.pieces[self._carrier].text += rest
+                self._flush(self.pieces[self._last_ordinary])
             else:
-                end = self._carrier
+                end = self._last_ordinary
         start, self._released = self._released, end
         return self.pieces[start:end]
+
+    def _flush(self, piece: Piece) -> None:
+        rest: list[Part] = []
+        for stage in self._stages:
+            rest = [out for part in rest for out in stage.feed(part)] + stage.finish()
+        piece.parts = [*piece.parts, *rest]
+        piece.text += fold(rest, "text")

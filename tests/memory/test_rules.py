@@ -83,7 +83,7 @@ def test_the_vector_is_capped(start, checkpoint):
     norms = oracle.reference(checkpoint("mistral")).get_input_embeddings().weight.norm(dim=1)
     with start(memory_max_norm=0.5) as client:
         client.generate("a", memory_id="a")
-        memories = client.service.memories
+        memories = client.llm.memories
         state = memories.store.read(Address("", "a"), "").state
     vector = memories.vectors.read(state, memories.vectors.embed([5]))
     assert np.linalg.norm(vector) == pytest.approx(0.5 * norms.mean().item(), rel=1e-4)

@@ -86,7 +86,7 @@ def test_turns_wait_in_order_up_to_a_cap_and_a_cancelled_one_leaves_no_trace(sta
         ThreadPoolExecutor(3) as pool,
     ):
         backend, gate, texts = (
-            client.service.model.backend,
+            client.llm.model.backend,
             threading.Event(),
             ["one.", "two.", "three."],
         )
@@ -144,7 +144,7 @@ def test_a_bad_import_replaces_nothing(client, start, tmp_path):
     client.generate(FACT, memory_id="a")
     good, before = client.get("/memories/a/state").content, state(client, "a")
     about = {"format": "tokenmill-memory", "version": "1", "model": "m", "turns": "1"}
-    about["fingerprint"] = client.service.memories.store.fingerprint
+    about["fingerprint"] = client.llm.memories.store.fingerprint
     numbers = torch.tensor(list(b"[5]"), dtype=torch.uint8)
     for data, word in (
         (b"", "whole file"),

@@ -14,7 +14,7 @@ from tokenmill.memory import database, schema
 from tokenmill.memory.database import Database
 from tokenmill.memory.rules import State
 from tokenmill.memory.store import Address, Store
-from tokenmill.memory.words import EPISODE_CHARACTERS, pieces
+from tokenmill.memory.words import EPISODE_CHARACTERS, split_episodes
 
 ADA, STATE = Address("", "ada"), State(torch.ones(2, 3), torch.zeros(2, 3))
 
@@ -31,7 +31,7 @@ def store(database_url):
 
 def tell(store, *texts, address=ADA):
     for text in texts:
-        store.write(address, store.read(address, ""), STATE, pieces(text))
+        store.write(address, store.read(address, ""), STATE, split_episodes(text))
 
 
 def recalled(store, text):
@@ -82,8 +82,8 @@ def test_statistics_come_from_one_memory_alone(store):
 
 def test_long_texts_are_kept_whole_in_pieces():
     text = " ".join(f"Sentence {number} ends here." for number in range(99)) + " " + "x" * 500
-    assert max(map(len, pieces(text))) <= EPISODE_CHARACTERS
-    assert "".join(pieces(text)).replace(" ", "") == text.replace(" ", "")
+    assert max(map(len, split_episodes(text))) <= EPISODE_CHARACTERS
+    assert "".join(split_episodes(text)).replace(" ", "") == text.replace(" ", "")
 
 
 def test_a_stale_write_is_a_conflict(store):

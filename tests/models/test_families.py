@@ -22,7 +22,7 @@ def assert_same_logprobs(client, model, tolerance):
     ]
     chosen = expected[range(6), output].tolist()
     assert raw["token_logprobs"] == pytest.approx(chosen, abs=tolerance)
-    pieces = [client.service.model.codec.token_text(token) for token in range(300, 400)]
+    pieces = [client.llm.model.tokenizer.token_text(token) for token in range(300, 400)]
     for position, top in enumerate(raw["top_logprobs"]):
         ours = [top[piece] for piece in pieces]
         assert ours == pytest.approx(expected[position, 300:].tolist(), abs=tolerance)

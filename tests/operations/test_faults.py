@@ -36,7 +36,7 @@ def test_a_dead_or_stuck_engine_fails_its_callers_and_its_probes(serve_faulty, t
         )
         assert [(reply.status_code, word in reply.text) for reply in replies] == [(503, True)] * 2
         assert [client.get(path).status_code for path in ("/live", "/health")] == [503, 503]
-        client.service.model.backend.released.set()
+        client.llm.model.backend.released.set()
 
 
 def test_a_full_queue_answers_429_while_health_stays_green(serve_faulty):
@@ -49,7 +49,7 @@ def test_a_full_queue_answers_429_while_health_stays_green(serve_faulty):
         ]
         wait_until(lambda: sum(call.done() for call in calls) == 9)
         assert client.get("/health").status_code == 200
-        client.service.model.backend.released.set()
+        client.llm.model.backend.released.set()
         replies = [call.result() for call in calls]
         answers = sorted((reply.status_code, reply.headers.get("retry-after")) for reply in replies)
         assert answers == [(200, None)] * 3 + [(429, "1")] * 9

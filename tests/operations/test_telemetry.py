@@ -23,7 +23,7 @@ def test_each_token_is_timed_once_and_an_abort_adds_nothing(serve_faulty):
     with serve_faulty() as client:
         before, backend = (
             [client.metric(f"tokenmill_{name}") for name in names],
-            client.service.model.backend,
+            client.llm.model.backend,
         )
         for count in (1, 5):
             gaps = client.details([5], max_new_tokens=count)["timings"]["token_ms"]

@@ -66,5 +66,5 @@ def test_without_keys_other_sites_are_refused(small, headers, status):
 
 def test_a_chat_template_cannot_leave_its_sandbox(small, monkeypatch):
     template = "{{ messages.__class__.__mro__[1].__subclasses__() }}{{ messages[0].content }}"
-    monkeypatch.setattr(small.service.model.codec.tokenizer, "chat_template", template)
+    monkeypatch.setattr(small.llm.model.tokenizer.pretrained, "chat_template", template)
     assert "unsafe" in small.refusal([{"role": "user", "content": "a"}])

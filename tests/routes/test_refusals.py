@@ -104,10 +104,10 @@ def test_raw_bodies_get_strict_json(small, content, status):
 
 
 def test_a_huge_prompt_is_not_tokenized(small, monkeypatch):
-    codec, sizes = small.service.model.codec, []
-    encode = codec.encode
+    tokenizer, sizes = small.llm.model.tokenizer, []
+    encode = tokenizer.encode
     monkeypatch.setattr(
-        codec, "encode", lambda text, *a: sizes.append(len(text)) or encode(text, *a)
+        tokenizer, "encode", lambda text, *a: sizes.append(len(text)) or encode(text, *a)
     )
     assert "MAX_INPUT_TOKENS" in small.refusal("tea " * 7_500_000)
     assert 0 < sum(sizes) < 20_000

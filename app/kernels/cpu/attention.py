@@ -7,7 +7,7 @@ and give hidden keys exactly zero weight, so a query's result does not depend on
 
 import numpy as np
 
-from .curves import exp
+from .activations import exp
 from .instructions import Frame, Instruction, round_up, row_address
 from .rows import to_shorts
 from .simd import (

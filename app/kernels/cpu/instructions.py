@@ -19,7 +19,7 @@ class Operation(IntEnum):
     ATTEND = 6
 
 
-class Curve(IntEnum):
+class ActivationKind(IntEnum):
     SILU = 0
     RELU = 1
     GELU = 2
@@ -29,7 +29,7 @@ class Curve(IntEnum):
 # An activation's rows lie at: arena + rows * buffer + column + row * stride, all in bytes.
 OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
 # Fields that an operation does not use are 0. `weight`, `bias` and `cache` are addresses.
-_WHOLE = "operation weight bias size centered curve gated half cache cells heads kv_heads"
+_WHOLE = "operation weight bias size centered activation_kind gated half cache cells heads kv_heads"
 _WHOLE += " causal cross window reach"
 INSTRUCTION = np.dtype(
     [(name, OPERAND) for name in ("x", "y", "out")]

@@ -24,7 +24,7 @@ from ..ranking import Ranking
 from .attention import cell_shorts
 from .caching import compiled
 from .executor import define_executor
-from .instructions import Curve, Operation
+from .instructions import ActivationKind, Operation
 from .matmul import pack_weight
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
@@ -95,9 +95,13 @@ class CpuKernels(Kernels):
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         width = x.shape[1] // 2 if activation.gated else x.shape[1]
-        curve = Curve[activation.name.upper()]
+        activation_kind = ActivationKind[activation.name.upper()]
         return self._record(
-            Operation.ACTIVATE, {"x": x}, width, curve=curve, gated=activation.gated
+            Operation.ACTIVATE,
+            {"x": x},
+            width,
+            activation_kind=activation_kind,
+            gated=activation.gated,
         )
 
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:

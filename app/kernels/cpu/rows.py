@@ -5,7 +5,7 @@ They run in whole vectors, overrunning into a row's padding or into columns that
 
 import numpy as np
 
-from .curves import activated
+from .activations import activated
 from .instructions import Frame, Instruction, round_up, row_address
 from .simd import (
     absolute,
@@ -81,7 +81,7 @@ def norm(op: Instruction, frame: Frame, row: int) -> None:
 def activate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for i in range(0, op.out.width, LANES):
-        part = activated(load(x, i), op.curve)
+        part = activated(load(x, i), op.activation_kind)
         store(out, i, part * load(x, op.out.width + i) if op.gated else part)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .curves import exp
+from .activations import exp
 from .simd import (
     Pointer,
     Vector,

@@ -28,6 +28,8 @@ def _digest(secret: bytes) -> bytes:
 
 
 class Access:
+    """The middleware that checks who is calling, and notes the owner of the key."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._origins = app, settings.cors_allow_origin
         self._keys = [(_digest(key.encode()), name) for key, name in settings.api_keys.items()]
@@ -46,7 +48,7 @@ class Access:
         if not self._keys:
             self._check_site(headers)
         elif path not in _PROBES and not (scope["method"] == "GET" and _PAGES.fullmatch(path)):
-            scope["state"]["exchange"].owner = self._owner(headers)
+            scope["state"]["owner"] = self._owner(headers)
 
     def _owner(self, headers: Headers) -> str:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
@@ -57,7 +59,7 @@ class Access:
         return names[0]
 
     def _check_site(self, headers: Headers) -> None:
-        """Any web page can send to loopback, and by rebinding its own name can read from it too."""
+        """Refuse other sites. A page can send to loopback, and by DNS rebinding also read it."""
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         if self._local_only and not is_loopback(re.sub(r":\d*$", "", host)):
             raise ForbiddenError(

@@ -1,13 +1,14 @@
 """Reads each body within its limits, and cancels the handler when its client goes away."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...api import AsyncLLM
 from ...errors import MalformedBodyError, OverloadedError, TooLargeError
-from ...service.facade import Service
 from ..errors import error_response
 
 BODIES_IN_FLIGHT = 8  # of the largest size
@@ -15,9 +16,11 @@ SMALL_BODY = 1 << 16  # bytes that are let in whatever else is in flight
 
 
 class Connection:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
-        self._patience = service.settings.client_timeout
+    """The middleware that looks after a request's connection, and runs its `cleanup`."""
+
+    def __init__(self, app: ASGIApp, llm: AsyncLLM) -> None:
+        self._app, self._llm = app, llm
+        self._patience = llm.settings.client_timeout
         self._bytes_in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,9 +43,10 @@ class Connection:
                 messages: asyncio.Queue[Message] = asyncio.Queue()
                 messages.put_nowait({"type": "http.request", "body": bytes(body)})
                 handler = asyncio.ensure_future(self._app(scope, messages.get, send_patiently))
-                await _until_hang_up(handler, receive)
+                async with AsyncExitStack() as scope["state"]["cleanup"]:
+                    await _until_hang_up(handler, receive)
             if not answered:
-                scope["state"]["exchange"].failure = "cancelled"
+                scope["state"]["record"].failure = "cancelled"
         except Exception as error:
             if started:
                 raise
@@ -52,7 +56,7 @@ class Connection:
 
     async def _read(self, scope: Scope, receive: Receive, body: bytearray) -> bool:
         """Fill `body`, and return whether the client is still there."""
-        limit = self._service.payload_limit
+        limit = self._llm.payload_limit
         declared = int(Headers(scope=scope).get("content-length") or 0)
         while max(declared, len(body)) <= limit:
             try:

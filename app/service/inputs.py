@@ -4,18 +4,21 @@ import base64
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from ..contracts import Floats
 from ..errors import InvalidRequestError
-from ..service.calls import Prompt
-from ..service.parameters import Strict, TokenId
 from ..text.chat import Conversation, Message
+from ..validation import Strict, option
+from .calls import Prompt
+from .parameters import Parameters, TokenId
 
 MOST_MESSAGES = 4096
 
 
 class TextPart(BaseModel):
+    """One part of a message's content."""
+
     type: Literal["text"] = Field(description="Images, audio and files are refused.")
     text: str = Field(description="Joined to the other parts with nothing between.")
 
@@ -25,6 +28,8 @@ def _text_or_parts(content: Any) -> str:
 
 
 class ChatMessage(BaseModel):
+    """One turn of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant"] = Field(
         description="`developer` counts as `system`. A final `assistant` message is continued."
     )
@@ -48,6 +53,8 @@ Messages = Annotated[
 
 
 class PackedEmbeddings(Strict):
+    """A prompt's embeddings, in far fewer bytes than JSON numbers take."""
+
     embeddings: str = Field(
         description="A safetensors file in base64, with one tensor: [1, tokens, hidden] or "
         "[tokens, hidden]."
@@ -103,6 +110,24 @@ Inputs: Any = _forms(
 )
 
 
+class GenerateBody(Strict):
+    """What to generate from, and how."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}
+            ]
+        }
+    )
+
+    inputs: Inputs = Field(
+        description="Text, token ids or a conversation; a list of one of those; or embeddings."
+    )
+    parameters: Parameters | None = option("How to generate.")
+    stream: bool | None = option("Answer with events, on `/`, `/predict` and `/invocations`.")
+
+
 def conversation(messages: list[ChatMessage]) -> Conversation:
     return Conversation(
         [
@@ -128,7 +153,7 @@ def to_prompts(inputs: Any) -> tuple[list[Prompt], bool]:
     if isinstance(inputs[0][0], ChatMessage):
         return [conversation(messages) for messages in inputs], True
     if len({len(row) for row in inputs[0]}) > 1:
-        raise InvalidRequestError("`inputs` as embeddings must have rows of one width")
+        raise InvalidRequestError.about("{inputs} as embeddings must have rows of one width")
     with np.errstate(over="ignore"):
         return [np.array(inputs[0], dtype=np.float32)], False
 
@@ -139,13 +164,15 @@ def _unpack(text: str) -> Floats:
     try:
         (tensor,) = load(base64.b64decode(text)).values()
     except Exception as error:
-        raise InvalidRequestError(
-            "`inputs.embeddings` must be the base64 of a safetensors file with one tensor"
+        raise InvalidRequestError.about(
+            "{field} must be the base64 of a safetensors file with one tensor", "inputs.embeddings"
         ) from error
     rows = tensor[0] if tensor.dim() == 3 and len(tensor) == 1 else tensor
     if rows.dim() != 2 or not rows.is_floating_point() or rows.element_size() < 2:
-        raise InvalidRequestError(
-            "`inputs.embeddings` must be floats shaped [1, tokens, hidden], "
-            f"got {tensor.dtype} {list(tensor.shape)}"
+        raise InvalidRequestError.about(
+            "{field} must be floats shaped [1, tokens, hidden], got {dtype} {shape}",
+            "inputs.embeddings",
+            dtype=tensor.dtype,
+            shape=list(tensor.shape),
         )
     return rows.float().numpy()

@@ -5,19 +5,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..service.parameters import (
+from ...service.inputs import Messages, TextInputs
+from ...service.outputs import MemoryDetails, Wire
+from ...service.parameters import (
     LARGEST,
-    Bias,
-    MemoryId,
+    CommonParameters,
     Parameters,
     StopString,
     TokenId,
-    TokenName,
-    UpdateRule,
-    option,
 )
-from .generate_schema import MemoryDetails, Wire
-from .inputs import Messages, TextInputs
+from ...validation import option
 
 
 def _as_for_generate(name: str) -> Any:
@@ -26,17 +23,21 @@ def _as_for_generate(name: str) -> Any:
 
 
 class Lenient(BaseModel):
-    """Ignores unknown keys, as OpenAI's clients expect."""
+    """The base of OpenAI's request models. It ignores unknown keys, as clients expect."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
 class StreamOptions(Lenient):
+    """What else a stream carries."""
+
     include_usage: bool | None = option("End with a chunk that has usage and no choices.")
     continuous_usage_stats: bool | None = option("With `include_usage`: usage on every chunk.")
 
 
 class ResponseFormat(Lenient):
+    """The form that the output must have."""
+
     type: Literal["text", "json_object", "json_schema", "json", "regex"] = Field(
         description="`json` and `regex` are TGI's, and take `value`."
     )
@@ -44,7 +45,9 @@ class ResponseFormat(Lenient):
     value: str | dict[str, Any] | None = option("A JSON Schema or a regular expression.")
 
 
-class Options(Lenient):
+class Options(Lenient, CommonParameters):
+    """What chats and text completions have in common, where OpenAI's ranges differ from ours."""
+
     model: str | None = option("The served model's name; `tgi`, `dummy` and `default` do too.")
     max_tokens: int | None = option("Default: 16, or in a chat the context.", ge=0, le=LARGEST)
     temperature: float | None = option("Divides the logits; 0 is greedy. Default: 1.", ge=0, le=2)
@@ -62,27 +65,16 @@ class Options(Lenient):
     skip_special_tokens: bool | None = option("False shows markers, except the one that ends.")
     min_tokens: int | None = _as_for_generate("min_new_tokens")
     truncate_prompt_tokens: int | None = _as_for_generate("truncate")
-    frequency_penalty: float | None = _as_for_generate("frequency_penalty")
-    presence_penalty: float | None = _as_for_generate("presence_penalty")
-    repetition_penalty: float | None = _as_for_generate("repetition_penalty")
-    no_repeat_ngram_size: int | None = _as_for_generate("no_repeat_ngram_size")
-    logit_bias: Bias | None = _as_for_generate("logit_bias")
-    min_p: float | None = _as_for_generate("min_p")
-    ignore_eos: bool | None = _as_for_generate("ignore_eos")
-    length_penalty: float | None = _as_for_generate("length_penalty")
-    early_stopping: bool | Literal["never"] | None = _as_for_generate("early_stopping")
-    forced_bos_token: TokenName | None = _as_for_generate("forced_bos_token")
-    memory_id: MemoryId | None = _as_for_generate("memory_id")
-    use_memory: bool | None = _as_for_generate("use_memory")
-    update_rule: UpdateRule | None = _as_for_generate("update_rule")
 
     @property
     def from_old_client(self) -> bool:
-        """TGI's `text_generation` package names the model "tgi", and spells out every null."""
+        """Whether TGI's `text_generation` sent it. That names the model "tgi", and sends nulls."""
         return self.model == "tgi" and {"logit_bias", "n", "tools"} <= self.model_fields_set
 
 
 class ChatBody(Options):
+    """A request for a chat completion."""
+
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}]
@@ -99,6 +91,8 @@ class ChatBody(Options):
 
 
 class CompletionBody(Options):
+    """A request for a text completion."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 8}]}
     )
@@ -113,51 +107,69 @@ class CompletionBody(Options):
 
 
 class Usage(BaseModel):
+    """Counts of tokens."""
+
     prompt_tokens: int = Field(description="In all prompts.")
     completion_tokens: int = Field(description="In all choices.")
     total_tokens: int = Field(description="The sum of the two.")
 
 
-class Likely(BaseModel):
+class TopLogprob(BaseModel):
+    """One of the likeliest tokens at a position."""
+
     token: str = Field(description="Its text.")
     logprob: float = Field(description="Natural log.")
     bytes: list[int] | None = Field(description="UTF-8; null for a part of a character.")
 
 
-class Chosen(Likely):
-    top_logprobs: list[Likely] = Field(description="The likeliest at this position.")
+class TokenLogprob(TopLogprob):
+    """A generated token."""
+
+    top_logprobs: list[TopLogprob] = Field(description="The likeliest at this position.")
 
 
 class ChatLogprobs(BaseModel):
-    content: list[Chosen] = Field(description="For each token.")
+    """A chat choice's log-probabilities."""
+
+    content: list[TokenLogprob] = Field(description="For each token.")
 
 
 class TextLogprobs(BaseModel):
+    """A text choice's log-probabilities."""
+
     tokens: list[str] = Field(description="Each token's text.")
     token_logprobs: list[float | None] = Field(description="Null for a prompt's first token.")
     top_logprobs: list[dict[str, float] | None] = Field(description="The likeliest, by text.")
     text_offset: list[int] = Field(description="Where each token starts, in characters.")
 
 
-class Said(Wire):
+class ChatCompletionMessage(Wire):
+    """The assistant's message, or in a stream the next part of it."""
+
     role: Literal["assistant"] | None = option("In a stream, on each choice's first chunk.")
     content: str = Field(description="The text.")
 
 
-class OldDelta(Said):
+class TgiDelta(ChatCompletionMessage):
+    """A part of a message, in the shape that TGI's own client insists on."""
+
     tool_calls: None = Field(description="Only for TGI's `text_generation` client.")
 
 
 class Choice(Wire):
+    """One generated sequence."""
+
     index: int = Field(description="Counts `n` for each prompt.")
     text: str | None = option("Of a text completion.")
-    message: Said | None = option("Of a chat.")
-    delta: OldDelta | Said | None = option("Of a streamed chat.")
+    message: ChatCompletionMessage | None = option("Of a chat.")
+    delta: TgiDelta | ChatCompletionMessage | None = option("Of a streamed chat.")
     logprobs: ChatLogprobs | TextLogprobs | None = Field(description="If asked for.")
     finish_reason: Literal["stop", "length"] | None = Field(description="Null until the end.")
 
 
 class Completion(Wire):
+    """A reply, or one chunk of a stream."""
+
     id: str = Field(description="The same in every chunk.")
     object: Literal["chat.completion", "chat.completion.chunk", "text_completion"] = Field(
         description="What this is."
@@ -171,6 +183,8 @@ class Completion(Wire):
 
 
 class ModelCard(BaseModel):
+    """A served model."""
+
     id: str = Field(description="The served model.")
     object: Literal["model"] = Field(description="What this is.")
     created: int = Field(description="Always 0.")
@@ -180,5 +194,7 @@ class ModelCard(BaseModel):
 
 
 class ModelList(BaseModel):
+    """The served models."""
+
     object: Literal["list"] = Field(description="What this is.")
     data: list[ModelCard] = Field(description="One model.")

@@ -1,4 +1,4 @@
-"""Writes the service's replies and updates in OpenAI's shapes."""
+"""The service's replies and updates, in OpenAI's shapes."""
 
 import time
 import uuid
@@ -7,23 +7,30 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from .. import __version__
-from ..contracts import FinishReason
-from ..service.calls import Call, Reply, Update
-from ..service.model import Model
-from ..text.transcript import Piece
-from . import openai_schema as wire
-from .generate_replies import memory_details
-from .plumbing import frame
+from ... import __version__
+from ...contracts import FinishReason
+from ...service.calls import Call, Reply, Update
+from ...service.replies import memory_details
+from ...text.parts import fold
+from ...text.tokenizer import Tokenizer
+from ...text.transcript import Piece
+from ..events import event
+from . import schema as wire
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
 
 
-class Writer:
-    """For one request. It keeps count of what a stream has sent."""
+class CompletionWriter:
+    """One call's writer of replies or chunks. It keeps count of what a stream has sent."""
 
-    def __init__(self, body: wire.ChatBody | wire.CompletionBody, call: Call, model: Model) -> None:
-        self._body, self._call, self._codec = body, call, model.codec
+    def __init__(
+        self,
+        body: wire.ChatBody | wire.CompletionBody,
+        call: Call,
+        model: str,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._body, self._call, self._tokenizer = body, call, tokenizer
         self._chat, self._n = isinstance(body, wire.ChatBody), body.n or 1
         self._echo = isinstance(body, wire.CompletionBody) and bool(body.echo)
         self._silent = self._echo and body.max_tokens == 0
@@ -32,7 +39,7 @@ class Writer:
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": chat if self._chat else "text_completion",
             "created": int(time.time()),
-            "model": model.checkpoint.name,
+            "model": model,
             "system_fingerprint": f"tokenmill-{__version__}",
         }
         self._characters: Counter[int] = Counter()  # by choice
@@ -67,7 +74,7 @@ class Writer:
     def ending(self) -> bytes:
         options, last = self._body.stream_options, b""
         if options and options.include_usage:
-            last = frame(wire.Completion(**self._head, choices=[], usage=self._usage()))
+            last = event(wire.Completion(**self._head, choices=[], usage=self._usage()))
         return last if self._body.from_old_client else last + b"data: [DONE]\n\n"
 
     def _usage(self) -> wire.Usage:
@@ -92,7 +99,10 @@ class Writer:
         marked = (
             len(pieces) - (reason == "eos_token") if self._body.skip_special_tokens is False else 0
         )
-        texts = ["" if p.special and i >= marked else p.text for i, p in enumerate(pieces)]
+        texts = [
+            fold(p.parts, "text", "marker") if i < marked else fold(p.parts, "text")
+            for i, p in enumerate(pieces)
+        ]
         text = opening + "".join(texts)
         self._characters[index] += len(text)
         self._tokens += len(pieces)
@@ -109,30 +119,30 @@ class Writer:
                 )
             return wire.Choice(text=text, **fields)
         if self._call.parameters.details:
-            fields["logprobs"] = wire.ChatLogprobs(content=[self._chosen(p) for p in pieces])
-        said = wire.Said(role="assistant" if first else None, content=text)
+            fields["logprobs"] = wire.ChatLogprobs(content=[self._token_logprob(p) for p in pieces])
+        message = wire.ChatCompletionMessage(role="assistant" if first else None, content=text)
         if self._call.stream and self._body.from_old_client:
-            said = wire.OldDelta(role="assistant", content=text, tool_calls=None)
-        return wire.Choice(**{"delta" if self._call.stream else "message": said}, **fields)
+            message = wire.TgiDelta(role="assistant", content=text, tool_calls=None)
+        return wire.Choice(**{"delta" if self._call.stream else "message": message}, **fields)
 
     def _prompt_text(self, place: int) -> str:
         prompt = self._call.prompts[place]
-        return self._codec.decode(prompt) if isinstance(prompt, list) else str(prompt)
+        return self._tokenizer.decode(prompt) if isinstance(prompt, list) else str(prompt)
 
-    def _likely(self, piece: Piece) -> dict[str, Any]:
-        text = self._codec.token_text(piece.id)  # a piece's own text may be held back or cut
+    def _top_logprob(self, piece: Piece) -> dict[str, Any]:
+        text = self._tokenizer.token_text(piece.id)  # a piece's own text may be held back or cut
         return {
             "token": text,
             "logprob": max(piece.logprob or 0.0, _LEAST_LOGPROB),
             "bytes": None if "\ufffd" in text else list(text.encode()),
         }
 
-    def _chosen(self, piece: Piece) -> wire.Chosen:
-        others = [wire.Likely(**self._likely(other)) for other in piece.top]
-        return wire.Chosen(**self._likely(piece), top_logprobs=others)
+    def _token_logprob(self, piece: Piece) -> wire.TokenLogprob:
+        others = [wire.TopLogprob(**self._top_logprob(other)) for other in piece.top]
+        return wire.TokenLogprob(**self._top_logprob(piece), top_logprobs=others)
 
     def _text_logprobs(self, pieces: Sequence[Piece], offsets: list[int]) -> wire.TextLogprobs:
-        tops = [[self._likely(other) for other in (*piece.top, piece)] for piece in pieces]
+        tops = [[self._top_logprob(other) for other in (*piece.top, piece)] for piece in pieces]
         known = [piece.logprob is not None for piece in pieces]
         return wire.TextLogprobs(
             tokens=[top[-1]["token"] for top in tops],

@@ -1,6 +1,6 @@
 """Exponentials and activation functions on vectors."""
 
-from .instructions import Curve
+from .instructions import ActivationKind
 from .simd import (
     Vector,
     absolute,
@@ -38,12 +38,12 @@ def _normal_cdf(x: Vector) -> Vector:
 
 
 @kernel
-def activated(x: Vector, curve: int) -> Vector:
-    if curve == Curve.RELU:
+def activated(x: Vector, activation_kind: int) -> Vector:
+    if activation_kind == ActivationKind.RELU:
         return larger(x, splat(0.0))
-    if curve == Curve.GELU:
+    if activation_kind == ActivationKind.GELU:
         return x * _normal_cdf(x)
     logit = x
-    if curve == Curve.GELU_TANH:  # (1 + tanh u) / 2 is the sigmoid of 2u
+    if activation_kind == ActivationKind.GELU_TANH:  # (1 + tanh u) / 2 is the sigmoid of 2u
         logit = splat(1.5957691216057308) * fma(splat(0.044715) * x * x, x, x)
     return x / (splat(1.0) + exp(splat(0.0) - logit))

@@ -7,7 +7,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse
 
-from ..service.facade import Service
+from ...settings import Settings
 
 router = APIRouter(include_in_schema=False)
 
@@ -46,7 +46,7 @@ def schema_where_tgi_has_it(request: Request) -> Any:
     return request.app.openapi()
 
 
-def fit_schema(app: FastAPI, service: Service) -> None:
+def fit_schema(app: FastAPI, settings: Settings) -> None:
     """Add what FastAPI cannot see, the API key, and drop its own 422 body, which we never send."""
     generate = app.openapi
 
@@ -58,7 +58,7 @@ def fit_schema(app: FastAPI, service: Service) -> None:
                     del responses["422"]
         for name in ("HTTPValidationError", "ValidationError"):
             schema["components"]["schemas"].pop(name, None)
-        if service.settings.api_key:
+        if settings.api_key:
             schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
             schema["security"] = [{"key": []}]
         return schema

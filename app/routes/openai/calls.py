@@ -1,18 +1,17 @@
-"""Turns OpenAI's bodies into the service's calls."""
+"""OpenAI's request bodies as the service's calls."""
 
 from typing import Any
 
-from ..errors import InvalidRequestError, NotFoundError
-from ..service.calls import Call, Dialect
-from ..service.parameters import GrammarSpec, Parameters
-from ..telemetry.latency import Exchange
-from .inputs import conversation, to_prompts
-from .openai_schema import ChatBody, CompletionBody, Options, ResponseFormat
+from ...errors import InvalidRequestError, NotFoundError
+from ...service.calls import Call, Dialect
+from ...service.defaults import NEUTRAL_SAMPLING
+from ...service.inputs import conversation, to_prompts
+from ...service.parameters import GrammarSpec, Parameters
+from .schema import ChatBody, CompletionBody, Options, ResponseFormat
 
 _ANY_MODEL = ("", "tgi", "dummy", "default", "tokenmill")
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
-# For error messages, which the service writes in the names of /generate.
+# OpenAI's names for the fields that errors speak of.
 FIELD_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -27,22 +26,24 @@ FIELD_NAMES = {
 def check_model(asked: str | None, served: str) -> None:
     names = (*_ANY_MODEL, served, served.rstrip("/").rpartition("/")[2])
     if asked and asked not in names and "://" not in asked:
-        raise NotFoundError(f"`model` must be {served!r} or absent, got {asked[:100]!r}")
+        raise NotFoundError.about(
+            "{model} must be {served!r} or absent, got {asked!r}", served=served, asked=asked[:100]
+        )
 
 
-def chat_call(body: ChatBody, exchange: Exchange) -> Call:
+def chat_call(body: ChatBody) -> Call:
     _refuse("tools", body.tools)
     _refuse("functions", body.functions)
     _refuse("tool_choice", body.tool_choice not in (None, "none", "auto"))
     if body.top_logprobs and not body.logprobs:
-        raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
+        raise InvalidRequestError.about("{top_logprobs} needs {logprobs} to be true")
     limit = body.max_completion_tokens or body.max_tokens
     values = {"details": body.logprobs, "top_n_tokens": body.top_logprobs}
     parameters, dialect = _parameters(body, limit, values), _dialect(body, None, True)
-    return Call([conversation(body.messages)], parameters, bool(body.stream), dialect, exchange)
+    return Call([conversation(body.messages)], parameters, bool(body.stream), dialect)
 
 
-def completion_call(body: CompletionBody, exchange: Exchange) -> Call:
+def completion_call(body: CompletionBody) -> Call:
     _refuse("suffix", body.suffix)
     _refuse("prompt_embeds", body.prompt_embeds)
     scored = body.logprobs is not None
@@ -55,12 +56,12 @@ def completion_call(body: CompletionBody, exchange: Exchange) -> Call:
     limit = 1 if body.echo and body.max_tokens == 0 else body.max_tokens
     dialect = _dialect(body, 16, body.add_special_tokens is not False)
     prompts, _ = to_prompts(body.prompt)
-    return Call(prompts, _parameters(body, limit, values), bool(body.stream), dialect, exchange)
+    return Call(prompts, _parameters(body, limit, values), bool(body.stream), dialect)
 
 
 def _refuse(field: str, given: object) -> None:
     if given:
-        raise InvalidRequestError(f"`{field}` is not supported")
+        raise InvalidRequestError.about("{field} is not supported", field)
 
 
 def _dialect(body: Options, max_tokens: int | None, add_special_tokens: bool) -> Dialect:
@@ -71,14 +72,17 @@ def _dialect(body: Options, max_tokens: int | None, add_special_tokens: bool) ->
         add_special_tokens=add_special_tokens,
         extra_end_tokens=body.stop_token_ids or (),
         greedy_copies=True,
+        unstreamable="beams",
     )
 
 
 def _parameters(body: Options, limit: int | None, own: dict[str, Any]) -> Parameters:
     if limit == 0:
-        raise InvalidRequestError("`max_tokens` must be at least 1, except with `echo`, got 0")
+        raise InvalidRequestError.about(
+            "{max_tokens} must be at least 1, except with {echo}, got 0"
+        )
     if body.stream_options and not body.stream:
-        raise InvalidRequestError("`stream_options` needs `stream` to be true")
+        raise InvalidRequestError.about("{stream_options} needs {stream} to be true")
     values = {name: value for name, value in body if name in Parameters.model_fields} | own
     values |= {
         "max_new_tokens": limit,
@@ -94,8 +98,8 @@ def _parameters(body: Options, limit: int | None, own: dict[str, Any]) -> Parame
     }
     if body.use_beam_search:
         if body.stream and (body.n or 1) > 1:
-            raise InvalidRequestError("`use_beam_search` cannot be streamed")
-        values |= dict.fromkeys(_SAMPLING) | {"do_sample": False, "num_beams": body.n or 1}
+            raise InvalidRequestError.about("{use_beam_search} cannot be streamed")
+        values |= dict.fromkeys(NEUTRAL_SAMPLING) | {"do_sample": False, "num_beams": body.n or 1}
     return Parameters.model_construct(**values)
 
 
@@ -104,5 +108,7 @@ def _grammar(wanted: ResponseFormat | None) -> GrammarSpec | None:
         return None
     value = wanted.json_schema if wanted.value is None else wanted.value
     if value is None and wanted.type not in ("json_object", "json"):
-        raise InvalidRequestError(f"`response_format` of type {wanted.type} lacks its schema")
+        raise InvalidRequestError.about(
+            "{response_format} of type {kind} lacks its schema", kind=wanted.type
+        )
     return GrammarSpec(type=wanted.type, value={"type": "object"} if value is None else value)

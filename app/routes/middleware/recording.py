@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...telemetry.latency import Exchange
+from ...telemetry.latency import CallRecord
 
 _SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
 
-class Exchanges:
-    def __init__(self, app: ASGIApp, reporters: Sequence[Callable[[Exchange], None]]) -> None:
+class Recording:
+    """The middleware that keeps each request's `CallRecord`."""
+
+    def __init__(self, app: ASGIApp, reporters: Sequence[Callable[[CallRecord], None]]) -> None:
         self._app, self._reporters = app, reporters
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -21,23 +23,23 @@ class Exchanges:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
-        exchange = Exchange(
+        record = CallRecord(
             id=given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex,
             traceparent=headers.get("traceparent"),
             method=scope["method"],
         )
-        scope["state"] = {**scope.get("state", {}), "exchange": exchange}
+        scope["state"] = {**scope.get("state", {}), "record": record, "owner": ""}
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                exchange.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+                record.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         finally:
             # The route's pattern, since the path itself is the caller's text.
-            exchange.route = getattr(scope.get("route"), "path", "-")
+            record.route = getattr(scope.get("route"), "path", "-")
             for report in self._reporters:
-                report(exchange)
+                report(record)

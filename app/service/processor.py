@@ -1,39 +1,40 @@
-"""One prompt's way back: engine events in, text and timings out."""
+"""The output processor: one job's engine events in, text and timings out."""
 
 from collections.abc import Sequence
 
 from ..contracts import Completion, Event, Finished, Progress, Request, Sampling, Started, Token
 from ..telemetry.latency import JobRecord, LatencyStreamer
 from ..text.arabic import ArabicFilter
-from ..text.cursor import Cursor
+from ..text.detokenizer import Detokenizer
+from ..text.parts import Stage
 from ..text.stops import StopFilter
-from ..text.transcript import Piece, TextFilter, Transcript, piece_of, text_of
-from .calls import Answer, Call, Delta, MemoryReport, Reply
+from ..text.transcript import Piece, Transcript, piece_of, text_of
+from .calls import Answer, Call, Delta, Reply
 from .model import Model
-from .parameters import Parameters
-from .prompts import Encoded
-from .requests import start_cursor
+from .prompts import EncodedPrompt
+from .resolve import Resolved
 
 
-class Ticket:
+class OutputProcessor:
+    """One job's way back to its caller. A streamed sequence is decoded once, reply included."""
+
     def __init__(
         self,
         model: Model,
         call: Call,
-        merged: Parameters,
-        prompt: Encoded,
+        resolved: Resolved,
+        prompt: EncodedPrompt,
         request: Request,
         latency: LatencyStreamer,
-        memory: MemoryReport | None,
     ) -> None:
-        self._model, self._call, self._merged, self._prompt = model, call, merged, prompt
-        self.request, self._memory = request, memory
-        # A memory's vector takes a position, but is no token of the prompt.
-        self.record = JobRecord(latency, len(prompt) - bool(memory), request.max_new_tokens)
+        self._model, self._call, self._resolved, self._prompt = model, call, resolved, prompt
+        self.request = request
+        prompt_tokens = len(prompt) - prompt.virtual_tokens
+        self.record = JobRecord(latency, prompt_tokens, request.max_new_tokens)
         self._streams: dict[int, Transcript] = {}
 
     def stamp(self, event: Event) -> bool:
-        """Runs on the engine's thread. Returns whether the event loop needs to see the event."""
+        """Time an event, on the engine's thread. Returns whether the event loop must see it."""
         latency = self.record.latency
         if isinstance(event, Started):
             if latency.started is None:  # not a return from the queue
@@ -60,35 +61,36 @@ class Ticket:
         return Reply(
             [self._answer(completion) for completion in finished.completions],
             self._prefill(finished) if self.request.prompt_logprobs else [],
-            self._merged,
+            self._resolved.merged,
             search.seed if isinstance(search, Sampling) else None,
             self.record,
-            self._memory,
         )
 
     def _transcript(self) -> Transcript:
-        filters: list[TextFilter] = []
-        if self._merged.stop:
-            filters.append(StopFilter(self._merged.stop, self._call.dialect.keeps_stop_string))
+        stages: list[Stage] = []
+        if self._resolved.stop:
+            stages.append(StopFilter(self._resolved.stop, self._call.dialect.keeps_stop_string))
         if self._model.settings.postprocess == "arabic":
-            filters.append(ArabicFilter())
-        return Transcript(start_cursor(self._model, self._prompt), filters)
+            stages.append(ArabicFilter())
+        return Transcript(self._prompt.detokenizer(self._model.tokenizer), stages)
 
     def _answer(self, completion: Completion) -> Answer:
-        transcript = self._transcript()
-        for token in completion.tokens:
-            transcript.add(token)
-        pieces = transcript.release(final=True)
+        # All beams have index 0. The best comes first, and is the one that was streamed.
+        if (transcript := self._streams.pop(completion.index, None)) is None:
+            transcript = self._transcript()
+            for token in completion.tokens:
+                transcript.add(token)
+            transcript.release(final=True)
+        pieces = transcript.pieces
         return Answer(
             completion.index, text_of(pieces), pieces, completion.score, completion.finish_reason
         )
 
     def _prefill(self, finished: Finished) -> Sequence[Piece]:
-        codec = self._model.codec
-        cursor, pieces = Cursor(codec), []
+        tokenizer = self._model.tokenizer
+        detokenizer, pieces = Detokenizer(tokenizer), []
         for index, token_id in enumerate(self.request.prompt):
-            cursor, text = cursor.after(token_id)
-            pieces.append(
-                piece_of(codec, finished.prompt_tokens.get(index) or Token(token_id), text)
-            )
+            detokenizer, text = detokenizer.after(token_id)
+            token = finished.prompt_tokens.get(index) or Token(token_id)
+            pieces.append(piece_of(tokenizer, token, text))
         return pieces

@@ -1,0 +1,265 @@
+"""`AsyncLLM`, which wires the service together and is the entrance to it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+)
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, overload
+
+from ..contracts import Runner
+from ..errors import (
+    ROW_ERRORS,
+    InvalidRequestError,
+    NotFoundError,
+    StartupError,
+    TokenmillError,
+    UnavailableError,
+)
+from ..machine import release_memory
+from ..service import tokens
+from ..service.bridge import Bridge
+from ..service.calls import Call
+from ..service.generation import Generator
+from ..service.info import Info, describe_model
+from ..service.lifecycle import Lifecycle
+from ..service.model import Model, load_model
+from ..service.outputs import Generation, StreamFrame
+from ..service.parameters import Parameters
+from ..service.replies import ReplyWriter, check_streamable
+from ..service.resolve import resolve
+from ..service.updates import Updates
+from ..service.window import Window, rows_at_once
+from ..service.workers import Workers
+from ..telemetry.metrics import Metrics
+from ..text.chat import Conversation
+from .arguments import ModelArgument, call_from, check_rows, parameters_from, settings_from
+
+if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is open
+    from ..memory.manager import MemoryManager
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_PAYLOAD_LIMIT = 32 << 20
+
+
+class AsyncLLM:
+    """A model with its batching engine, for use on one event loop.
+
+    `model` is a hub id or a folder, and any other setting is a keyword. No setting is read from
+    the environment. The model loads on entering `async with`, or at the first call.
+    """
+
+    def __init__(self, model: ModelArgument = None, **settings: Any) -> None:
+        self.settings = settings_from(model, settings)
+        self.lifecycle, self.workers = Lifecycle(self.settings), Workers()
+        self.metrics = Metrics(self._levels)
+        self._bridge = Bridge(self._load, self.metrics.observe_step)
+        self._generator: Generator | None = None
+        self._memories: MemoryManager | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> AsyncLLM:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Load the model, unless that is done. Raises why it cannot be loaded."""
+        self._starting = self._starting or asyncio.create_task(self._start())
+        await asyncio.shield(self._starting)
+
+    async def stop(self) -> None:
+        """Abort what is running, end the threads, and let go of the model."""
+        self.lifecycle.close()
+        for task in filter(None, (self._starting, self._watching)):
+            task.cancel()
+        await self._bridge.stop()
+        self.workers.close()
+        if self._memories:
+            self._memories.close()
+        self._generator = self._memories = None
+
+    async def close(self) -> None:
+        """Stop, and give the model's memory back to the system."""
+        await self.stop()
+        release_memory()
+
+    @overload
+    async def generate(self, inputs: str, **parameters: Any) -> Generation: ...
+    @overload
+    async def generate(self, inputs: list[str], **parameters: Any) -> list[Generation]: ...
+    @overload
+    async def generate(self, inputs: Any, **parameters: Any) -> Any: ...
+
+    async def generate(self, inputs: Any, **parameters: Any) -> Generation | list[Generation]:
+        """Do what `POST /generate` does. A list of prompts gives a list of replies."""
+        call, several = call_from(inputs, parameters_from(parameters))
+        generations = await self.generations(call)
+        return generations if several else generations[0]
+
+    async def stream(self, inputs: Any, **parameters: Any) -> AsyncGenerator[StreamFrame, None]:
+        """Yield the frames of `POST /generate_stream`. Closing the generator cancels the rest."""
+        call, _ = call_from(inputs, parameters_from(parameters), stream=True)
+        check_streamable(call)
+        await self.start()
+        async with self.submit(call) as updates:
+            async for frames in ReplyWriter(updates).frames():
+                for frame in frames:
+                    yield frame
+
+    async def map(
+        self,
+        rows: Iterable[Any] | AsyncIterable[Any],
+        *,
+        return_errors: bool = False,
+        **parameters: Any,
+    ) -> AsyncGenerator[Any, None]:
+        """Yield a reply for each prompt, in order. Rows are read as they are needed, and batched.
+
+        A row that fails raises in its turn, or with `return_errors` yields its error.
+        """
+        check_rows(rows)
+        run = await self.row_runner(parameters_from(parameters))
+        with Window[asyncio.Task[Any]](self.settings) as window:
+            async for row in _each(rows):
+                for task in window.push(asyncio.create_task(run(row))):
+                    yield unwrapped(await task, return_errors)
+            for task in window.rest():
+                yield unwrapped(await task, return_errors)
+
+    async def tokenize(self, prompt: str | Conversation) -> tuple[str, list[tokens.TokenSpan]]:
+        """The text that the model would read for a prompt, and its tokens."""
+        return await self.workers.run(partial(tokens.token_spans, self.model, prompt))
+
+    async def detokenize(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        return await self.workers.run(partial(tokens.decode, self.model, ids, skip_special_tokens))
+
+    @property
+    def info(self) -> Info:
+        """The model, its backend and the limits in force."""
+        return describe_model(self.model, self.payload_limit)
+
+    @property
+    def memories(self) -> MemoryManager:
+        name = self.model.backend_name
+        if self._memories is None:
+            raise NotFoundError(f"the {name} backend has no memories; start with BACKEND=memory")
+        return self._memories
+
+    # What follows is for protocols, which make their own `Call`s.
+
+    @asynccontextmanager
+    async def submit(self, call: Call) -> AsyncIterator[Updates]:
+        """Check and queue a call, or raise why it is refused. Leaving the block cancels it."""
+        self.lifecycle.check_ready()
+        assert self._generator
+        updates = Updates(call)
+        work = partial(self._generator.run, updates)
+        with self.lifecycle.admit(work, updates.fail, call.exchange.arrived):
+            await updates.accepted()
+            yield updates
+
+    async def generations(self, call: Call) -> list[Generation]:
+        await self.start()
+        async with self.submit(call) as updates:
+            return ReplyWriter(updates).generations(await updates.replies())
+
+    async def row_runner(
+        self, parameters: Parameters
+    ) -> Callable[[Any], Coroutine[Any, Any, Generation | TokenmillError]]:
+        """Check a dataset's parameters, and return a function that runs one of its rows.
+
+        That returns the error of a bad row, and raises one that is no fault of the row's.
+        """
+        await self.start()
+        resolve(self.model, Call([[0]], parameters))
+        places = asyncio.Semaphore(rows_at_once(self.settings))
+
+        async def run(row: Any) -> Generation | TokenmillError:
+            try:
+                async with places:
+                    call, several = call_from(row, parameters)
+                    if several:
+                        raise InvalidRequestError("a row must be one prompt, not a list of prompts")
+                    return (await self.generations(call))[0]
+            except ROW_ERRORS as error:
+                return error
+
+        return run
+
+    @property
+    def model(self) -> Model:
+        if not (self.lifecycle.loaded and self._generator):
+            raise UnavailableError(self.lifecycle.unready)
+        return self._generator.model
+
+    @property
+    def payload_limit(self) -> int:
+        needed = self._generator.model.backend.payload_bytes if self._generator else 0
+        return self.settings.payload_limit or max(DEFAULT_PAYLOAD_LIMIT, needed)
+
+    async def _start(self) -> None:
+        await self._bridge.start()
+        self._watching = asyncio.create_task(self._watch())
+        self.lifecycle.loaded = True
+
+    async def _watch(self) -> None:
+        self.lifecycle.fail(*await self._bridge.failure(self.settings.step_timeout))
+
+    def _load(self) -> Runner:
+        """Runs on the engine's thread."""
+        model = load_model(self.settings)
+        try:  # defaults that no request could run with are the operator's mistake
+            resolve(model, Call([[0]], Parameters()))
+        except InvalidRequestError as error:
+            if model.operator_defaults:
+                raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
+            logger.warning("Requests must override the default parameters: %s", error)
+        if model.backend.memory:
+            from ..memory.manager import MemoryManager
+
+            self._memories = MemoryManager(model)
+        hook = self._memories.open_hook if self._memories else None
+        self._generator = Generator(model, self._bridge, self.workers, self.metrics, hook)
+        return model.backend
+
+    def _levels(self) -> dict[str, int]:
+        worker, active = self._bridge.worker, self.lifecycle.active
+        levels = {"active": active, "waiting": worker.waiting, "running": worker.running}
+        if self._generator:
+            backend = self._generator.model.backend
+            levels["held"], levels["cached"] = backend.cell_usage()
+            levels["cells"] = backend.limits.cells
+        return levels
+
+
+def unwrapped(result: Generation | TokenmillError, return_errors: bool) -> Any:
+    if isinstance(result, TokenmillError) and not return_errors:
+        raise result
+    return result
+
+
+async def _each(rows: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+    if isinstance(rows, AsyncIterable):
+        async for row in rows:
+            yield row
+    else:
+        for row in rows:
+            yield row

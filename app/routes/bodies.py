@@ -1,0 +1,64 @@
+"""JSON bodies, in and out."""
+
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import to_json
+
+from ..errors import InvalidRequestError
+from ..validation import check_json
+
+MOST_JSON_PARTS = 1_000_000  # arrays, objects and keys: parsing each costs far more than its bytes
+
+
+def parse_json(body: bytes) -> Any:
+    if len(body) > MOST_JSON_PARTS and sum(map(body.count, b"[{:")) > MOST_JSON_PARTS:
+        raise HTTPException(413, f"the body must have at most {MOST_JSON_PARTS} brackets and keys")
+    try:
+        return check_json(json.loads(body))
+    except (ValueError, RecursionError, InvalidRequestError) as error:
+        raise HTTPException(400, f"the body is not valid JSON: {error}") from error
+
+
+class _JsonRequest(Request):
+    """A request whose JSON is held to our limits."""
+
+    async def json(self) -> Any:
+        if not hasattr(self, "_json"):
+            self._json = parse_json(await self.body())
+        return self._json
+
+
+class _JsonRoute(APIRoute):
+    """A route that reads any body as JSON, since `curl -d` labels it as something else."""
+
+    generates = False
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_as_json(request: Request) -> Response:
+            scope = request.scope
+            request.state.record.generates = self.generates and request.method == "POST"
+            others = [header for header in scope["headers"] if header[0] != b"content-type"]
+            scope["headers"] = [*others, (b"content-type", b"application/json")]
+            return await handle(_JsonRequest(scope, request.receive))
+
+        return handle_as_json
+
+
+class _GeneratingRoute(_JsonRoute):
+    """A JSON route whose calls count in metrics and traces."""
+
+    generates = True
+
+
+def json_router(tag: str, generates: bool = False) -> APIRouter:
+    return APIRouter(route_class=_GeneratingRoute if generates else _JsonRoute, tags=[tag])
+
+
+def json_response(content: Any, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(content, inf_nan_mode="null"), 200, headers, "application/json")

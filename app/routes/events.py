@@ -1,0 +1,41 @@
+"""Server-sent events."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic_core import to_json
+
+from .errors import error_body
+
+_EVENT = {"type": "object", "properties": {"data": {"type": "string"}}, "required": ["data"]}
+EVENTS: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {"schema": _EVENT}}}
+}
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+def event(content: Any) -> bytes:
+    # Clients that split lines as Python does would also split at these three.
+    line = to_json(content, inf_nan_mode="null").replace(b"\xc2\x85", b"\\u0085")
+    line = line.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
+    return b"data: " + line + b"\n\n"
+
+
+async def event_stream(
+    request: Request, chunks: AsyncGenerator[bytes, None], headers: dict[str, str]
+) -> Response:
+    """Stream events. The status waits for the first, and a later failure is the last event."""
+    request.state.cleanup.push_async_callback(chunks.aclose)  # Starlette would leave it open
+    first = await anext(chunks)
+
+    async def body() -> AsyncIterator[bytes]:
+        yield first
+        try:
+            async for chunk in chunks:
+                yield chunk
+        except Exception as error:
+            yield event(error_body(request.scope, error)[1])
+
+    return StreamingResponse(body(), 200, headers | _UNBUFFERED, "text/event-stream")

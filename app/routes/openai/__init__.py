@@ -1,0 +1,1 @@
+"""OpenAI's routes, with vLLM's and TGI's common extensions."""

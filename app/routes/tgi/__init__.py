@@ -1,0 +1,1 @@
+"""TGI's routes, and the list-shaped ones of custom handlers."""

@@ -1,0 +1,140 @@
+"""The service's replies and updates, shaped as the models of `outputs`."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from ..contracts import FinishReason
+from ..errors import InvalidRequestError
+from ..text.transcript import Piece
+from . import outputs
+from .calls import Answer, Call, Dialect, Reply
+from .updates import Updates
+
+DIALECT = Dialect(unstreamable="samples")  # a frame does not say which sequence it belongs to
+
+
+def check_streamable(call: Call) -> None:
+    if len(call.prompts) > 1:
+        raise InvalidRequestError.about("{inputs} must be one prompt when streaming")
+
+
+class ReplyWriter:
+    """One call's writer of `Generation`s and `StreamFrame`s.
+
+    `echoes` is the default of `return_full_text`.
+    """
+
+    def __init__(self, updates: Updates, echoes: bool = False) -> None:
+        self._updates, self._resolved = updates, updates.resolved
+        wanted = self._resolved.merged.return_full_text
+        self._echoes = echoes if wanted is None else wanted
+
+    def generations(self, replies: list[Reply]) -> list[outputs.Generation]:
+        return [self._generation(reply, self._echo(place)) for place, reply in enumerate(replies)]
+
+    async def frames(self) -> AsyncGenerator[list[outputs.StreamFrame], None]:
+        """The frames of each step, for a call with one prompt."""
+        sent = 0
+        async for update in self._updates:
+            yield [
+                self._frame(index, delta.piece, update.reply if delta.finish_reason else None)
+                for index, delta in enumerate(update.deltas, sent + 1)
+            ]
+            sent += len(update.deltas)
+
+    def _echo(self, place: int) -> str:
+        prompt = self._updates.call.prompts[place]
+        return prompt if self._echoes and isinstance(prompt, str) else ""
+
+    def _generation(self, reply: Reply, echo: str) -> outputs.Generation:
+        best, *others = reply.answers
+        details = None
+        if self._resolved.details:
+            losers = None
+            if (self._resolved.merged.best_of or 1) > 1:
+                losers = [
+                    outputs.BestOfSequence(
+                        generated_text=echo + one.text, **self._tokens(reply, one)
+                    )
+                    for one in others
+                ]
+            details = outputs.Details(
+                best_of_sequences=losers,
+                **self._tokens(reply, best),
+                **self._additions(reply, echo),
+            )
+        return outputs.Generation(generated_text=echo + best.text, details=details)
+
+    def _frame(self, index: int, piece: Piece, reply: Reply | None) -> outputs.StreamFrame:
+        details = None
+        if reply and self._resolved.details:
+            details = outputs.StreamDetails(
+                input_length=reply.record.prompt_tokens,
+                **_ending(reply, reply.answers[0]),
+                **self._additions(reply, self._echo(0)),
+            )
+        return outputs.StreamFrame(
+            index=index,
+            token=_token(piece),
+            latency_ms=piece.latency_ms,
+            top_tokens=[_token(other) for other in piece.top] or None,
+            generated_text=self._echo(0) + reply.answers[0].text if reply else None,
+            details=details,
+        )
+
+    def _tokens(self, reply: Reply, answer: Answer) -> dict[str, Any]:
+        tops = [[_token(other) for other in piece.top] for piece in answer.pieces]
+        return _ending(reply, answer) | {
+            "prefill": [
+                outputs.PrefillToken(id=p.id, text=p.text, logprob=p.logprob) for p in reply.prefill
+            ],
+            "tokens": [_token(piece) for piece in answer.pieces],
+            "top_tokens": tops if self._resolved.top_n_tokens else None,
+        }
+
+    def _additions(self, reply: Reply, echo: str) -> dict[str, Any]:
+        merged, sequences = self._resolved.merged, None
+        if merged.num_beams != 1 or merged.num_return_sequences:
+            sequences = [
+                outputs.ScoredSequence(
+                    generated_text=echo + answer.text,
+                    score=answer.score,
+                    token_ids=[piece.id for piece in answer.pieces],
+                    finish_reason=_finish_reason(reply, answer),
+                )
+                for answer in reply.answers[: self._resolved.returned]
+            ]
+        return {"timings": _timings(reply), "sequences": sequences, "memory": memory_details(reply)}
+
+
+def memory_details(reply: Reply) -> outputs.MemoryDetails | None:
+    report = reply.memory
+    return outputs.MemoryDetails.model_validate(report, from_attributes=True) if report else None
+
+
+def _token(piece: Piece) -> outputs.Token:
+    return outputs.Token(id=piece.id, text=piece.text, logprob=piece.logprob, special=piece.special)
+
+
+def _finish_reason(reply: Reply, answer: Answer) -> FinishReason:
+    """TGI's reason. It tests the length first, so an end token in the last place is `length`."""
+    return "length" if len(answer.pieces) == reply.record.max_new_tokens else answer.finish_reason
+
+
+def _ending(reply: Reply, answer: Answer) -> dict[str, Any]:
+    reason = _finish_reason(reply, answer)
+    return {"finish_reason": reason, "generated_tokens": len(answer.pieces), "seed": reply.seed}
+
+
+def _timings(reply: Reply) -> outputs.Timings:
+    clock = reply.record.latency
+    gaps = clock.gaps_ms[reply.answers[0].index]
+    total = round(sum(gaps), 3)
+    return outputs.Timings(
+        queue_ms=round(1000 * ((clock.started or clock.queued) - clock.queued), 3),
+        first_token_ms=gaps[0],
+        total_ms=total,
+        token_ms=gaps,
+        tokens_per_second=round(1000 * len(gaps) / total, 2),
+        cached_tokens=reply.record.cached_tokens,
+    )

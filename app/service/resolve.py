@@ -1,0 +1,133 @@
+"""A call's parameters, resolved once: defaults merged, limits checked, and tokens looked up."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..contracts import Beams, Constraints, LogprobKind, Sampling
+from ..errors import InvalidRequestError
+from ..text.grammar import GrammarState
+from .calls import Call
+from .checks import check_call, check_ids
+from .defaults import merge
+from .model import Model, token_list
+from .parameters import Parameters
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    """What all of a call's prompts have in common. None never stands for "use the default"."""
+
+    merged: Parameters  # as the API names them, for replies and hooks
+    search: Sampling | Beams | None  # None is greedy
+    random_seed: bool  # each prompt draws its own
+    sequences: int  # to generate, for each prompt
+    returned: int  # how many of them the caller gets
+    constraints: Constraints  # but for those that depend on the prompt's length
+    grammar: GrammarState | None  # at its start
+    end_tokens: frozenset[int]
+    stop: Sequence[str]
+    truncate: int | None
+    max_new_tokens: int  # before it is clamped to the context
+    default_limit: bool  # the caller did not choose it, so it also yields to the KV pool
+    min_length: int  # of prompt plus output, where the checkpoint's minimum applies
+    logprobs: LogprobKind
+    top_n_tokens: int
+    prompt_logprobs: bool
+    details: bool
+
+    @property
+    def width(self) -> int:
+        """The most rows that one prompt's job has at once."""
+        return self.search.width if isinstance(self.search, Beams) else self.sequences
+
+
+def resolve(model: Model, call: Call) -> Resolved:
+    """Resolve a call's parameters, or raise why no prompt could run with them."""
+    own = call.parameters
+    merged = merge(own, model.default_sources(call.dialect.defaults))
+    check_call(model, call, merged)
+    if own.max_new_tokens and (own.min_new_tokens or 0) > own.max_new_tokens:
+        raise InvalidRequestError.about(
+            "{min_new_tokens} must be at most {max_new_tokens} ({most}), got {least}",
+            most=own.max_new_tokens,
+            least=own.min_new_tokens,
+        )
+    returned = merged.num_return_sequences or 1
+    sequences = max(returned, merged.best_of or 1)
+    details = bool(merged.details or merged.decoder_input_details or returned > 1)
+    ends, generation = _end_tokens(model, call, merged), model.checkpoint.generation
+    spec, limit = merged.grammar, merged.max_new_tokens or model.backend.limits.context
+    return Resolved(
+        merged,
+        _search(merged),
+        random_seed=merged.seed is None,
+        sequences=sequences,
+        returned=returned,
+        constraints=_constraints(model, merged, ends),
+        grammar=model.grammars.compile(spec.type, spec.value, ends) if spec else None,
+        end_tokens=ends,
+        stop=merged.stop or (),
+        truncate=merged.truncate,
+        max_new_tokens=max(limit, own.min_new_tokens or 0),
+        default_limit=own.max_new_tokens is None,
+        min_length=(generation.get("min_length") or 0) if merged.min_new_tokens is None else 0,
+        logprobs=_logprobs(call, merged, scored=call.stream or details or sequences > 1),
+        top_n_tokens=merged.top_n_tokens or 0,
+        prompt_logprobs=bool(merged.decoder_input_details),
+        details=details,
+    )
+
+
+def _fields_of(kind: type, merged: Parameters) -> dict[str, Any]:
+    """The parameters that are named like fields of the dataclass `kind`."""
+    given = merged.given()
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+
+def _search(merged: Parameters) -> Sampling | Beams | None:
+    if merged.do_sample:
+        return Sampling(**{"seed": 0} | _fields_of(Sampling, merged))
+    if merged.num_beams and merged.num_beams > 1:
+        return Beams(merged.num_beams, **_fields_of(Beams, merged))
+    return None
+
+
+def _ids(model: Model, field: str, names: Sequence[int | str]) -> list[int]:
+    look_up = model.tokenizer.single_token
+    ids = [name if isinstance(name, int) else look_up(field, name) for name in names]
+    check_ids(field, ids, model.backend.limits.vocabulary)
+    return ids
+
+
+def _end_tokens(model: Model, call: Call, merged: Parameters) -> frozenset[int]:
+    ends = frozenset() if merged.ignore_eos else model.end_tokens
+    if merged.eos_tokens is not None:
+        ends = frozenset(_ids(model, "eos_tokens", merged.eos_tokens))
+    return ends.union(_ids(model, "stop_token_ids", call.dialect.extra_end_tokens))
+
+
+def _constraints(model: Model, merged: Parameters, ends: frozenset[int]) -> Constraints:
+    generation = model.checkpoint.generation
+    masks = {*_ids(model, "mask_tokens", merged.mask_tokens or ())}
+    masks.update(token_list(generation.get("suppress_tokens")))
+    if len(masks) >= model.backend.limits.vocabulary:
+        raise InvalidRequestError.about("{mask_tokens} masks every token")
+    bias = {int(token): value for token, value in (merged.logit_bias or {}).items()}
+    _ids(model, "logit_bias", list(bias))
+    first = [] if merged.forced_bos_token is None else [merged.forced_bos_token]
+    phrases = generation.get("bad_words_ids") or []
+    by_id: Mapping[str, Any] = {
+        "logit_bias": bias,
+        "mask_tokens": sorted(masks),
+        "mask_first_tokens": token_list(generation.get("begin_suppress_tokens")),
+        "banned_phrases": [p for p in phrases if len(p) > 1 or p[0] not in ends],
+        "forced_tokens": dict(enumerate(_ids(model, "forced_bos_token", first))),
+    }
+    return Constraints(**{**_fields_of(Constraints, merged), **by_id})
+
+
+def _logprobs(call: Call, merged: Parameters, scored: bool) -> LogprobKind:
+    if call.dialect.logprobs == "raw":
+        return "raw" if merged.details or (merged.best_of or 1) > 1 else "none"
+    return "final" if scored else "none"

@@ -1,0 +1,42 @@
+"""Tokenizing and detokenizing for their own sake, for callers who count or build token ids."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Annotated
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from ..text.chat import Conversation
+from .checks import at_most, check_ids
+from .model import Model
+from .prompts import prompt_text
+
+MOST_CHARACTERS = 1_000_000
+
+
+class TokenSpan(TypedDict):
+    """One token, and where it lies in the text."""
+
+    id: Annotated[int, Field(description="Its place in the vocabulary.")]
+    text: Annotated[str, Field(description="Its slice of the text; empty if it was added.")]
+    start: Annotated[int, Field(description="Offset in UTF-8 bytes.")]
+    stop: Annotated[int, Field(description="Offset in UTF-8 bytes.")]
+
+
+def token_spans(model: Model, prompt: str | Conversation) -> tuple[str, list[TokenSpan]]:
+    """The text that the model would read, and its tokens."""
+    text, plain = prompt_text(model, prompt)
+    at_most("inputs", len(text), MOST_CHARACTERS, "for tokenizing", "the number of characters")
+    offsets = [0, *accumulate(len(character.encode()) for character in text)]
+    return text, [
+        {"id": token, "text": text[start:end], "start": offsets[start], "stop": offsets[end]}
+        for token, start, end in model.tokenizer.encode_with_spans(text, plain)
+    ]
+
+
+def decode(model: Model, ids: Sequence[int], skip_special_tokens: bool) -> str:
+    tokenizer = model.tokenizer
+    check_ids("ids", ids, max(model.backend.limits.vocabulary, tokenizer.size))
+    skipped = tokenizer.special if skip_special_tokens else frozenset()
+    return tokenizer.decode([token for token in ids if token not in skipped])

@@ -1,0 +1,91 @@
+"""The strict base of request models, and pydantic's errors as our own."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError, to_json
+
+from .errors import InvalidRequestError
+
+_Value = TypeVar("_Value")
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def option(description: str, **rules: Any) -> Any:
+    return Field(None, description=description, **rules)
+
+
+class Strict(BaseModel):
+    """A model that takes no unknown key, no string for a number, and no NaN."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest(cls, given: Any) -> Any:
+        if isinstance(given, dict) and cls.model_config.get("extra") == "forbid":
+            for key in given:
+                if key not in cls.model_fields:
+                    name = str(key)[:64]
+                    near = difflib.get_close_matches(name, cls.model_fields, 1, cutoff=0.4)
+                    hint = f"; did you mean `{near[0]}`?" if near else ""
+                    context = {"name": name, "hint": hint}
+                    raise PydanticCustomError("unknown_key", "`{name}` is unknown{hint}", context)
+        return given
+
+
+def validated(model: type[_Model], values: Any) -> _Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise invalid_request(error.errors()) from None
+
+
+def check_json(value: _Value) -> _Value:
+    """Refuse what no reply could hold: half a surrogate pair, or nesting over 255 levels."""
+    try:
+        to_json(value, serialize_unknown=True)
+    except ValueError as error:
+        reason = "half a surrogate pair" if "surrogate" in str(error) else "too deep a nesting"
+        raise InvalidRequestError(f"the input has {reason}") from None
+    return value
+
+
+def invalid_request(errors: Any) -> InvalidRequestError:
+    """Pydantic's errors as one of ours, whose field is the first one's path."""
+    error = InvalidRequestError(describe(errors))
+    error.field = _path(errors[0])
+    return error
+
+
+def describe(errors: Any, secrets: Collection[str] = ()) -> str:
+    """Pydantic's errors as one line that names each field, its limit and its value."""
+    found: dict[str, str] = {}
+    for error in errors[:20]:
+        path = _path(error)
+        message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        if error["type"] not in ("missing", "unknown_key") and path not in secrets:
+            message += f", got {_shown(error.get('input'))}"
+        found.setdefault(path, f"`{path}`: {message}")
+    return "; ".join(list(found.values())[:5])
+
+
+def _path(error: Any) -> str:
+    # Pydantic puts the names of a union's members into the path.
+    steps = [step for step in error["loc"] if step != "body" and not _is_type_name(step)]
+    return ".".join(str(step)[:64] for step in steps) or "body"
+
+
+def _is_type_name(step: Any) -> bool:
+    plain = step in ("int", "str", "bool", "float")
+    return plain or (
+        isinstance(step, str) and ("[" in step or step.startswith(("constrained-", "<")))
+    )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return f"{'a list' if isinstance(value, list) else 'an object'} of {len(value)}"
+    return repr(value[:60] if isinstance(value, str | bytes) else value)[:80]
