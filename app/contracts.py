@@ -5,8 +5,9 @@ A *job* is one request in the engine. It has one or more *rows*, each a history 
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -56,6 +57,8 @@ class Constraints:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """The settings of sampled search. Each default changes nothing."""
+
     seed: int
     temperature: float = 1.0
     top_k: int = 0
@@ -66,6 +69,8 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Beams:
+    """The settings of beam search."""
+
     width: int
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
@@ -90,6 +95,14 @@ class Request:
     prompt_logprobs: bool = False
     keep_hidden: bool = False
     owner: str = ""  # cached prefixes are never shared between owners
+    variant: Hashable = None  # names the form of the model that runs it, where there are several
+
+    @property
+    def cache_key(self) -> Hashable:
+        """All that two requests must have in common, besides their tokens, to share cached KV."""
+        vectors = self.embeddings
+        digest = None if vectors is None else hashlib.sha256(vectors.tobytes()).digest()
+        return self.owner, self.variant, digest
 
     @property
     def prompt_length(self) -> int:
@@ -115,6 +128,8 @@ class Request:
 
 @dataclass(slots=True)
 class Token:
+    """One generated or scored token."""
+
     id: int
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()  # the likeliest tokens at this position, best first
@@ -189,7 +204,7 @@ class Lease(ABC):
 
     @abstractmethod
     def plan(self, budget: int, draft: Sequence[int]) -> int | None:
-        """Choose the next piece of work and return its cost in tokens; a later plan replaces it.
+        """Choose the next step's work and return its cost in tokens. A later plan replaces it.
 
         0 sits the step out, and None means that the KV pool is full. A decode step always goes
         ahead, and indivisible work may overdraw any budget above 0.
@@ -227,7 +242,10 @@ class Runner(Protocol):
     limits: Limits
 
     def admit(self, request: Request, rows: Sequence[Row]) -> Lease | None:
-        """Make room for a job, whose rows have tokens if it ran before; None if there is none."""
+        """Reserve cache space for a request. Returns None when the cache is full.
+
+        A preempted request passes the rows that it had generated.
+        """
 
     def run(self, leases: Sequence[Lease]) -> list[Outcome]:
         """Do each lease's planned work. If this raises, each is run again alone."""
@@ -235,6 +253,8 @@ class Runner(Protocol):
 
 @dataclass(slots=True)
 class StepReport:
+    """What one step of the engine did, for metrics."""
+
     jobs: int = 0
     tokens: int = 0
     prefill: bool = False  # some job was still catching up with its prompt
@@ -247,6 +267,8 @@ class StepReport:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
+    """One finished sequence."""
+
     index: int
     tokens: Sequence[Token]
     score: float
@@ -255,12 +277,14 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Started:
+    """The event of a job's admission."""
+
     cached_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """Tokens of one sequence that can no longer change."""
+    """The event of one sequence's next tokens, which can no longer change."""
 
     index: int
     tokens: Sequence[Token]
@@ -269,12 +293,16 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
+    """The event of a job's end, with its results."""
+
     completions: Sequence[Completion]  # best first
     prompt_tokens: Mapping[int, Token]
 
 
 @dataclass(frozen=True, slots=True)
 class Failed:
+    """The event of a job's failure."""
+
     error: Exception
 
 

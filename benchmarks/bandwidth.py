@@ -22,7 +22,7 @@ from tokenmill.contracts import Request
 from tokenmill.kernels.interface import Kernels
 from tokenmill.models.checkpoint import Checkpoint
 from tokenmill.models.loader import Loader
-from tokenmill.models.weights import Weights
+from tokenmill.models.sources import Weights
 from tokenmill.settings import Settings
 
 PROBE_BYTES = 2 << 30  # far more than any cache holds

@@ -6,8 +6,10 @@ import time
 import torch
 
 from tokenmill.backends.decoder import DecoderBackend
+from tokenmill.contracts import Outcome
 
 RAISES, POISONS, KILLS, HANGS = 50, 51, 52, 53
+ENDLESS = 54  # runs in every step and never gets a token, so it lasts until it is cancelled
 STEP_SECONDS = 0.02
 NAME = "tests.faulty:FaultyBackend"
 
@@ -17,9 +19,11 @@ class FaultyBackend(DecoderBackend):
         super().__init__(checkpoint, settings)
         self.network.decoder.embedding.tokens[POISONS] = torch.nan
         self.hanging, self.released = threading.Event(), threading.Event()
+        self.largest_batch = 0
 
     def run(self, leases):
         time.sleep(STEP_SECONDS)
+        self.largest_batch = max(self.largest_batch, len(leases))
         firsts = {lease.request.prompt[0] for lease in leases}
         under_way = {lease.request.prompt[0] for lease in leases if len(lease.rows[0].ids) > 2}
         if HANGS in firsts:
@@ -30,4 +34,7 @@ class FaultyBackend(DecoderBackend):
         outcomes = super().run(leases)
         if RAISES in under_way:
             raise RuntimeError("a secret detail")
-        return outcomes
+        return [
+            Outcome() if lease.request.prompt[0] == ENDLESS else outcome
+            for lease, outcome in zip(leases, outcomes, strict=True)
+        ]

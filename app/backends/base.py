@@ -48,7 +48,10 @@ class Backend(ABC, Generic[LeaseT]):
 
     @abstractmethod
     def admit(self, request: Request, rows: Sequence[Row]) -> LeaseT | None:
-        """Make room for a job, whose rows have tokens if it ran before; None if there is none."""
+        """Reserve cache space for a request. Returns None when the cache is full.
+
+        A preempted request passes the rows that it had generated.
+        """
 
     @abstractmethod
     def run(self, leases: Sequence[LeaseT]) -> list[Outcome]:

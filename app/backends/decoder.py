@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ..models import decoder
-from .devices import choose_kernels
 from .paged import PagedBackend
 
 if TYPE_CHECKING:
@@ -17,13 +15,11 @@ if TYPE_CHECKING:
 
 
 class DecoderBackend(PagedBackend):
+    """The backend for the decoder-only families."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        config = checkpoint.config
-        decoder.check(config)
-        context, input_tokens = self.lengths(config.max_position_embeddings)
-        network = decoder.build(config, self.loader(choose_kernels(settings)), context)
-        self.serve(network, context, input_tokens)
+        self.load_family(encoder_decoder=False)
 
     def embed(self, ids: Sequence[int]) -> Tensor:
-        return self.network.decoder.embedding.tokens[list(ids)].float()
+        return self.network.embed(ids)

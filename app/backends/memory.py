@@ -12,7 +12,7 @@ from ..contracts import Lease, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
 from ..memory.initial import initial_state, learning_rates
 from ..memory.rules import VectorMemory
-from ..models.weights import open_weights
+from ..models.sources import open_weights
 from .base import Backend
 from .decoder import DecoderBackend
 from .registry import own_backend

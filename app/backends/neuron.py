@@ -24,6 +24,8 @@ JSON_NUMBER_BYTES = 22  # a float as Python writes it, with its comma and space
 
 
 class SlotLease(RowLease):
+    """A lease on one slot of the device's KV cache."""
+
     divisible = False
 
     def __init__(
@@ -44,6 +46,8 @@ class SlotLease(RowLease):
 
 
 class NeuronBackend(Backend[SlotLease]):
+    """The backend for Inferentia2. Each job has a cache slot to itself."""
+
     default_model = "mistralai/Mistral-7B-Instruct-v0.2"
     text_is_chat = True
     defaults = {  # noqa: RUF012
@@ -88,7 +92,7 @@ class NeuronBackend(Backend[SlotLease]):
 
     @torch.inference_mode()
     def run(self, leases: Sequence[SlotLease]) -> list[Outcome]:
-        """Prefill and decode cannot share a call, and a prefill touches only its own slot."""
+        """Decode all slots in one call, then prefill each new one: the SDK cannot mix the two."""
         logits = self._decode() if any(lease.computed for lease in leases) else {}
         logits |= {lease: self._prefill(lease) for lease in leases if not lease.computed}
         return choose(leases, torch.stack([logits[lease] for lease in leases]))

@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 from platformdirs import user_cache_path
 
 from ..errors import StartupError
-from ..models.decoder import head_size
-from ..models.loader import require_family
+from ..models.loader import head_size, require_model_type
 from ..models.rotary import rope_scaling
-from ..models.weights import open_weights
+from ..models.sources import open_weights
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
@@ -71,8 +70,8 @@ def require_sdk() -> None:
 
 
 def check_model(config: Any) -> None:
-    """The SDK would run each of these, and give wrong answers."""
-    require_family(config, tuple(_CLASSES))
+    """Refuse the configs that the SDK would run with wrong answers."""
+    require_model_type(config, tuple(_CLASSES))
     for wrong, what in (
         (head_size(config) * config.num_attention_heads != config.hidden_size, "head_dim"),
         (rope_scaling(config) not in _SCALINGS[config.model_type], "RoPE scaling"),
@@ -186,7 +185,7 @@ def _uncompiled(checkpoint: Checkpoint, chosen: Plan) -> Any:
 
 
 def _key(checkpoint: Checkpoint, chosen: Plan) -> str:
-    """Graphs hold no weights, so a model's config is all of it that counts."""
+    """The name of the saved graphs. They hold no weights, so only the config counts."""
     versions = {tool: [d.version for d in metadata.distributions(name=tool)] for tool in _TOOLS}
     config = (checkpoint.folder / "config.json").read_text()
     parts = [config, asdict(chosen), versions, os.environ.get("NEURON_CC_FLAGS")]

@@ -8,16 +8,17 @@ import torch
 from ..contracts import Limits, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
 from ..kernels.interface import Kernels
+from ..models.families import family_of
 from ..models.loader import Loader
 from ..models.network import Network
-from ..models.weights import open_weights
+from ..models.sources import open_weights
 from ..runtime.cells import CellPool
-from ..runtime.packing import pack_rows, pack_sources
+from ..runtime.packing import pack
 from ..runtime.paged import CellLease
 from ..runtime.prefix import PrefixCache
 from ..runtime.sampler import choose, score_prompt
 from .base import DEFAULT_ROWS, Backend
-from .devices import free_bytes
+from .devices import choose_kernels, free_bytes
 
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
 POOL_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of the memory that is free once the weights are in
@@ -25,6 +26,16 @@ CPU_CACHE_BYTES = 256 << 20
 
 
 class PagedBackend(Backend[CellLease]):
+    """A backend that runs all jobs in one forward pass of a `Network`, over a pool of KV cells."""
+
+    def load_family(self, encoder_decoder: bool) -> None:
+        """Build the checkpoint's network from its family, and allocate the pool."""
+        config = self.checkpoint.config
+        family = family_of(config, encoder_decoder)
+        context, input_tokens = self.lengths(family.positions(config), encoder_decoder)
+        loader = self.loader(choose_kernels(self.settings, family.float16_overflows))
+        self.allocate_pool(family.build(config, loader, context), context, input_tokens)
+
     def loader(self, kernels: Kernels) -> Loader:
         weights = open_weights(self.checkpoint.folder)
         needed, free = weights.count * kernels.weight_bytes, free_bytes(kernels.device)
@@ -36,11 +47,11 @@ class PagedBackend(Backend[CellLease]):
             )
         return Loader(weights, kernels)
 
-    def serve(self, network: Network, context: int, input_tokens: int) -> None:
+    def allocate_pool(self, network: Network, context: int, input_tokens: int) -> None:
         """Size the pool around a loaded network, and state the limits."""
         settings, kernels = self.settings, network.kernels
         rows = settings.max_batch_size or DEFAULT_ROWS
-        free, encoder = free_bytes(kernels.device), network.encoder is not None
+        free, encoder = free_bytes(kernels.device), network.has_encoder
         useful = max(rows, settings.max_beams) * (context + encoder * input_tokens)
         affordable = int(free * POOL_SHARE[kernels.device.type]) // network.cell_bytes
         cells = settings.max_batch_total_tokens or min(affordable, useful)
@@ -72,6 +83,8 @@ class PagedBackend(Backend[CellLease]):
             encoder=encoder,
         )
 
+    serve = allocate_pool  # its released name
+
     def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
         lease = CellLease(request, rows, self.cache)
         if lease.reserve():
@@ -81,24 +94,15 @@ class PagedBackend(Backend[CellLease]):
 
     @torch.inference_mode()
     def run(self, leases: Sequence[CellLease]) -> list[Outcome]:
-        network = self.network
-        if network.encoder and (new := [lease for lease in leases if lease.pending_source]):
-            ids, batch = pack_sources(new)
-            network.encode(network.embed(network.encoder.embedding, ids, batch.positions), batch)
-        packed = pack_rows(leases)
-        batch = packed.batch
-        x = network.embed(network.decoder.embedding, packed.ids, batch.positions)
-        for lease, first in zip(leases, packed.first_rows, strict=True):
-            if (vectors := lease.planned_embeddings()) is not None:
-                x[first : first + len(vectors)] = torch.from_numpy(vectors)
-        hidden = network.decode(x, batch)
+        network, (packed, layout) = self.network, pack(leases)
+        hidden, batch = network.forward(packed), packed.batch
         scored = {
             lease: score_prompt(lease, network.logits(hidden[first : first + lease.planned], batch))
-            for lease, first in zip(leases, packed.first_rows, strict=True)
+            for lease, first in zip(leases, layout.first_rows, strict=True)
             if lease.request.prompt_logprobs and lease.in_prompt
         }
-        if len(packed.output_rows) < len(hidden):
-            hidden = hidden[packed.output_rows]
+        if len(layout.output_rows) < len(hidden):
+            hidden = hidden[layout.output_rows]
         logits = network.logits(hidden, batch) if len(hidden) else hidden
         outcomes = choose(leases, logits, hidden, self._ranking)
         for lease, outcome in zip(leases, outcomes, strict=True):

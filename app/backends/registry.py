@@ -26,7 +26,7 @@ BUILT_IN = {
 
 
 def backend_class(name: str) -> type[Backend[Any]]:
-    """`name` is built in, a plug-in's entry point, or `module:Class`."""
+    """The class for a built-in name, a plug-in's entry point, or `module:Class`."""
     known = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
     if name not in known and ":" not in name:
         raise StartupError(
@@ -43,12 +43,11 @@ def backend_class(name: str) -> type[Backend[Any]]:
 
 def own_backend(checkpoint: Checkpoint) -> str:
     """The backend whose network covers this config, or else `transformers`."""
-    from ..models import decoder
-    from .seq2seq import checked_family
+    from ..models.families import family_of
 
     config = checkpoint.config
     try:
-        (checked_family if config.is_encoder_decoder else decoder.check)(config)
+        family_of(config, config.is_encoder_decoder)
     except UnsupportedModelError as reason:
         logger.info("Running on transformers, since our own networks do not apply: %s", reason)
         return "transformers"

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class CacheLease(RowLease):
+    """A lease that holds a job's own transformers cache."""
+
     def __init__(self, request: Request, rows: Sequence[Row], open_leases: set[CacheLease]) -> None:
         super().__init__(request, rows)
         self.cache: Any = None
@@ -51,6 +53,8 @@ class CacheLease(RowLease):
 
 
 class TransformersBackend(Backend[CacheLease]):
+    """The backend that runs a model's own transformers code."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
         if settings.quantize == "int8":
@@ -150,7 +154,7 @@ class TransformersBackend(Backend[CacheLease]):
 
 
 def _most_cells(request: Request) -> int:
-    """Here every row has its own copy of the prompt."""
+    """The most KV cells that a job needs, given that each row has its own copy of the prompt."""
     return request.width * (len(request.source) + request.prompt_length + request.max_new_tokens)
 
 

@@ -45,7 +45,7 @@ def _item(line: int, value: Any) -> Row:
 
 
 def _json(file: TextIO, column: str | None, document: bool) -> Iterator[Row]:
-    """People give either name to an array, to JSON Lines, and to an object around an array."""
+    """Read an array, JSON Lines, or an object around an array, whichever suffix the file has."""
     first = next((text for text in iter(lambda: file.readline(BLOCK), "") if text.strip()), "")
     more = any(text.strip() for text in iter(lambda: file.readline(BLOCK), ""))
     file.seek(0)
@@ -78,7 +78,7 @@ def _object(file: TextIO, column: str | None) -> Iterator[Row]:
 
 
 def _array(file: TextIO) -> Iterator[Row]:
-    """Holds one item at a time. After an error nothing can be told apart, so that ends it."""
+    """Read a JSON array one item at a time. It ends at an error, past which items run together."""
     text, at, place, decode = "", 0, 1, json.JSONDecoder().raw_decode
 
     def skip(at: int) -> int:

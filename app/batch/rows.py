@@ -18,13 +18,15 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 @dataclass(slots=True)
 class Row:
+    """One record of a dataset, or the reason why it cannot be read."""
+
     line: int  # where it starts; in a JSON array or Parquet, its place
     fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
 
 def open_text(path: Path) -> TextIO:
-    """Bytes that are not valid come through as lone surrogates, and spoil only their own row."""
+    """Open a text file. Invalid bytes become lone surrogates, and spoil only their own row."""
     with path.open("rb") as file:
         start = file.read(4)
     if start == b"PK\x03\x04" or start[:2] == b"\x1f\x8b":
@@ -50,7 +52,7 @@ def named(names: Collection[str], column: str | None) -> str | None:
 
 
 def prompt_column(fields: dict[str, Any], column: str | None) -> str | None:
-    """Failing a name, the only field that could be a prompt is obvious too."""
+    """The prompt's field: the one that `named` finds, or else the only one with text."""
     possible = [name for name, value in fields.items() if isinstance(value, str | list)]
     return named(fields, column) or (possible[0] if not column and len(possible) == 1 else None)
 

@@ -52,7 +52,7 @@ def _find_header(top: list[str], order: str, column: str | None) -> tuple[int, s
 def _records(
     lines: Iterable[str], number: int, delimiter: str
 ) -> Iterator[tuple[int, list[str] | None]]:
-    """A bad quote costs one line: those that it swallowed are read again."""
+    """Each record with its line number. A bad quote spoils one line, and the rest are reread."""
     source, again = iter(lines), deque[str]()
 
     def feed(taken: list[str]) -> Iterator[str]:

@@ -13,6 +13,8 @@ import httpx
 
 @dataclass(slots=True)
 class Sample:
+    """One request's timings, by the client's clock."""
+
     began: float
     ended: float = 0.0
     arrivals: list[float] = field(default_factory=list)  # of each streamed chunk with text

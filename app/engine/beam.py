@@ -10,6 +10,8 @@ from .search import Search
 
 
 class BeamSearch(Search):
+    """The search that keeps the `width` likeliest rows."""
+
     def __init__(self, request: Request, beams: Beams) -> None:
         super().__init__(request, rows=1)
         self._beams = beams

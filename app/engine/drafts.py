@@ -7,7 +7,7 @@ LONGEST_REST = 32  # steps
 
 
 class Drafter:
-    """Drafts grow while they are right, and pause for longer and longer while they are wrong."""
+    """One job's proposer of drafts, which grow while right and pause ever longer while wrong."""
 
     def __init__(self, prompt: Sequence[int], longest: int) -> None:
         self._history = list(prompt)

@@ -9,7 +9,7 @@ from .search import Search, SingleChoiceSearch
 
 
 class Job:
-    """`emit` is called on the engine's thread, and must not block."""
+    """One request's state in the engine. `emit` runs on the engine's thread, and must not block."""
 
     def __init__(self, request: Request, emit: Callable[[Event], None]) -> None:
         self.request, self.emit = request, emit
@@ -24,7 +24,7 @@ class Job:
         self._prompt_tokens: dict[int, Token] = {}
 
     def cancel(self) -> None:
-        """Safe from any thread."""
+        """End the job. Any thread may call this."""
         self.over = True
 
     def fail(self, error: Exception) -> None:

@@ -9,6 +9,8 @@ from .scheduler import Scheduler
 
 
 class Engine:
+    """The batching loop. Each `step` moves every running job on."""
+
     def __init__(self, backend: Runner) -> None:
         self._backend = backend
         self.scheduler = Scheduler(backend)

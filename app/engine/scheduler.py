@@ -9,6 +9,8 @@ DRAFTING_ROWS = 2  # with more rows a step is bound by arithmetic, and wrong dra
 
 
 class Scheduler:
+    """The queue of waiting jobs, and the leases of the running ones."""
+
     def __init__(self, backend: Runner) -> None:
         self._backend, self._limits = backend, backend.limits
         self.waiting: deque[Job] = deque()
@@ -51,7 +53,7 @@ class Scheduler:
             job.emit(Started(lease.cached_tokens))
 
     def _plan(self) -> dict[Job, int] | None:
-        """Short backlogs go first, but the oldest is sure of half a step's budget."""
+        """Share out a step's tokens: short backlogs first, and at least half for the oldest."""
         budget = self._limits.step_tokens
         backlogs = {job: lease.backlog for job, lease in self.running.items()}
         oldest = next((job for job, backlog in backlogs.items() if backlog > 1), None)

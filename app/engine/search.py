@@ -8,6 +8,8 @@ from ..errors import NoTokenLeftError
 
 
 class Search(ABC):
+    """One job's rows and finished sequences."""
+
     def __init__(self, request: Request, rows: int) -> None:
         self.request = request
         self.rows = [Row(i, stops=request.stops, grammar=request.grammar) for i in range(rows)]
@@ -35,7 +37,7 @@ class Search(ABC):
 
 
 class SingleChoiceSearch(Search):
-    """Each row takes the one candidate that the sampler chose for it."""
+    """Greedy or sampled search: each row takes the one candidate that the sampler chose."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request, request.sequences)

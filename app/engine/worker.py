@@ -12,6 +12,8 @@ from .loop import Engine
 
 
 class Worker:
+    """The thread that loads a backend and steps an engine on it."""
+
     def __init__(
         self, load: Callable[[], Runner], after_step: Callable[[StepReport], None]
     ) -> None:

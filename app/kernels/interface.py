@@ -7,7 +7,7 @@ one-token *cells*, and attention reads them through a table of cell numbers.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -33,15 +33,36 @@ class Batch:
     source_spans: Ints  # [spans, 4]: the encoder's cells, for cross-attention
 
 
+class Matrix(Protocol):
+    """A layer's weights as their source holds them, [outputs, inputs]. A plain tensor is one."""
+
+    def to_dense(self) -> Tensor: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Stacked:
+    """Matrices with the same inputs, one below the other."""
+
+    parts: Sequence[Matrix]
+
+    def to_dense(self) -> Tensor:
+        return torch.cat([part.to_dense() for part in self.parts])
+
+
 @dataclass(frozen=True, slots=True)
 class Linear:
-    weight: Tensor  # in the layout of the kernels that packed it
+    """A linear layer, packed for the kernels that run it."""
+
+    weight: Tensor
     bias: Tensor | None
     outputs: int
+    format: str = "dense"  # names the layout of `weight`, and so the product that reads it
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
+    """An RMSNorm or a LayerNorm."""
+
     scale: Tensor  # [groups, width]: each group of a row is normalized by itself
     epsilon: float
     bias: Tensor | None = None
@@ -50,18 +71,24 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Activation:
+    """An activation function."""
+
     name: ActivationName
     gated: bool  # the input is [gate, up], and the output half as wide
 
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
+    """A rotary position embedding (RoPE)."""
+
     table: Tensor  # float32 [positions, 2, rotated dimensions / 2]: cosines, then sines
     head_size: int
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
+    """The shape and the masking of one attention layer."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -79,7 +106,10 @@ Forward = Callable[[Tensor, Batch], Tensor]
 
 
 class Kernels(ABC):
-    """No operation changes its input. Inputs may be column slices of other activations."""
+    """The operations of one kind of device.
+
+    No operation changes its input. Inputs may be column slices of other activations.
+    """
 
     device: torch.device
     dtype: torch.dtype  # of activations
@@ -88,8 +118,8 @@ class Kernels(ABC):
     step_tokens = 512  # prompt tokens in a step: enough to run efficiently, few enough to stream
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Prepare an [outputs, inputs] matrix."""
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
+        """Make a layer, in the weight format that suits these kernels and this matrix."""
 
     @abstractmethod
     def new_cache(self, cells: int, attention: Attention) -> Cache: ...
@@ -130,4 +160,4 @@ class Kernels(ABC):
         return self.capture(forward)
 
     def self_check(self, attentions: Sequence[Attention]) -> None:  # noqa: B027
-        """Before the first pass, a chance to try a fast path on these shapes, and to give it up."""
+        """Try a fast path on these shapes before the first pass, and give it up if it is wrong."""

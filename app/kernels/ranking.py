@@ -8,7 +8,7 @@ BLOCK = 64
 
 
 class Ranking:
-    """Scores are float32 [rows, vocabulary]. A row's result depends on that row alone."""
+    """The passes over scores, float32 [rows, vocabulary]. Each row is treated by itself."""
 
     def peaks(self, scores: Tensor) -> Tensor:
         """[rows, 1]: the highest score, or NaN where there is one."""

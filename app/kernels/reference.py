@@ -15,6 +15,7 @@ from .interface import (
     Cache,
     Kernels,
     Linear,
+    Matrix,
     Norm,
     Rotary,
 )
@@ -28,12 +29,15 @@ ACTIVATIONS: Mapping[ActivationName, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceKernels(Kernels):
+    """The operations in plain torch, on any device."""
+
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32):
         self.device = torch.device(device)
         self.dtype, self.weight_bytes = dtype, dtype.itemsize
         self.description = f"{str(dtype).removeprefix('torch.')} on {self.device}"
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
+        weight = matrix.to_dense()
         place = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
         return Linear(place(weight), None if bias is None else place(bias), len(weight))
 

@@ -18,6 +18,8 @@ LARGEST_ENTRY = 1e6  # far above any hidden state, and far from overflowing when
 
 @dataclass(frozen=True, slots=True)
 class Archive:
+    """A whole memory, as it is exported."""
+
     state: State
     episodes: Sequence[str]  # oldest first
     model: str
@@ -58,7 +60,7 @@ def dump_archive(archive: Archive) -> bytes:
 
 
 def load_archive(data: bytes, shape: Sequence[int]) -> Archive:
-    """Checks everything, since the file is the caller's."""
+    """Read an export, and check all of it, since the file is the caller's."""
     try:
         tensors = load(data)
         about = from_json(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]

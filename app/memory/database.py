@@ -19,6 +19,8 @@ _MIGRATION_LOCK = 0x746F6B656E6D696C
 
 
 class Database:
+    """A SQLite or PostgreSQL database with our tables in it."""
+
     def __init__(self, url: str | None, folder: Path) -> None:
         address = _address(url, folder)
         self._sqlite = address.get_backend_name() == "sqlite"
@@ -38,7 +40,7 @@ class Database:
 
     @contextmanager
     def transaction(self, write: bool = False) -> Iterator[Connection]:
-        """Reads see one moment. A write is on disk, whole, when this ends, or not at all."""
+        """A transaction. Reads see one moment, and writes are on disk, all or none, at its end."""
         try:
             with self._transaction(write) as connection:
                 yield connection
@@ -48,7 +50,7 @@ class Database:
             raise UnavailableError(f"the memory store failed ({cause}); try again") from None
 
     def erase_traces(self) -> None:
-        """SQLite's write-ahead log keeps old pages until it is emptied."""
+        """Empty SQLite's write-ahead log, which would keep deleted pages."""
         if self._sqlite:
             with self._engine.connect() as connection:
                 if connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():

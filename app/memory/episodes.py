@@ -21,13 +21,15 @@ LEAST_FOR_STATISTICS = 20  # episodes; from here on, a term in over half of them
 
 @dataclass(frozen=True, slots=True)
 class Indexed:
+    """An episode with its digest and its counts of terms."""
+
     text: str
     digest: bytes
     uses: Counter[str]
 
 
 def indexed(texts: Sequence[str]) -> list[Indexed]:
-    """The slow part of keeping episodes, which is done before the store is locked."""
+    """Find the terms of new episodes. That is slow, so it is done before the store is locked."""
     found = {_digest(text): text for text in texts}
     return [Indexed(text, digest, Counter(stated_terms(text))) for digest, text in found.items()]
 
@@ -92,7 +94,7 @@ def erase(connection: Connection, memory: int) -> None:
 
 
 def recall(connection: Connection, memory: int, count: int, length: int, said: str) -> list[str]:
-    """Best first. `count` and `length` are the memory's totals of episodes and of terms."""
+    """The episodes that match, best first. The memory has `count` episodes and `length` terms."""
     weights = _weights(connection, memory, count, said) if length else {}
     if not weights:
         return []

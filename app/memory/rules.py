@@ -11,7 +11,7 @@ from ..contracts import Floats
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """Float32 [memory_size, hidden] each, and never changed in place."""
+    """A memory's learned state: two float32 [memory_size, hidden], never changed in place."""
 
     matrix: Tensor
     momentum: Tensor
@@ -19,7 +19,7 @@ class State:
 
 @dataclass(frozen=True, slots=True)
 class VectorMemory:
-    """A request reads once, so its writes cannot affect it, and are applied when it is over."""
+    """The rules for reading and writing a `State`. A job reads before, and writes after."""
 
     initial: State
     embed: Callable[[Sequence[int]], Tensor]  # to float32 [tokens, hidden], on the model's device

@@ -65,7 +65,7 @@ postings = Table(
 
 
 def stored_version(connection: Connection) -> int:
-    """0 for an empty database. Only reads, so a store that is refused stays untouched."""
+    """The store's version, or 0 if it is empty. A store that is too new is refused untouched."""
     if not inspect(connection).has_table(versions.name):
         return 0
     version: int = connection.execute(select(versions.c.version)).scalar_one()
@@ -78,7 +78,7 @@ def stored_version(connection: Connection) -> int:
 
 
 def migrate(connection: Connection) -> None:
-    """The caller holds a transaction that no other migration can run beside."""
+    """Bring a store up to date, in a transaction that the caller has made exclusive."""
     if not (version := stored_version(connection)):
         _metadata.create_all(connection)
         connection.execute(versions.insert().values(version=len(MIGRATIONS) + 1))

@@ -19,6 +19,8 @@ _FACTS = [column for column in memories.c if column.name != "state"]
 
 
 class Address(NamedTuple):
+    """A memory's id, with the name of the API key that owns it."""
+
     owner: str
     name: str
 
@@ -35,6 +37,8 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Store:
+    """One model's view of the memories in a database."""
+
     database: Database
     model: str
     fingerprint: str

@@ -75,12 +75,12 @@ def terms(text: str) -> list[str]:
 
 
 def stated_terms(episode: str) -> list[str]:
-    """Questions match later questions better than their answers do, so they get no terms."""
+    """The terms outside an episode's questions, which would outrank their own answers."""
     return [term for part in _sentences(episode) if not _asks(part) for term in terms(part)]
 
 
 def _asks(sentence: str) -> bool:
-    """A prompt that breaks off for the model to go on, as "My name is" does, is a question too."""
+    """Whether a sentence is a question. One that breaks off, like "My name is", counts."""
     if sentence.rstrip("\"'”»)!").endswith(("?", "？", "؟")):
         return True
     open_ended = sentence.split()[-1].lower() in ("is", "are", "was", "were", "the", "called")

@@ -24,6 +24,8 @@ WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")  # in order of pr
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    """A model's folder, with its configs read."""
+
     name: str
     folder: Path
     config: Any  # a transformers config
@@ -71,7 +73,7 @@ def open_checkpoint(
 
 
 class _PatientBar(tqdm):
-    """Shows nothing for a model that is already here."""
+    """A download's progress bar, which shows nothing for a model that is already here."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]

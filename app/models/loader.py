@@ -1,4 +1,4 @@
-"""Turns named weights into the parts of a network, one tensor at a time."""
+"""The loader, which turns named weights into the parts of a network, one tensor at a time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedModelError
-from ..kernels.interface import ActivationName, Kernels, Linear
-from .weights import Weights
+from ..kernels.interface import ActivationName, Kernels, Linear, Matrix, Stacked
+from .sources import Weights
 
 _ACTIVATIONS: Mapping[str, ActivationName] = {
     "silu": "silu",
@@ -27,10 +27,17 @@ def activation_named(name: str) -> ActivationName:
     return _ACTIVATIONS[name]
 
 
-def require_family(config: Any, families: tuple[str, ...]) -> None:
-    if config.model_type not in families:
+def head_size(config: Any) -> int:
+    size: int = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
+    return size
+
+
+def require_model_type(config: Any, model_types: tuple[str, ...]) -> None:
+    if config.model_type not in model_types:
         raise UnsupportedModelError(
-            f"model_type {config.model_type!r} is not one of {', '.join(families)}"
+            f"model_type {config.model_type!r} is not one of {', '.join(model_types)}"
         )
     if getattr(config, "quantization_config", None):
         raise UnsupportedModelError("quantization_config is not implemented")
@@ -38,20 +45,18 @@ def require_family(config: Any, families: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Loader:
+    """A source of weights, and the kernels that are to run them."""
+
     weights: Weights
     kernels: Kernels
 
     def linear(self, prefix: str, inputs: int, bias: bool = False, **outputs: int) -> Linear:
         """One layer that does the work of those named, side by side, with these output widths."""
-
-        def joined(suffix: str, *shape: int) -> Tensor:
-            parts = [
-                self.weights.take(f"{prefix}.{name}.{suffix}", width, *shape)
-                for name, width in outputs.items()
-            ]
-            return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-        return self.kernels.pack(joined("weight", inputs), joined("bias") if bias else None)
+        weights, widths = self.weights, {f"{prefix}.{name}": n for name, n in outputs.items()}
+        parts = [weights.matrix(f"{name}.weight", n, inputs) for name, n in widths.items()]
+        biases = [weights.take(f"{name}.bias", n) for name, n in widths.items() if bias]
+        matrix: Matrix = parts[0] if len(parts) == 1 else Stacked(parts)
+        return self.kernels.pack(matrix, torch.cat(biases) if bias else None)
 
     def row(self, name: str, width: int) -> Tensor:
         """A vector, as float32 [1, width]."""

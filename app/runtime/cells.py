@@ -8,7 +8,7 @@ NO_CELLS: Ints = np.empty(0, np.int32)
 
 
 class CellPool:
-    """A stack, so that freed cells are used again before fresh memory is touched."""
+    """The free cells, as a stack, so that freed ones are reused before fresh memory is touched."""
 
     def __init__(self, size: int) -> None:
         self.size = self.free = size

@@ -6,8 +6,9 @@ from ..contracts import Floats, Lease, Move, Request, Row
 
 
 class RowLease(Lease):
-    """All rows of a job have one length. The prompt is computed once, for all of them.
+    """A lease that tracks which of a job's positions are known, computed and planned.
 
+    All rows of a job have one length, and the prompt is computed once for all of them.
     A backend reads the plan from `planned_ids`, and owes logits for the last `outputs` positions
     of each of those lists. Only `commit` moves the lease on, so a failed step can be run again.
     """
@@ -58,7 +59,7 @@ class RowLease(Lease):
         return self.planned * self.planned_rows + len(self.pending_source)
 
     def planned_ids(self) -> list[list[int]]:
-        """[planned_rows][planned]; 0 stands in where `planned_embeddings` apply."""
+        """The step's tokens, [planned_rows][planned], with 0 where `planned_embeddings` apply."""
         return [
             self.ids_between(row, self.computed, self.computed + self.planned)
             for row in self.rows[: self.planned_rows]

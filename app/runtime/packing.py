@@ -1,19 +1,19 @@
-"""Lays the planned work of many leases side by side, as the rows of one forward pass."""
+"""Packing: the planned work of many leases side by side, as the rows of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..contracts import Ints
 from ..kernels.interface import Batch
+from ..models.network import Packed
 from .paged import CellLease
 
 
-@dataclass(frozen=True, slots=True)
-class Packed:
-    ids: list[int]
-    batch: Batch
+class Layout(NamedTuple):
+    """Where a step's results lie among the rows of its pass."""
+
     first_rows: list[int]  # of each lease
     output_rows: list[int]  # those whose logits choose a token
 
@@ -22,7 +22,7 @@ def _spans(spans: list[tuple[int, int, int, int]]) -> Ints:
     return np.array(spans, dtype=np.int32).reshape(-1, 4)
 
 
-def pack_rows(leases: Sequence[CellLease]) -> Packed:
+def pack(leases: Sequence[CellLease]) -> tuple[Packed, Layout]:
     ids: list[int] = []
     positions: list[int] = []
     outputs: list[int] = []
@@ -50,10 +50,18 @@ def pack_rows(leases: Sequence[CellLease]) -> Packed:
         _spans(spans),
         _spans(source_spans),
     )
-    return Packed(ids, batch, first_rows, outputs)
+    embeddings = [
+        (first, vectors)
+        for lease, first in zip(leases, first_rows, strict=True)
+        if (vectors := lease.planned_embeddings()) is not None
+    ]
+    new = [lease for lease in leases if lease.pending_source]
+    return Packed(ids, batch, embeddings, _sources(new) if new else None), Layout(
+        first_rows, outputs
+    )
 
 
-def pack_sources(leases: Sequence[CellLease]) -> tuple[list[int], Batch]:
+def _sources(leases: Sequence[CellLease]) -> Packed:
     ids: list[int] = []
     positions: list[int] = []
     spans = []
@@ -63,4 +71,5 @@ def pack_sources(leases: Sequence[CellLease]) -> tuple[list[int], Batch]:
         ids += lease.pending_source
         positions += range(length)
     cells = np.concatenate([lease.source_cells for lease in leases])
-    return ids, Batch(np.array(positions, dtype=np.int32), cells, cells, _spans(spans), _spans([]))
+    batch = Batch(np.array(positions, dtype=np.int32), cells, cells, _spans(spans), _spans([]))
+    return Packed(ids, batch)

@@ -1,7 +1,6 @@
 """A lease on KV cells. A row is a list of cell numbers, so a fork copies no keys or values."""
 
-import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,22 +13,23 @@ RESERVED_OUTPUT = 32  # tokens for each row at admission; the rest is taken as i
 
 
 class CellLease(RowLease):
-    """Cells of abandoned beams stay with the lease until it closes, which spares counting readers.
+    """A lease on cells of the KV pool.
 
-    `Request.most_cells` already allows for them.
+    Cells of abandoned beams stay with the lease until it closes, which spares counting their
+    readers. `Request.most_cells` allows for them.
     """
 
     def __init__(self, request: Request, rows: Sequence[Row], cache: PrefixCache) -> None:
         super().__init__(request, rows)
         self._cache = cache
-        self._scope = _scope(request)
+        self._key = request.cache_key
         self._owned: list[Ints] = [NO_CELLS]
         self._spare = NO_CELLS  # owned, and not yet in any row
         self.source_cells = NO_CELLS
         # The last token always runs, for its logits; scoring the prompt needs those of every token.
         reusable = 0 if request.prompt_logprobs else request.prompt_length - 1
         self._held: Node | None
-        self._held, cached = cache.hold(self._scope, self._tokens(reusable))
+        self._held, cached = cache.hold(self._key, self._tokens(reusable))
         self._table = cached[None]  # [planned_rows, computed]
         self.planned_table = self._table  # [planned_rows, computed + planned]
         self.computed = self.cached_tokens = len(cached)
@@ -71,7 +71,7 @@ class CellLease(RowLease):
             length = self.computed
             if self.request.width > 1:
                 length = min(length, self.request.prompt_length)
-            adopted = self._cache.insert(self._scope, self._tokens(length), self._table[0, :length])
+            adopted = self._cache.insert(self._key, self._tokens(length), self._table[0, :length])
             cells = cells[~np.isin(cells, adopted)]
         self._cache.release(self._held)
         self._cache.pool.give_back(cells)
@@ -88,9 +88,3 @@ class CellLease(RowLease):
 
     def _tokens(self, count: int) -> Ints:
         return np.array(self.ids_between(self.rows[0], 0, count), dtype=np.int32)
-
-
-def _scope(request: Request) -> Hashable:
-    if request.embeddings is None:
-        return request.owner
-    return request.owner, hashlib.sha256(request.embeddings.tobytes()).digest()

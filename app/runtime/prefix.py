@@ -12,6 +12,8 @@ from .cells import NO_CELLS, CellPool
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """A run of cached tokens with their cells."""
+
     parent: "Node | None"
     scope: Hashable  # whatever shaped the KV besides the tokens, and who may see it
     tokens: Ints
@@ -25,7 +27,7 @@ class Node:
 
 
 class PrefixCache:
-    """Owns the cells in its tree, and gives up the least recently used when the pool runs short."""
+    """The tree of cached prefixes. It evicts the least recently used when the pool runs short."""
 
     def __init__(self, pool: CellPool, capacity: int) -> None:
         self.pool = pool

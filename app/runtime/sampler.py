@@ -19,7 +19,7 @@ _IN_TORCH = Ranking()
 
 
 class _Recipe(NamedTuple):
-    """Slots with the same recipe go through the same tensor operations together."""
+    """What slots must have in common to go through the same tensor operations together."""
 
     search: type
     candidates: int
@@ -33,8 +33,9 @@ def choose(
     hidden: Tensor | None = None,
     ranking: Ranking = _IN_TORCH,
 ) -> list[Outcome]:
-    """`logits` has `outputs` rows for each planned row of each lease, and may be changed.
+    """Choose each job's candidates from a step's logits.
 
+    `logits` has `outputs` rows for each planned row of each lease, and may be changed.
     `hidden` has the same rows, and is needed only for requests that keep their hidden states.
     """
     groups: dict[_Recipe, list[tuple[int, Slot, Outcome, list[Candidates]]]] = defaultdict(list)

@@ -12,6 +12,8 @@ _POLLED = frozenset({"/health", "/live", "/ping", "/metrics"})
 
 
 class _Readable(logging.Formatter):
+    """The format for people: the time, the level, the message, and `key=value` fields."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         fields = "".join(f" {key}={value}" for key, value in getattr(record, "fields", {}).items())
         return (
@@ -20,6 +22,8 @@ class _Readable(logging.Formatter):
 
 
 class _Json(logging.Formatter):
+    """The format for machines: one JSON object a line."""
+
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.fromtimestamp(record.created, timezone.utc).isoformat()
         line = {"time": when, "level": record.levelname.lower(), "message": record.getMessage()}

@@ -4,6 +4,7 @@ import pytest
 
 from tests.serving import user
 from tokenmill import cli, launcher
+from tokenmill.batch.results import open_results
 
 ROWS = [{"id": i, "prompt": f"the {'rain ' * (i % 5)}{i}"} for i in range(40)]
 
@@ -62,3 +63,10 @@ def test_what_would_fail_every_row_stops_the_run(batch, caplog):
     assert "'id', 'prompt'" in caplog.text
     assert "`num_beams` must be at most 64" in caplog.text
     assert records(batch) == []
+
+
+def test_a_second_run_on_one_output_is_refused(batch, caplog):
+    with open_results(batch.output):
+        assert batch(ROWS) == 1
+    assert "another run is writing" in caplog.text
+    assert sorted(path.name for path in batch.output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]

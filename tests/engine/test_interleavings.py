@@ -17,6 +17,7 @@ from tokenmill.contracts import (
     Outcome,
     Request,
     Sampling,
+    Started,
 )
 from tokenmill.engine.job import Job
 from tokenmill.engine.loop import Engine
@@ -147,3 +148,11 @@ def test_a_long_prompt_is_not_starved_by_short_ones():
 
 def test_short_requests_overtake_a_long_beam_search():
     assert ending_order(Request([0], 20, search=Beams(4)), Request([1], 2)).index("first") > 10
+
+
+def test_variants_of_the_model_share_no_cached_prefix():
+    engine, events = Engine(Ledger()), []
+    for variant in ("a", "b", "a"):
+        engine.add(Job(Request([1] * 9, 1, variant=variant), events.append))
+        finish(engine)
+    assert [event.cached_tokens for event in events if isinstance(event, Started)] == [0, 0, 8]

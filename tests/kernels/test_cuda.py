@@ -52,10 +52,7 @@ def test_padded_steps_give_the_reference_answers(shared, checkpoint, monkeypatch
     ]
     plain = shared(checkpoint(variant), quantize="none")
     expected = [plain.ids(ids, **options) for ids, options in cases]
-    for module in ("decoder", "seq2seq"):
-        monkeypatch.setattr(
-            f"tokenmill.backends.{module}.choose_kernels", lambda *_, **__: cuda_kernels()
-        )
+    monkeypatch.setattr("tokenmill.backends.paged.choose_kernels", lambda *_: cuda_kernels())
     with serve(checkpoint(variant), max_batch_total_tokens=200) as client:
         assert "Triton" in client.get("/info").json()["runtime"]
         assert (

@@ -1,12 +1,14 @@
 """Every family, in float32, against transformers on the same random weights."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests import oracle, tiny
 from tests.serving import serve
+from tokenmill.models import families
 
 PROMPT = [tiny.BOS, *range(260, 300), tiny.EOS]
 
@@ -83,3 +85,11 @@ def test_each_request_forces_its_own_language(shared, checkpoint):
         )
         assert client.ids(PROMPT, forced_bos_token=code) == expected[0][0]
     assert "forced_bos_token" in client.refusal(PROMPT, forced_bos_token="xx_Latn")
+
+
+def test_a_new_family_is_one_file(checkpoint, monkeypatch):
+    folder = Path(__file__).with_name("new_family")
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(folder)])
+    with served(checkpoint("gemma"), quantize="none") as client:
+        assert client.get("/info").json()["backend"] == "decoder"
+        assert_same_logprobs(client, checkpoint("gemma"), 2e-4)

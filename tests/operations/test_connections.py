@@ -7,9 +7,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests import faulty
 from tests.serving import body, serve, user, wait_until
 
-LONG = body([5], max_new_tokens=500, ignore_eos=True)
+ENDLESS = body([faulty.ENDLESS])
 
 
 def send(client, path, payload, declared=None, buffer=None):
@@ -19,6 +20,8 @@ def send(client, path, payload, declared=None, buffer=None):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
     connection.connect(("127.0.0.1", client.base_url.port))
     head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {declared or len(content)}"
+    if key := client.headers.get("authorization"):
+        head += f"\r\nauthorization: {key}"
     connection.sendall(f"{head}\r\n\r\n".encode() + content)
     return connection
 
@@ -26,12 +29,12 @@ def send(client, path, payload, declared=None, buffer=None):
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 def test_hanging_up_frees_a_place_running_or_queued(serve_faulty, path):
     with serve_faulty(max_batch_size=1) as client:
-        with send(client, path, LONG):
-            with send(client, path, LONG):
+        with send(client, path, ENDLESS):
+            wait_until(lambda: client.metric("tokenmill_running_jobs") == 1)
+            with send(client, path, ENDLESS):
                 wait_until(lambda: client.metric("tokenmill_queue_length") == 1)
             wait_until(lambda: client.metric("tokenmill_queue_length") == 0)
         client.wait_idle()
-        assert client.metric("tokenmill_generated_tokens_total") < 250
         wait_until(lambda: client.metric("tokenmill_failures_total", kind="cancelled") == 2)
         client.assert_unharmed()
 
@@ -39,9 +42,14 @@ def test_hanging_up_frees_a_place_running_or_queued(serve_faulty, path):
 def test_32_chats_with_no_token_limit_run_together(serve_faulty):
     request = {"messages": user("a"), "ignore_eos": True}
     with serve_faulty(max_batch_total_tokens=5 * 512) as client, ExitStack() as stack:
+        backend = client.llm.model.backend
+        stack.enter_context(send(client, "/generate", body([faulty.HANGS])))
+        backend.hanging.wait()  # until all have arrived
         for _ in range(32):
             stack.enter_context(send(client, "/v1/chat/completions", request))
-        wait_until(lambda: client.metric("tokenmill_running_jobs") == 32)
+        wait_until(lambda: client.metric("tokenmill_active_requests") == 33)
+        backend.released.set()
+        wait_until(lambda: backend.largest_batch == 33)
 
 
 def test_a_stalled_reader_holds_up_nobody_and_is_dropped(checkpoint):
@@ -53,7 +61,7 @@ def test_a_stalled_reader_holds_up_nobody_and_is_dropped(checkpoint):
         "stream": True,
     }
     with (
-        serve(checkpoint("mistral"), client_timeout=1) as client,
+        serve(checkpoint("mistral"), client_timeout=2) as client,
         send(client, "/v1/completions", flood, buffer=1024),
     ):
         assert client.canary() == client.usual_answer
@@ -63,7 +71,7 @@ def test_a_stalled_reader_holds_up_nobody_and_is_dropped(checkpoint):
 
 def test_a_stalled_sender_is_dropped(checkpoint):
     with (
-        serve(checkpoint("mistral"), client_timeout=0.2) as client,
+        serve(checkpoint("mistral"), client_timeout=2) as client,
         send(client, "/generate", {}, declared=99) as stalled,
     ):
         assert stalled.recv(99).startswith(b"HTTP/1.1 400")

@@ -30,7 +30,7 @@ def test_a_failure_within_a_stream_is_its_last_frame(serve_faulty):
 @pytest.mark.parametrize(("token", "word"), [(faulty.KILLS, "stopped"), (faulty.HANGS, "stuck")])
 def test_a_dead_or_stuck_engine_fails_its_callers_and_its_probes(serve_faulty, token, word):
     with serve_faulty(step_timeout=2) as client:
-        long = body([5], max_new_tokens=500, ignore_eos=True)
+        long = body([faulty.ENDLESS])
         replies = together(
             *(partial(client.post, "/generate", json=b) for b in (long, body([token])))
         )
@@ -57,7 +57,7 @@ def test_a_full_queue_answers_429_while_health_stays_green(serve_faulty):
 
 
 def test_the_deadline(serve_faulty):
-    with serve_faulty(request_timeout=1.5) as client:
-        response = client.post("/generate", json=body([5], max_new_tokens=500, ignore_eos=True))
+    with serve_faulty(request_timeout=3) as client:
+        response = client.post("/generate", json=body([faulty.ENDLESS]))
         assert (response.status_code, "REQUEST_TIMEOUT" in response.text) == (504, True)
         client.assert_unharmed()

@@ -15,6 +15,7 @@ import pytest
 
 from benchmarks.server import server_process
 from tests import faulty
+from tests.operations.test_connections import send
 from tests.serving import CHAT_MODEL, Client, body, wait_until
 
 
@@ -23,7 +24,9 @@ def test_sigterm_drains_and_the_log_holds_no_secret(checkpoint):
     with server_process(checkpoint("mistral"), **options) as server, Client(server.url) as client:
         client.headers.update({"authorization": "Bearer s3cret", "x-request-id": "r-1"})
         request = body("private words", max_new_tokens=100, ignore_eos=True)
-        with client.stream("POST", "/generate_stream", json=request) as response:
+        keeps_it_draining = send(client, "/generate", body([faulty.ENDLESS]))
+        wait_until(lambda: client.metric("tokenmill_running_jobs"))
+        with keeps_it_draining, client.stream("POST", "/generate_stream", json=request) as response:
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: client.get("/health").status_code == 503)
             assert client.post("/generate", json=request).status_code == 503

@@ -29,7 +29,7 @@ def exp(x: Vector) -> Vector:
 
 @kernel
 def _normal_cdf(x: Vector) -> Vector:
-    """By formula 7.1.26 of Abramowitz and Stegun for erf, within 2e-7."""
+    """The normal distribution's CDF, within 2e-7, by Abramowitz and Stegun's formula 7.1.26."""
     t = splat(1.0) / fma(absolute(x), splat(0.3275911 * 0.7071067811865476), splat(1.0))
     series = fma(fma(t, splat(1.061405429), splat(-1.453152027)), t, splat(1.421413741))
     series = fma(fma(series, t, splat(-0.284496736)), t, splat(0.254829592))

@@ -81,7 +81,7 @@ def _softmax(scores: int, value_scales: int, count: int) -> np.float32:
 def _bias_and_mask(
     op: Instruction, scores: int, head: int, position: int, keys: int, count: int
 ) -> None:
-    """`position` and `keys` count from the first of the `count` scores."""
+    """Add the position bias, and hide unseen keys. Positions count from the first score."""
     row = floats_at(scores)
     if op.bias:  # each head's table is padded with LANES copies of its two ends
         reach = op.reach + LANES

@@ -10,7 +10,7 @@ Function = Callable[..., None]
 
 
 def compiled(define: Callable[[int], Function]) -> Function:
-    """`define(version)` gives a function that refers to `version`, which is never 0.
+    """Compile the function that `define(version)` gives. It must refer to `version`, never 0.
 
     Numba's cache notices changes to a function's file and closure, but not to what it calls.
     """

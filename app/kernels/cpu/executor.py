@@ -16,7 +16,7 @@ from .caching import Function
 from .instructions import Frame, Instruction, Operation
 from .matmul import matmul
 from .simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
-from .target import AVX2, PANEL
+from .target import AVX2
 
 SPINS_BEFORE_YIELD = 256
 
@@ -46,7 +46,7 @@ def _yield_core(builder: Builder) -> None:
 def _task_count(op: Instruction, frame: Frame) -> int:
     count = frame.rows
     if op.operation == Operation.MATMUL:
-        count = (op.out.width + PANEL - 1) // PANEL
+        count = (op.out.width + op.panel - 1) // op.panel
     elif op.operation == Operation.ATTEND:
         count = op.kv_heads * (frame.source_span_count if op.cross else frame.span_count)
     return count

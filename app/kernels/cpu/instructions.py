@@ -10,6 +10,8 @@ from .target import LANES, PANEL
 
 
 class Operation(IntEnum):
+    """What an instruction does."""
+
     QUANTIZE = 0
     MATMUL = 1
     NORM = 2
@@ -20,6 +22,8 @@ class Operation(IntEnum):
 
 
 class ActivationKind(IntEnum):
+    """The activation functions, by number."""
+
     SILU = 0
     RELU = 1
     GELU = 2
@@ -30,7 +34,7 @@ class ActivationKind(IntEnum):
 OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
 # Fields that an operation does not use are 0. `weight`, `bias` and `cache` are addresses.
 _WHOLE = "operation weight bias size centered activation_kind gated half cache cells heads kv_heads"
-_WHOLE += " causal cross window reach"
+_WHOLE += " causal cross window reach panel"
 INSTRUCTION = np.dtype(
     [(name, OPERAND) for name in ("x", "y", "out")]
     + [(name, "i8") for name in _WHOLE.split()]

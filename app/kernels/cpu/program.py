@@ -78,6 +78,8 @@ def _cut(spans: Ints, causal: bool) -> Ints:
 
 
 class Program:
+    """One forward pass as instructions, with the memory that they work in."""
+
     def __init__(
         self,
         steps: list[Step],

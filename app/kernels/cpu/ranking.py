@@ -19,6 +19,8 @@ MOST_INSERTED = 128  # more of the best are found faster by torch
 
 
 class _Pass(IntEnum):
+    """The passes, by number."""
+
     PEAK = 0
     NORMALIZE = 1
     BEST = 2
@@ -57,7 +59,7 @@ def _define(version: int) -> Function:
 
 
 class CpuRanking(Ranking):
-    """For vocabularies of at least LANES tokens."""
+    """The compiled `Ranking`, for vocabularies of at least LANES tokens."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._rank, self._work = threads, compiled(_define), Buffer()
@@ -82,7 +84,7 @@ class CpuRanking(Ranking):
         return _tokens(self._run(_Pass.DRAW, scores, uniforms, 1))
 
     def _run(self, kind: _Pass, scores: Tensor, numbers: list[float], width: int = 0) -> Any:
-        """`numbers` has an argument for each row. The result is [rows, width], of 4 bytes each."""
+        """Run a pass, with one of `numbers` for each row. It gives [rows, width] of 4 bytes."""
         (rows, size), (stride, step) = scores.shape, scores.stride()
         assert (scores.dtype, step, rows) == (torch.float32, 1, len(numbers))
         assert size >= LANES

@@ -17,6 +17,7 @@ from ..interface import (
     Forward,
     Kernels,
     Linear,
+    Matrix,
     Norm,
     Rotary,
 )
@@ -24,17 +25,19 @@ from ..ranking import Ranking
 from .attention import cell_shorts
 from .caching import compiled
 from .executor import define_executor
+from .formats import FORMATS, INT8
 from .instructions import ActivationKind, Operation
-from .matmul import pack_weight
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
-from .target import GROUP, LANES, NAME, PANEL
+from .target import LANES, NAME, PANEL
 
 
 class CpuKernels(Kernels):
+    """The int8 operations, each of which adds an instruction to the pass being recorded."""
+
     device = torch.device("cpu")
     dtype = torch.float32
-    weight_bytes = 1 + 2 / GROUP
+    weight_bytes = INT8.weight_bytes
     step_tokens = 128
 
     def __init__(self, threads: int) -> None:
@@ -45,8 +48,9 @@ class CpuKernels(Kernels):
         self._steps: list[Step] = []
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # id: the original and its padded copy
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return Linear(pack_weight(weight), bias, len(weight))
+    def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
+        weight = matrix.to_dense()
+        return Linear(INT8.pack(weight), bias, len(weight), INT8.name)
 
     def ranking(self, vocabulary: int) -> Ranking:
         return CpuRanking(self._threads) if vocabulary >= LANES else Ranking()
@@ -69,16 +73,17 @@ class CpuKernels(Kernels):
         return run
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        groups = layer.weight.shape[1]
-        shorts = self._record(Operation.QUANTIZE, {"x": x}, groups * GROUP // 2 + 1)
-        operands = {"x": shorts} if residual is None else {"x": shorts, "y": residual}
+        layout, groups = FORMATS[layer.format], layer.weight.shape[1]
+        rounded = self._record(layout.quantize, {"x": x}, layout.quantized_width(groups))
+        operands = {"x": rounded} if residual is None else {"x": rounded, "y": residual}
         return self._record(
-            Operation.MATMUL,
+            layout.multiply,
             operands,
             layer.outputs,
             weight=layer.weight,
             bias=self._padded(layer.bias),
             size=groups,
+            panel=layout.panel,
         )
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:

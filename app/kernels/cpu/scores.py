@@ -71,7 +71,7 @@ def _block_peak(row: Pointer, start: int) -> np.float32:
 
 @kernel
 def best(row: Pointer, size: int, count: int, values: Pointer, tokens: Pointer) -> None:
-    """By insertion, which most blocks skip. Of equal scores, the lower token comes first."""
+    """Find the best tokens by insertion, which most blocks skip. Ties go to the lower token."""
     for place in range(count):
         values[place], tokens[place] = -np.inf, 0
     for start in range(0, size, BLOCK):
@@ -101,7 +101,7 @@ def _mass_from(floor: np.float32, weights: Pointer, count: int) -> np.float32:
 
 @kernel
 def keep_nucleus(row: Pointer, size: int, mass: float, weights: Pointer, likely: Pointer) -> None:
-    """Finds the least weight to keep by bisection, among the few vectors that could hold it."""
+    """Apply top-p. Bisection finds the least weight to keep, among the vectors that may hold it."""
     wanted = mass * _weigh(row, size, weights)[1]
     low, high, count = np.float32(1e-3), np.float32(2), 0
     while low > 1e-20 and _mass_from(low, weights, size) < wanted:
@@ -127,7 +127,7 @@ def _block_sum(weights: Pointer, start: int) -> np.float64:
 
 @kernel
 def draw(row: Pointer, size: int, uniform: float, weights: Pointer) -> int:
-    """Rounding may leave a little of the target over; the last token with any weight takes it."""
+    """Draw one token. If rounding leaves some of the target over, the last with weight takes it."""
     _weigh(row, size, weights)
     total = np.float64(0)
     for start in range(0, size, BLOCK):

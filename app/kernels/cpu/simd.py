@@ -30,11 +30,15 @@ FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
 class _VectorType(types.Type):
+    """Numba's type for one vector of floats."""
+
     pass
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
+    """That type's representation in LLVM."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, FLOATS)
 

@@ -21,6 +21,8 @@ _TRIAL_CELLS = 72
 
 
 class CudaKernels(ReferenceKernels):
+    """The operations on a GPU."""
+
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.fast, self._plain_description = True, self.description

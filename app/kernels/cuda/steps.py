@@ -35,7 +35,7 @@ def on_device(batch: Batch, device: torch.device) -> DeviceBatch:
 
 
 class PaddedSteps:
-    """Runs a step of one token for each row at the next of SIZES, and any other step as it is."""
+    """A forward pass that pads decode steps to the next of SIZES, and runs others as they are."""
 
     def __init__(self, forward: Forward, device: torch.device) -> None:
         self._forward, self._device = forward, device

@@ -1,8 +1,11 @@
-"""The parts that every network here is a stack of."""
+"""The branches and blocks that every `Transformer` is a stack of."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..kernels.interface import Activation, Attention, Batch, Cache, Kernels, Linear, Norm, Rotary
@@ -10,7 +13,7 @@ from ..kernels.interface import Activation, Attention, Batch, Cache, Kernels, Li
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """One forward pass."""
+    """What every block needs during one forward pass."""
 
     kernels: Kernels
     caches: Sequence[Cache]
@@ -19,6 +22,8 @@ class Pass:
 
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
+    """The branch that stores its rows' keys and values, and attends to their history."""
+
     qkv: Linear
     out: Linear
     attention: Attention
@@ -42,6 +47,8 @@ class SelfAttention:
 
 @dataclass(frozen=True, slots=True)
 class CrossAttention:
+    """The branch that attends to the encoder's output."""
+
     query: Linear
     key_value: Linear
     out: Linear
@@ -59,6 +66,8 @@ class CrossAttention:
 
 @dataclass(frozen=True, slots=True)
 class FeedForward:
+    """The branch that widens each row, activates it, and narrows it again."""
+
     up: Linear
     out: Linear
     activation: Activation
@@ -67,33 +76,73 @@ class FeedForward:
         return run.kernels.activate(run.kernels.linear(x, self.up), self.activation)
 
 
+# Calling a branch does all but its `out` layer, so that its block can add the residual in that.
 Branch = SelfAttention | CrossAttention | FeedForward
+
+
+class Block(Protocol):
+    """A branch with its norms and its residual connection."""
+
+    @property
+    def branch(self) -> Branch: ...
+
+    def __call__(self, run: Pass, x: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True, slots=True)
+class PreNorm:
+    """The block `x + branch(norm(x))`."""
+
+    norm: Norm
+    branch: Branch
+
+    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+        inner = self.branch(run, run.kernels.norm(x, self.norm))
+        return run.kernels.linear(inner, self.branch.out, residual=x)
+
+
+@dataclass(frozen=True, slots=True)
+class PostNorm:
+    """The block `norm(x + branch(x))`."""
+
+    norm: Norm
+    branch: Branch
+
+    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+        total = run.kernels.linear(self.branch(run, x), self.branch.out, residual=x)
+        return run.kernels.norm(total, self.norm)
 
 
 @dataclass(frozen=True, slots=True)
 class Embedding:
+    """The tables of token vectors and, if the model has them, of position vectors."""
+
     tokens: Tensor  # [vocabulary, hidden]
     scale: float = 1.0
     positions: Tensor | None = None  # [context, hidden]
 
+    def look_up(self, ids: Sequence[int], dtype: torch.dtype) -> Tensor:
+        places = torch.from_numpy(np.array(ids, np.int64)).to(self.tokens.device)
+        x = self.tokens.index_select(0, places).to(dtype)
+        return x if self.scale == 1 else x * self.scale
+
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    """Residual branches, each with a norm before it or after the sum."""
+    """An encoder or a decoder: its embedding, and its blocks between two optional norms."""
 
     embedding: Embedding
-    branches: Sequence[tuple[Norm, Branch]]
+    blocks: Sequence[Block]
     first_norm: Norm | None = None
     last_norm: Norm | None = None
-    norm_before: bool = True
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [block.branch for block in self.blocks]
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
-        kernels = run.kernels
         if self.first_norm:
-            x = kernels.norm(x, self.first_norm)
-        for norm, branch in self.branches:
-            if self.norm_before:
-                x = kernels.linear(branch(run, kernels.norm(x, norm)), branch.out, residual=x)
-            else:
-                x = kernels.norm(kernels.linear(branch(run, x), branch.out, residual=x), norm)
-        return kernels.norm(x, self.last_norm) if self.last_norm else x
+            x = run.kernels.norm(x, self.first_norm)
+        for block in self.blocks:
+            x = block(run, x)
+        return run.kernels.norm(x, self.last_norm) if self.last_norm else x

@@ -4,29 +4,20 @@ from typing import Any
 
 import torch
 
-from ..kernels.interface import Activation, Attention, Norm, Rotary
-from .layers import Branch, Embedding, FeedForward, SelfAttention, Stack
-from .loader import Loader, activation_named, require_family
-from .network import Network
-from .rotary import rope_scaling, rotary_table
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3")
+from ...kernels.interface import Activation, Attention, Norm, Rotary
+from ..blocks import Block, Embedding, FeedForward, PreNorm, SelfAttention, Stack
+from ..loader import Loader, activation_named, head_size
+from ..rotary import rope_scaling, rotary_table
+from ..transformer import Transformer
+from . import Family
 
 
 def check(config: Any) -> None:
-    require_family(config, FAMILIES)
     activation_named(config.hidden_act)
     rope_scaling(config)
 
 
-def head_size(config: Any) -> int:
-    size: int = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    return size
-
-
-def build(config: Any, load: Loader, context: int) -> Network:
+def build(config: Any, load: Loader, context: int) -> Transformer:
     width, vocabulary = config.hidden_size, config.vocab_size
     size = head_size(config)
     rotary = Rotary(load.placed(rotary_table(config, size, context)), size)
@@ -34,27 +25,29 @@ def build(config: Any, load: Loader, context: int) -> Network:
     def norm(name: str) -> Norm:
         return Norm(load.row(f"{name}.weight", width), config.rms_norm_eps)
 
-    branches: list[tuple[Norm, Branch]] = []
+    blocks: list[Block] = []
     for layer in range(config.num_hidden_layers):
         at = f"layers.{layer}"
-        branches += [
-            (norm(f"{at}.input_layernorm"), _attention(config, load, layer, rotary)),
-            (norm(f"{at}.post_attention_layernorm"), _feed_forward(config, load, f"{at}.mlp")),
+        blocks += [
+            PreNorm(norm(f"{at}.input_layernorm"), self_attention(config, load, layer, rotary)),
+            PreNorm(
+                norm(f"{at}.post_attention_layernorm"), feed_forward(config, load, f"{at}.mlp")
+            ),
         ]
     tokens, head = "embed_tokens.weight", "lm_head.weight"
     if config.tie_word_embeddings:
         tokens, head = load.weights.first(tokens, head), load.weights.first(head, tokens)
     embedding = Embedding(load.table(tokens, vocabulary, width))
-    network = Network(
+    network = Transformer(
         load.kernels,
-        Stack(embedding, branches, last_norm=norm("norm")),
-        load.kernels.pack(load.weights.take(head, vocabulary, width), None),
+        Stack(embedding, blocks, last_norm=norm("norm")),
+        load.kernels.pack(load.weights.matrix(head, vocabulary, width), None),
     )
     load.weights.finish("*rotary_emb.inv_freq")
     return network
 
 
-def _attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
+def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
     at, family = f"layers.{layer}.self_attn", config.model_type
     heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, rotary.head_size
     parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
@@ -88,7 +81,7 @@ def _window(config: Any, layer: int) -> int:
     return (config.sliding_window or 0) if sliding else 0
 
 
-def _feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
+def feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
     width, inner = config.hidden_size, config.intermediate_size
     fused = config.model_type == "phi3"
     parts = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
@@ -98,3 +91,6 @@ def _feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
         load.linear(at, inner, bias, down_proj=width),
         Activation(activation_named(config.hidden_act), gated=True),
     )
+
+
+FAMILY = Family(("llama", "mistral", "qwen2", "qwen3", "phi3"), check, build)

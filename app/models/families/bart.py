@@ -6,20 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedModelError
-from ..kernels.interface import Activation, Attention, Norm
-from .layers import Branch, CrossAttention, Embedding, FeedForward, SelfAttention, Stack
-from .loader import Loader, activation_named, require_family
-from .network import Network
+from ...errors import UnsupportedModelError
+from ...kernels.interface import Activation, Attention, Norm
+from ..blocks import (
+    Block,
+    Branch,
+    CrossAttention,
+    Embedding,
+    FeedForward,
+    PostNorm,
+    PreNorm,
+    SelfAttention,
+    Stack,
+)
+from ..loader import Loader, activation_named
+from ..transformer import Transformer
+from . import Family
 
-FAMILIES = ("bart", "mbart", "marian", "m2m_100")
 _LEARNED_POSITIONS = ("bart", "mbart")
 _NORM_BEFORE = ("mbart", "m2m_100")
 _TIED = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 def check(config: Any) -> None:
-    require_family(config, FAMILIES)
     activation_named(config.activation_function)
     if config.encoder_attention_heads != config.decoder_attention_heads:
         raise UnsupportedModelError("unequal encoder and decoder head counts are not implemented")
@@ -27,7 +36,7 @@ def check(config: Any) -> None:
         raise UnsupportedModelError("separate source and target vocabularies are not implemented")
 
 
-def build(config: Any, load: Loader) -> Network:
+def build(config: Any, load: Loader, context: int) -> Transformer:
     weights, shape = load.weights, (config.vocab_size, config.d_model)
     names = {
         side: weights.first(f"{side}.embed_tokens.weight", *_TIED, "lm_head.weight")
@@ -38,10 +47,10 @@ def build(config: Any, load: Loader) -> Network:
     bias = None
     if "final_logits_bias" in weights:
         bias = weights.take("final_logits_bias", 1, config.vocab_size)[0]
-    network = Network(
+    network = Transformer(
         load.kernels,
         _stack(config, load, "decoder", tables[names["decoder"]]),
-        load.kernels.pack(weights.take(head, *shape), bias),
+        load.kernels.pack(weights.matrix(head, *shape), bias),
         _stack(config, load, "encoder", tables[names["encoder"]]),
     )
     weights.finish(*_TIED, "*coder.version", "*coder.embed_positions.weight*")
@@ -74,7 +83,8 @@ def _stack(config: Any, load: Loader, side: str, tokens: Tensor) -> Stack:
     inner = getattr(config, f"{side}_ffn_dim")
     attention = Attention(heads, heads, width // heads, (width // heads) ** -0.5, causal=decoding)
     activation = Activation(activation_named(config.activation_function), gated=False)
-    branches: list[tuple[Norm, Branch]] = []
+    kind = PreNorm if config.model_type in _NORM_BEFORE else PostNorm
+    blocks: list[Block] = []
     for layer in range(getattr(config, f"{side}_layers")):
         block = f"{side}.layers.{layer}"
         at = f"{block}.self_attn"
@@ -99,14 +109,16 @@ def _stack(config: Any, load: Loader, side: str, tokens: Tensor) -> Stack:
             load.linear(block, inner, bias=True, fc2=width),
             activation,
         )
-        branches += [(_norm(load, f"{block}.{n}_layer_norm", width), p) for n, p in parts.items()]
-    learned, before = config.model_type in _LEARNED_POSITIONS, config.model_type in _NORM_BEFORE
+        blocks += [kind(_norm(load, f"{block}.{n}_layer_norm", width), p) for n, p in parts.items()]
+    learned = config.model_type in _LEARNED_POSITIONS
     return Stack(
         Embedding(
             tokens, width**0.5 if config.scale_embedding else 1, _positions(config, load, side)
         ),
-        branches,
+        blocks,
         first_norm=_norm(load, f"{side}.layernorm_embedding", width) if learned else None,
-        last_norm=_norm(load, f"{side}.layer_norm", width) if before else None,
-        norm_before=before,
+        last_norm=_norm(load, f"{side}.layer_norm", width) if kind is PreNorm else None,
     )
+
+
+FAMILY = Family(("bart", "mbart", "marian", "m2m_100"), check, build, encoder_decoder=True)

@@ -7,31 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Activation, Attention, Norm
-from .layers import Branch, CrossAttention, Embedding, FeedForward, SelfAttention, Stack
-from .loader import Loader, activation_named, require_family
-from .network import Network
+from ...kernels.interface import Activation, Attention, Norm
+from ..blocks import (
+    Block,
+    Branch,
+    CrossAttention,
+    Embedding,
+    FeedForward,
+    PreNorm,
+    SelfAttention,
+    Stack,
+)
+from ..loader import Loader, activation_named
+from ..transformer import Transformer
+from . import Family
 
-FAMILIES = ("t5", "mt5")
 _TIED = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 def check(config: Any) -> None:
-    require_family(config, FAMILIES)
     activation_named(config.dense_act_fn)
 
 
-def build(config: Any, load: Loader) -> Network:
+def build(config: Any, load: Loader, context: int) -> Transformer:
     shape = (config.vocab_size, config.d_model)
     embedding = Embedding(load.table(load.weights.first(*_TIED), *shape))
     head = load.weights.first("lm_head.weight", *(_TIED if config.tie_word_embeddings else ()))
     # The original T5 shrinks its output before the tied head; later versions do not.
     original = config.model_type == "t5" and config.tie_word_embeddings
     gain = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", original) else 1.0
-    network = Network(
+    network = Transformer(
         load.kernels,
         _stack(config, load, "decoder", embedding, gain),
-        load.kernels.pack(load.weights.take(head, *shape), None),
+        load.kernels.pack(load.weights.matrix(head, *shape), None),
         _stack(config, load, "encoder", embedding, 1.0),
     )
     load.weights.finish(*_TIED, "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.*")
@@ -54,7 +62,7 @@ def _stack(config: Any, load: Loader, side: str, embedding: Embedding, gain: flo
     def norm(name: str, gain: float = 1.0) -> Norm:
         return Norm(load.row(f"{name}.weight", width) * gain, config.layer_norm_epsilon)
 
-    branches: list[tuple[Norm, Branch]] = []
+    blocks: list[Block] = []
     for layer in range(config.num_decoder_layers if decoding else config.num_layers):
         block = f"{side}.block.{layer}.layer"
         at = f"{block}.0.SelfAttention"
@@ -83,12 +91,12 @@ def _stack(config: Any, load: Loader, side: str, embedding: Embedding, gain: flo
                 load.linear(at, width, **up), load.linear(at, config.d_ff, wo=width), activation
             )
         )
-        branches += [(norm(f"{block}.{i}.layer_norm"), part) for i, part in enumerate(parts)]
-    return Stack(embedding, branches, last_norm=norm(f"{side}.final_layer_norm", gain))
+        blocks += [PreNorm(norm(f"{block}.{i}.layer_norm"), part) for i, part in enumerate(parts)]
+    return Stack(embedding, blocks, last_norm=norm(f"{side}.final_layer_norm", gain))
 
 
 def _bucket_of_each_distance(config: Any, causal: bool) -> Tensor:
-    """Near keys have a bucket each, and farther ones share buckets of logarithmic width."""
+    """The bucket for each distance. Near ones have their own, and far ones share wider ones."""
     reach, buckets = config.relative_attention_max_distance, config.relative_attention_num_buckets
     ahead = torch.arange(-reach, reach + 1)
     if causal:
@@ -101,3 +109,8 @@ def _bucket_of_each_distance(config: Any, causal: bool) -> Tensor:
     return first + torch.where(
         distance < near, distance, (near + far.long()).clamp(max=buckets - 1)
     )
+
+
+FAMILY = Family(
+    ("t5", "mt5"), check, build, lambda _: None, encoder_decoder=True, float16_overflows=True
+)

@@ -1,0 +1,38 @@
+"""The registry of model families. Each module in this folder defines one, as `FAMILY`."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from ..loader import Loader, require_model_type
+from ..network import Network
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """The architectures that one builder covers. Its functions take a transformers config."""
+
+    model_types: tuple[str, ...]
+    check: Callable[[Any], None]  # raises `UnsupportedModelError` for what it does not implement
+    build: Callable[[Any, Loader, int], Network]  # the number is the context
+    # The most positions that the model can take, or None if they are relative.
+    positions: Callable[[Any], int | None] = lambda config: config.max_position_embeddings
+    encoder_decoder: bool = False
+    float16_overflows: bool = False
+
+
+def family_of(config: Any, encoder_decoder: bool) -> Family:
+    """The family that implements this config, or else an `UnsupportedModelError` that says why."""
+    modules = [import_module(f".{each.name}", __name__) for each in pkgutil.iter_modules(__path__)]
+    families: dict[str, Family] = {
+        model_type: module.FAMILY
+        for module in modules
+        for model_type in module.FAMILY.model_types
+        if module.FAMILY.encoder_decoder == encoder_decoder
+    }
+    require_model_type(config, tuple(families))
+    family = families[config.model_type]
+    family.check(config)
+    return family

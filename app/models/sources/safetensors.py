@@ -1,0 +1,56 @@
+"""Weights as transformers saves them: safetensors or `.bin` files, whole or in shards."""
+
+import json
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from ...errors import StartupError
+from .weights import Readers, Weights
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            if all((folder / shard).exists() for shard in shards) or name.endswith(".bin"):
+                return [folder / shard for shard in shards]
+            if not any(folder.glob("pytorch_model*.bin")):
+                missing = next(shard for shard in shards if not (folder / shard).exists())
+                raise StartupError(f"{folder} lacks {missing}; download the model again")
+    raise StartupError(f"{folder} has no model.safetensors or pytorch_model.bin")
+
+
+def open_weights(folder: Path) -> Weights:
+    readers: Readers = {}
+    for path in weight_files(folder):
+        try:
+            readers = {**readers, **_readers_of(path)}
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise StartupError(
+                f"cannot read {path} ({reason}); if it is cut short, delete it and download again"
+            ) from error
+    return Weights(readers)
+
+
+def _readers_of(path: Path) -> Readers:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in list(file.keys())}
+        return {name: (shapes[name], partial(_read_safetensor, path, name)) for name in shapes}
+    tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return {name: (tensor.shape, tensor.detach) for name, tensor in tensors.items()}
+
+
+def _read_safetensor(path: Path, name: str) -> Tensor:
+    # A mapping for each tensor, so that its pages leave memory as soon as it has been quantized.
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor

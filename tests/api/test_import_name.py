@@ -1,0 +1,83 @@
+"""The package is `tokenmill`, and `app` is the same objects unless the user has an `app`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SAME = """
+import {}
+import app.contracts, tokenmill.contracts
+from app.runtime.lease import RowLease
+assert app is tokenmill and app.contracts is tokenmill.contracts
+assert RowLease is tokenmill.runtime.lease.RowLease
+assert RowLease.__module__ == app.runtime.lease.__spec__.name == "tokenmill.runtime.lease"
+"""
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """A folder with the wheel unpacked in it, as `site-packages` would have it."""
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "-d", folder]
+    subprocess.run(build, cwd=ROOT, check=True)
+    shutil.unpack_archive(next(folder.glob("*.whl")), folder / "site", "zip")
+    return folder / "site"
+
+
+@pytest.fixture(params=["wheel", "editable", "checkout"])
+def python(request, tmp_path):
+    """Runs Python in a user's folder, or in the checkout, with only one form of the package."""
+    if request.param == "editable":
+        return lambda *words: run([sys.executable, *words], tmp_path)
+    if request.param == "wheel":
+        return lambda *words: isolated(request.getfixturevalue("wheel"), tmp_path, *words)
+    return lambda *words: isolated(None, ROOT, *words)
+
+
+def run(command, folder, **variables):
+    variables = os.environ | variables
+    return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+
+
+def isolated(package, folder, *words):
+    """`-S` leaves out the `.pth` file through which the checkout is installed."""
+    path = [str(each) for each in (package, sysconfig.get_path("purelib")) if each]
+    return run([sys.executable, "-S", *words], folder, PYTHONPATH=os.pathsep.join(path))
+
+
+@pytest.mark.parametrize("first", ["app", "tokenmill"])
+def test_both_names_give_the_same_objects(python, first):
+    assert python("-W", "error", "-c", SAME.format(first)).stderr == ""
+
+
+@pytest.mark.parametrize("name", ["app", "tokenmill"])
+def test_both_names_run_as_modules(python, name, monkeypatch):
+    assert re.fullmatch(r"[\d.]+\n", python("-m", name, "--version").stdout)
+    monkeypatch.setenv("PORT", "0")  # where nothing can listen
+    assert "no answer on port 0" in python("-m", f"{name}.probe").stderr
+
+
+@pytest.mark.parametrize("own", ["app.py", "app/__init__.py", "app/main.py"])
+@pytest.mark.parametrize("python", ["wheel", "editable"], indirect=True)
+def test_a_users_own_app_stays_theirs(python, tmp_path, own):
+    (tmp_path / own).parent.mkdir(exist_ok=True)
+    (tmp_path / own).write_text("print('theirs')")
+    module = "app.main" if "main" in own else "app"
+    result = python("-c", f"import tokenmill.cli, {module}; tokenmill.cli.run(['--version'])")
+    assert re.fullmatch(r"theirs\n[\d.]+\n", result.stdout), result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_documented_programs_run_from_a_wheel_beside_an_app(wheel, tmp_path, page):
+    (tmp_path / "app.py").write_text("raise SystemExit('the wrong app')")
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    result = isolated(wheel, tmp_path, "-c", "\n".join(programs))
+    assert (result.returncode, "Guten Morgen." in result.stdout) == (0, True), result.stderr
