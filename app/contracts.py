@@ -34,7 +34,7 @@ class Grammar(Protocol):
     """A row's place in a grammar. Immutable, so that forks can share it."""
 
     def allowed(self) -> NDArray[np.bool_]:
-        """Which tokens may come next: [vocabulary]."""
+        """Which tokens may come next: [vocabulary]. Asking again must be cheap."""
 
     def after(self, token: int) -> Grammar: ...
 
@@ -198,6 +198,11 @@ class Lease(ABC):
     cached_tokens = 0
 
     @property
+    def preemptible(self) -> bool:
+        """Whether it may be closed to make room for another owner, and admitted again later."""
+        return False
+
+    @property
     @abstractmethod
     def backlog(self) -> int:
         """Tokens to compute before the job can choose another; 1 when it is decoding."""
@@ -234,6 +239,7 @@ class Limits:
     embedding_width: int = 0  # 0 if the backend takes no embeddings
     prompt_logprobs: bool = False
     encoder: bool = False  # the input goes to `Request.source`
+    shared_prompt: bool = True  # the rows of a job read one copy of its prompt's keys
 
 
 class Runner(Protocol):
@@ -248,7 +254,7 @@ class Runner(Protocol):
         """
 
     def run(self, leases: Sequence[Lease]) -> list[Outcome]:
-        """Do each lease's planned work. If this raises, each is run again alone."""
+        """Do each lease's planned work. If this raises, each half is run again by itself."""
 
 
 @dataclass(slots=True)
@@ -263,6 +269,8 @@ class StepReport:
     run_seconds: float = 0.0
     advance_seconds: float = 0.0
     drop_seconds: float = 0.0
+    failed_batches: int = 0  # calls of `run` that raised, retries included
+    all_failed: bool = False  # the backend failed on a job, and served none
 
 
 @dataclass(frozen=True, slots=True)

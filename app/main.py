@@ -15,7 +15,7 @@ from .launcher import load_settings
 from .routes import memories, operations, pages, sagemaker
 from .routes.errors import handle_errors
 from .routes.middleware.access import Access
-from .routes.middleware.connection import Connection
+from .routes.middleware.limits import Limits
 from .routes.middleware.recording import Recording
 from .routes.openai import completions
 from .routes.tgi import generate, tokens
@@ -59,7 +59,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     pages.fit_schema(app, settings)
     handle_errors(app)
     # The last one added is the first to see a request.
-    app.add_middleware(Connection, llm=llm)
+    app.add_middleware(Limits, llm=llm)
     app.add_middleware(Access, settings=settings)
     if origins := settings.cors_allow_origin:
         anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}

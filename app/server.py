@@ -4,13 +4,17 @@ import asyncio
 import gc
 import json
 import logging
+import math
 import socket
+import sys
 import time
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from .api import AsyncLLM
+from .connections import GRACE, Listener, Progress, raise_descriptor_limit
 from .errors import StartupError
 from .main import create_app
 from .routes.middleware.access import is_loopback
@@ -31,23 +35,30 @@ class Server(uvicorn.Server):
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
-            self._app,
+            Progress(self._app),
             log_config=None,
             access_log=False,
             ws="none",
-            timeout_keep_alive=75,  # longer than load balancers keep an idle connection
+            timeout_keep_alive=math.ceil(GRACE * settings.client_timeout),
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
 
     def run_until_stopped(self) -> None:
-        self.run([self._listener])
+        raise_descriptor_limit()
+        # The engine takes the GIL back dozens of times in a step. At the usual 5 ms for each, one
+        # busy worker thread would stall every stream.
+        sys.setswitchinterval(0.0005)
+        with self._listener:
+            self.run()
         loading = self._app.state.loading
         if loading.done() and not loading.cancelled():
             loading.result()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])  # our own loop accepts the connections
+        listener = Listener(self._listener, self.llm.settings)
+        self._accepting = asyncio.create_task(listener.serve(self._protocol))
         logger.info("Listening on %s; loading the model", self.url)
         settings = self.llm.settings
         if not (settings.api_key or is_loopback(settings.hostname)):
@@ -57,11 +68,21 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         logger.info("Shutting down, with %d requests to finish", self.llm.lifecycle.active)
         await self.llm.lifecycle.drain(hurried=lambda: self.force_exit)
+        self._accepting.cancel()
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Uvicorn's own handler raises the signal again at the end, which spoils the exit code.
         self.force_exit, self.should_exit = self.should_exit, True
+
+    def _protocol(self, state: dict[str, Any]) -> asyncio.Protocol:
+        make: Any = self.config.http_protocol_class
+        protocol: asyncio.Protocol = make(
+            config=self.config,
+            server_state=self.server_state,
+            app_state=self.lifespan.state | state,
+        )
+        return protocol
 
     def _loaded(self, loading: "asyncio.Task[None]") -> None:
         if loading.cancelled() or loading.exception():

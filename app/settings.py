@@ -64,6 +64,9 @@ class Settings(BaseSettings):
     generation_defaults: Annotated[dict[str, Any], NoDecode] = _setting(
         {}, "JSON object: the default `parameters`."
     )
+    special_tokens_in_messages: bool = _setting(
+        False, "Read special-token text in a chat message as that token. Unsafe for users' text."
+    )
     postprocess: Literal["arabic"] | None = _setting(None, "arabic: tidy prefixes and punctuation.")
 
     data_dir: Path | None = _setting(
@@ -117,11 +120,16 @@ class Settings(BaseSettings):
     max_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
         None, "Prompt plus output; for seq2seq, output alone. Default: from the model."
     )
-    max_concurrent_requests: Count = _setting(128, "Running plus waiting; more get a 429.")
+    max_concurrent_requests: Count = _setting(
+        128, "Running plus waiting; more get a 429, unless their key has under its share."
+    )
     max_client_batch_size: Count = _setting(64, "Prompts in one request.")
     max_beams: Count = _setting(64, "Highest `num_beams` and `num_return_sequences`.")
     max_best_of: Count = _setting(64, "Highest `best_of`.")
     max_request_rows: Count = _setting(1024, "Prompts times beams or sequences in one request.")
+    max_reply_tokens: Count = _setting(
+        500_000, "Tokens in one reply, counting all sequences, alternatives and repeated prompts."
+    )
     max_stop_sequences: int = _setting(32, "Stop strings in one request.", ge=0)
     max_top_n_tokens: int = _setting(20, "Highest `top_n_tokens` and `top_logprobs`.", ge=0)
     payload_limit: Count | None = _setting(
@@ -140,7 +148,9 @@ class Settings(BaseSettings):
         None, "KV kept for reuse; 0 is off. Default: 256 MB or one context on CPU, all on a GPU."
     )
 
-    request_timeout: Seconds | None = _setting(None, "Seconds until a request fails with a 504.")
+    request_timeout: Seconds | None = _setting(
+        None, "Seconds from a request's arrival to its last byte; then it fails with a 504."
+    )
     client_timeout: Seconds = _setting(60, "Seconds that a client may stall, sending or reading.")
     step_timeout: Seconds = _setting(300, "Seconds in one step until the engine counts as stuck.")
     graceful_termination_timeout: Seconds = _setting(

@@ -2,15 +2,19 @@
 
 import difflib
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, to_json
 
 from .errors import InvalidRequestError
 
+_Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
 _Model = TypeVar("_Model", bound=BaseModel)
+
+# A list that stops at its first bad item, rather than reporting on millions.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 def option(description: str, **rules: Any) -> Any:

@@ -16,7 +16,13 @@ ModelArgument = str | os.PathLike[str] | Settings | None
 
 # These keep a server's clients from crowding each other. A program's own calls just wait.
 _UNLIMITED = dict.fromkeys(
-    ("max_concurrent_requests", "max_client_batch_size", "max_request_rows", "max_memory_queue"),
+    (
+        "max_concurrent_requests",
+        "max_client_batch_size",
+        "max_request_rows",
+        "max_reply_tokens",
+        "max_memory_queue",
+    ),
     LARGEST,
 )
 

@@ -30,18 +30,19 @@ from ..service import tokens
 from ..service.bridge import Bridge
 from ..service.calls import Call
 from ..service.generation import Generator
+from ..service.grammars import Grammars
 from ..service.info import Info, describe_model
 from ..service.lifecycle import Lifecycle
 from ..service.model import Model, load_model
 from ..service.outputs import Generation, StreamFrame
 from ..service.parameters import Parameters
 from ..service.replies import ReplyWriter, check_streamable
-from ..service.resolve import resolve
 from ..service.updates import Updates
 from ..service.window import Window, rows_at_once
 from ..service.workers import Workers
 from ..telemetry.metrics import Metrics
 from ..text.chat import Conversation
+from ..text.grammar import GrammarCompiler
 from .arguments import ModelArgument, call_from, check_rows, parameters_from, settings_from
 
 if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is open
@@ -50,6 +51,7 @@ if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is 
 logger = logging.getLogger(__name__)
 
 DEFAULT_PAYLOAD_LIMIT = 32 << 20
+THREADS = 2  # for each owner; most of their work holds the GIL, so more would not be faster
 
 
 class AsyncLLM:
@@ -61,7 +63,7 @@ class AsyncLLM:
 
     def __init__(self, model: ModelArgument = None, **settings: Any) -> None:
         self.settings = settings_from(model, settings)
-        self.lifecycle, self.workers = Lifecycle(self.settings), Workers()
+        self.lifecycle, self.workers = Lifecycle(self.settings), Workers("tokenmill", THREADS)
         self.metrics = Metrics(self._levels)
         self._bridge = Bridge(self._load, self.metrics.observe_step)
         self._generator: Generator | None = None
@@ -92,6 +94,8 @@ class AsyncLLM:
             task.cancel()
         await self._bridge.stop()
         self.workers.close()
+        if self._generator:
+            self._generator.grammars.close()
         if self._memories:
             self._memories.close()
         self._generator = self._memories = None
@@ -144,12 +148,18 @@ class AsyncLLM:
             for task in window.rest():
                 yield unwrapped(await task, return_errors)
 
-    async def tokenize(self, prompt: str | Conversation) -> tuple[str, list[tokens.TokenSpan]]:
+    async def tokenize(
+        self, prompt: str | Conversation, owner: str = ""
+    ) -> tuple[str, list[tokens.TokenSpan]]:
         """The text that the model would read for a prompt, and its tokens."""
-        return await self.workers.run(partial(tokens.token_spans, self.model, prompt))
+        return await self.workers.run(owner, partial(tokens.token_spans, self.model, prompt))
 
-    async def detokenize(self, ids: list[int], skip_special_tokens: bool = True) -> str:
-        return await self.workers.run(partial(tokens.decode, self.model, ids, skip_special_tokens))
+    async def detokenize(
+        self, ids: list[int], skip_special_tokens: bool = True, owner: str = ""
+    ) -> str:
+        return await self.workers.run(
+            owner, partial(tokens.decode, self.model, ids, skip_special_tokens)
+        )
 
     @property
     def info(self) -> Info:
@@ -168,11 +178,9 @@ class AsyncLLM:
     @asynccontextmanager
     async def submit(self, call: Call) -> AsyncIterator[Updates]:
         """Check and queue a call, or raise why it is refused. Leaving the block cancels it."""
-        self.lifecycle.check_ready()
-        assert self._generator
         updates = Updates(call)
-        work = partial(self._generator.run, updates)
-        with self.lifecycle.admit(work, updates.fail, call.exchange.arrived):
+        work = partial(self._ready_generator().run, updates)
+        with self.lifecycle.admit(call.owner, call.exchange.arrived, work, updates.fail):
             await updates.accepted()
             yield updates
 
@@ -189,7 +197,7 @@ class AsyncLLM:
         That returns the error of a bad row, and raises one that is no fault of the row's.
         """
         await self.start()
-        resolve(self.model, Call([[0]], parameters))
+        await self._ready_generator().resolve(Call([[0]], parameters))
         places = asyncio.Semaphore(rows_at_once(self.settings))
 
         async def run(row: Any) -> Generation | TokenmillError:
@@ -215,8 +223,25 @@ class AsyncLLM:
         needed = self._generator.model.backend.payload_bytes if self._generator else 0
         return self.settings.payload_limit or max(DEFAULT_PAYLOAD_LIMIT, needed)
 
+    @property
+    def import_limit(self) -> int:
+        """The bytes that an imported memory may have, which is enough for any export."""
+        return max(self.payload_limit, self._memories.largest_export if self._memories else 0)
+
+    def _ready_generator(self) -> Generator:
+        self.lifecycle.check_ready()
+        assert self._generator
+        return self._generator
+
     async def _start(self) -> None:
         await self._bridge.start()
+        assert self._generator
+        try:  # defaults that no request could run with are the operator's mistake
+            await self._generator.resolve(Call([[0]], Parameters()))
+        except InvalidRequestError as error:
+            if self.settings.generation_defaults:
+                raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
+            logger.warning("Requests must override the default parameters: %s", error)
         self._watching = asyncio.create_task(self._watch())
         self.lifecycle.loaded = True
 
@@ -224,20 +249,15 @@ class AsyncLLM:
         self.lifecycle.fail(*await self._bridge.failure(self.settings.step_timeout))
 
     def _load(self) -> Runner:
-        """Runs on the engine's thread."""
+        """Load the model and wire up what needs it. This runs on the engine's thread."""
         model = load_model(self.settings)
-        try:  # defaults that no request could run with are the operator's mistake
-            resolve(model, Call([[0]], Parameters()))
-        except InvalidRequestError as error:
-            if model.operator_defaults:
-                raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
-            logger.warning("Requests must override the default parameters: %s", error)
         if model.backend.memory:
             from ..memory.manager import MemoryManager
 
             self._memories = MemoryManager(model)
         hook = self._memories.open_hook if self._memories else None
-        self._generator = Generator(model, self._bridge, self.workers, self.metrics, hook)
+        grammars = Grammars(GrammarCompiler(model.tokenizer, model.backend.limits.vocabulary))
+        self._generator = Generator(model, self._bridge, self.workers, grammars, self.metrics, hook)
         return model.backend
 
     def _levels(self) -> dict[str, int]:

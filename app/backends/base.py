@@ -55,7 +55,7 @@ class Backend(ABC, Generic[LeaseT]):
 
     @abstractmethod
     def run(self, leases: Sequence[LeaseT]) -> list[Outcome]:
-        """Do each lease's planned work. If this raises, each is run again alone."""
+        """Do each lease's planned work. If this raises, each half is run again by itself."""
 
     def cell_usage(self) -> tuple[int, int]:
         """KV cells that jobs hold, and those that only the prefix cache does. For any thread."""

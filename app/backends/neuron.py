@@ -29,12 +29,18 @@ class SlotLease(RowLease):
     divisible = False
 
     def __init__(
-        self, request: Request, rows: Sequence[Row], slots: list[SlotLease | None]
+        self, request: Request, rows: Sequence[Row], slots: list[SlotLease | None], longest: int
     ) -> None:
         super().__init__(request, rows)
         self.slot, self._slots = slots.index(None), slots
         self.filled = False  # the slot holds this job's prompt
+        self._longest = longest  # prefill
         slots[self.slot] = self
+
+    @property
+    def preemptible(self) -> bool:
+        """Whether one prefill could read all of it again. It takes vectors or ids, not both."""
+        return self.request.embeddings is None and self.known <= self._longest
 
     def pending(self) -> tuple[int, int]:
         """The token and position for a decode call. Harmless if the job sits that step out."""
@@ -88,7 +94,9 @@ class NeuronBackend(Backend[SlotLease]):
         )
 
     def admit(self, request: Request, rows: Sequence[Row]) -> SlotLease | None:
-        return SlotLease(request, rows, self._slots) if None in self._slots else None
+        if None not in self._slots:
+            return None
+        return SlotLease(request, rows, self._slots, self.limits.input_tokens)
 
     @torch.inference_mode()
     def run(self, leases: Sequence[SlotLease]) -> list[Outcome]:

@@ -25,15 +25,50 @@ if TYPE_CHECKING:
     from ..settings import Settings
 
 
+class CellCounts:
+    """A stand-in for a KV pool. The model's caches grow by themselves, so it only counts."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.used = size, 0
+        self._held: dict[object, int] = {}
+
+    def grow(self, holder: object, cells: int) -> bool:
+        """Let `holder` have at least that many cells, if there are enough."""
+        held = self._held.get(holder, 0)
+        more = max(0, cells - held)
+        if self.used + more > self.size:
+            return False
+        self._held[holder], self.used = held + more, self.used + more
+        return True
+
+    def release(self, holder: object) -> None:
+        self.used -= self._held.pop(holder, 0)
+
+
 class CacheLease(RowLease):
     """A lease that holds a job's own transformers cache."""
 
-    def __init__(self, request: Request, rows: Sequence[Row], open_leases: set[CacheLease]) -> None:
+    def __init__(self, request: Request, rows: Sequence[Row], pool: CellCounts) -> None:
         super().__init__(request, rows)
         self.cache: Any = None
         self.encoded: Tensor | None = None
-        self._open_leases = open_leases
-        open_leases.add(self)
+        self._pool = pool
+
+    @property
+    def preemptible(self) -> bool:
+        return self.divisible
+
+    def reserve(self) -> bool:
+        """Count its cells. A recurrent model's job cannot be resumed, so it takes all at once."""
+        request = self.request
+        output = self.reserved_output if self.divisible else request.max_new_tokens
+        each_row = len(request.source) + request.prompt_length + output
+        return self._pool.grow(self, request.width * each_row)
+
+    def plan(self, budget: int, draft: Sequence[int]) -> int | None:
+        each_row = len(self.request.source) + self.known
+        fits = self._pool.grow(self, self.request.width * each_row)
+        return super().plan(budget, draft) if fits else None
 
     @torch.inference_mode()
     def commit(self, moves: Sequence[Move]) -> None:
@@ -49,7 +84,7 @@ class CacheLease(RowLease):
 
     def close(self) -> None:
         self.cache = self.encoded = None
-        self._open_leases.discard(self)
+        self._pool.release(self)
 
 
 class TransformersBackend(Backend[CacheLease]):
@@ -67,12 +102,11 @@ class TransformersBackend(Backend[CacheLease]):
         self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
         self.description = f"{type(model).__name__}, {model.dtype} on {model.device}"
         self._arguments = inspect.signature(model.forward).parameters
-        self._leases: set[CacheLease] = set()
         width, rows = (
             model.get_input_embeddings().weight.shape[1],
             settings.max_batch_size or DEFAULT_ROWS,
         )
-        # The caches grow by themselves, so admission goes by a generous guess at their size.
+        # A generous guess at the size of the model's own cache.
         cell_bytes = 2 * getattr(config, "num_hidden_layers", 32) * width * model.dtype.itemsize
         guess = max(context + encoder * input_tokens, free_bytes(model.device) // 2 // cell_bytes)
         self.limits = Limits(
@@ -86,15 +120,15 @@ class TransformersBackend(Backend[CacheLease]):
             embedding_width=0 if encoder else width,
             prompt_logprobs=True,
             encoder=encoder,
+            shared_prompt=False,
         )
+        self._pool = CellCounts(self.limits.cells)
 
     def admit(self, request: Request, rows: Sequence[Row]) -> CacheLease | None:
-        if self._leases and self.cell_usage()[0] + _most_cells(request) > self.limits.cells:
-            return None
-        lease = CacheLease(request, rows, self._leases)
+        lease = CacheLease(request, rows, self._pool)
         # Recurrent layers take any call that comes with a cache for a one-token step.
         lease.divisible = not getattr(self.model, "_is_stateful", False)
-        return lease
+        return lease if lease.reserve() else None
 
     def run(self, leases: Sequence[CacheLease]) -> list[Outcome]:
         outcomes = []
@@ -106,7 +140,7 @@ class TransformersBackend(Backend[CacheLease]):
         return outcomes
 
     def cell_usage(self) -> tuple[int, int]:
-        return sum(_most_cells(lease.request) for lease in list(self._leases)), 0
+        return self._pool.used, 0
 
     @torch.no_grad()
     def embed(self, ids: Sequence[int]) -> Tensor:
@@ -151,11 +185,6 @@ class TransformersBackend(Backend[CacheLease]):
         vectors, x = request.embeddings[start:end], model.get_input_embeddings()(ids)
         x[:, : len(vectors)] = torch.from_numpy(vectors)
         return {"inputs_embeds": x}
-
-
-def _most_cells(request: Request) -> int:
-    """The most KV cells that a job needs, given that each row has its own copy of the prompt."""
-    return request.width * (len(request.source) + request.prompt_length + request.max_new_tokens)
 
 
 def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:

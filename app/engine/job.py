@@ -1,6 +1,7 @@
 """One request's life in the engine."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 
 from ..contracts import Beams, Event, Failed, Finished, Lease, Move, Outcome, Request, Token
 from .beam import BeamSearch
@@ -11,8 +12,11 @@ from .search import Search, SingleChoiceSearch
 class Job:
     """One request's state in the engine. `emit` runs on the engine's thread, and must not block."""
 
-    def __init__(self, request: Request, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, request: Request, emit: Callable[[Event], None], call: Hashable = None
+    ) -> None:
         self.request, self.emit = request, emit
+        self.call = call or object()  # the same for the jobs of one call
         self.search: Search = (
             BeamSearch(request, request.search)
             if isinstance(request.search, Beams)
@@ -20,8 +24,26 @@ class Job:
         )
         self.draft: Sequence[int] = ()
         self.over = False  # finished, failed or cancelled: the scheduler drops it
+        self.last_step = 0  # in which it ran
+        self.preempted_at: int | None = None  # how many tokens it then had
+        self._masked_rows = 0
         self._drafter: Drafter | None = None
         self._prompt_tokens: dict[int, Token] = {}
+
+    @property
+    def generated(self) -> int:
+        return len(self.search.rows[0].ids)
+
+    @property
+    def cells(self) -> int:
+        """About how many KV cells its tokens take."""
+        request = self.request
+        return len(request.source) + request.prompt_length + request.width * (self.generated + 1)
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether its output has doubled since it was preempted, which bounds the work redone."""
+        return self.preempted_at is None or self.generated > 2 * self.preempted_at
 
     def cancel(self) -> None:
         """End the job. Any thread may call this."""
@@ -30,6 +52,18 @@ class Job:
     def fail(self, error: Exception) -> None:
         self.over = True
         self.emit(Failed(error))
+
+    def compute_masks(self, until: float) -> bool:
+        """Work on the rows' grammar masks until that time, and return whether all are ready."""
+        rows = self.search.rows
+        try:
+            while self._masked_rows < len(rows) and time.monotonic() < until:
+                if grammar := rows[self._masked_rows].grammar:
+                    grammar.allowed()
+                self._masked_rows += 1
+        except Exception as error:
+            self.fail(error)
+        return self._masked_rows == len(rows)
 
     def guess(self, longest: int) -> None:
         """Set the draft for the next step, of at most `longest` tokens."""
@@ -46,6 +80,7 @@ class Job:
             return 0
         moves, progress = self.search.advance(outcome.candidates, self.draft)
         lease.commit(moves)
+        self._masked_rows = 0
         for news in progress:
             self.emit(news)
         if not moves:

@@ -1,11 +1,14 @@
 """The step: schedule, run, advance."""
 
+import logging
 import time
 from collections.abc import Sequence
 
 from ..contracts import Lease, Outcome, Runner, StepReport
 from .job import Job
 from .scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -29,7 +32,9 @@ class Engine:
         leases = [scheduler.running[job] for job in batch]
         report = StepReport(len(batch), sum(batch.values()), any(x.backlog > 1 for x in leases))
         start = time.monotonic()
-        outcomes = self._run(leases) if leases else []
+        outcomes = self._run(leases, report) if leases else []
+        tried = bool(outcomes or scheduler.failed_admissions)
+        report.all_failed = tried and all(outcome.error for outcome in outcomes)
         ran = time.monotonic()
         for job, lease, outcome in zip(batch, leases, outcomes, strict=True):
             if job.over:  # cancelled during the step
@@ -47,11 +52,17 @@ class Engine:
         report.drop_seconds = time.monotonic() - advanced
         return report
 
-    def _run(self, leases: Sequence[Lease]) -> list[Outcome]:
+    def _run(self, leases: Sequence[Lease], report: StepReport) -> list[Outcome]:
         try:
             return self._backend.run(leases)
         except Exception as error:
+            report.failed_batches += 1
             if len(leases) == 1:
                 return [Outcome(error=error)]
-        # Nothing was committed, so running each alone finds the culprit and spares the rest.
-        return [self._run([lease])[0] for lease in leases]
+            if report.failed_batches == 1:
+                logger.error(
+                    "A batch of %d jobs failed; retrying it in halves", len(leases), exc_info=error
+                )
+        # Nothing was committed, so halving finds the culprit, or a size that fits.
+        half = len(leases) // 2
+        return self._run(leases[:half], report) + self._run(leases[half:], report)

@@ -1,67 +1,131 @@
-"""Decides which jobs run in a step, in plain integers. There is no prefill phase."""
+"""The scheduler, which decides in plain integers what runs in a step. It has no prefill phase.
 
-from collections import deque
+Three things are shared: a step's rows, its prompt tokens, and the KV pool. An *owner*, the name of
+an API key, can take all of each while it is alone, but cannot keep another owner from starting.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 
 from ..contracts import Lease, Runner, Started
 from .job import Job
+from .waiting import WaitingJobs
 
 DRAFTING_ROWS = 2  # with more rows a step is bound by arithmetic, and wrong drafts cost real time
+MASK_SECONDS = 0.02  # of a step, for one call's grammar masks; what is left waits for the next
 
 
 class Scheduler:
-    """The queue of waiting jobs, and the leases of the running ones."""
+    """The waiting jobs, and the leases of the running ones."""
 
     def __init__(self, backend: Runner) -> None:
         self._backend, self._limits = backend, backend.limits
-        self.waiting: deque[Job] = deque()
+        self.waiting = WaitingJobs()
         self.running: dict[Job, Lease] = {}  # oldest first
-
-    @property
-    def rows(self) -> int:
-        return sum(job.request.width for job in self.running)
+        self.failed_admissions = 0  # in the last `schedule`
+        self._step = 0
 
     def drop_finished(self) -> None:
         for job in [job for job in self.running if job.over]:
             self.running.pop(job).close()
-        if any(job.over for job in self.waiting):
-            self.waiting = deque(job for job in self.waiting if not job.over)
+        self.waiting.drop_cancelled()
 
     def schedule(self) -> dict[Job, int]:
         """The jobs of the next step, each with its cost in tokens."""
-        self._admit()
-        while (batch := self._plan()) is None:
-            # Out of cells. The youngest job waits, with its tokens, so the oldest always advances.
-            job, lease = self.running.popitem()
-            lease.close()
-            self.waiting.appendleft(job)
+        self._step, self.failed_admissions = self._step + 1, 0
+        if self.waiting:
+            self._admit()
+        chosen = self._choose()
+        while (batch := self._plan([job for job in self.running if job in chosen])) is None:
+            # The pool is full. The oldest job is spared, so that something always finishes.
+            self._preempt(self._victim([*self.running][1:] or self.running))
+        for job in batch:
+            job.last_step = self._step
         return batch
 
     def _admit(self) -> None:
-        """Strictly in order of arrival: small jobs that slipped past a wide one would starve it."""
-        rows = self.rows if self.waiting else 0
-        while self.waiting and rows + self.waiting[0].request.width <= self._limits.rows:
-            job = self.waiting[0]
-            try:
-                lease = self._backend.admit(job.request, job.search.rows)
-            except Exception as error:
-                self.waiting.popleft().fail(error)
-                continue
-            if lease is None:
+        """Start jobs in the queue's order. None passes the first, or a wide one would starve."""
+        rows = _RowCounts(self.running)
+        while self.waiting:
+            job = self.waiting.first(rows.by_owner, rows.by_call)
+            if not rows.allow(job, self._limits.rows):
                 return
-            self.running[self.waiting.popleft()] = lease
-            rows += job.request.width
-            job.emit(Started(lease.cached_tokens))
+            while not self._start(job):
+                if not (victims := self._displaceable_by(job)):
+                    return
+                self._preempt(self._victim(victims))
+                rows = _RowCounts(self.running)
+            if job in self.running:
+                rows.add(job)
 
-    def _plan(self) -> dict[Job, int] | None:
-        """Share out a step's tokens: short backlogs first, and at least half for the oldest."""
+    def _start(self, job: Job) -> bool:
+        """Give a job its lease, or fail it. Returns False if the backend has no room for it."""
+        try:
+            if (lease := self._backend.admit(job.request, job.search.rows)) is None:
+                return False
+        except Exception as error:
+            job.fail(error)
+            self.failed_admissions += 1
+        else:
+            self.running[job] = lease
+            job.emit(Started(lease.cached_tokens))
+        self.waiting.take(job)
+        return True
+
+    def _displaceable_by(self, new: Job) -> list[Job]:
+        """The jobs that must give up their cells so that an owner with none can start."""
+        jobs = Counter(job.request.owner for job in self.running)
+        if jobs[new.request.owner] or new.preempted_at is not None:
+            return []
+        return [
+            job
+            for job, lease in self.running.items()
+            if lease.preemptible
+            and job.has_caught_up
+            and (jobs[job.request.owner] > 1 or job.cells >= 2 * new.cells)
+        ]
+
+    def _victim(self, jobs: Iterable[Job]) -> Job:
+        """The youngest of these jobs, of the owner who holds the most cells."""
+        cells: Counter[str] = Counter()
+        for job in self.running:
+            cells[job.request.owner] += job.cells
+        return max(reversed([*jobs]), key=lambda job: cells[job.request.owner])
+
+    def _preempt(self, job: Job) -> None:
+        """Send a job back to the queue. It keeps its tokens, and computes them again later."""
+        self.running.pop(job).close()
+        job.preempted_at = job.generated
+        self.waiting.put_back(job)
+
+    def _choose(self) -> set[Job]:
+        """The jobs that fit a step's rows and have their masks. The longest idle go first."""
+        chosen, rows = set(), self._limits.rows
+        spent: dict[Hashable, float] = defaultdict(float)
+        for job in sorted(self.running, key=lambda job: job.last_step):
+            if job.request.width > rows:
+                continue
+            if job.request.grammar:
+                start = time.monotonic()
+                ready = job.compute_masks(until=start + MASK_SECONDS - spent[job.call])
+                spent[job.call] += time.monotonic() - start
+                if not ready:
+                    continue
+            chosen.add(job)
+            rows -= job.request.width
+        return chosen
+
+    def _plan(self, jobs: list[Job]) -> dict[Job, int] | None:
+        """Share out a step's tokens. Short backlogs go first, but one prompt is sure of half."""
         budget = self._limits.step_tokens
-        backlogs = {job: lease.backlog for job, lease in self.running.items()}
-        oldest = next((job for job, backlog in backlogs.items() if backlog > 1), None)
-        drafting = oldest is None and self.rows <= DRAFTING_ROWS
+        backlogs = {job: self.running[job].backlog for job in jobs}
+        assured = self._assured([job for job in jobs if backlogs[job] > 1])
+        drafting = not assured and sum(job.request.width for job in jobs) <= DRAFTING_ROWS
         batch = {}
-        for job in sorted(backlogs, key=backlogs.__getitem__):
+        for job in sorted(jobs, key=backlogs.__getitem__):
             job.guess(self._limits.draft_tokens if drafting else 0)
-            share = max(budget, self._limits.step_tokens // 2, 1) if job is oldest else budget
+            share = max(budget, self._limits.step_tokens // 2, 1) if job is assured else budget
             cost = self.running[job].plan(share, job.draft)
             if cost is None:
                 return None
@@ -69,3 +133,37 @@ class Scheduler:
                 batch[job] = cost
                 budget -= cost
         return batch
+
+    def _assured(self, prefilling: list[Job]) -> Job | None:
+        """The oldest of these jobs, of the owner whose turn it is."""
+        oldest: dict[str, Job] = {}
+        for job in prefilling:
+            oldest.setdefault(job.request.owner, job)
+        return [*oldest.values()][self._step % len(oldest)] if oldest else None
+
+
+class _RowCounts:
+    """The rows of the running jobs. They may exceed a step's, and then jobs take turns."""
+
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self.by_owner: Counter[str] = Counter()
+        self.by_call: Counter[Hashable] = Counter()
+        self._one_job_a_call = 0
+        for job in jobs:
+            self.add(job)
+
+    def add(self, job: Job) -> None:
+        width = job.request.width
+        self._one_job_a_call += 0 if self.by_call[job.call] else width
+        self.by_owner[job.request.owner] += width
+        self.by_call[job.call] += width
+
+    def allow(self, job: Job, limit: int) -> bool:
+        """Whether the job fits, or would if no other owner or call had more than its share."""
+        width, own = job.request.width, self.by_owner[job.request.owner]
+        return (
+            self.by_owner.total() + width <= limit
+            or not own
+            or own + width <= limit // len(self.by_owner)
+            or (not self.by_call[job.call] and self._one_job_a_call + width <= limit)
+        )

@@ -5,10 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from itertools import takewhile
 
 from ..contracts import Event, Failed, Request, Runner, StepReport
 from .job import Job
 from .loop import Engine
+
+PROBES = 3  # that must fail in a row before a backend counts as dead
 
 
 class Worker:
@@ -51,7 +54,7 @@ class Worker:
             backend = self._load()
             warm_up(backend)
             self.ready.set_result(None)
-            self._serve(Engine(backend))
+            self._serve(backend)
         except BaseException as error:
             failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
             if not self.ready.done():
@@ -60,7 +63,8 @@ class Worker:
         else:
             self.ended.set_result(None)
 
-    def _serve(self, engine: Engine) -> None:
+    def _serve(self, backend: Runner) -> None:
+        engine = Engine(backend)
         while True:
             while engine.idle or not self._inbox.empty():
                 if (jobs := self._inbox.get()) is None:
@@ -69,21 +73,35 @@ class Worker:
                     engine.add(job)
             self._step_began = time.monotonic()
             report = engine.step()
-            self._step_began = None
             self.waiting, self.running = (
                 len(engine.scheduler.waiting),
                 len(engine.scheduler.running),
             )
             self._after_step(report)
+            if report.all_failed:
+                check_alive(backend)
+            self._step_began = None
 
 
 def warm_up(backend: Runner) -> None:
     """Compile and touch everything that a first request would, and fail now if it cannot run."""
+    if error := _probe(backend):
+        raise error
+
+
+def check_alive(backend: Runner) -> None:
+    """Tell a dead device from a bad request: raise if even the warm-up's request now fails."""
+    errors = list(takewhile(bool, (_probe(backend) for _ in range(PROBES))))
+    if len(errors) == PROBES:
+        raise RuntimeError("the backend fails on every request") from errors[-1]
+
+
+def _probe(backend: Runner) -> Exception | None:
+    """Run a tiny request, unless other jobs leave it no room, and return its error."""
     events: list[Event] = []
-    limits, engine = backend.limits, Engine(backend)
-    source = [0] if limits.encoder else []
+    engine, source = Engine(backend), [0] if backend.limits.encoder else []
     engine.add(Job(Request([0], 2, source=source, logprobs="final", owner="\0"), events.append))
-    while not engine.idle:
+    engine.step()
+    while engine.scheduler.running:
         engine.step()
-    if isinstance(events[-1], Failed):
-        raise events[-1].error
+    return next((event.error for event in events if isinstance(event, Failed)), None)

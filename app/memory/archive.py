@@ -1,8 +1,10 @@
 """A memory as safetensors: the state alone in the store, and with its episodes in an export."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from pydantic_core import from_json
@@ -13,6 +15,7 @@ from .rules import State
 from .words import EPISODE_CHARACTERS
 
 FORMAT, VERSION = "tokenmill-memory", 1
+HEADER_BYTES = 1 << 16
 LARGEST_ENTRY = 1e6  # far above any hidden state, and far from overflowing when squared
 
 
@@ -59,15 +62,17 @@ def dump_archive(archive: Archive) -> bytes:
     )
 
 
-def load_archive(data: bytes, shape: Sequence[int]) -> Archive:
+def load_archive(data: bytes, shape: Sequence[int], most_episodes: int = 1 << 20) -> Archive:
     """Read an export, and check all of it, since the file is the caller's."""
     try:
-        tensors = load(data)
-        about = from_json(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        header = int.from_bytes(data[:8], "little")
+        if header > HEADER_BYTES:
+            raise ValueError("the header is too long")
+        tensors, about = load(data), from_json(data[8 : 8 + header])["__metadata__"]
         _require(about["format"] == FORMAT, "it is another kind of file")
         _require(about["version"] == str(VERSION), f"only version {VERSION} can be read; upgrade")
         state = State(tensors["memory"], tensors["momentum"])
-        texts = from_json(tensors["episodes"].numpy().tobytes())
+        texts = _episodes(tensors.pop("episodes").numpy().tobytes(), most_episodes)
         archive = Archive(
             state, texts, about["model"][:200], about["fingerprint"], int(about["turns"])
         )
@@ -88,6 +93,21 @@ def load_archive(data: bytes, shape: Sequence[int]) -> Archive:
         f"its episodes must be texts of 1 to {EPISODE_CHARACTERS} characters",
     )
     return archive
+
+
+def largest_archive(shape: Sequence[int], most_episodes: int) -> int:
+    """The bytes that an export can have. In JSON a character takes up to 6."""
+    return 8 + HEADER_BYTES + 8 * math.prod(shape) + most_episodes * (6 * EPISODE_CHARACTERS + 4)
+
+
+def _episodes(data: bytes, most: int) -> Any:
+    """The parsed list. Its items are counted first, since each costs far more than its bytes."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    _require(
+        unescaped.count(b'"') <= 2 * most, f"it must have at most {most} episodes (MAX_EPISODES)"
+    )
+    between_texts = sum(map(len, unescaped.split(b'"')[::2]))
+    return from_json(data) if between_texts <= 16 * (most + 1) else None
 
 
 def _require(holds: bool, reason: str) -> None:

@@ -1,8 +1,9 @@
 """Connections and transactions: all that differs between SQLite and PostgreSQL."""
 
 import logging
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,37 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from ..errors import StartupError, UnavailableError
 from . import schema
+from .reserve import Reserve
 
 logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 5  # for a lock or a connection
+MOST_OVERFLOW = 25  # connections to PostgreSQL, besides the 5 that are kept open
+LOG_BYTES = 8 << 20  # what SQLite's write-ahead log takes, besides one large row
 _MIGRATION_LOCK = 0x746F6B656E6D696C
 
 
 class Database:
     """A SQLite or PostgreSQL database with our tables in it."""
 
-    def __init__(self, url: str | None, folder: Path) -> None:
+    def __init__(self, url: str | None, folder: Path, largest_row: int = 0) -> None:
         address = _address(url, folder)
         self._sqlite = address.get_backend_name() == "sqlite"
         self.name = address.set(query={}).render_as_string(hide_password=True)
+        self._writing = threading.Lock()
+        size = 2 * largest_row + LOG_BYTES
+        self._reserve = Reserve(Path(address.database or ""), size) if self._sqlite else None
         try:
             self._engine = _sqlite(address) if self._sqlite else _postgresql(address)
-            self._prepare()
+            with self.making_room():
+                self._prepare()
         except ImportError as error:
             raise StartupError(
                 "DATABASE_URL needs the `postgres` extra: pip install '.[postgres]'"
             ) from error
         except (SQLAlchemyError, OSError) as error:
             raise StartupError(
-                f"cannot open the memory store at {self.name} ({_reason(error)}); "
+                f"cannot open or write the memory store at {self.name} ({_reason(error)}); "
                 "check DATA_DIR or DATABASE_URL"
             ) from error
 
@@ -49,19 +57,34 @@ class Database:
             cause = _reason(error) if self._sqlite else "the database did not answer"
             raise UnavailableError(f"the memory store failed ({cause}); try again") from None
 
+    @contextmanager
+    def making_room(self) -> Iterator[None]:
+        """A block whose writes work on a full disk too, as long as they are few or free space."""
+        if not self._reserve:
+            yield
+            return
+        self._reserve.release_if_needed()
+        yield
+        self._reserve.restore()
+
     def erase_traces(self) -> None:
-        """Empty SQLite's write-ahead log, which would keep deleted pages."""
-        if self._sqlite:
-            with self._engine.connect() as connection:
-                if connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
-                    logger.warning("Deleted pages stay in the store's log, since it is busy")
+        """Empty SQLite's write-ahead log, which would keep deleted pages and their disk space."""
+        if not self._sqlite:
+            return
+        busy = True
+        with suppress(SQLAlchemyError), self._writing, self._engine.connect() as connection:
+            busy = bool(connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar())
+        if busy:
+            logger.warning("Deleted pages stay in the store's log, since it is busy")
 
     def close(self) -> None:
         self._engine.dispose()
 
     @contextmanager
     def _transaction(self, write: bool) -> Iterator[Connection]:
-        with self._engine.connect() as connection:
+        # SQLite has one writer, and polls for its turn. A run of short writes would never let go.
+        turn = self._writing if write and self._sqlite else nullcontext()
+        with turn, self._engine.connect() as connection:
             if self._sqlite:  # a transaction that began by reading could not wait for the lock
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
             elif not write:
@@ -75,6 +98,8 @@ class Database:
                 connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
             schema.migrate(connection)
+            # A store that cannot be written opens, and would then fail every turn.
+            connection.execute(schema.versions.update().values(version=schema.versions.c.version))
         if self._sqlite:
             with self._engine.connect() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
@@ -100,18 +125,26 @@ def _sqlite(address: URL) -> Engine:
     if not path.exists():
         path.touch(mode=0o600)
     options = {"timeout": WAIT_SECONDS, "isolation_level": None}
-    engine = create_engine(address, connect_args=options, hide_parameters=True)
+    engine = create_engine(address, connect_args=options, hide_parameters=True, max_overflow=-1)
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
         connection.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
+        if not path.stat().st_size:  # so that deleting gives the disk its space back
+            connection.executescript("PRAGMA auto_vacuum = FULL")
 
     return engine
 
 
 def _postgresql(address: URL) -> Engine:
     options = {"connect_timeout": WAIT_SECONDS, "tcp_user_timeout": 6000 * WAIT_SECONDS}
-    engine = create_engine(address, connect_args=options, hide_parameters=True, pool_pre_ping=True)
+    engine = create_engine(
+        address,
+        connect_args=options,
+        hide_parameters=True,
+        pool_pre_ping=True,
+        max_overflow=MOST_OVERFLOW,
+    )
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:

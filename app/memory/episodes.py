@@ -30,11 +30,12 @@ class Indexed:
 
 def indexed(texts: Sequence[str]) -> list[Indexed]:
     """Find the terms of new episodes. That is slow, so it is done before the store is locked."""
-    found = {_digest(text): text for text in texts}
-    return [Indexed(text, digest, Counter(stated_terms(text))) for digest, text in found.items()]
+    found = {digest(text): text for text in texts}
+    return [Indexed(text, hashed, Counter(stated_terms(text))) for hashed, text in found.items()]
 
 
-def _digest(text: str) -> bytes:
+def digest(text: str) -> bytes:
+    """A hash that is the same for texts that differ only in letter case and white space."""
     return hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=16).digest()
 
 
@@ -88,11 +89,6 @@ def newest(connection: Connection, memory: int, limit: int | None = None) -> lis
     return [text.decode() for text in found]
 
 
-def erase(connection: Connection, memory: int) -> None:
-    for table in (postings, episodes):
-        connection.execute(table.delete().where(table.c.memory == memory))
-
-
 def recall(connection: Connection, memory: int, count: int, length: int, said: str) -> list[str]:
     """The episodes that match, best first. The memory has `count` episodes and `length` terms."""
     weights = _weights(connection, memory, count, said) if length else {}
@@ -112,7 +108,7 @@ def recall(connection: Connection, memory: int, count: int, length: int, said: s
     found = select(episodes.c.number, episodes.c.text).where(
         episodes.c.memory == memory,
         episodes.c.number.in_(scores),
-        episodes.c.digest != _digest(said),  # the model is about to read that anyway
+        episodes.c.digest != digest(said),  # the model is about to read that anyway
     )
     texts = {number: text.decode() for number, text in connection.execute(found)}
     return [texts[number] for number in _in_order({n: scores[n] for n in texts})]

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 HEADING = "The user said earlier:"
 MOST_RECALLED = 3
+LONGEST_UNREAD = 32_000  # characters that are kept of a text, even where `truncate` reads fewer
 
 
 class MemoryHook(Hook):
@@ -49,25 +50,29 @@ class MemoryHook(Hook):
         self._recalled: list[list[str]] = []  # for each prompt
 
     async def prepare(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
-        return await self._memories.run(partial(self._read, prompt, encoded))
+        memories, owner = self._memories, self._call.owner
+        if self.address:
+            read = partial(memories.store.read, self.address, _last_said(prompt))
+            self._snapshot = await memories.queries.run(owner, read)
+        return await memories.arithmetic.run(owner, partial(self._with_memory, prompt, encoded))
 
     async def finish(self, place: int, request: Request, best: Completion, reply: Reply) -> Reply:
         """Store the turn before its reply is sent, so that a reply proves that it is durable."""
         memories, address = self._memories, self.address
         if self._writes and address:
             # In two steps, so that a caller who hangs up during the first leaves no trace.
-            state, said = await memories.run(partial(self._learned, request, best.tokens))
-            await memories.run(partial(memories.store.write, address, self._snapshot, state, said))
+            learn = partial(self._learned, request, best.tokens)
+            state, said = await memories.arithmetic.run(address.owner, learn)
+            write = partial(memories.store.write, address, self._snapshot, state, said)
+            await memories.queries.run(address.owner, write)
         name = self._resolved.merged.memory_id
         report = MemoryReport(name, self._rule, self._writes, self._recalled[place])
         return replace(reply, memory=report)
 
-    def _read(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
+    def _with_memory(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
         """The prompt with its episodes, and with the memory's vector in front."""
         vectors = self._memories.vectors
         recalled: list[str] = []
-        if self.address:
-            self._snapshot = self._memories.store.read(self.address, _last_said(prompt))
         if self._snapshot:
             encoded, recalled = self._with_episodes(prompt, encoded, self._snapshot.recalled)
         self._recalled.append(recalled)
@@ -90,7 +95,9 @@ class MemoryHook(Hook):
             raise GenerationError("the memory's update diverged, and was not stored")
         said = _last_said(prompt)
         if self._resolved.truncate:  # bounds the work on a text of any length
-            said = said[-self._model.tokenizer.longest_piece * self._resolved.truncate :]
+            tokenizer = self._model.tokenizer
+            most = max(LONGEST_UNREAD, len(tokenizer.decode(request.prompt)))
+            said = said[-min(most, tokenizer.longest_piece * self._resolved.truncate) :]
         return state, split_episodes(said)
 
     def _with_episodes(
@@ -108,7 +115,9 @@ class MemoryHook(Hook):
             if len(chosen) == MOST_RECALLED or longest <= len(encoded):
                 break
             try:
-                extended = _reminded(prompt, [*chosen, episode])
+                extended = _reminded(
+                    prompt, [model.tokenizer.escape(e) for e in (*chosen, episode)]
+                )
                 trial = encode(model, extended, None, self._call.dialect.add_special_tokens)
             except ContextLengthError:
                 continue

@@ -2,28 +2,29 @@
 
 import asyncio
 import logging
+import threading
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import TypeVar
+from functools import partial
 
 import torch
 
-from ..errors import OverloadedError
+from ..errors import OverloadedError, UnavailableError
 from ..service.calls import Call
 from ..service.hooks import Hook
 from ..service.model import Model
 from ..service.resolve import Resolved
-from .archive import dump_archive, load_archive
+from ..service.workers import Workers
+from .archive import dump_archive, largest_archive, load_archive
+from .bulk import clean_up
 from .database import Database
 from .hook import MemoryHook
 from .store import Address, Store
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
-THREADS = 4
+THREADS = 4  # for each owner's turns
 
 
 class MemoryManager:
@@ -33,15 +34,22 @@ class MemoryManager:
         settings, vectors = model.settings, model.backend.memory
         assert vectors
         url = settings.database_url and settings.database_url.get_secret_value()
-        database = Database(url or None, settings.data_folder)
+        database = Database(url or None, settings.data_folder, 2 * vectors.initial.matrix.nbytes)
         rows, width = vectors.initial.matrix.shape
         name, limits = model.checkpoint.name, (settings.max_memories, settings.max_episodes)
         self.store = Store(database, name, vectors.fingerprint, (rows, width), *limits)
         self.model, self.vectors, self._most_waiting = model, vectors, settings.max_memory_queue
+        self.largest_export = largest_archive((rows, width), settings.max_episodes)
         self._locks: dict[Address, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._users: Counter[Address] = Counter()
+        # Apart, so that neither a database that hangs nor an import holds up other work.
         # More threads in torch would start a second OpenMP pool, which slows the engine's.
-        self._pool = ThreadPoolExecutor(THREADS, "memory", torch.set_num_threads, (1,))
+        self.arithmetic, self.queries, self._bulk = (
+            Workers("memory", share, partial(torch.set_num_threads, 1))
+            for share in (THREADS, THREADS, 1)
+        )
+        with suppress(UnavailableError), database.making_room():  # the next deletion tries again
+            clean_up(database)
         logger.info("Memories are stored in %s", database.name)
 
     @asynccontextmanager
@@ -69,28 +77,28 @@ class MemoryManager:
             if not self._users[address]:
                 del self._users[address], self._locks[address]
 
-    async def run(self, work: Callable[[], Result]) -> Result:
-        """Run `work` on a thread. Cancelling waits for it, so that no later turn overtakes it."""
-        job = self._pool.submit(work)
-        try:
-            return await asyncio.wrap_future(job)
-        except asyncio.CancelledError:
-            with suppress(Exception):
-                await asyncio.wrap_future(job)
-            raise
-
     async def delete(self, address: Address) -> None:
         async with self.locked(address):
-            await self.run(lambda: self.store.delete(address))
+            await self._bulk.run(address.owner, partial(self.store.delete, address))
 
     async def export(self, address: Address) -> bytes:
-        return await self.run(lambda: dump_archive(self.store.export(address)))
+        return await self._bulk.run(address.owner, lambda: dump_archive(self.store.export(address)))
 
     async def replace(self, address: Address, data: bytes) -> None:
-        store = self.store
+        """Import a memory. If that is cancelled, the old one stays."""
+        store, cancelled = self.store, threading.Event()
+
+        def check() -> None:
+            if cancelled.is_set():
+                raise UnavailableError("the import was cancelled")
+
+        def work() -> None:
+            store.replace(address, load_archive(data, store.shape, store.max_episodes), check)
+
         async with self.locked(address):
-            await self.run(lambda: store.replace(address, load_archive(data, store.shape)))
+            await self._bulk.run(address.owner, work, on_cancel=cancelled.set)
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for workers in (self.arithmetic, self.queries, self._bulk):
+            workers.close()
         self.store.database.close()

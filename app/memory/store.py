@@ -1,7 +1,8 @@
-"""Memories in a database. Every method blocks, and is one transaction."""
+"""Memories in a database. Every method blocks, and happens whole or not at all."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from sqlalchemy import Connection, and_, func, select
 from sqlalchemy.exc import IntegrityError
 
 from ..errors import ConflictError, InvalidRequestError, NotFoundError
-from . import episodes
+from . import bulk, episodes
 from .archive import Archive, dump_state, load_state
 from .database import Database
 from .rules import State
@@ -62,7 +63,8 @@ class Store:
         data, new = dump_state(state), episodes.indexed(said)
         with self.database.transaction(write=True) as connection:
             if read is None:
-                return self._create(connection, address, data, new, turns=1)
+                self._check_count(connection, address)
+                return self._keep(connection, self._create(connection, address, data, turns=1), new)
             unchanged = and_(memories.c.key == read.key, memories.c.revision == read.revision)
             changes = {"revision": read.revision + 1, "updated": time.time(), "state": data}
             if not connection.execute(memories.update().where(unchanged).values(changes)).rowcount:
@@ -86,36 +88,48 @@ class Store:
         row, state, texts = self.inspect(address, None)
         return Archive(state, texts[::-1], row.model, row.fingerprint, row.revision)
 
-    def replace(self, address: Address, archive: Archive) -> None:
+    def replace(
+        self, address: Address, archive: Archive, check: Callable[[], None] = lambda: None
+    ) -> None:
+        """Import a memory. The old one stays until that is done, and `check` may raise to stop."""
         self._check_model(archive.model, archive.fingerprint, self.shape)
         self._check_episodes(len(archive.episodes))
-        data, new = dump_state(archive.state), episodes.indexed(archive.episodes)
+        place, data = Address(**bulk.hidden(bulk.IMPORTING)), dump_state(archive.state)
         with self.database.transaction(write=True) as connection:
-            _erase(connection, address)
-            self._create(connection, address, data, new, archive.turns)
-        self.database.erase_traces()
+            self._check_count(connection, address)
+            key = self._create(connection, place, data, archive.turns)
+        try:
+            bulk.fill(self.database, key, archive.episodes, check)
+            with self.database.transaction(write=True) as connection:
+                self._check_count(connection, address)
+                bulk.set_aside(connection, _at(address))
+                arrival = memories.update().where(_at(place)).values(address._asdict())
+                with _conflicts():
+                    connection.execute(arrival.returning(memories.c.key)).one()
+        finally:
+            with self.database.making_room():
+                with self.database.transaction(write=True) as connection:
+                    bulk.set_aside(connection, _at(place))
+                bulk.clean_up(self.database)
 
     def delete(self, address: Address) -> None:
-        with self.database.transaction(write=True) as connection:
-            if not _erase(connection, address):
-                raise _not_found()
-        self.database.erase_traces()
+        with self.database.making_room():
+            with self.database.transaction(write=True) as connection:
+                key = bulk.set_aside(connection, _at(address))
+            bulk.clean_up(self.database)  # of an earlier attempt too
+        if key is None:
+            raise _not_found()
 
-    def _create(
-        self,
-        connection: Connection,
-        address: Address,
-        data: bytes,
-        new: Sequence[episodes.Indexed],
-        turns: int,
-    ) -> None:
-        owned = select(func.count()).where(memories.c.owner == address.owner)
-        if connection.execute(owned).scalar_one() >= self.max_memories:
+    def _check_count(self, connection: Connection, address: Address) -> None:
+        others = and_(memories.c.owner == address.owner, memories.c.name != address.name)
+        if connection.execute(select(func.count()).where(others)).scalar_one() >= self.max_memories:
             raise InvalidRequestError.about(
                 "{memory_id} is new, and there are {most} memories already (MAX_MEMORIES); "
                 "delete one",
                 most=self.max_memories,
             )
+
+    def _create(self, connection: Connection, address: Address, data: bytes, turns: int) -> int:
         row = memories.insert().values(
             **address._asdict(),
             model=self.model,
@@ -128,11 +142,9 @@ class Store:
             updated=time.time(),
             state=data,
         )
-        try:
-            key = connection.execute(row.returning(memories.c.key)).scalar_one()
-        except IntegrityError:
-            raise _conflict() from None
-        self._keep(connection, key, new)
+        with _conflicts():
+            key: int = connection.execute(row.returning(memories.c.key)).scalar_one()
+        return key
 
     def _keep(self, connection: Connection, key: int, new: Sequence[episodes.Indexed]) -> None:
         count, length = episodes.keep(connection, key, new)
@@ -166,11 +178,13 @@ def _at(address: Address) -> Any:
     return and_(memories.c.owner == address.owner, memories.c.name == address.name)
 
 
-def _erase(connection: Connection, address: Address) -> bool:
-    key = connection.scalar(memories.delete().where(_at(address)).returning(memories.c.key))
-    if key is not None:
-        episodes.erase(connection, key)
-    return key is not None
+@contextmanager
+def _conflicts() -> Iterator[None]:
+    """A block that gives a memory its address, which another process may have taken meanwhile."""
+    try:
+        yield
+    except IntegrityError:
+        raise _conflict() from None
 
 
 def _conflict() -> ConflictError:

@@ -11,12 +11,18 @@ from pydantic_core import to_json
 from ..errors import InvalidRequestError
 from ..validation import check_json
 
-MOST_JSON_PARTS = 1_000_000  # arrays, objects and keys: parsing each costs far more than its bytes
+# Parsing each of these costs far more than its bytes, so they are counted first.
+MOST_BRACKETS = 1_000_000  # opening ones, and colons
+MOST_COMMAS = 4_000_000  # and quotes; one for every 8 bytes of PAYLOAD_LIMIT, if that is more
 
 
-def parse_json(body: bytes) -> Any:
-    if len(body) > MOST_JSON_PARTS and sum(map(body.count, b"[{:")) > MOST_JSON_PARTS:
-        raise HTTPException(413, f"the body must have at most {MOST_JSON_PARTS} brackets and keys")
+def parse_json(body: bytes, payload_limit: int) -> Any:
+    for marks, most, name in (
+        (b"[{:", MOST_BRACKETS, "brackets and keys"),
+        (b',"', max(MOST_COMMAS, payload_limit // 8), "commas and quotes"),
+    ):
+        if len(body) > most and sum(map(body.count, marks)) > most:
+            raise HTTPException(413, f"the body must have at most {most} {name}")
     try:
         return check_json(json.loads(body))
     except (ValueError, RecursionError, InvalidRequestError) as error:
@@ -28,7 +34,7 @@ class _JsonRequest(Request):
 
     async def json(self) -> Any:
         if not hasattr(self, "_json"):
-            self._json = parse_json(await self.body())
+            self._json = parse_json(await self.body(), self.app.state.llm.payload_limit)
         return self._json
 
 

@@ -83,7 +83,7 @@ def error_body(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = error.status_code, str(error.detail)
         kind = {400: "validation", 413: "validation", 404: "not_found"}.get(status, "http")
     elif isinstance(error, errors.TokenmillError):
-        status = next(STATUSES[kind][0] for kind in type(error).__mro__ if kind in STATUSES)
+        status = next((STATUSES[kind][0] for kind in type(error).__mro__ if kind in STATUSES), 424)
         kind, message = error.kind, str(error)
     else:
         logger.error("Unexpected error", exc_info=error)

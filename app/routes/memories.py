@@ -1,11 +1,14 @@
 """List, inspect, forget, export and import the memories of the caller's API key."""
 
+from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from pydantic import BaseModel, Field
 
+from ..api import AsyncLLM
 from ..service.parameters import MemoryId
 from .dependencies import LlmDependency
 from .errors import documented
@@ -18,6 +21,7 @@ else:  # importing these takes seconds, and only the memory backend needs them
 
 router = APIRouter(prefix="/memories", tags=["memories"], responses=documented())
 
+Result = TypeVar("Result")
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
@@ -54,6 +58,30 @@ async def _memories(llm: LlmDependency) -> MemoryManager:
 MemoriesDependency = Annotated[MemoryManager, Depends(_memories)]
 
 
+class _Caller:
+    """The runner of a route's work as a call, to which the deadline and draining apply."""
+
+    def __init__(self, request: Request, llm: AsyncLLM) -> None:
+        self._llm, self.owner, self._arrived = (
+            llm,
+            request.state.owner,
+            request.state.record.arrived,
+        )
+
+    async def call(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        return await self._llm.lifecycle.run(self.owner, self._arrived, work)
+
+    async def query(self, work: Callable[[], Result]) -> Result:
+        return await self.call(partial(self._llm.memories.queries.run, self.owner, work))
+
+
+async def _caller(request: Request, llm: LlmDependency) -> _Caller:
+    return _Caller(request, llm)
+
+
+CallerDependency = Annotated[_Caller, Depends(_caller)]
+
+
 async def _address(
     memory_id: Annotated[MemoryId, Path(description="Which memory.", examples=["ada"])],
     request: Request,
@@ -80,14 +108,13 @@ def _summary(row: Any) -> dict[str, Any]:
 
 @router.get("")
 async def list_memories(
-    request: Request,
+    caller: CallerDependency,
     memories: MemoriesDependency,
     after: Annotated[MemoryId | None, Query(description="The last page's `next`.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000, description="Most in a page.")] = 100,
 ) -> MemoryPage:
     """One page of memories."""
-    owner = request.state.owner
-    rows = await memories.run(lambda: memories.store.page(owner, after or "", limit + 1))
+    rows = await caller.query(lambda: memories.store.page(caller.owner, after or "", limit + 1))
     page = [MemorySummary(**_summary(row)) for row in rows[:limit]]
     return MemoryPage(memories=page, next=page[-1].memory_id if len(rows) > limit else None)
 
@@ -95,6 +122,7 @@ async def list_memories(
 @router.get("/{memory_id}")
 async def inspect_memory(
     address: AddressDependency,
+    caller: CallerDependency,
     memories: MemoriesDependency,
     limit: Annotated[int, Query(ge=0, le=1000, description="Most episodes to show.")] = 100,
 ) -> MemoryContents:
@@ -107,20 +135,25 @@ async def inspect_memory(
             **_summary(row), memory_norm=matrix, momentum_norm=momentum, episodes=episodes
         )
 
-    return await memories.run(contents)
+    return await caller.query(contents)
 
 
 @router.delete("/{memory_id}", status_code=204)
-async def forget_memory(address: AddressDependency, memories: MemoriesDependency) -> None:
+async def forget_memory(
+    address: AddressDependency, caller: CallerDependency, memories: MemoriesDependency
+) -> None:
     """Erase a memory, after the requests that already wait for it."""
-    await memories.delete(address)
+    await caller.call(partial(memories.delete, address))
 
 
 @router.get("/{memory_id}/state", response_class=Response, responses={200: {"content": _FILE}})
-async def export_memory(address: AddressDependency, memories: MemoriesDependency) -> Response:
+async def export_memory(
+    address: AddressDependency, caller: CallerDependency, memories: MemoriesDependency
+) -> Response:
     """The whole memory as one safetensors file."""
     headers = {"content-disposition": 'attachment; filename="memory.safetensors"'}
-    return Response(await memories.export(address), 200, headers, "application/octet-stream")
+    data = await caller.call(partial(memories.export, address))
+    return Response(data, 200, headers, "application/octet-stream")
 
 
 @router.put(
@@ -129,7 +162,10 @@ async def export_memory(address: AddressDependency, memories: MemoriesDependency
     openapi_extra={"requestBody": {"required": True, "content": _FILE}},
 )
 async def import_memory(
-    address: AddressDependency, request: Request, memories: MemoriesDependency
+    address: AddressDependency,
+    caller: CallerDependency,
+    request: Request,
+    memories: MemoriesDependency,
 ) -> None:
     """Create or replace a memory from an exported file, which is checked first."""
-    await memories.replace(address, await request.body())
+    await caller.call(partial(memories.replace, address, await request.body()))

@@ -1,8 +1,8 @@
 """Applies each request's `Constraints` and grammar to its scores, in transformers' order."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..contracts import Grammar, Request
+from .rules import Rules, Tokens
 
 LARGEST_SCORE = 1e30  # keeps extreme penalties finite
 Matrix: TypeAlias = Any  # a tensor, or on a CPU its numpy view, whose small edits cost far less
@@ -23,6 +24,7 @@ class Slot:
     index: int
     output: tuple[int, ...]
     grammar: Grammar | None = None
+    rules: Rules | None = None  # the job's, if it keeps them from step to step
 
 
 class _Edits:
@@ -30,17 +32,21 @@ class _Edits:
 
     def __init__(self) -> None:
         self.rows: list[int] = []
-        self.tokens: list[int] = []
-        self.values: list[float] = []
+        self._tokens: list[Tokens] = []
+        self._values: list[Any] = []
 
-    def add(self, row: int, tokens: Sequence[int], values: Sequence[float] = ()) -> None:
-        self.rows += [row] * len(tokens)
-        self.tokens += tokens
-        self.values += values
+    def add(self, row: int, tokens: Tokens, values: Any = None) -> None:
+        self.rows.append(row)
+        self._tokens.append(tokens)
+        self._values.append(values)
 
-    def on(self, scores: Matrix) -> tuple[tuple[Matrix, Matrix], Matrix]:
-        rows, tokens = _beside(scores, np.array([self.rows, self.tokens]))
-        return (rows, tokens), _beside(scores, np.array(self.values, dtype=np.float32))
+    def places(self, scores: Matrix) -> tuple[Matrix, Matrix]:
+        rows = np.repeat(self.rows, [len(tokens) for tokens in self._tokens])
+        rows, tokens = _beside(scores, np.stack([rows, np.concatenate(self._tokens)]))
+        return rows, tokens
+
+    def values(self, scores: Matrix) -> Matrix:
+        return _beside(scores, np.concatenate(self._values, dtype=np.float32))
 
 
 def _beside(scores: Matrix, array: Matrix) -> Matrix:
@@ -51,73 +57,53 @@ def _beside(scores: Matrix, array: Matrix) -> Matrix:
 def constrain(tensor: Tensor, slots: Sequence[Slot]) -> None:
     """Edit the scores, [slots, vocabulary], in place."""
     scores: Matrix = tensor.numpy() if tensor.is_cpu else tensor
-    where: Any = np.where if tensor.is_cpu else torch.where
-    bias, repeats, counts, bans, forced, masks = (_Edits() for _ in range(6))
+    bias, repeats, counts, bans, forced = (_Edits() for _ in range(5))
+    ceilings: list[tuple[int, Tensor]] = []
     for row, slot in enumerate(slots):
-        rules, position = slot.request.constraints, len(slot.output)
-        if rules.logit_bias:
-            bias.add(row, list(rules.logit_bias), list(rules.logit_bias.values()))
-        if rules.repetition_penalty != 1:
-            seen = list({*slot.request.prompt, *slot.output})
-            repeats.add(row, seen, [rules.repetition_penalty] * len(seen))
-        if rules.frequency_penalty or rules.presence_penalty:
-            uses = Counter(slot.output)
-            costs = [rules.frequency_penalty * n + rules.presence_penalty for n in uses.values()]
-            counts.add(row, list(uses), costs)
-        if rules.no_repeat_ngram_size or rules.banned_phrases or position < rules.min_new_tokens:
-            bans.add(row, list(_banned(slot)))
-        if position in rules.forced_tokens:
-            forced.add(row, [rules.forced_tokens[position]])
-        if rules.mask_tokens or rules.mask_first_tokens:
-            masks.add(row, [*rules.mask_tokens, *(() if position else rules.mask_first_tokens)])
+        wanted, output = slot.request.constraints, slot.output
+        rules = slot.rules or Rules(slot.request)
+        if wanted.logit_bias:
+            bias.add(row, *rules.bias)
+        if wanted.repetition_penalty != 1:
+            seen = rules.history(output).distinct
+            repeats.add(row, seen, np.full(len(seen), wanted.repetition_penalty))
+        if wanted.frequency_penalty or wanted.presence_penalty:
+            history = rules.history(output)
+            used = history.uses > 0
+            costs = wanted.frequency_penalty * history.uses[used] + wanted.presence_penalty
+            counts.add(row, history.distinct[used], costs)
+        for tokens in rules.banned(output):
+            bans.add(row, tokens)
+        if len(output) in wanted.forced_tokens:
+            forced.add(row, np.array([wanted.forced_tokens[len(output)]]))
+        if wanted.mask_tokens or (wanted.mask_first_tokens and not output):
+            ceilings.append((row, rules.ceiling(tensor, first=not output)))
     if bias.rows:
-        at, values = bias.on(scores)
-        scores[at] += values
+        scores[bias.places(scores)] += bias.values(scores)
     if repeats.rows:
-        at, values = repeats.on(scores)
-        old = scores[at]
-        values = values.clip(1 / LARGEST_SCORE, LARGEST_SCORE)
-        new = where(old < 0, old * values, old / values)
-        scores[at] = new.clip(-LARGEST_SCORE, LARGEST_SCORE)
+        _penalize_repeats(scores, repeats)
     if counts.rows:
-        at, values = counts.on(scores)
-        scores[at] -= values
+        scores[counts.places(scores)] -= counts.values(scores)
     if bans.rows:
-        scores[bans.on(scores)[0]] = -torch.inf
+        scores[bans.places(scores)] = -torch.inf
     if forced.rows:
-        at, _ = forced.on(scores)
+        at = forced.places(scores)
         scores[at[0]] = -torch.inf
         scores[at] = 0.0
-    if masks.rows:
-        scores[masks.on(scores)[0]] = -torch.inf
+    # A job's rows are neighbours, and share one ceiling.
+    for _, group in groupby(ceilings, key=lambda entry: id(entry[1])):
+        (first, ceiling), *others = group
+        tensor[first : first + 1 + len(others)].clamp_(max=ceiling)
     for row, slot in enumerate(slots):
         if slot.grammar:
-            allowed = torch.from_numpy(slot.grammar.allowed()).to(tensor.device)
-            tensor[row].masked_fill_(~allowed, -torch.inf)
+            # As a ceiling too, since a masked fill is ten times slower on a CPU.
+            allowed = _beside(scores, slot.grammar.allowed())
+            tensor[row].clamp_(max=torch.as_tensor(allowed).float().sub_(0.5).mul_(torch.inf))
 
 
-def _banned(slot: Slot) -> Iterator[int]:
-    rules = slot.request.constraints
-    if len(slot.output) < rules.min_new_tokens:
-        yield from slot.request.end_tokens
-    if rules.no_repeat_ngram_size or rules.banned_phrases:
-        history = [*slot.request.prompt, *slot.output]
-        if rules.no_repeat_ngram_size:
-            yield from _completing_a_repeat(history, rules.no_repeat_ngram_size)
-        for *start, last in rules.banned_phrases:
-            if not start or history[-len(start) :] == start:
-                yield last
-
-
-def _completing_a_repeat(history: list[int], size: int) -> Iterator[int]:
-    if size == 1:
-        yield from history
-        return
-    tail, after = history[1 - size :], size - 2
-    try:
-        while history:  # `index` finds the places worth comparing at the speed of C
-            after = history.index(tail[-1], after, -1) + 1
-            if history[after + 1 - size : after] == tail:
-                yield history[after]
-    except ValueError:
-        return
+def _penalize_repeats(scores: Matrix, repeats: _Edits) -> None:
+    where: Any = torch.where if isinstance(scores, Tensor) else np.where
+    at = repeats.places(scores)
+    old, penalties = scores[at], repeats.values(scores).clip(1 / LARGEST_SCORE, LARGEST_SCORE)
+    new = where(old < 0, old * penalties, old / penalties)
+    scores[at] = new.clip(-LARGEST_SCORE, LARGEST_SCORE)

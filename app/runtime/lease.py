@@ -1,8 +1,12 @@
 """The bookkeeping that every backend's lease shares: what is known, computed and planned."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from ..contracts import Floats, Lease, Move, Request, Row
+from .rules import Rules
+
+RESERVED_OUTPUT = 32  # tokens for each row at admission; the rest is taken as it is needed
 
 
 class RowLease(Lease):
@@ -20,6 +24,16 @@ class RowLease(Lease):
         self.computed = 0  # positions whose keys and values are kept
         self.planned = 0  # positions that the next step adds to each row, drafts included
         self.draft: Sequence[int] = ()
+
+    @cached_property
+    def rules(self) -> Rules:
+        """What the sampler keeps of this job from step to step."""
+        return Rules(self.request)
+
+    @property
+    def reserved_output(self) -> int:
+        """How many of each row's output tokens should have room when the job is admitted."""
+        return min(len(self.rows[0].ids) + RESERVED_OUTPUT, self.request.max_new_tokens)
 
     @property
     def known(self) -> int:

@@ -9,8 +9,6 @@ from .cells import NO_CELLS
 from .lease import RowLease
 from .prefix import Node, PrefixCache
 
-RESERVED_OUTPUT = 32  # tokens for each row at admission; the rest is taken as it is needed
-
 
 class CellLease(RowLease):
     """A lease on cells of the KV pool.
@@ -34,10 +32,13 @@ class CellLease(RowLease):
         self.planned_table = self._table  # [planned_rows, computed + planned]
         self.computed = self.cached_tokens = len(cached)
 
+    @property
+    def preemptible(self) -> bool:
+        return True
+
     def reserve(self) -> bool:
         request = self.request
-        output = min(len(self.rows[0].ids) + RESERVED_OUTPUT, request.max_new_tokens)
-        source = len(self.pending_source)
+        source, output = len(self.pending_source), self.reserved_output
         if not self._top_up(
             source + request.prompt_length - self.computed + request.width * output
         ):

@@ -43,6 +43,7 @@ def choose(
     for lease in leases:
         outcomes.append(outcome := Outcome())
         request, outputs = lease.request, lease.outputs
+        lease.rules.forget_below(len(lease.rows[0].ids))
         group = groups[_recipe(request)] if outputs else []
         for place, row in enumerate(lease.rows if outputs else ()):
             positions: list[Candidates] = []
@@ -50,7 +51,7 @@ def choose(
             start = first + (0 if lease.in_prompt else place * outputs)
             for ahead in range(outputs):
                 output = (*row.ids, *lease.draft[:ahead]) if ahead else row.ids
-                slot = Slot(request, row.index, output, row.grammar)
+                slot = Slot(request, row.index, output, row.grammar, lease.rules)
                 group.append((start + ahead, slot, outcome, positions))
         first += outputs * lease.planned_rows
 

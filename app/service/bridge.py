@@ -52,7 +52,7 @@ class Bridge:
         """Submit a job for each processor, and cancel whatever is left of them on the way out."""
         inbox: Inbox = asyncio.Queue()
         jobs = [
-            Job(processor.request, partial(self._emit, inbox, place, processor))
+            Job(processor.request, partial(self._emit, inbox, place, processor), call=inbox)
             for place, processor in enumerate(processors)
         ]
         self.worker.submit(jobs)

@@ -27,6 +27,7 @@ class Dialect:
     extra_end_tokens: Sequence[int] = ()
     greedy_copies: bool = False  # several greedy sequences are allowed, alike as they are
     unstreamable: Literal["samples", "beams"] | None = None  # when several are to be returned
+    echoes: bool = False  # the default of `return_full_text`
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,14 +10,17 @@ from ..contracts import Event, Failed, Finished, Progress
 from ..errors import GenerationError, TokenmillError
 from ..telemetry.latency import LatencyStreamer
 from ..telemetry.metrics import Metrics
+from ..text.grammar import CompiledGrammar
 from .bridge import Bridge
 from .calls import Call, Update
+from .grammars import Grammars
 from .hooks import Hook, OpenHook
 from .model import Model
 from .processor import OutputProcessor
 from .prompts import EncodedPrompt, characters, encode
 from .requests import build_request
 from .resolve import Resolved, resolve
+from .sizes import within_reply_limit
 from .updates import Updates
 from .workers import LARGE_REPLY, LONG_TEXT, Workers
 
@@ -31,19 +34,21 @@ class Generator:
     model: Model
     bridge: Bridge
     workers: Workers
+    grammars: Grammars
     metrics: Metrics
     open_hook: OpenHook | None = None
 
     async def run(self, updates: Updates) -> None:
         """Resolve, encode and submit a call, then pass on what the engine says."""
         call = updates.call
-        own = {**self.model.operator_defaults, **call.parameters.given()}
-        heavy = "grammar" in own or 16 * len(own.get("mask_tokens", ())) > LONG_TEXT
-        resolved = await self.workers.run(partial(resolve, self.model, call), heavy)
+        resolved, grammar = await self.resolve(call)
         async with (
             self.open_hook(call, resolved) if self.open_hook else nullcontext(Hook()) as hook
         ):
-            processors = await self._prepare(call, resolved, hook)
+            prompts = await self._encode(call, resolved, hook)
+            most, context = self.model.settings.max_reply_tokens, self.model.backend.limits.context
+            resolved = within_reply_limit(call, resolved, prompts, most, context)
+            processors = [self._processor(call, resolved, each, grammar, hook) for each in prompts]
             call.exchange.jobs += [processor.record for processor in processors]
             with self.bridge.running(processors) as inbox:
                 updates.accept(resolved)
@@ -55,29 +60,36 @@ class Generator:
                     if update.deltas or update.reply:
                         updates.put(update)
 
-    async def _prepare(self, call: Call, resolved: Resolved, hook: Hook) -> list[OutputProcessor]:
-        model, special = self.model, call.dialect.add_special_tokens
-        heavy = sum(map(characters, call.prompts)) > LONG_TEXT
-        prompts = []
-        for prompt in call.prompts:
-            encoding = partial(encode, model, prompt, resolved.truncate, special)
-            prompts.append(await hook.prepare(prompt, await self.workers.run(encoding, heavy)))
-        building = partial(self._processors, call, resolved, prompts, hook)
-        return await self.workers.run(building, heavy=resolved.grammar is not None)
+    async def resolve(self, call: Call) -> tuple[Resolved, CompiledGrammar | None]:
+        """Resolve a call's parameters and compile its grammar, or raise why they are refused."""
+        own = {**self.model.operator_defaults, **call.parameters.given()}
+        heavy = "grammar" in own or 16 * len(own.get("mask_tokens", ())) > LONG_TEXT
+        resolved = await self.workers.run(call.owner, partial(resolve, self.model, call), heavy)
+        if resolved.grammar is None:
+            return resolved, None
+        return resolved, await self.grammars.get(call.owner, resolved.grammar)
 
-    def _processors(
-        self, call: Call, resolved: Resolved, prompts: Sequence[EncodedPrompt], hook: Hook
-    ) -> list[OutputProcessor]:
-        model, processors = self.model, []
-        for prompt in prompts:
-            request = replace(
-                build_request(model, resolved, prompt),
-                keep_hidden=hook.needs_hidden_states,
-                owner=call.owner,
-            )
-            latency = LatencyStreamer(call.exchange.arrived, self.metrics.observe_token)
-            processors.append(OutputProcessor(model, call, resolved, prompt, request, latency))
-        return processors
+    async def _encode(self, call: Call, resolved: Resolved, hook: Hook) -> list[EncodedPrompt]:
+        special, prompts = call.dialect.add_special_tokens, []
+        heavy = sum(map(characters, call.prompts)) > LONG_TEXT
+        for prompt in call.prompts:  # one at a time, so that other calls get a thread between them
+            encoding = partial(encode, self.model, prompt, resolved.truncate, special)
+            encoded = await self.workers.run(call.owner, encoding, heavy)
+            prompts.append(await hook.prepare(prompt, encoded))
+        return prompts
+
+    def _processor(
+        self,
+        call: Call,
+        resolved: Resolved,
+        prompt: EncodedPrompt,
+        grammar: CompiledGrammar | None,
+        hook: Hook,
+    ) -> OutputProcessor:
+        request = build_request(self.model, resolved, prompt, grammar)
+        request = replace(request, keep_hidden=hook.needs_hidden_states, owner=call.owner)
+        latency = LatencyStreamer(call.exchange.arrived, self.metrics.observe_token)
+        return OutputProcessor(self.model, call, resolved, prompt, request, latency)
 
     async def _update(
         self, place: int, processor: OutputProcessor, events: Sequence[Event], hook: Hook
@@ -90,7 +102,7 @@ class Generator:
             return Update(place, deltas, None)
         tokens = len(last.prompt_tokens) + sum(len(each.tokens) for each in last.completions)
         heavy = tokens * (1 + request.top_n_tokens) > LARGE_REPLY
-        reply = await self.workers.run(partial(processor.reply, last), heavy)
+        reply = await self.workers.run(request.owner, partial(processor.reply, last), heavy)
         return Update(place, deltas, await hook.finish(place, request, last.completions[0], reply))
 
 

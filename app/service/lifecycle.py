@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 from ..errors import DeadlineError, OverloadedError, UnavailableError
 from ..settings import Settings
+from .quota import Quota
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
 Abort = Callable[[Exception], None]
 
 
@@ -22,13 +24,14 @@ class Lifecycle:
         self._settings = settings
         self.loaded = self.draining = False
         self.failure: str | None = None  # why only a restart will help
-        self._calls: set[Abort] = set()
+        self._places = Quota(settings)
+        self._calls: dict[Abort, asyncio.Task[None]] = {}  # those that are not yet aborted
         self._tasks: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
     @property
     def active(self) -> int:
         """How many calls are running or waiting."""
-        return len(self._calls)
+        return self._places.used
 
     @property
     def unready(self) -> str | None:
@@ -43,14 +46,15 @@ class Lifecycle:
 
     @contextmanager
     def admit(
-        self, work: Callable[[], Coroutine[Any, Any, None]], on_error: Abort, arrived: float
+        self, owner: str, arrived: float, work: Callable[[], Awaitable[None]], on_error: Abort
     ) -> Iterator[None]:
         """Run `work` as one call, in a task that is cancelled when the block ends.
 
-        `on_error` gets its exception, or the reason why it was aborted.
+        `on_error` gets its exception, or the reason why it was aborted. Neither it nor the end of
+        the block waits for the task, which may be stuck on a database.
         """
         self.check_ready()
-        if self.active >= self._settings.max_concurrent_requests:
+        if not self._places.take(owner, 1, self._settings.max_concurrent_requests):
             raise OverloadedError("Model is overloaded")
 
         async def run() -> None:
@@ -60,20 +64,36 @@ class Lifecycle:
                 on_error(error)
 
         def abort(error: Exception) -> None:
-            task.cancel()
-            on_error(error)
+            if self._calls.pop(abort, None):  # a second cancellation would cut its clean-up short
+                task.cancel()
+                on_error(error)
 
         self._tasks.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._tasks.discard)
-        self._calls.add(abort)
+        self._calls[abort] = task
         timer = self._deadline(abort, arrived)
         try:
             yield
         finally:
-            self._calls.remove(abort)
-            task.cancel()
+            self._places.give_back(owner, 1)
+            if self._calls.pop(abort, None):
+                task.cancel()
             if timer:
                 timer.cancel()
+
+    async def run(
+        self, owner: str, arrived: float, work: Callable[[], Awaitable[Result]]
+    ) -> Result:
+        """Run `work` as a call that has one result."""
+        results: asyncio.Queue[Result | Exception] = asyncio.Queue()
+
+        async def produce() -> None:
+            results.put_nowait(await work())
+
+        with self.admit(owner, arrived, produce, results.put_nowait):
+            if isinstance(result := await results.get(), Exception):
+                raise result
+            return result
 
     async def drain(self, hurried: Callable[[], bool] = lambda: False) -> None:
         """Refuse new calls, give the others the grace time, and then abort those that are left."""
@@ -95,12 +115,15 @@ class Lifecycle:
         self._abort_all(reason)
 
     def _abort_all(self, reason: str) -> None:
-        for abort in self._calls:
+        for abort in list(self._calls):
             abort(UnavailableError(reason))
 
     def _deadline(self, abort: Abort, arrived: float) -> asyncio.TimerHandle | None:
         if not (seconds := self._settings.request_timeout):
             return None
-        late = DeadlineError(f"the request took more than {seconds:g} s (REQUEST_TIMEOUT)")
         left = arrived + seconds - time.monotonic()
-        return asyncio.get_running_loop().call_later(left, abort, late)
+        return asyncio.get_running_loop().call_later(left, abort, too_late(seconds))
+
+
+def too_late(seconds: float) -> DeadlineError:
+    return DeadlineError(f"the request took more than {seconds:g} s (REQUEST_TIMEOUT)")

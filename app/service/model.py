@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError
 from ..settings import DEFAULT_MODEL, Settings
-from ..text.grammar import Grammars
 from ..text.tokenizer import Tokenizer
 from .defaults import Layer, checked_layer, checkpoint_layer
 
@@ -29,7 +28,6 @@ class Model:
     decoder_start: int | None
     operator_defaults: Layer
     checkpoint_defaults: Layer
-    grammars: Grammars
 
     @property
     def name(self) -> str:
@@ -86,5 +84,4 @@ def load_model(settings: Settings) -> Model:
         start,
         operator_defaults,
         defaults,
-        Grammars(tokenizer, backend.limits.vocabulary),
     )

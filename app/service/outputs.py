@@ -1,37 +1,35 @@
 """What `LLM` returns and `/generate` sends: TGI's reply, with our additions."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, model_serializer
+from pydantic import BaseModel, Field
 
 from ..contracts import FinishReason
-from ..validation import option
 
 
-class Wire(BaseModel):
-    """The base of reply models. An optional field that is None is left out, rather than null."""
-
-    @model_serializer(mode="wrap")
-    def _without_absent(self, serialize: Any):  # type: ignore[no-untyped-def]  # a type would replace the schema
-        fields = type(self).model_fields
-        items = serialize(self).items()
-        return {
-            key: value for key, value in items if value is not None or fields[key].is_required()
-        }
+def if_given(description: str) -> Any:
+    """A field that is left out, rather than null, when it is None."""
+    return Field(None, description=description, exclude_if=lambda value: value is None)
 
 
-class PrefillToken(BaseModel):
+# A reply may have very many tokens, and these take an eighth of a model's memory.
+@dataclass(slots=True)
+class PrefillToken:
     """One token of a prompt."""
 
-    id: int = Field(description="Its place in the vocabulary.")
-    text: str = Field(description="Empty if the token ends within a character.")
-    logprob: float | None = Field(description="Natural log; null for a prompt's first token.")
+    id: Annotated[int, Field(description="Its place in the vocabulary.")]
+    text: Annotated[str, Field(description="Empty if the token ends within a character.")]
+    logprob: Annotated[
+        float | None, Field(description="Natural log; null for a prompt's first token.")
+    ]
 
 
+@dataclass(slots=True)
 class Token(PrefillToken):
     """One generated token."""
 
-    special: bool = Field(description="A marker, which `generated_text` leaves out.")
+    special: Annotated[bool, Field(description="A marker, which `generated_text` leaves out.")]
 
 
 class Timings(BaseModel):
@@ -65,7 +63,7 @@ class MemoryDetails(BaseModel):
     episodes: list[str] = Field(description="What was recalled into the prompt, best first.")
 
 
-class Ending(Wire):
+class Ending(BaseModel):
     """How a sequence ended."""
 
     finish_reason: FinishReason = Field(description="Why it ended.")
@@ -78,7 +76,7 @@ class TokenDetails(Ending):
 
     prefill: list[PrefillToken] = Field(description="The prompt, with `decoder_input_details`.")
     tokens: list[Token] = Field(description="What was generated.")
-    top_tokens: list[list[Token]] | None = option("With `top_n_tokens`, for each position.")
+    top_tokens: list[list[Token]] | None = if_given("With `top_n_tokens`, for each position.")
 
 
 class BestOfSequence(TokenDetails):
@@ -87,18 +85,20 @@ class BestOfSequence(TokenDetails):
     generated_text: str = Field(description="Its text.")
 
 
-class Additions(Wire):
+class Additions(BaseModel):
     """The details that TGI does not have."""
 
     timings: Timings = Field(description="Where the time went.")
-    sequences: list[ScoredSequence] | None = option("Best first, with beams or several sequences.")
-    memory: MemoryDetails | None = option("On the memory backend.")
+    sequences: list[ScoredSequence] | None = if_given(
+        "Best first, with beams or several sequences."
+    )
+    memory: MemoryDetails | None = if_given("On the memory backend.")
 
 
 class Details(Additions, TokenDetails):
     """The tokens, timings and other sequences behind a reply."""
 
-    best_of_sequences: list[BestOfSequence] | None = option("With `best_of`, those that lost.")
+    best_of_sequences: list[BestOfSequence] | None = if_given("With `best_of`, those that lost.")
 
 
 class StreamDetails(Additions, Ending):
@@ -107,19 +107,19 @@ class StreamDetails(Additions, Ending):
     input_length: int = Field(description="Tokens in the prompt.")
 
 
-class Generation(Wire):
+class Generation(BaseModel):
     """The reply to one prompt."""
 
     generated_text: str = Field(description="The reply, without special tokens.")
-    details: Details | None = option("With `details`.")
+    details: Details | None = if_given("With `details`.")
 
 
-class StreamFrame(Wire):
+class StreamFrame(BaseModel):
     """One token of a stream."""
 
     index: int = Field(description="Counts tokens from 1.")
     token: Token = Field(description="The texts of those that are not special join to the reply.")
     latency_ms: float = Field(description="Since the token before, or since arrival for the first.")
-    top_tokens: list[Token] | None = option("With `top_n_tokens`.")
+    top_tokens: list[Token] | None = if_given("With `top_n_tokens`.")
     generated_text: str | None = Field(description="The whole reply, on the last frame.")
     details: StreamDetails | None = Field(description="On the last frame, with `details`.")

@@ -4,14 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ..validation import Strict, option
+from ..validation import Items, Strict, option
 
 LARGEST = 2**31 - 1
 TokenId = Annotated[int, Field(ge=0, le=LARGEST)]
 TokenName = Annotated[str, Field(min_length=1, max_length=256)] | TokenId
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
-Bias = dict[
-    Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+Bias = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(fail_fast=True),
 ]
 MemoryId = Annotated[str, Field(min_length=1, max_length=128, pattern=r"^[^/\x00-\x1f\x7f]+$")]
 UpdateRule = Literal["ema", "surprise", "none"]
@@ -37,10 +38,10 @@ class LengthParameters(BaseModel):
     )
     min_new_tokens: int | None = option("No end token before this many.", ge=0, le=LARGEST)
     truncate: int | None = option("Keep only the prompt's last N tokens.", ge=1, le=LARGEST)
-    stop: list[StopString] | None = option(
+    stop: Items[StopString] | None = option(
         "End after any of these strings, which stays in the text."
     )
-    eos_tokens: list[TokenName] | None = option(
+    eos_tokens: Items[TokenName] | None = option(
         "Ids or pieces that end a sequence, in place of the model's.", max_length=256
     )
 
@@ -99,7 +100,7 @@ class Parameters(Strict, CommonParameters, LengthParameters):
     num_beams: int | None = option("Width of the beam search; 1 is none.", ge=1)
     num_return_sequences: int | None = option("Beams or samples in `details.sequences`.", ge=1)
 
-    mask_tokens: list[TokenName] | None = option(
+    mask_tokens: Items[TokenName] | None = option(
         "Ids or pieces that are never generated.", max_length=1 << 19
     )
     grammar: GrammarSpec | None = option("Constrain the output to JSON or a regular expression.")

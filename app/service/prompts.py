@@ -8,10 +8,12 @@ from ..contracts import Floats
 from ..errors import ContextLengthError, InvalidRequestError
 from ..text.chat import Conversation, Message, render
 from ..text.detokenizer import Detokenizer
-from ..text.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer, unescaped
 from .calls import Prompt
 from .checks import check_ids
 from .model import Model
+
+LONGEST_CHAT = 5_000_000  # characters; a template reads all of them, whatever is cut later
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +42,20 @@ def characters(prompt: Prompt) -> int:
 
 def prompt_text(model: Model, prompt: str | Conversation) -> tuple[str, bool]:
     """The text to tokenize, and whether it still needs the tokenizer's special tokens."""
+    if isinstance(prompt, str) and not model.backend.text_is_chat:
+        return prompt, True
+    if characters(prompt) > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
+        raise ContextLengthError.about(
+            "{inputs} has {got} characters, which is too many for a conversation, even with "
+            "{truncate}",
+            got=characters(prompt),
+        )
+    escape = not model.settings.special_tokens_in_messages
     if isinstance(prompt, str):
-        if not model.backend.text_is_chat:
-            return prompt, True
         if not model.tokenizer.pretrained.chat_template:
-            return f"[INST] {prompt} [/INST]", True
+            return f"[INST] {model.tokenizer.escape(prompt) if escape else prompt} [/INST]", True
         prompt = Conversation([Message("user", prompt)])
-    return render(model.tokenizer.pretrained, prompt), False
+    return render(model.tokenizer, prompt, escape), False
 
 
 def encode(
@@ -77,13 +86,14 @@ def _tokenize(model: Model, text: str, truncate: int | None, add_special_tokens:
     wanted, tokenizer = truncate or model.backend.limits.input_tokens, model.tokenizer
     # The margin keeps the token that the cut may have split out of what `truncate` keeps.
     enough = wanted + 64
-    for size in (8 * enough, tokenizer.longest_piece * enough):
+    size, most = 8 * enough, tokenizer.longest_piece * enough
+    while True:
         ids = tokenizer.encode(text[-size:], add_special_tokens)
         if len(text) <= size or (truncate and len(ids) >= enough):
             return ids
-        if len(ids) >= enough:
-            break
-    raise _too_long(model, f"{len(text)} characters, which is more")
+        if len(ids) >= enough or size >= most:
+            raise _too_long(model, f"{len(unescaped(text))} characters, which is more")
+        size = min(2 * size, most)
 
 
 def _too_long(model: Model, amount: str) -> ContextLengthError:

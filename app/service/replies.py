@@ -19,15 +19,10 @@ def check_streamable(call: Call) -> None:
 
 
 class ReplyWriter:
-    """One call's writer of `Generation`s and `StreamFrame`s.
+    """One call's writer of `Generation`s and `StreamFrame`s."""
 
-    `echoes` is the default of `return_full_text`.
-    """
-
-    def __init__(self, updates: Updates, echoes: bool = False) -> None:
+    def __init__(self, updates: Updates) -> None:
         self._updates, self._resolved = updates, updates.resolved
-        wanted = self._resolved.merged.return_full_text
-        self._echoes = echoes if wanted is None else wanted
 
     def generations(self, replies: list[Reply]) -> list[outputs.Generation]:
         return [self._generation(reply, self._echo(place)) for place, reply in enumerate(replies)]
@@ -44,7 +39,7 @@ class ReplyWriter:
 
     def _echo(self, place: int) -> str:
         prompt = self._updates.call.prompts[place]
-        return prompt if self._echoes and isinstance(prompt, str) else ""
+        return prompt if self._resolved.echoes and isinstance(prompt, str) else ""
 
     def _generation(self, reply: Reply, echo: str) -> outputs.Generation:
         best, *others = reply.answers

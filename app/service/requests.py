@@ -3,8 +3,9 @@
 import secrets
 from dataclasses import replace
 
-from ..contracts import Constraints, Request, Sampling
+from ..contracts import Constraints, Limits, Request, Sampling
 from ..errors import ContextLengthError, InvalidRequestError
+from ..text.grammar import CompiledGrammar
 from ..text.stops import StopStrings
 from .model import Model, token_list
 from .prompts import EncodedPrompt
@@ -13,7 +14,9 @@ from .resolve import Resolved
 MOST_CANDIDATES = 1 << 18  # beams times the candidates of each, read back at every step
 
 
-def build_request(model: Model, resolved: Resolved, prompt: EncodedPrompt) -> Request:
+def build_request(
+    model: Model, resolved: Resolved, prompt: EncodedPrompt, grammar: CompiledGrammar | None
+) -> Request:
     """Build one prompt's request, or raise why the prompt and its output cannot fit."""
     start, search = model.decoder_start, resolved.search
     ids, source = (prompt.ids, []) if start is None else ([start], prompt.ids)
@@ -33,12 +36,12 @@ def build_request(model: Model, resolved: Resolved, prompt: EncodedPrompt) -> Re
         constraints=_constraints(model, resolved, length, max_new_tokens),
         end_tokens=resolved.end_tokens,
         stops=StopStrings(resolved.stop, detokenizer) if resolved.stop else None,
-        grammar=resolved.grammar and resolved.grammar.for_another_job(),
+        grammar=grammar.start(resolved.end_tokens) if grammar else None,
         logprobs=resolved.logprobs,
         top_n_tokens=resolved.top_n_tokens,
         prompt_logprobs=resolved.prompt_logprobs,
     )
-    _check_size(request, model.backend.limits.cells)
+    _check_size(request, model.backend.limits)
     return request
 
 
@@ -52,7 +55,8 @@ def _max_new_tokens(model: Model, resolved: Resolved, length: int, source: int) 
             context=limits.context,
         )
     if resolved.default_limit:
-        room = min(room, max(1, (limits.cells - length - source) // resolved.width))
+        free = limits.cells - _prompt_cells(limits, length + source, resolved.width)
+        room = min(room, max(1, free // resolved.width))
     return min(resolved.max_new_tokens, room)
 
 
@@ -66,16 +70,21 @@ def _constraints(model: Model, resolved: Resolved, length: int, max_new_tokens: 
     return replace(shared, min_new_tokens=least, forced_tokens=forced)
 
 
-def _check_size(request: Request, cells: int) -> None:
-    if request.most_cells > cells:
+def _prompt_cells(limits: Limits, tokens: int, rows: int) -> int:
+    return tokens if limits.shared_prompt else rows * tokens
+
+
+def _check_size(request: Request, limits: Limits) -> None:
+    prompt = _prompt_cells(limits, len(request.source) + request.prompt_length, request.width)
+    if (needed := prompt + request.width * request.max_new_tokens) > limits.cells:
         raise ContextLengthError.about(
             "the prompt and {rows} x {tokens} new tokens need {needed} KV cells, and there are "
             "{cells} (MAX_BATCH_TOTAL_TOKENS); shorten {inputs}, or lower {max_new_tokens} or "
             "{num_beams}",
             rows=request.width,
             tokens=request.max_new_tokens,
-            needed=request.most_cells,
-            cells=cells,
+            needed=needed,
+            cells=limits.cells,
         )
     if (candidates := request.width * request.candidates) > MOST_CANDIDATES:
         raise InvalidRequestError.about(

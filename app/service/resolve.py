@@ -6,7 +6,7 @@ from typing import Any
 
 from ..contracts import Beams, Constraints, LogprobKind, Sampling
 from ..errors import InvalidRequestError
-from ..text.grammar import GrammarState
+from ..text.grammar import grammar_source
 from .calls import Call
 from .checks import check_call, check_ids
 from .defaults import merge
@@ -24,7 +24,7 @@ class Resolved:
     sequences: int  # to generate, for each prompt
     returned: int  # how many of them the caller gets
     constraints: Constraints  # but for those that depend on the prompt's length
-    grammar: GrammarState | None  # at its start
+    grammar: str | None  # llguidance's source
     end_tokens: frozenset[int]
     stop: Sequence[str]
     truncate: int | None
@@ -35,6 +35,7 @@ class Resolved:
     top_n_tokens: int
     prompt_logprobs: bool
     details: bool
+    echoes: bool  # the reply repeats a text prompt
 
     @property
     def width(self) -> int:
@@ -58,6 +59,8 @@ def resolve(model: Model, call: Call) -> Resolved:
     details = bool(merged.details or merged.decoder_input_details or returned > 1)
     ends, generation = _end_tokens(model, call, merged), model.checkpoint.generation
     spec, limit = merged.grammar, merged.max_new_tokens or model.backend.limits.context
+    if spec and not ends:
+        raise InvalidRequestError.about("{grammar} needs an end token; drop {ignore_eos}")
     return Resolved(
         merged,
         _search(merged),
@@ -65,7 +68,7 @@ def resolve(model: Model, call: Call) -> Resolved:
         sequences=sequences,
         returned=returned,
         constraints=_constraints(model, merged, ends),
-        grammar=model.grammars.compile(spec.type, spec.value, ends) if spec else None,
+        grammar=grammar_source(spec.type, spec.value) if spec else None,
         end_tokens=ends,
         stop=merged.stop or (),
         truncate=merged.truncate,
@@ -76,6 +79,7 @@ def resolve(model: Model, call: Call) -> Resolved:
         top_n_tokens=merged.top_n_tokens or 0,
         prompt_logprobs=bool(merged.decoder_input_details),
         details=details,
+        echoes=call.dialect.echoes if merged.return_full_text is None else merged.return_full_text,
     )
 
 

@@ -1,5 +1,7 @@
 """Tokenizing and detokenizing for their own sake, for callers who count or build token ids."""
 
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Annotated
@@ -8,11 +10,15 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from ..text.chat import Conversation
+from ..text.tokenizer import unescaped
 from .checks import at_most, check_ids
 from .model import Model
 from .prompts import prompt_text
 
 MOST_CHARACTERS = 1_000_000
+MOST_TOKENS = 300_000  # more than that many characters of English make
+MOST_DECODED = 16_000_000  # characters
+_SLICE = 1 << 15
 
 
 class TokenSpan(TypedDict):
@@ -28,9 +34,14 @@ def token_spans(model: Model, prompt: str | Conversation) -> tuple[str, list[Tok
     """The text that the model would read, and its tokens."""
     text, plain = prompt_text(model, prompt)
     at_most("inputs", len(text), MOST_CHARACTERS, "for tokenizing", "the number of characters")
-    offsets = [0, *accumulate(len(character.encode()) for character in text)]
-    return text, [
-        {"id": token, "text": text[start:end], "start": offsets[start], "stop": offsets[end]}
+    if len(text.encode()) > MOST_TOKENS:  # counting in slices takes little memory, and ends early
+        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+        for count in accumulate(len(model.tokenizer.encode(each, False)) for each in slices):
+            at_most("inputs", count, MOST_TOKENS, "for tokenizing", "the number of tokens")
+    shown = unescaped(text)
+    offsets = array("I", accumulate((len(character.encode()) for character in shown), initial=0))
+    return shown, [
+        {"id": token, "text": shown[start:end], "start": offsets[start], "stop": offsets[end]}
         for token, start, end in model.tokenizer.encode_with_spans(text, plain)
     ]
 
@@ -38,5 +49,7 @@ def token_spans(model: Model, prompt: str | Conversation) -> tuple[str, list[Tok
 def decode(model: Model, ids: Sequence[int], skip_special_tokens: bool) -> str:
     tokenizer = model.tokenizer
     check_ids("ids", ids, max(model.backend.limits.vocabulary, tokenizer.size))
+    length = sum(count * len(tokenizer.token_text(token)) for token, count in Counter(ids).items())
+    at_most("ids", length, MOST_DECODED, "for detokenizing", "the number of characters")
     skipped = tokenizer.special if skip_special_tokens else frozenset()
     return tokenizer.decode([token for token in ids if token not in skipped])

@@ -45,6 +45,7 @@ class Metrics(Collector):
         self._prompt_tokens = counted("prompt_tokens", "Tokens in prompts.")
         self._cached_tokens = counted("prefix_hit_tokens", "Prompt tokens from the prefix cache.")
         self._generated = counted("generated_tokens", "Tokens generated.")
+        self._failed_batches = counted("failed_batches", "Forward passes that raised, retries too.")
         self._drafted = counted("draft_tokens", "Tokens that speculation proposed.")
         self._accepted = counted("accepted_draft_tokens", "Draft tokens that were right.")
         phases = ("", "queue_", "validation_", "inference_", "mean_time_per_token_")
@@ -79,6 +80,8 @@ class Metrics(Collector):
         self._batch.observe(report.jobs)
         parts = (report.run_seconds, report.advance_seconds, report.drop_seconds)
         _observe(self._tgi_steps[method], (sum(parts), *parts))
+        if report.failed_batches:
+            self._failed_batches.inc(report.failed_batches)
         if report.prefill:
             self._tgi_next_size.observe(report.jobs)
         if report.drafted:

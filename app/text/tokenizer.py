@@ -1,9 +1,21 @@
 """The tokenizer: text to token ids, and back."""
 
+import re
+import secrets
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from ..errors import InvalidRequestError
+
+# `encode` tokenizes the two sides of this apart, so a control token that has it inside stays text.
+# It is made of Unicode's noncharacters, which templates pass on, and no caller can guess it.
+_SEAM = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+
+
+def unescaped(text: str) -> str:
+    """A text as it reads, without what `Tokenizer.escape` put in."""
+    return text.replace(_SEAM, "")
 
 
 class Tokenizer:
@@ -13,26 +25,56 @@ class Tokenizer:
         self.pretrained = pretrained
         self._fast = getattr(pretrained, "backend_tokenizer", None)
         self._pieces: dict[str, int] = pretrained.get_vocab()
+        self._texts: dict[int, str] = {}
         self.size = max(self._pieces.values()) + 1
         self.longest_piece = max(map(len, self._pieces))
-        added = [token for token, piece in pretrained.added_tokens_decoder.items() if piece.special]
+        added = pretrained.added_tokens_decoder
+        marked = [token for token, piece in added.items() if piece.special]
         # A checkpoint's end tokens are markers even where its tokenizer forgets to say so.
-        self.special = frozenset([*pretrained.all_special_ids, *added, *end_tokens])
-        self.encode("")  # the first call resets padding and truncation, which threads cannot share
+        self.special = frozenset([*pretrained.all_special_ids, *marked, *end_tokens])
+        # The first call also resets padding and truncation, which threads cannot share.
+        self._newline = self._ids("\n", add_special_tokens=False)
+        self.frame = self._frame()  # the special tokens that go before a text, and after it
+        special = {piece.content for token, piece in added.items() if token in self.special}
+        template = str(pretrained.chat_template)
+        tags = {piece.content for piece in added.values() if piece.content in template}
+        self._special_text, self._control_text = _finder(special), _finder(special | tags)
+
+    def escape(self, text: str, keep_tags: bool = False) -> str:
+        """Make `encode` read the control tokens in `text` as plain text.
+
+        Those are the special tokens, and the *tags*: other added tokens that the chat template
+        writes, such as `<tool_call>`.
+        """
+        return (self._special_text if keep_tags else self._control_text).sub(rf"\g<0>{_SEAM}", text)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        encoded = self.pretrained(text, add_special_tokens=add_special_tokens, verbose=False)
-        return list(encoded["input_ids"])
+        if _SEAM not in text:
+            return self._ids(text, add_special_tokens)
+        return [token for token, _, _ in self.encode_with_spans(text, add_special_tokens)]
 
     def encode_with_spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
-        """Each token with its start and end in characters; both 0 where they are unknown."""
-        if not self._fast:
-            return [(token, 0, 0) for token in self.encode(text, add_special_tokens)]
-        (encoded,) = self._fast.encode_batch([text], add_special_tokens=add_special_tokens)
-        return [(token, *span) for token, span in zip(encoded.ids, encoded.offsets, strict=True)]
+        """Each token with its start and end in the unescaped text; both 0 if they are unknown."""
+        first, *others = text.split(_SEAM)
+        if not others:
+            return self._spans(text, add_special_tokens)
+        spans, offset = self._spans(first, add_special_tokens=False), len(first)
+        for fragment in others:
+            # After a line break, so that SentencePiece gives it no space for starting a text.
+            more = self._spans(f"\n{fragment}", add_special_tokens=False)
+            if [token for token, _, _ in more[: len(self._newline)]] == self._newline:
+                more, shift = more[len(self._newline) :], offset - 1
+            else:
+                more, shift = self._spans(fragment, add_special_tokens=False), offset
+            spans += [
+                (t, start + shift, end + shift) if end else (t, 0, 0) for t, start, end in more
+            ]
+            offset += len(fragment)
+        before, after = self.frame if add_special_tokens else ([], [])
+        return [*((t, 0, 0) for t in before), *spans, *((t, 0, 0) for t in after)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens included. A model may have more ids than its tokenizer; they are blank."""
+        """The text, special tokens included. Ids that the tokenizer lacks are blank."""
         if self._fast:
             return str(self._fast.decode(ids, skip_special_tokens=False))
         known = [token for token in ids if token < self.size]
@@ -40,8 +82,11 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         """One token as it reads within a text. Alone, SentencePiece would drop its space."""
-        once, twice = self.decode([token]), self.decode([token, token])
-        return twice[len(once) :] if twice.startswith(once) else once
+        if token not in self._texts:
+            once, twice = self.decode([token]), self.decode([token, token])
+            within = token not in self.special and twice.startswith(once)
+            self._texts[token] = twice[len(once) :] if within else once
+        return self._texts[token]
 
     def single_token(self, field: str, text: str) -> int:
         if text in self._pieces:
@@ -56,3 +101,33 @@ class Tokenizer:
                 pieces=pieces,
             )
         return ids[0]
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        bare, framed = self._ids("a", False), self._ids("a", True)
+        start = next(i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        encoded = self.pretrained(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(encoded["input_ids"])
+
+    def _spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+        if not self._fast:
+            return [(token, 0, 0) for token in self._ids(text, add_special_tokens)]
+        (encoded,) = self._fast.encode_batch([text], add_special_tokens=add_special_tokens)
+        return [(token, *span) for token, span in zip(encoded.ids, encoded.offsets, strict=True)]
+
+
+def _finder(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the first character of each of these, even where they overlap."""
+    long_enough = [text for text in texts if len(text.strip()) > 1]
+    return re.compile(f"(?={_any_of(long_enough)})(?s:.)" if long_enough else "(?!)")
+
+
+def _any_of(texts: list[str]) -> str:
+    """A pattern shaped as a trie, so that a thousand texts cost no more to look for than one."""
+    if "" in texts:
+        return ""
+    groups = groupby(sorted(texts), key=lambda text: text[0])
+    branches = [re.escape(first) + _any_of([text[1:] for text in group]) for first, group in groups]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

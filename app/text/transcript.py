@@ -26,8 +26,11 @@ def piece_of(tokenizer: Tokenizer, token: Token, text: str | None = None) -> Pie
     """The piece for a token, with the text that it has by itself unless `text` is given."""
     special = token.id in tokenizer.special
     if special or text is None:
-        text = tokenizer.decode([token.id]) if special else tokenizer.token_text(token.id)
-    top = [piece_of(tokenizer, Token(*pair)) for pair in token.top]
+        text = tokenizer.token_text(token.id)
+    top = tuple(
+        Piece(other, tokenizer.token_text(other), logprob, other in tokenizer.special)
+        for other, logprob in token.top
+    )
     return Piece(token.id, text, token.logprob, special, top)
 
 

@@ -1,10 +1,18 @@
-"""Compiles the functions that Python calls, once for each processor and version of this package."""
+"""The cache of compiled kernels: one copy for each processor and version of this package."""
 
 import hashlib
+import logging
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numba
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.serialize import dumps
+
+logger = logging.getLogger(__name__)
 
 Function = Callable[..., None]
 
@@ -15,10 +23,46 @@ def compiled(define: Callable[[int], Function]) -> Function:
     Numba's cache notices changes to a function's file and closure, but not to what it calls.
     """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    function = define(int.from_bytes(hashlib.sha256(sources).digest()[:7], "big") + 1)
-    result: Function
-    try:
-        result = numba.njit(function, nogil=True, parallel=True, cache=True)
-    except RuntimeError:  # no folder for the cache is writable
-        result = numba.njit(function, nogil=True, parallel=True)
-    return result
+    return cached(define(int.from_bytes(hashlib.sha256(sources).digest()[:7], "big") + 1))
+
+
+def cached(function: Function) -> Function:
+    result: Any = numba.njit(function, nogil=True, parallel=True)
+    with suppress(RuntimeError):  # no folder for the cache is writable
+        result._cache = _HealingCache(function)  # what `cache=True` does, with our class
+    return result  # type: ignore[no-any-return]
+
+
+class _Checksummed(CompileResultCacheImpl):
+    """Cache entries with a checksum, since damaged machine code would crash the process."""
+
+    def reduce(self, result: Any) -> tuple[bytes, bytes]:
+        data = dumps(super().reduce(result))
+        return hashlib.sha256(data).digest(), data
+
+    def rebuild(self, context: Any, entry: tuple[bytes, bytes]) -> Any:
+        checksum, data = entry
+        if hashlib.sha256(data).digest() != checksum:
+            raise ValueError("wrong checksum")
+        return super().rebuild(context, pickle.loads(data))
+
+
+class _HealingCache(FunctionCache):
+    """A cache whose failures cost a compilation, and nothing more."""
+
+    _impl_class = _Checksummed
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception as error:
+            logger.warning("Compiling again: %s is damaged (%r)", self.cache_path, error)
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        try:
+            super().save_overload(signature, result)
+        except Exception as error:
+            logger.warning("The kernels were not saved in %s (%r)", self.cache_path, error)

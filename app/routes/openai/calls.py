@@ -51,6 +51,7 @@ def completion_call(body: CompletionBody) -> Call:
         "details": scored,
         "top_n_tokens": body.logprobs,
         "decoder_input_details": scored and body.echo,
+        "return_full_text": bool(body.echo),
     }
     # Scoring a prompt takes a step anyway, whose token is then dropped.
     limit = 1 if body.echo and body.max_tokens == 0 else body.max_tokens

@@ -63,7 +63,7 @@ async def complete(body: ChatBody | CompletionBody, request: Request, llm: Async
     async with llm.submit(call) as updates:
         replies = await updates.replies()
     large = sum(reply.size for reply in replies) > LARGE_REPLY
-    return await llm.workers.run(lambda: json_response(writer.whole(replies)), large)
+    return await llm.workers.run(call.owner, lambda: json_response(writer.whole(replies)), large)
 
 
 async def _events(

@@ -129,29 +129,29 @@ class CompletionWriter:
         prompt = self._call.prompts[place]
         return self._tokenizer.decode(prompt) if isinstance(prompt, list) else str(prompt)
 
-    def _top_logprob(self, piece: Piece) -> dict[str, Any]:
-        text = self._tokenizer.token_text(piece.id)  # a piece's own text may be held back or cut
-        return {
-            "token": text,
-            "logprob": max(piece.logprob or 0.0, _LEAST_LOGPROB),
-            "bytes": None if "\ufffd" in text else list(text.encode()),
-        }
-
     def _token_logprob(self, piece: Piece) -> wire.TokenLogprob:
-        others = [wire.TopLogprob(**self._top_logprob(other)) for other in piece.top]
-        return wire.TokenLogprob(**self._top_logprob(piece), top_logprobs=others)
+        own, *others = [self._top_logprob(each) for each in (piece, *piece.top)]
+        return wire.TokenLogprob(own.token, own.logprob, own.bytes, others)
+
+    def _top_logprob(self, piece: Piece) -> wire.TopLogprob:
+        text = self._tokenizer.token_text(piece.id)  # a piece's own text may be held back or cut
+        return wire.TopLogprob(
+            text, _logprob(piece), None if "\ufffd" in text else tuple(text.encode())
+        )
 
     def _text_logprobs(self, pieces: Sequence[Piece], offsets: list[int]) -> wire.TextLogprobs:
-        tops = [[self._top_logprob(other) for other in (*piece.top, piece)] for piece in pieces]
-        known = [piece.logprob is not None for piece in pieces]
-        return wire.TextLogprobs(
-            tokens=[top[-1]["token"] for top in tops],
-            token_logprobs=[
-                top[-1]["logprob"] if k else None for top, k in zip(tops, known, strict=True)
-            ],
-            top_logprobs=[
-                {each["token"]: each["logprob"] for each in reversed(top)} if k else None
-                for top, k in zip(tops, known, strict=True)
-            ],
+        text = self._tokenizer.token_text
+
+        def likeliest(piece: Piece) -> dict[str, float]:
+            return {text(each.id): _logprob(each) for each in (piece, *reversed(piece.top))}
+
+        return wire.TextLogprobs.model_construct(
+            tokens=[text(piece.id) for piece in pieces],
+            token_logprobs=[None if p.logprob is None else _logprob(p) for p in pieces],
+            top_logprobs=[None if p.logprob is None else likeliest(p) for p in pieces],
             text_offset=offsets,
         )
+
+
+def _logprob(piece: Piece) -> float:
+    return max(piece.logprob or 0.0, _LEAST_LOGPROB)

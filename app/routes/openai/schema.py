@@ -1,12 +1,13 @@
 """The bodies of OpenAI's routes, with vLLM's and TGI's common extensions."""
 
 from copy import copy
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...service.inputs import Messages, TextInputs
-from ...service.outputs import MemoryDetails, Wire
+from ...service.outputs import MemoryDetails, if_given
 from ...service.parameters import (
     LARGEST,
     CommonParameters,
@@ -14,7 +15,7 @@ from ...service.parameters import (
     StopString,
     TokenId,
 )
-from ...validation import option
+from ...validation import Items, option
 
 
 def _as_for_generate(name: str) -> Any:
@@ -54,13 +55,13 @@ class Options(Lenient, CommonParameters):
     top_p: float | None = option("Sample among the likeliest with this mass.", ge=0, le=1)
     top_k: int | None = option("Sample among the k likeliest; 0 or -1 is off.", ge=-1, le=LARGEST)
     n: int | None = option("Choices for each prompt; with `use_beam_search`, beams.", ge=1)
-    stop: StopString | list[StopString] | None = option("End before any of these strings.")
+    stop: StopString | Items[StopString] | None = option("End before any of these strings.")
     seed: int | None = option("Makes sampling repeatable.", ge=-(2**63), lt=2**64)
     stream: bool | None = option("Answer with server-sent events.")
     stream_options: StreamOptions | None = option("Only with `stream`.")
     response_format: ResponseFormat | None = option("Constrain the output.")
     use_beam_search: bool | None = option("Search with `n` beams, and ignore sampling values.")
-    stop_token_ids: list[TokenId] | None = option("More end tokens.", max_length=256)
+    stop_token_ids: Items[TokenId] | None = option("More end tokens.", max_length=256)
     include_stop_str_in_output: bool | None = option("Keep the stop string in the text.")
     skip_special_tokens: bool | None = option("False shows markers, except the one that ends.")
     min_tokens: int | None = _as_for_generate("min_new_tokens")
@@ -114,18 +115,22 @@ class Usage(BaseModel):
     total_tokens: int = Field(description="The sum of the two.")
 
 
-class TopLogprob(BaseModel):
+@dataclass(slots=True)
+class TopLogprob:
     """One of the likeliest tokens at a position."""
 
-    token: str = Field(description="Its text.")
-    logprob: float = Field(description="Natural log.")
-    bytes: list[int] | None = Field(description="UTF-8; null for a part of a character.")
+    token: Annotated[str, Field(description="Its text.")]
+    logprob: Annotated[float, Field(description="Natural log.")]
+    bytes: Annotated[
+        tuple[int, ...] | None, Field(description="UTF-8; null for a part of a character.")
+    ]
 
 
+@dataclass(slots=True)
 class TokenLogprob(TopLogprob):
     """A generated token."""
 
-    top_logprobs: list[TopLogprob] = Field(description="The likeliest at this position.")
+    top_logprobs: Annotated[list[TopLogprob], Field(description="The likeliest at this position.")]
 
 
 class ChatLogprobs(BaseModel):
@@ -143,10 +148,10 @@ class TextLogprobs(BaseModel):
     text_offset: list[int] = Field(description="Where each token starts, in characters.")
 
 
-class ChatCompletionMessage(Wire):
+class ChatCompletionMessage(BaseModel):
     """The assistant's message, or in a stream the next part of it."""
 
-    role: Literal["assistant"] | None = option("In a stream, on each choice's first chunk.")
+    role: Literal["assistant"] | None = if_given("In a stream, on each choice's first chunk.")
     content: str = Field(description="The text.")
 
 
@@ -156,18 +161,18 @@ class TgiDelta(ChatCompletionMessage):
     tool_calls: None = Field(description="Only for TGI's `text_generation` client.")
 
 
-class Choice(Wire):
+class Choice(BaseModel):
     """One generated sequence."""
 
     index: int = Field(description="Counts `n` for each prompt.")
-    text: str | None = option("Of a text completion.")
-    message: ChatCompletionMessage | None = option("Of a chat.")
-    delta: TgiDelta | ChatCompletionMessage | None = option("Of a streamed chat.")
+    text: str | None = if_given("Of a text completion.")
+    message: ChatCompletionMessage | None = if_given("Of a chat.")
+    delta: TgiDelta | ChatCompletionMessage | None = if_given("Of a streamed chat.")
     logprobs: ChatLogprobs | TextLogprobs | None = Field(description="If asked for.")
     finish_reason: Literal["stop", "length"] | None = Field(description="Null until the end.")
 
 
-class Completion(Wire):
+class Completion(BaseModel):
     """A reply, or one chunk of a stream."""
 
     id: str = Field(description="The same in every chunk.")
@@ -178,8 +183,8 @@ class Completion(Wire):
     model: str = Field(description="The served model.")
     system_fingerprint: str = Field(description="The server's version.")
     choices: list[Choice] = Field(description="Prompt by prompt.")
-    usage: Usage | None = option("In a stream, only with `include_usage`.")
-    memory: MemoryDetails | None = option("On the memory backend; in a stream, at the end.")
+    usage: Usage | None = if_given("In a stream, only with `include_usage`.")
+    memory: MemoryDetails | None = if_given("On the memory backend; in a stream, at the end.")
 
 
 class ModelCard(BaseModel):

@@ -1,6 +1,7 @@
 """The routes that generate from `inputs`."""
 
 from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fastapi import Request, Response
@@ -49,30 +50,33 @@ async def answer(
 ) -> Response:
     llm.lifecycle.check_ready()
     large = len(await request.body()) > LARGE_BODY
-    prompts, several = await llm.workers.run(partial(to_prompts, body.inputs), large)
-    call = on_behalf_of(request, Call(prompts, body.parameters or Parameters(), stream, DIALECT))
-    echoes = handler_style and llm.model.continues_text
+    prompts, several = await llm.workers.run(
+        request.state.owner, partial(to_prompts, body.inputs), large
+    )
+    dialect = replace(DIALECT, echoes=handler_style and llm.model.continues_text)
+    call = on_behalf_of(request, Call(prompts, body.parameters or Parameters(), stream, dialect))
     headers = {
         "x-compute-type": llm.settings.compute_type,
         "x-compute-characters": str(sum(len(p) for p in prompts if isinstance(p, str))),
     }
     if stream:
         check_streamable(call)
-        return await event_stream(request, _events(llm, call, echoes), headers)
+        return await event_stream(request, _events(llm, call), headers)
     async with llm.submit(call) as updates:
         replies = await updates.replies()
 
     def respond() -> Response:
-        results = ReplyWriter(updates, echoes).generations(replies)
+        results = ReplyWriter(updates).generations(replies)
         content = results if several or handler_style else results[0]
         return json_response(content, headers | _timing_headers(replies))
 
-    return await llm.workers.run(respond, sum(reply.size for reply in replies) > LARGE_REPLY)
+    large = sum(reply.size for reply in replies) > LARGE_REPLY or large
+    return await llm.workers.run(call.owner, respond, large)
 
 
-async def _events(llm: AsyncLLM, call: Call, echoes: bool) -> AsyncGenerator[bytes, None]:
+async def _events(llm: AsyncLLM, call: Call) -> AsyncGenerator[bytes, None]:
     async with llm.submit(call) as updates:
-        async for frames in ReplyWriter(updates, echoes).frames():
+        async for frames in ReplyWriter(updates).frames():
             yield b"".join(map(event, frames))
 
 

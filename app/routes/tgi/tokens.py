@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from fastapi import Response
+from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from ...service.inputs import conversation
@@ -52,21 +52,22 @@ class Detokenized(BaseModel):
 
 
 @router.post("/tokenize", response_model=list[TokenSpan], responses=documented())
-async def tokenize(body: TokenizeBody, llm: LlmDependency) -> Response:
+async def tokenize(body: TokenizeBody, request: Request, llm: LlmDependency) -> Response:
     """The tokens that `/generate` would give the model for this text."""
-    _, spans = await llm.tokenize(body.inputs)
-    return await llm.workers.run(partial(json_response, spans))
+    _, spans = await llm.tokenize(body.inputs, request.state.owner)
+    return await llm.workers.run(request.state.owner, partial(json_response, spans))
 
 
 @router.post("/chat_tokenize", response_model=TokenizedChat, responses=documented())
-async def chat_tokenize(body: ChatBody, llm: LlmDependency) -> Response:
+async def chat_tokenize(body: ChatBody, request: Request, llm: LlmDependency) -> Response:
     """The text that the chat template makes of these messages, and its tokens."""
-    text, spans = await llm.tokenize(conversation(body.messages))
+    text, spans = await llm.tokenize(conversation(body.messages), request.state.owner)
     content = {"tokenize_response": spans, "templated_text": text}
-    return await llm.workers.run(partial(json_response, content))
+    return await llm.workers.run(request.state.owner, partial(json_response, content))
 
 
 @router.post("/detokenize", responses=documented())
-async def detokenize(body: DetokenizeBody, llm: LlmDependency) -> Detokenized:
+async def detokenize(body: DetokenizeBody, request: Request, llm: LlmDependency) -> Detokenized:
     """The text of these token ids."""
-    return Detokenized(text=await llm.detokenize(body.ids, body.skip_special_tokens is not False))
+    skip = body.skip_special_tokens is not False
+    return Detokenized(text=await llm.detokenize(body.ids, skip, request.state.owner))
