@@ -34,6 +34,7 @@ bench: .venv/.bench .venv-peers/.installed
 bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.bandwidth
 

@@ -1,4 +1,6 @@
-"""Mixed, cancelled and invalid requests from many clients. Exits with 1 if a promise is broken.
+"""Mixed, cancelled, invalid and costly requests, and stalled sockets, from clients of two keys.
+
+It exits with 1 if a promise is broken.
 
 Usage: python -m benchmarks.soak [REQUESTS]
 """
@@ -10,17 +12,22 @@ import re
 import sys
 import time
 from collections import Counter
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import httpx
 import psutil
 
+from benchmarks import costly
 from benchmarks.server import server_process
 from benchmarks.workloads import DECODER, prose
 from tokenmill.bench.client import connect
 
 CLIENTS = 64
+KEYS = ("a", "b")
+COSTLY_SHARE = STALLED_SHARE = 0.01
 DISTINCT = 400
 CELLS = 2048  # fewer than the clients want, so that jobs wait and prefixes are evicted
 LONGEST_WAIT = 120  # seconds
@@ -34,6 +41,7 @@ METHODS: list[dict[str, Any]] = [
     {"num_beams": 3, "num_return_sequences": 2},
     {"grammar": {"type": "regex", "value": "[a-z ]{5,30}"}},
     {"max_new_tokens": 48},
+    {"num_beams": 4, "mask_tokens": [*range(1000, 49_000)]},
 ]
 INVALID: list[dict[str, Any]] = [
     {"inputs": ""},
@@ -55,7 +63,8 @@ class Case:
 def make_case(chance: random.Random) -> Case:
     words = prose().split()[chance.randrange(60) * 20 :]  # few beginnings, so prefixes are shared
     text = " ".join(words[: chance.randint(1, 40)])
-    inputs = text if chance.random() < 0.8 else [{"role": "user", "content": text}]
+    marker = chance.choice(["", "<|im_end|>"])
+    inputs = text if chance.random() < 0.8 else [{"role": "user", "content": text + marker}]
     parameters = {"max_new_tokens": chance.randint(1, 12), "details": True}
     body = {"inputs": inputs, "parameters": parameters | chance.choice(METHODS)}
     return Case(chance.choice(["/generate", "/generate_stream"]), body)
@@ -70,8 +79,30 @@ def answer(response: httpx.Response) -> Any:
     return [frame.get("token") for frame in frames], frames[-1].get("generated_text")
 
 
+@cache
+def costly_bodies() -> list[tuple[str, bytes]]:
+    makers = [*costly.GRAMMARS.values(), *costly.BODIES.values(), *costly.REPLIES.values()]
+    return [(path, json.dumps(body).encode()) for path, body in (make() for make in makers)]
+
+
+async def stall(url: httpx.URL, chance: random.Random) -> str:
+    """Send part of a request, and wait for the server to close the connection."""
+    request = b"POST / HTTP/1.1\r\nhost: a\r\nauthorization: Bearer a\r\ncontent-length: 9\r\n\r\n{"
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+    with closing(writer), suppress(ConnectionResetError):
+        writer.write(request[: chance.choice([0, 20, len(request)])])
+        await reader.read()
+    return "stalled and closed"
+
+
 async def attempt(client: httpx.AsyncClient, cases: list[Case], chance: random.Random) -> str:
     case, kind = chance.choice(cases), chance.random()
+    if kind < COSTLY_SHARE:
+        path, content = chance.choice(costly_bodies())
+        status = (await client.post(path, content=content)).status_code
+        return "costly" if status in (200, 400, 413, 422) else f"FAULT: {status}"
+    if kind < COSTLY_SHARE + STALLED_SHARE:
+        return await stall(client.base_url, chance)
     if kind < 0.1:
         response = await client.post(case.path, json=chance.choice(INVALID))
         return "refused" if response.status_code == 422 else f"FAULT: {response.status_code}"
@@ -99,9 +130,9 @@ async def soak(url: str, process: psutil.Process, count: int) -> bool:
     chance, outcomes, sizes = random.Random(0), Counter[str](), []
     cases, numbers = [make_case(chance) for _ in range(DISTINCT)], iter(range(count))
 
-    async def caller() -> None:
+    async def caller(key: str) -> None:
         # One pool for all would have the client spend more time on its connections than we do.
-        async with connect(url) as own:
+        async with connect(url, key) as own:
             for number in numbers:
                 if number % (count // 10) == 0:
                     memory = process.memory_full_info()
@@ -112,11 +143,11 @@ async def soak(url: str, process: psutil.Process, count: int) -> bool:
                     outcome = f"FAULT: {type(error).__name__}"
                 outcomes[outcome] += 1
 
-    async with connect(url) as client:
+    async with connect(url, KEYS[0]) as client:
         for case in cases:
             case.solo = answer(await client.post(case.path, json=case.body))
         began = time.monotonic()
-        await asyncio.gather(*(caller() for _ in range(CLIENTS)))
+        await asyncio.gather(*(caller(KEYS[i % len(KEYS)]) for i in range(CLIENTS)))
         print(f"{outcomes.total()} requests in {time.monotonic() - began:.0f} s:", dict(outcomes))
         print("Anonymous memory and swap at each tenth, MB:", [round(size / 1e6) for size in sizes])
         print("Cells, jobs and requests still held:", held := await cells_in_use(client))
@@ -126,7 +157,10 @@ async def soak(url: str, process: psutil.Process, count: int) -> bool:
 
 def main() -> None:
     count = int(sys.argv[1]) if sys.argv[1:] else 10_000
-    with server_process(DECODER, max_batch_total_tokens=CELLS) as server:
+    keys = ",".join(f"{key}:{key}" for key in KEYS)
+    with server_process(
+        DECODER, max_batch_total_tokens=CELLS, api_key=keys, client_timeout=20
+    ) as server:
         kept = asyncio.run(soak(server.url, psutil.Process(server.process.pid), count))
     sys.exit(0 if kept else "A promise was broken.")
 

@@ -9,6 +9,7 @@ from tokenmill.backends.decoder import DecoderBackend
 from tokenmill.contracts import Outcome
 
 RAISES, POISONS, KILLS, HANGS = 50, 51, 52, 53
+BREAKS_THE_DEVICE, NEEDS_A_SMALL_BATCH = 55, 56
 ENDLESS = 54  # runs in every step and never gets a token, so it lasts until it is cancelled
 STEP_SECONDS = 0.02
 NAME = "tests.faulty:FaultyBackend"
@@ -19,7 +20,7 @@ class FaultyBackend(DecoderBackend):
         super().__init__(checkpoint, settings)
         self.network.decoder.embedding.tokens[POISONS] = torch.nan
         self.hanging, self.released = threading.Event(), threading.Event()
-        self.largest_batch = 0
+        self.largest_batch, self.broken = 0, False
 
     def run(self, leases):
         time.sleep(STEP_SECONDS)
@@ -29,6 +30,9 @@ class FaultyBackend(DecoderBackend):
         if HANGS in firsts:
             self.hanging.set()
             self.released.wait()
+        self.broken |= BREAKS_THE_DEVICE in firsts
+        if self.broken or (NEEDS_A_SMALL_BATCH in firsts and len(leases) > 4):
+            raise RuntimeError("the device failed")
         if KILLS in under_way:
             raise SystemExit
         outcomes = super().run(leases)

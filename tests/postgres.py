@@ -9,6 +9,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import psycopg
 
 
@@ -39,6 +40,10 @@ class Postgres:
 
     def stop(self):
         self._control("stop", "-m", "fast")
+
+    @property
+    def process(self):
+        return psutil.Process(int(Path(self._folder, "data/postmaster.pid").read_text().split()[0]))
 
     def new_database(self):
         server, name = f"postgresql://tokenmill@127.0.0.1:{self._port}", f"t{uuid.uuid4().hex}"

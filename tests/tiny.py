@@ -138,6 +138,17 @@ def save(variant, folder, seed=0, **saving):
     return folder
 
 
+def save_around(tokenizer, folder, kind="llama", **config):
+    """A random decoder for any tokenizer, which is saved with it."""
+    sizes = _DECODER | {"vocab_size": len(tokenizer), "initializer_range": 0.2}
+    tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.AutoConfig.for_model(kind, **sizes | tokens | config)
+    torch.manual_seed(0)
+    model_class(config).from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

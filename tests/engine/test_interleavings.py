@@ -4,7 +4,10 @@ In place of a network, each cell records the history that it was computed for.
 """
 
 import random
+import time
+from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,12 +18,14 @@ from tokenmill.contracts import (
     Finished,
     Limits,
     Outcome,
+    Progress,
     Request,
     Sampling,
     Started,
 )
 from tokenmill.engine.job import Job
 from tokenmill.engine.loop import Engine
+from tokenmill.engine.scheduler import MASK_SECONDS
 from tokenmill.runtime.cells import CellPool
 from tokenmill.runtime.paged import CellLease
 from tokenmill.runtime.prefix import PrefixCache
@@ -38,6 +43,7 @@ class Ledger:
         return lease if lease.reserve() else lease.close()
 
     def run(self, leases):
+        assert sum(lease.request.width for lease in leases) <= self.limits.rows
         views = [
             (lease, cells, (lease.request.owner, *lease.ids_between(row, 0, len(cells))))
             for lease in leases
@@ -156,3 +162,68 @@ def test_variants_of_the_model_share_no_cached_prefix():
         engine.add(Job(Request([1] * 9, 1, variant=variant), events.append))
         finish(engine)
     assert [event.cached_tokens for event in events if isinstance(event, Started)] == [0, 0, 8]
+
+
+def steps_to_first_token(hog, short, ledger, warm_up):
+    """The steps that `short` waits beside one call, after which both must still end rightly."""
+    engine, events, results = Engine(ledger), [], [[] for _ in hog]
+    for request, result in zip(hog, results, strict=True):
+        engine.add(Job(request, result.append, call="hog"))
+    for _ in range(warm_up):
+        engine.step()
+    engine.add(Job(short, events.append))
+    steps = 0
+    while steps < 5000 and not any(isinstance(event, Progress) for event in events):
+        steps += 1
+        engine.step()
+    finish(engine)
+    assert [each[-1] for each in (*results, events)] == list(map(alone, (*hog, short)))
+    return steps
+
+
+@given(st.lists(requests(), min_size=1, max_size=6), st.integers(0, 60))
+def test_a_short_request_starts_within_a_few_steps_of_any_call_of_another_owner(hog, warm_up):
+    hog = [replace(request, owner="hog") for request in hog]
+    assert steps_to_first_token(hog, Request([3, 3], 2), Ledger(), warm_up) <= 4
+
+
+@pytest.mark.parametrize(
+    ("hog", "warm_up"),
+    [
+        ([Request([0], 15, search=Beams(8), owner="hog")] * 3, 2),  # all rows
+        ([Request([2] * 145, 5, owner="hog")], 1),  # all cells
+        ([Request([0], 30, search=Beams(4))] * 6, 2),  # the same owner, between prompts
+    ],
+)
+def test_no_limit_of_the_engine_keeps_a_short_request_waiting(hog, warm_up):
+    ledger = Ledger()
+    if len(hog) == 6:
+        ledger.cache = PrefixCache(CellPool(4 * CELLS), 0)
+    assert steps_to_first_token(hog, Request([3, 3], 2), ledger, warm_up) <= 3
+
+
+def test_a_job_that_needs_the_whole_pool_outlasts_another_owners_stream():
+    first = Request([2] * 100, 50, owner="a")
+    engine, ended = Engine(Ledger(step_tokens=64)), []
+    engine.add(Job(first, lambda event: isinstance(event, Finished) and ended.append(event)))
+    for _ in range(400):
+        if len(engine.scheduler.waiting) < 2:
+            engine.add(Job(Request([1] * 20, 10, owner="b"), lambda _: None))
+        engine.step()
+    assert ended == [alone(first)]
+
+
+def test_slow_masks_sit_steps_out_and_change_nothing():
+    class Slow:
+        def allowed(self):
+            time.sleep(1.1 * MASK_SECONDS)
+
+        def after(self, _):
+            return self
+
+    request, events = Request([0], 3, search=Beams(4)), []
+    engine = Engine(Ledger(drafts=0))
+    engine.add(Job(replace(request, grammar=Slow()), events.append))
+    engine.add(Job(Request([1], 99), lambda _: None))
+    jobs = [engine.step().jobs for _ in range(9)]
+    assert (jobs, events[-1]) == ([2, 1, 1, 1, 2, 1, 1, 1, 2], alone(request))

@@ -10,7 +10,8 @@ from sqlalchemy import event
 
 from tests.serving import together
 from tokenmill import errors
-from tokenmill.memory import database, schema
+from tokenmill.memory import bulk, database, schema
+from tokenmill.memory.archive import Archive, dump_archive, largest_archive, load_archive
 from tokenmill.memory.database import Database
 from tokenmill.memory.rules import State
 from tokenmill.memory.store import Address, Store
@@ -163,3 +164,35 @@ def test_a_locked_or_full_database_fails_clearly_and_recovers(on_file, tmp_path)
     engine.dispose()
     tell(on_file, "Small.")
     assert on_file.export(ADA).episodes == ["The password is xylophone.", "Small."]
+
+
+def test_an_import_in_many_pieces_recalls_as_the_original_does(store, monkeypatch):
+    monkeypatch.setattr(bulk, "ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(bulk, "MOST_TERMS", 9)
+    tell(store, *(f"Note {n} is on {('tea', 'rain', 'cats')[n % 3]} {n % 7}." for n in range(40)))
+    stale, archive = store.read(ADA, ""), store.export(ADA)
+    before = [recalled(store, question) for question in ("tea 3?", "cats?", "12 or rain?")]
+
+    def stop():
+        raise errors.UnavailableError
+
+    with pytest.raises(errors.UnavailableError):
+        store.replace(ADA, replace(archive, episodes=["Lost."]), stop)
+    assert store.read(ADA, "").key == stale.key
+    store.replace(ADA, archive)
+    assert [recalled(store, question) for question in ("tea 3?", "cats?", "12 or rain?")] == before
+    with pytest.raises(errors.ConflictError):
+        store.write(ADA, stale, STATE, ["Lost."])
+    store.delete(ADA)
+    with store.database.transaction() as connection:
+        tables = (schema.memories, schema.episodes, schema.postings)
+        assert [connection.execute(table.select()).all() for table in tables] == [[]] * 3
+
+
+def test_any_export_is_within_the_limit_on_imports():
+    archive = Archive(STATE, ["\x01" * EPISODE_CHARACTERS, '"\\' * 200] * 5, "m" * 4096, "print", 1)
+    data = dump_archive(archive)
+    assert len(data) <= largest_archive((2, 3), 10)
+    assert load_archive(data, (2, 3), 10).episodes == archive.episodes
+    with pytest.raises(errors.InvalidRequestError, match="MAX_EPISODES"):
+        load_archive(data, (2, 3), 9)

@@ -1,9 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 
 from tests import faulty
+from tests.operations.test_connections import send
 from tests.serving import body, together, wait_until
 
 
@@ -61,3 +63,26 @@ def test_the_deadline(serve_faulty):
         response = client.post("/generate", json=body([faulty.ENDLESS]))
         assert (response.status_code, "REQUEST_TIMEOUT" in response.text) == (504, True)
         client.assert_unharmed()
+
+
+def test_a_failed_batch_is_halved_logged_and_counted(serve_faulty, small, caplog):
+    prompts = [[faulty.NEEDS_A_SMALL_BATCH], *([5 + i] for i in range(7))]
+    with serve_faulty() as client:
+        assert client.generate(prompts, max_new_tokens=1) == small.generate(
+            prompts, max_new_tokens=1
+        )
+        assert client.metric("tokenmill_failed_batches_total") == 1
+    assert "A batch of 8 jobs failed" in caplog.text
+
+
+def test_one_key_cannot_fill_the_queue_for_another(serve_faulty):
+    with serve_faulty(max_concurrent_requests=4, api_key="a:a,b:b") as client, ExitStack() as stack:
+        statuses = []
+        for key, count in (("a", 4), ("b", 2)):
+            client.headers["authorization"] = f"Bearer {key}"
+            for _ in range(count):
+                stack.enter_context(send(client, "/generate", body([faulty.ENDLESS])))
+            wanted = 4 if key == "a" else 6
+            wait_until(lambda wanted=wanted: client.metric("tokenmill_running_jobs") == wanted)
+            statuses.append(client.post("/generate", json=body([5])).status_code)
+        assert statuses == [429, 429]

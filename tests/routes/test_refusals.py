@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from tests.serving import body, user
+from tests.serving import body, serve, user
 from tests.tiny import CONTEXT, VOCABULARY, WIDTH
 
 
@@ -126,3 +126,10 @@ def test_unknown_paths_and_methods_answer_in_each_protocol(small):
     assert small.get("/generate").status_code == 405
     assert small.post("/v1/embeddings").json()["error"]["message"] == "Not Found"
     assert "BACKEND=memory" in small.get("/memories").json()["error"]
+
+
+def test_the_reply_limit_refuses_a_limit_that_was_asked_for_and_lowers_a_default(checkpoint):
+    with serve(checkpoint("mistral"), max_reply_tokens=100) as client:
+        assert "120 tokens" in client.refusal(["a", "b"], top_n_tokens=4)
+        details = client.details("a", top_n_tokens=4, max_new_tokens=None, ignore_eos=True)
+        assert (details["generated_tokens"], details["finish_reason"]) == (20, "length")

@@ -10,6 +10,7 @@ from tokenmill.contracts import Constraints, Request, Sampling
 from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
 from tokenmill.runtime.constraints import Slot, constrain
+from tokenmill.runtime.rules import Rules
 from tokenmill.runtime.sampling import shape_distribution, uniform
 
 histories = st.lists(st.integers(0, 4), min_size=1, max_size=20)
@@ -119,3 +120,18 @@ def test_a_bad_score_shows_in_the_peak_and_leads_to_no_token_outside(ranking, pl
     ranking.keep_nucleus(scores, [0.9, 0.9])
     tokens = torch.cat([ranking.draw(scores, [0.5, 0.5]), ranking.best(scores, 4)[1]], dim=1)
     assert ((tokens >= 0) & (tokens < 101)).all()
+
+
+@given(seeds, histories, st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4)), max_size=30))
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_rules_that_are_updated_equal_those_made_afresh(size, seed, prompt, forks):
+    wanted = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "no_repeat_ngram_size": size}
+    wanted |= {"banned_phrases": [[1, 2, 0]], "mask_first_tokens": [6], "mask_tokens": [7]}
+    request = Request(prompt, 99, constraints=Constraints(**wanted))
+    rules, outputs, scores = Rules(request), [()], random_scores(seed, 10)
+    for parent, token in forks:
+        rules.forget_below(len(outputs[0]))
+        kept = scores.repeat(len(outputs), 1)
+        constrain(kept, [Slot(request, 0, output, None, rules) for output in outputs])
+        assert kept.equal(torch.cat([constrained(scores, prompt, o, **wanted) for o in outputs]))
+        outputs = [(*outputs[(parent + i) % len(outputs)], (token + i) % 5) for i in range(3)]

@@ -1,0 +1,116 @@
+"""Generated schemas, regular expressions and bodies: none gives a 5xx or a reply that is wrong."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.serving import body
+from tokenmill.routes.openai.schema import ChatBody, CompletionBody
+from tokenmill.service.parameters import Parameters
+
+pytestmark = pytest.mark.slow
+with_one_server = settings(suppress_health_check=list(HealthCheck), max_examples=120)
+
+counts = st.sampled_from([0, 1, 2, 5, 1000, 10**9])
+regexes = st.recursive(
+    st.sampled_from(
+        ["a", "tea", ".", "[a-z]", "[^a]", r"\d", "é", "🦩", "", "(", "\\", "^", "(?=a)"]
+    ),
+    lambda inner: st.one_of(
+        st.builds("{}{}".format, inner, inner),
+        st.builds("({}|{})".format, inner, inner),
+        st.builds("({}){}".format, inner, st.sampled_from("*+?")),
+        st.builds("({}){{{},{}}}".format, inner, counts, counts),
+    ),
+    max_leaves=8,
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+names = st.sampled_from("abc")
+
+
+def kind(name, **optional):
+    return st.fixed_dictionaries({"type": st.just(name)}, optional=optional)
+
+
+schemas = st.recursive(
+    st.one_of(
+        kind("string", minLength=counts, maxLength=counts, pattern=regexes),
+        kind("integer", minimum=st.integers(), maximum=st.integers(), multipleOf=counts),
+        kind("boolean"),
+        st.fixed_dictionaries({"enum": st.lists(values, max_size=3)}),
+        st.just({"$ref": "#"}),
+    ),
+    lambda inner: st.one_of(
+        kind("array", items=inner, minItems=counts, maxItems=counts),
+        kind(
+            "object",
+            properties=st.dictionaries(names, inner),
+            required=st.lists(names, unique=True),
+        ),
+        st.dictionaries(st.sampled_from(["anyOf", "allOf", "oneOf"]), st.lists(inner, max_size=3)),
+    ),
+    max_leaves=8,
+)
+
+
+def constrained(client, kind, value):
+    """The text, if the grammar was taken, enforced whole, and finished."""
+    grammar = {"type": kind, "value": value}
+    request = body("a", grammar=grammar, max_new_tokens=40, details=True, do_sample=True, seed=0)
+    response = client.post("/generate", content=json.dumps(request))
+    assert response.status_code in (200, 422), response.text
+    details = response.json().get("details", {})
+    whole = details.get("finish_reason") == "eos_token" and not details.get("warnings")
+    return response.json()["generated_text"] if whole else None
+
+
+@with_one_server
+@given(regexes)
+def test_regular_expressions(wide, pattern):
+    with wide.capped():
+        text = constrained(wide.client, "regex", pattern)
+    assert text is None or "1000000000" in pattern or re.fullmatch(pattern, text)
+
+
+@with_one_server
+@given(schemas)
+def test_schemas(wide, schema):
+    with wide.capped():
+        text = constrained(wide.client, "json", schema)
+    if text is not None and "$ref" not in str(schema):  # the validator would loop
+        jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+
+
+def fields(model):
+    usual = st.sampled_from([1, 2, 0.5, True, "a", ["a"], [1], {"1": 1}])
+    return st.dictionaries(st.sampled_from(list(model.model_fields)), usual | values, max_size=3)
+
+
+@settings(with_one_server, max_examples=300)
+@given(st.data())
+def test_bodies(wide, data):
+    short = {"max_tokens": 2}
+    path, payload = data.draw(
+        st.one_of(
+            st.builds(lambda x, p: ("/", body(x, **p)), st.just("a") | values, fields(Parameters)),
+            fields(CompletionBody).map(lambda f: ("/v1/completions", {"prompt": "a"} | f | short)),
+            fields(ChatBody).map(
+                lambda f: (
+                    "/invocations",
+                    {"messages": [{"role": "user", "content": "a"}]} | f | short,
+                )
+            ),
+        )
+    )
+    response = wide.client.post(path, content=json.dumps(payload))
+    assert response.status_code in (200, 400, 404, 422), response.text
