@@ -11,12 +11,13 @@ from typing import Any
 
 from . import __version__
 from .errors import TokenmillError
-from .launcher import FOREIGN_NAMES, load_settings
+from .launcher import FOREIGN_NAMES, IGNORED_SWITCHES, load_settings
 from .settings import Settings
 from .telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
+_BOOLEANS = ("true", "false", "1", "0", "yes", "no", "on", "off", "t", "f", "y", "n")
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
 
 
@@ -109,10 +110,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_switches_closed(words: Sequence[str]) -> list[str]:
+    """Keep a switch, whose value is optional, from taking a file's name that follows it."""
+    switches = [name for name, field in Settings.model_fields.items() if field.annotation is bool]
+    switches += ["hf_trust_remote_code", "hf_model_trust_remote_code", *IGNORED_SWITCHES]
+    flags = {f"--{name.replace('_', '-')}" for name in switches}
+    return [
+        f"{word}=true" if word in flags and following.lower() not in _BOOLEANS else word
+        for word, following in zip(words, [*words[1:], ""], strict=True)
+    ]
+
+
 def run(words: Sequence[str]) -> int:
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words = ["serve", *words]
-    arguments = _parser().parse_args(words)
+    arguments = _parser().parse_args(_with_switches_closed(words))
     configure_logging("info", as_json=False)
     try:
         status: int = arguments.run(arguments)

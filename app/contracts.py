@@ -240,6 +240,7 @@ class Limits:
     prompt_logprobs: bool = False
     encoder: bool = False  # the input goes to `Request.source`
     shared_prompt: bool = True  # the rows of a job read one copy of its prompt's keys
+    prefix_cache: bool = False
 
 
 class Runner(Protocol):
@@ -297,6 +298,7 @@ class Progress:
     index: int
     tokens: Sequence[Token]
     finish_reason: FinishReason | None = None
+    prompt_tokens: Mapping[int, Token] = field(default_factory=dict)  # scored, if that was asked
 
 
 @dataclass(frozen=True, slots=True)

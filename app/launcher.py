@@ -19,12 +19,12 @@ HUB_VARIABLES = {
     "hf_api_token": "HF_TOKEN",
     "hf_hub_token": "HF_TOKEN",
 }
+IGNORED_SWITCHES = ("disable_custom_kernels", "enable_prefill_logprobs", "disable_grammar_support")
 IGNORED = (
     *("num_shard", "sharded", "sm_num_gpus", "shard_uds_path", "master_addr", "master_port"),
-    *("cuda_graphs", "cuda_memory_fraction", "disable_custom_kernels", "validation_workers"),
+    *("cuda_graphs", "cuda_memory_fraction", *IGNORED_SWITCHES, "validation_workers"),
     *("max_waiting_tokens", "waiting_served_ratio", "weights_cache_override", "usage_stats"),
-    *("enable_prefill_logprobs", "disable_grammar_support", "watermark_gamma", "watermark_delta"),
-    *("prometheus_port", "hf_task"),
+    *("watermark_gamma", "watermark_delta", "prometheus_port", "hf_task"),
 )
 REFUSED = {
     "rope_scaling": "put it in the checkpoint's config.json",

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_data_path
-from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
+from pydantic import (
+    AliasChoices,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .errors import StartupError
@@ -40,6 +47,9 @@ class Settings(BaseSettings):
     revision: str | None = _setting(
         None, "Branch, tag or commit on the hub.", "revision hf_revision hf_model_revision"
     )
+    served_model_name: Annotated[tuple[str, ...], NoDecode] = _setting(
+        (), "The model's names on `/v1`, separated by commas. Default: MODEL_ID."
+    )
     backend: str = _setting(
         "auto", "decoder, seq2seq, memory, neuron, transformers, a plug-in's name or module:Class."
     )
@@ -59,7 +69,7 @@ class Settings(BaseSettings):
     )
     threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
     speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
-        None, "Longest draft of speculation by prompt lookup; 0 is off. Default: 7."
+        None, "Longest draft of speculation by prompt lookup; 0 or none is off. Default: 7."
     )
     generation_defaults: Annotated[dict[str, Any], NoDecode] = _setting(
         {}, "JSON object: the default `parameters`."
@@ -171,7 +181,9 @@ class Settings(BaseSettings):
         "threads", "speculate", "max_input_tokens", "max_total_tokens", "postprocess", mode="before"
     )
     @classmethod
-    def _auto_is_absent(cls, value: Any) -> Any:
+    def _auto_is_absent(cls, value: Any, about: ValidationInfo) -> Any:
+        if about.field_name == "speculate" and value == "none":
+            return 0
         return None if value in ("auto", "none") else value
 
     @field_validator("quantize", "log_level", mode="before")
@@ -184,7 +196,7 @@ class Settings(BaseSettings):
     def _from_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
-    @field_validator("cors_allow_origin", "neuron_buckets", mode="before")
+    @field_validator("cors_allow_origin", "neuron_buckets", "served_model_name", mode="before")
     @classmethod
     def _from_list(cls, value: Any) -> Any:
         return (

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -30,14 +31,27 @@ class Strict(BaseModel):
     @classmethod
     def _suggest(cls, given: Any) -> Any:
         if isinstance(given, dict) and cls.model_config.get("extra") == "forbid":
+            known = _keys_of(cls)
             for key in given:
-                if key not in cls.model_fields:
+                if key not in known:
                     name = str(key)[:64]
-                    near = difflib.get_close_matches(name, cls.model_fields, 1, cutoff=0.4)
+                    near = _likely_meant(name, known)
                     hint = f"; did you mean `{near[0]}`?" if near else ""
                     context = {"name": name, "hint": hint}
                     raise PydanticCustomError("unknown_key", "`{name}` is unknown{hint}", context)
         return given
+
+
+@cache
+def _keys_of(model: type[BaseModel]) -> Collection[str]:
+    return dict.fromkeys(field.alias or name for name, field in model.model_fields.items())
+
+
+def _likely_meant(name: str, known: Collection[str]) -> list[str]:
+    """The names that have all of this one's words, or else one that is a typo away."""
+    words = set(name.lower().split("_"))
+    longer = [each for each in known if len(words) > 1 and words <= set(each.split("_"))]
+    return longer or difflib.get_close_matches(name, known, 1, cutoff=0.82)
 
 
 def validated(model: type[_Model], values: Any) -> _Model:

@@ -42,7 +42,6 @@ from ..service.window import Window, rows_at_once
 from ..service.workers import Workers
 from ..telemetry.metrics import Metrics
 from ..text.chat import Conversation
-from ..text.grammar import GrammarCompiler
 from .arguments import ModelArgument, call_from, check_rows, parameters_from, settings_from
 
 if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is open
@@ -149,10 +148,12 @@ class AsyncLLM:
                 yield unwrapped(await task, return_errors)
 
     async def tokenize(
-        self, prompt: str | Conversation, owner: str = ""
+        self, prompt: str | Conversation, parameters: Parameters | None = None, owner: str = ""
     ) -> tuple[str, list[tokens.TokenSpan]]:
         """The text that the model would read for a prompt, and its tokens."""
-        return await self.workers.run(owner, partial(tokens.token_spans, self.model, prompt))
+        return await self.workers.run(
+            owner, partial(tokens.token_spans, self.model, prompt, parameters or Parameters())
+        )
 
     async def detokenize(
         self, ids: list[int], skip_special_tokens: bool = True, owner: str = ""
@@ -197,7 +198,7 @@ class AsyncLLM:
         That returns the error of a bad row, and raises one that is no fault of the row's.
         """
         await self.start()
-        await self._ready_generator().resolve(Call([[0]], parameters))
+        await self._ready_generator().check(parameters)
         places = asyncio.Semaphore(rows_at_once(self.settings))
 
         async def run(row: Any) -> Generation | TokenmillError:
@@ -237,7 +238,7 @@ class AsyncLLM:
         await self._bridge.start()
         assert self._generator
         try:  # defaults that no request could run with are the operator's mistake
-            await self._generator.resolve(Call([[0]], Parameters()))
+            await self._generator.check(Parameters())
         except InvalidRequestError as error:
             if self.settings.generation_defaults:
                 raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
@@ -256,7 +257,7 @@ class AsyncLLM:
 
             self._memories = MemoryManager(model)
         hook = self._memories.open_hook if self._memories else None
-        grammars = Grammars(GrammarCompiler(model.tokenizer, model.backend.limits.vocabulary))
+        grammars = Grammars(model.tokenizer, model.backend.limits.vocabulary)
         self._generator = Generator(model, self._bridge, self.workers, grammars, self.metrics, hook)
         return model.backend
 

@@ -32,7 +32,9 @@ class PagedBackend(Backend[CellLease]):
         """Build the checkpoint's network from its family, and allocate the pool."""
         config = self.checkpoint.config
         family = family_of(config, encoder_decoder)
-        context, input_tokens = self.lengths(family.positions(config), encoder_decoder)
+        context, input_tokens = self.lengths(
+            family.positions(config, self.settings.max_total_tokens), encoder_decoder
+        )
         loader = self.loader(choose_kernels(self.settings, family.float16_overflows))
         self.allocate_pool(family.build(config, loader, context), context, input_tokens)
 
@@ -81,12 +83,13 @@ class PagedBackend(Backend[CellLease]):
             embedding_width=0 if encoder else network.width,
             prompt_logprobs=True,
             encoder=encoder,
+            prefix_cache=not encoder,
         )
 
     serve = allocate_pool  # its released name
 
     def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
-        lease = CellLease(request, rows, self.cache)
+        lease = CellLease(request, rows, self.cache, self.network.variant)
         if lease.reserve():
             return lease
         lease.close()

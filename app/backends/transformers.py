@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..contracts import Limits, Move, Outcome, Request, Row
 from ..errors import StartupError
+from ..models.rotary import original_length, scaled_context
 from ..runtime.lease import RowLease
 from ..runtime.sampler import choose, score_prompt
 from .base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS, Backend
@@ -95,9 +96,13 @@ class TransformersBackend(Backend[CacheLease]):
         if settings.quantize == "int8":
             raise StartupError("the transformers backend has no QUANTIZE=int8; use auto or none")
         encoder, config = checkpoint.config.is_encoder_decoder, checkpoint.config.get_text_config()
-        context, input_tokens = self.lengths(
-            getattr(config, "max_position_embeddings", None), encoder
-        )
+        positions, self._rope_switch = getattr(config, "max_position_embeddings", None), None
+        scaling = str(getattr(config, "rope_scaling", None))
+        if "longrope" in scaling:
+            self._rope_switch = original_length(config)
+        elif positions and "dynamic" not in scaling:  # whose factors one job would change for all
+            positions = scaled_context(config, settings.max_total_tokens)
+        context, input_tokens = self.lengths(positions, encoder)
         self.model = model = _load(checkpoint, *choose_device(settings))
         self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
         self.description = f"{type(model).__name__}, {model.dtype} on {model.device}"
@@ -128,6 +133,8 @@ class TransformersBackend(Backend[CacheLease]):
         lease = CacheLease(request, rows, self._pool)
         # Recurrent layers take any call that comes with a cache for a one-token step.
         lease.divisible = not getattr(self.model, "_is_stateful", False)
+        if self._rope_switch and lease.known > self._rope_switch:
+            lease.divisible = False  # a first chunk would take the factors for short sequences
         return lease if lease.reserve() else None
 
     def run(self, leases: Sequence[CacheLease]) -> list[Outcome]:
@@ -153,6 +160,8 @@ class TransformersBackend(Backend[CacheLease]):
     def _step(self, lease: CacheLease) -> Outcome:
         request = lease.request
         scoring = request.prompt_logprobs and lease.in_prompt
+        if self._rope_switch and lease.computed <= self._rope_switch < lease.known:
+            lease.cache = None  # its keys have the factors for short sequences
         arguments = self._inputs(lease)
         if "logits_to_keep" in self._arguments and not scoring:
             arguments["logits_to_keep"] = 1

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 from ..contracts import Beams, Event, Failed, Finished, Lease, Move, Outcome, Request, Token
 from .beam import BeamSearch
@@ -74,7 +75,8 @@ class Job:
 
     def advance(self, lease: Lease, outcome: Outcome) -> int:
         """Take in a step's outcome, and return how many draft tokens it confirmed."""
-        self._prompt_tokens |= outcome.prompt_tokens
+        if not self.generated:  # later, the prompt is only being computed again
+            self._prompt_tokens |= outcome.prompt_tokens
         if not outcome.candidates:
             lease.commit([Move(place, row) for place, row in enumerate(self.search.rows)])
             return 0
@@ -82,7 +84,9 @@ class Job:
         lease.commit(moves)
         self._masked_rows = 0
         for news in progress:
-            self.emit(news)
+            self.emit(
+                replace(news, prompt_tokens=self._prompt_tokens) if self._prompt_tokens else news
+            )
         if not moves:
             self.over = True
             self.emit(Finished(self.search.completions, self._prompt_tokens))

@@ -94,10 +94,10 @@ class MemoryHook(Hook):
         if not is_sound(state):
             raise GenerationError("the memory's update diverged, and was not stored")
         said = _last_said(prompt)
-        if self._resolved.truncate:  # bounds the work on a text of any length
+        if self._resolved.prompt.truncate:  # bounds the work on a text of any length
             tokenizer = self._model.tokenizer
             most = max(LONGEST_UNREAD, len(tokenizer.decode(request.prompt)))
-            said = said[-min(most, tokenizer.longest_piece * self._resolved.truncate) :]
+            said = said[-min(most, tokenizer.longest_piece * self._resolved.prompt.truncate) :]
         return state, split_episodes(said)
 
     def _with_episodes(
@@ -108,7 +108,7 @@ class MemoryHook(Hook):
         room = min(limits.context, limits.cells) - len(encoded) - 1
         spare = room - resolved.width * (resolved.merged.max_new_tokens or (room + 1) // 2)
         longest = len(encoded) + min(model.settings.memory_recall_tokens, spare)
-        longest = min(longest, resolved.truncate or longest)
+        longest = min(longest, resolved.prompt.truncate or longest)
         known = _texts(prompt)
         chosen: list[str] = []
         for episode in [text for text in ranked if text not in known][: 2 * MOST_RECALLED]:
@@ -118,7 +118,7 @@ class MemoryHook(Hook):
                 extended = _reminded(
                     prompt, [model.tokenizer.escape(e) for e in (*chosen, episode)]
                 )
-                trial = encode(model, extended, None, self._call.dialect.add_special_tokens)
+                trial = encode(model, extended, replace(resolved.prompt, truncate=None))
             except ContextLengthError:
                 continue
             if len(trial) <= longest:
@@ -144,6 +144,8 @@ def _reminded(prompt: Prompt, best_first: Sequence[str]) -> Prompt:
     if not isinstance(prompt, Conversation):
         return f"{lines}\n{prompt}"
     first, *rest = prompt.messages
-    if first.role == "system":
-        return Conversation([Message("system", f"{first.content}\n\n{HEADING}\n{lines}"), *rest])
+    if first.role in ("system", "developer"):
+        return Conversation(
+            [replace(first, content=f"{first.content}\n\n{HEADING}\n{lines}"), *rest]
+        )
     return Conversation([Message("system", f"{HEADING}\n{lines}"), first, *rest])

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import StartupError
-from ..models.checkpoint import MEMORY_FILES, Checkpoint
+from ..models.checkpoint import Checkpoint
+from ..models.hub import MEMORY_FILES
 from .archive import is_sound
 from .rules import State
 

@@ -1,25 +1,14 @@
-"""Finds a model's files, on the hub or in a folder, and reads its configs and tokenizer."""
+"""A checkpoint: a model's folder, with its configs and its tokenizer."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from huggingface_hub.utils.tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
 from ..errors import StartupError
-
-MEMORY_FILES = ("memory_buffer.pt", "surprise_state.pt")
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", *MEMORY_FILES)
-WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
+from .hub import fetch
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +43,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = _download(name, revision, trust_remote_code)
+        folder = fetch(name, revision, trust_remote_code)
     if not (folder / "config.json").exists():
         raise StartupError(f"{name} has no config.json; MODEL_ID must be a transformers checkpoint")
     try:
@@ -70,45 +59,3 @@ def open_checkpoint(
             ) from error
         raise StartupError(f"cannot read the config of {name}: {error}") from error
     return Checkpoint(name, folder, config, generation, trust_remote_code)
-
-
-class _PatientBar(tqdm):
-    """A download's progress bar, which shows nothing for a model that is already here."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]
-
-
-def _download(name: str, revision: str | None, with_code: bool) -> Path:
-    small = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
-    try:
-        for weights in WEIGHT_PATTERNS:
-            folder = Path(
-                snapshot_download(
-                    name,
-                    revision=revision,
-                    allow_patterns=[*small, weights],
-                    ignore_patterns="*/*",
-                    tqdm_class=_PatientBar,
-                )
-            )
-            if any(folder.glob(weights)):
-                break
-    except GatedRepoError as error:
-        raise StartupError(
-            f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
-        ) from error
-    except RevisionNotFoundError as error:
-        raise StartupError(f"{name} has no revision {revision!r}; check REVISION") from error
-    except (RepositoryNotFoundError, HFValidationError) as error:
-        raise StartupError(
-            f"{name} is neither a folder nor a model on the hub; check MODEL_ID, "
-            "and set HF_TOKEN if the model is private"
-        ) from error
-    except Exception as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise StartupError(
-            f"cannot download {name} ({reason}); check MODEL_ID, HF_TOKEN and the network, "
-            "or point MODEL_ID at a folder"
-        ) from error
-    return folder

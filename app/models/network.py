@@ -18,6 +18,7 @@ class Packed:
     batch: Batch
     embeddings: Sequence[tuple[int, Floats]] = ()  # a first row, and vectors in place of ids
     source: "Packed | None" = None  # what the encoder must read first
+    variants: Sequence[tuple[slice, int]] = ()  # runs of rows whose `Network.variant` is not 0
 
 
 class Network(Protocol):
@@ -34,6 +35,9 @@ class Network(Protocol):
 
     def allocate(self, cells: int) -> None:
         """Make the KV cache. Call it once, before the first pass."""
+
+    def variant(self, prompt_length: int, length: int) -> int:
+        """A number that changes where a sequence's length changes its keys; usually always 0."""
 
     def forward(self, packed: Packed) -> Tensor:
         """The final hidden states, [rows, width], which last until the next pass."""

@@ -1,14 +1,19 @@
 """Rotary position tables, for every RoPE scaling that the decoder families use."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from ..contracts import Ints
 from ..errors import UnsupportedModelError
+from ..kernels.interface import Rotary
 
 SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+SPARE_ROWS = 32
 
 
 def _parameters(config: Any) -> dict[str, Any]:
@@ -28,14 +33,90 @@ def rope_scaling(config: Any) -> str:
     return scaling
 
 
-def rotary_table(config: Any, head_size: int, context: int) -> Tensor:
-    """[context, 2, half]. Scalings that vary with length are fixed at those for `context`."""
-    if (scaling := rope_scaling(config)) == "default":
-        parameters = _parameters(config)
-        size = int(head_size * (parameters.get("partial_rotary_factor") or 1.0))
-        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
-        gain = 1.0
-    else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, "cpu", seq_len=context)
-    angles = torch.outer(torch.arange(context).float(), frequencies)
-    return torch.stack([angles.cos(), angles.sin()], dim=1) * gain
+def scaled_context(config: Any, wanted: int | None) -> int:
+    """The positions that a model has, once its RoPE scaling is allowed for.
+
+    Linear scaling usually comes with a `max_position_embeddings` that is scaled already, so it
+    extends the context only when a longer one is `wanted`.
+    """
+    positions: int = config.max_position_embeddings
+    parameters = (
+        getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    )
+    scaling = parameters.get("rope_type") or parameters.get("type")
+    if scaling in ("yarn", "dynamic") or (scaling == "linear" and (wanted or 0) > positions):
+        original = original_length(config) if scaling == "yarn" else positions
+        return max(positions, int(original * (parameters.get("factor") or 1)))
+    return positions
+
+
+def original_length(config: Any) -> int:
+    name = "original_max_position_embeddings"
+    length: int = (
+        getattr(config, name, None)
+        or _parameters(config).get(name)
+        or config.max_position_embeddings
+    )
+    return length
+
+
+class Rope:
+    """A model's table of rotations, and the row of it that each position takes.
+
+    Two scalings depend on a sequence's length, as in transformers. `longrope` has other factors
+    for all of a sequence that is past the original length. `dynamic` turns a prompt by factors
+    for its whole length, and each later token by those for its own position. A *variant* names
+    the case, and keys of different variants do not mix. Variant 0 takes the table's first half.
+    """
+
+    def __init__(self, config: Any, head_size: int, context: int, device: torch.device) -> None:
+        self._config, self._head_size, self._context = config, head_size, context
+        self._scaling = scaling = rope_scaling(config)
+        self._usual = (
+            original_length(config) if scaling == "longrope" else config.max_position_embeddings
+        )
+        self.varies = scaling in ("dynamic", "longrope") and context > self._usual
+        positions = torch.arange(context)
+        halves = [self._rows(positions, min(context, self._usual))]
+        if self.varies:
+            halves.append(self._rows(positions, context))  # for `dynamic`, only room to work in
+        if self.varies and scaling == "dynamic":
+            for position in range(self._usual, context):
+                halves[0][position] = self._rows(positions[position, None], position + 1)
+        # Kernels may read a little past a table's end. Given room for that, they make no copy.
+        table = torch.cat([*halves, halves[0].new_zeros(SPARE_ROWS, *halves[0].shape[1:])])
+        self.rotary = Rotary(table.to(device)[:-SPARE_ROWS], head_size)
+
+    def variant(self, prompt_length: int, length: int) -> int:
+        deciding = length if self._scaling == "longrope" else prompt_length
+        if not self.varies or deciding <= self._usual:
+            return 0
+        return self._context if self._scaling == "longrope" else prompt_length
+
+    def table_rows(self, positions: Ints, variants: Sequence[tuple[slice, int]]) -> Ints:
+        """Each position's row of the table, given the runs of them that are not of variant 0."""
+        rows, free = positions.copy(), self._context
+        for run, variant in variants:
+            if self._scaling == "longrope":
+                rows[run] += self._context
+                continue
+            # There are too many lengths to keep a table for each, so these rows are made now.
+            places = run.start + np.flatnonzero(positions[run] < variant)
+            made = self._rows(torch.from_numpy(positions[places]), variant)
+            self.rotary.table[free : free + len(places)] = made
+            rows[places], free = np.arange(free, free + len(places)), free + len(places)
+        return rows
+
+    def _rows(self, positions: Tensor, length: int) -> Tensor:
+        """[positions, 2, half]: the cosines and sines in a sequence of that length."""
+        if self._scaling == "default":
+            parameters = _parameters(self._config)
+            size = int(self._head_size * (parameters.get("partial_rotary_factor") or 1.0))
+            exponents = torch.arange(0, size, 2).float() / size
+            frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        else:
+            frequencies, gain = ROPE_INIT_FUNCTIONS[self._scaling](
+                self._config, "cpu", seq_len=length
+            )
+        angles = torch.outer(positions.float(), frequencies)
+        return torch.stack([angles.cos(), angles.sin()], dim=1) * gain

@@ -1,6 +1,7 @@
 """The `Network` that our families build: stacks of blocks, written in the kernels' operations."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ..kernels.interface import Batch, Cache, Kernels, Linear
 from .blocks import CrossAttention, FeedForward, Pass, SelfAttention, Stack
 from .network import Packed
+from .rotary import Rope
 
 
 class Transformer:
@@ -18,11 +20,16 @@ class Transformer:
     """
 
     def __init__(
-        self, kernels: Kernels, decoder: Stack, head: Linear, encoder: Stack | None = None
+        self,
+        kernels: Kernels,
+        decoder: Stack,
+        head: Linear,
+        encoder: Stack | None = None,
+        rope: Rope | None = None,
     ) -> None:
         self.kernels, self.decoder, self.encoder = kernels, decoder, encoder
         self.vocabulary, self.width = head.outputs, decoder.embedding.tokens.shape[1]
-        self.has_encoder = encoder is not None
+        self.has_encoder, self._rope = encoder is not None, rope
         self._attentions = [b.attention for b in decoder.branches if isinstance(b, SelfAttention)]
         self._caches: list[Cache] = []
         self._encode = kernels.capture(self._encoder_pass)
@@ -39,10 +46,18 @@ class Transformer:
         self.kernels.self_check([b.attention for b in branches if not isinstance(b, FeedForward)])
         self._caches = [self.kernels.new_cache(cells, attention) for attention in self._attentions]
 
+    def variant(self, prompt_length: int, length: int) -> int:
+        return self._rope.variant(prompt_length, length) if self._rope else 0
+
     def forward(self, packed: Packed) -> Tensor:
         if self.encoder and packed.source:
             self._encode(self._inputs(self.encoder, packed.source), packed.source.batch)
-        return self._decode(self._inputs(self.decoder, packed), packed.batch)
+        batch = packed.batch
+        if self._rope and packed.variants:  # nothing but the rotation reads these positions
+            batch = replace(
+                batch, positions=self._rope.table_rows(batch.positions, packed.variants)
+            )
+        return self._decode(self._inputs(self.decoder, packed), batch)
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self._logits(hidden, batch)

@@ -117,6 +117,9 @@ def error_response(scope: Scope, error: Exception) -> JSONResponse:
 
 def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> JSONResponse:
+        if isinstance(error, HTTPException) and error.status_code == 404:
+            paths = ", ".join([*app.openapi()["paths"], "/docs", "/playground"])
+            error = errors.NotFoundError(f"Not Found; the routes are {paths}")
         return error_response(request.scope, error)
 
     for kind in (errors.TokenmillError, RequestValidationError, HTTPException):

@@ -55,8 +55,13 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, Layout]:
         for lease, first in zip(leases, first_rows, strict=True)
         if (vectors := lease.planned_embeddings()) is not None
     ]
+    variants = [
+        (slice(first, first + lease.planned * lease.planned_rows), lease.variant)
+        for lease, first in zip(leases, first_rows, strict=True)
+        if lease.variant
+    ]
     new = [lease for lease in leases if lease.pending_source]
-    return Packed(ids, batch, embeddings, _sources(new) if new else None), Layout(
+    return Packed(ids, batch, embeddings, _sources(new) if new else None, variants), Layout(
         first_rows, outputs
     )
 

@@ -1,6 +1,7 @@
 """A lease on KV cells. A row is a list of cell numbers, so a fork copies no keys or values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,10 +18,22 @@ class CellLease(RowLease):
     readers. `Request.most_cells` allows for them.
     """
 
-    def __init__(self, request: Request, rows: Sequence[Row], cache: PrefixCache) -> None:
+    def __init__(
+        self,
+        request: Request,
+        rows: Sequence[Row],
+        cache: PrefixCache,
+        variant_at: Callable[[int, int], int] = lambda prompt_length, length: 0,
+    ) -> None:
         super().__init__(request, rows)
-        self._cache = cache
-        self._key = request.cache_key
+        self._cache, self._variant_at = cache, partial(variant_at, request.prompt_length)
+        self._open()
+
+    def _open(self) -> None:
+        """Start with no cells but those of the longest cached prefix."""
+        request, cache = self.request, self._cache
+        self.variant = self._variant_at(self.known)
+        self._key = request.cache_key, self.variant
         self._owned: list[Ints] = [NO_CELLS]
         self._spare = NO_CELLS  # owned, and not yet in any row
         self.source_cells = NO_CELLS
@@ -47,6 +60,8 @@ class CellLease(RowLease):
         return True
 
     def plan(self, budget: int, draft: Sequence[int]) -> int | None:
+        if draft and self._variant_at(self.known + len(draft)) != self.variant:
+            draft = ()
         cost = super().plan(budget, draft)
         rows, count = self.planned_rows, self.planned
         if not self._top_up(rows * count):
@@ -63,6 +78,9 @@ class CellLease(RowLease):
         self._table = self.planned_table[:, : self.computed]
         if moves and rows * self.planned_rows > 1:
             self._table = self._table[[move.parent if rows > 1 else 0 for move in moves]]
+        if moves and self._variant_at(self.known) != self.variant:  # every key is now out of date
+            self.close()
+            self._open()
 
     def close(self) -> None:
         if self._held is None:

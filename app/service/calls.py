@@ -28,6 +28,8 @@ class Dialect:
     greedy_copies: bool = False  # several greedy sequences are allowed, alike as they are
     unstreamable: Literal["samples", "beams"] | None = None  # when several are to be returned
     echoes: bool = False  # the default of `return_full_text`
+    streams_prefill: bool = False  # a stream can start with the scored prompt
+    warnings: Sequence[str] = ()  # about the protocol's own fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +75,7 @@ class Reply:
     seed: int | None
     record: JobRecord
     memory: MemoryReport | None = None
+    warnings: Sequence[str] = ()  # what was lost or not enforced
 
     @property
     def size(self) -> int:
@@ -97,3 +100,4 @@ class Update:
     prompt: int
     deltas: Sequence[Delta]
     reply: Reply | None
+    prefill: Sequence[Piece] = ()  # when streaming, with the first

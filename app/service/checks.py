@@ -62,11 +62,12 @@ def _check_streamable(call: Call, merged: Parameters) -> None:
     several = (merged.num_return_sequences or 1) > 1
     samples = several and merged.do_sample and call.dialect.unstreamable == "samples"
     beams = several and merged.num_beams != 1 and call.dialect.unstreamable == "beams"
+    prefill = merged.decoder_input_details and not call.dialect.streams_prefill
     for refused, message in (
         (samples, "{num_return_sequences} above 1 cannot be streamed when sampling"),
         (beams, "{num_return_sequences} above 1 cannot be streamed with beam search"),
         ((merged.best_of or 1) > 1, "{best_of} above 1 cannot be streamed"),
-        (merged.decoder_input_details, "{decoder_input_details} cannot be streamed"),
+        (prefill, "{decoder_input_details} cannot be streamed"),
     ):
         if refused:
             raise InvalidRequestError.about(message)

@@ -23,6 +23,24 @@ _SHARED_WITH_CHECKPOINTS = (
     "num_beams",
     "length_penalty",
     "early_stopping",
+    "min_length",
+    "forced_bos_token_id",
+    "stop_strings",
+)
+_UNHEEDED = {
+    **dict.fromkeys(("num_beam_groups", "encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "top_h"), 0),
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "force_words_ids")),
+    **dict.fromkeys(
+        ("penalty_alpha", "forced_decoder_ids", "watermarking_config", "token_healing")
+    ),
+}
+# Parameters that say the same thing, so that a source that gives one overrides the others too.
+_RIVALS = (
+    {"max_new_tokens", "max_length"},
+    {"min_new_tokens", "min_length"},
+    {"forced_bos_token", "tgt_lang"},
+    {"continue_final_message", "add_generation_prompt"},
 )
 
 
@@ -34,12 +52,24 @@ def checked_layer(values: Layer, origin: str) -> Layer:
 
 
 def checkpoint_layer(generation: Layer) -> Layer:
-    values = {name: generation.get(name) for name in _SHARED_WITH_CHECKPOINTS}
-    values["forced_bos_token"] = generation.get("forced_bos_token_id")
-    layer = dict(checked_layer(values, "the checkpoint's generation config"))
-    if not layer.get("do_sample"):  # transformers ignores these unless the checkpoint samples
-        layer = {name: value for name, value in layer.items() if name not in NEUTRAL_SAMPLING}
-    return layer
+    # transformers ignores the temperature and the filters unless the checkpoint samples.
+    ignored = () if generation.get("do_sample") else NEUTRAL_SAMPLING
+    values = {
+        name: generation.get(name) for name in _SHARED_WITH_CHECKPOINTS if name not in ignored
+    }
+    return checked_layer(values, "the checkpoint's generation config")
+
+
+def unheeded(generation: Layer) -> list[str]:
+    """The keys of a generation config that would change transformers' output, and not ours."""
+    return [name for name, off in _UNHEEDED.items() if (generation.get(name) or off) != off]
+
+
+def raised_for(generation: Layer, defaults: Layer) -> Layer:
+    """A seq2seq backend's defaults, with the output limit raised to the checkpoint's own."""
+    # `max_length` counts the token that starts the decoder.
+    own = generation.get("max_new_tokens") or (generation.get("max_length") or 1) - 1
+    return {**defaults, "max_new_tokens": max(own, defaults.get("max_new_tokens") or own) or None}
 
 
 def _samples(layer: Layer) -> bool | None:
@@ -61,14 +91,23 @@ def merge(own: Parameters, defaults: Sequence[Layer]) -> Parameters:
         )
     merged: dict[str, Any] = {}
     for layer in reversed(defaults):
-        merged |= layer
-    if own.grammar:  # valid JSON repeats itself
-        merged.pop("no_repeat_ngram_size", None)
-    merged |= given
+        merged = _overridden(merged, layer)
+    if own.grammar:  # valid JSON repeats itself, and ends when it is whole
+        for name in ("no_repeat_ngram_size", "min_new_tokens", "min_length"):
+            merged.pop(name, None)
+    merged = _overridden(merged, given)
     merged["do_sample"], merged["num_beams"] = _method([given, *defaults])
     if merged["do_sample"] and merged.get("temperature") == 0:  # a default that was overruled
         del merged["temperature"]
     return Parameters.model_construct(**merged)
+
+
+def _overridden(lower: Layer, upper: Layer) -> dict[str, Any]:
+    beaten = {name for rivals in _RIVALS if rivals & upper.keys() for name in rivals}
+    merged = {name: value for name, value in lower.items() if name not in beaten} | dict(upper)
+    if (name := "chat_template_kwargs") in lower and name in upper:
+        merged[name] = lower[name] | upper[name]
+    return merged
 
 
 def _method(layers: Sequence[Layer]) -> tuple[bool, int]:

@@ -10,12 +10,13 @@ from ..contracts import Event, Failed, Finished, Progress
 from ..errors import GenerationError, TokenmillError
 from ..telemetry.latency import LatencyStreamer
 from ..telemetry.metrics import Metrics
-from ..text.grammar import CompiledGrammar
+from ..text.transcript import Piece
 from .bridge import Bridge
 from .calls import Call, Update
-from .grammars import Grammars
+from .grammars import Grammars, TextRules
 from .hooks import Hook, OpenHook
 from .model import Model
+from .parameters import Parameters
 from .processor import OutputProcessor
 from .prompts import EncodedPrompt, characters, encode
 from .requests import build_request
@@ -41,14 +42,16 @@ class Generator:
     async def run(self, updates: Updates) -> None:
         """Resolve, encode and submit a call, then pass on what the engine says."""
         call = updates.call
-        resolved, grammar = await self.resolve(call)
+        resolved = await self._resolve(call)
         async with (
             self.open_hook(call, resolved) if self.open_hook else nullcontext(Hook()) as hook
         ):
             prompts = await self._encode(call, resolved, hook)
             most, context = self.model.settings.max_reply_tokens, self.model.backend.limits.context
             resolved = within_reply_limit(call, resolved, prompts, most, context)
-            processors = [self._processor(call, resolved, each, grammar, hook) for each in prompts]
+            rules = await self.grammars.rules(call.owner, resolved, prompts)
+            resolved = replace(resolved, warnings=[*resolved.warnings, *rules.warnings])
+            processors = [self._processor(call, resolved, each, rules, hook) for each in prompts]
             call.exchange.jobs += [processor.record for processor in processors]
             with self.bridge.running(processors) as inbox:
                 updates.accept(resolved)
@@ -57,35 +60,34 @@ class Generator:
                     place, events = await inbox.get()
                     update = await self._update(place, processors[place], events, hook)
                     unfinished -= update.reply is not None
-                    if update.deltas or update.reply:
+                    if update.deltas or update.reply or update.prefill:
                         updates.put(update)
 
-    async def resolve(self, call: Call) -> tuple[Resolved, CompiledGrammar | None]:
-        """Resolve a call's parameters and compile its grammar, or raise why they are refused."""
+    async def check(self, parameters: Parameters) -> None:
+        """Raise if no prompt could run with these parameters."""
+        resolved = await self._resolve(Call([[0]], parameters))
+        await self.grammars.rules("", resolved, [EncodedPrompt([0])])
+
+    async def _resolve(self, call: Call) -> Resolved:
         own = {**self.model.operator_defaults, **call.parameters.given()}
         heavy = "grammar" in own or 16 * len(own.get("mask_tokens", ())) > LONG_TEXT
-        resolved = await self.workers.run(call.owner, partial(resolve, self.model, call), heavy)
-        if resolved.grammar is None:
-            return resolved, None
-        return resolved, await self.grammars.get(call.owner, resolved.grammar)
+        return await self.workers.run(call.owner, partial(resolve, self.model, call), heavy)
 
     async def _encode(self, call: Call, resolved: Resolved, hook: Hook) -> list[EncodedPrompt]:
-        special, prompts = call.dialect.add_special_tokens, []
-        heavy = sum(map(characters, call.prompts)) > LONG_TEXT
+        heavy = sum(map(characters, call.prompts)) > LONG_TEXT or bool(
+            resolved.prompt.chat.variables
+        )
+        prompts = []
         for prompt in call.prompts:  # one at a time, so that other calls get a thread between them
-            encoding = partial(encode, self.model, prompt, resolved.truncate, special)
+            encoding = partial(encode, self.model, prompt, resolved.prompt)
             encoded = await self.workers.run(call.owner, encoding, heavy)
             prompts.append(await hook.prepare(prompt, encoded))
         return prompts
 
     def _processor(
-        self,
-        call: Call,
-        resolved: Resolved,
-        prompt: EncodedPrompt,
-        grammar: CompiledGrammar | None,
-        hook: Hook,
+        self, call: Call, resolved: Resolved, prompt: EncodedPrompt, rules: TextRules, hook: Hook
     ) -> OutputProcessor:
+        grammar = rules.start(self.model.tokenizer, resolved, prompt)
         request = build_request(self.model, resolved, prompt, grammar)
         request = replace(request, keep_hidden=hook.needs_hidden_states, owner=call.owner)
         latency = LatencyStreamer(call.exchange.arrived, self.metrics.observe_token)
@@ -97,13 +99,17 @@ class Generator:
         last, request = events[-1], processor.request
         if isinstance(last, Failed):
             raise _safe_to_show(last.error)
+        prefill: Sequence[Piece] = ()
+        if processor.owes_prefill and isinstance(first := events[0], Progress):
+            prefill = await self.workers.run(request.owner, partial(processor.prefill, first))
         deltas = [d for e in events if isinstance(e, Progress) for d in processor.deltas(e)]
         if not isinstance(last, Finished):
-            return Update(place, deltas, None)
+            return Update(place, deltas, None, prefill)
         tokens = len(last.prompt_tokens) + sum(len(each.tokens) for each in last.completions)
         heavy = tokens * (1 + request.top_n_tokens) > LARGE_REPLY
         reply = await self.workers.run(request.owner, partial(processor.reply, last), heavy)
-        return Update(place, deltas, await hook.finish(place, request, last.completions[0], reply))
+        reply = await hook.finish(place, request, last.completions[0], reply)
+        return Update(place, deltas, reply, prefill)
 
 
 def _safe_to_show(error: Exception) -> TokenmillError:

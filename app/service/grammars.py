@@ -5,10 +5,17 @@ import os
 import subprocess
 import sys
 from collections import OrderedDict, defaultdict
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 
+from ..contracts import Grammar
 from ..text import grammar_trial
-from ..text.grammar import CompiledGrammar, GrammarCompiler, refusal
+from ..text.banned import BannedStrings, Both, Spellings
+from ..text.grammar import CompiledGrammar, GrammarCompiler, GrammarSource, refusal
+from ..text.tokenizer import Tokenizer
+from .prompts import EncodedPrompt
+from .resolve import Resolved
 from .workers import Workers
 
 # A grammar that passes its trial is compiled again here, so it can cost twice this time.
@@ -18,32 +25,76 @@ CACHE_BYTES = 128 << 20
 LEAST_BYTES = 1 << 19  # what a cached grammar counts for, which also bounds their number
 
 
+@dataclass(frozen=True, slots=True)
+class TextRules:
+    """The rules on one call's text: its grammar, and its banned strings."""
+
+    grammars: Mapping[bool, CompiledGrammar]  # by whether the output's first space is dropped
+    banned: BannedStrings | None
+    warnings: Sequence[str]
+
+    def start(
+        self, tokenizer: Tokenizer, resolved: Resolved, prompt: EncodedPrompt
+    ) -> Grammar | None:
+        """The first state of one prompt's job."""
+        banned = self.banned.start() if self.banned else None
+        if not self.grammars:
+            return banned
+        exempt = int(resolved.constraints.forced_tokens.get(0) in tokenizer.special)
+        grammar = self.grammars[_drops_space(tokenizer, prompt)].start(resolved.end_tokens, exempt)
+        return Both(grammar, banned) if banned else grammar
+
+
+def _drops_space(tokenizer: Tokenizer, prompt: EncodedPrompt) -> bool:
+    return tokenizer.drops_first_space and not prompt.detokenizer(tokenizer).context
+
+
 class Grammars:
     """The compiled grammars that were used last. Owners share neither them nor a queue."""
 
-    def __init__(self, compiler: GrammarCompiler) -> None:
-        self._compiler, self._workers = compiler, Workers("grammar", share=1)
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._tokenizer, self._compiler = tokenizer, GrammarCompiler(tokenizer, vocabulary)
+        self._spellings = cache(partial(Spellings, tokenizer, vocabulary))
+        self._workers = Workers("grammar", share=1)
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._cache: OrderedDict[tuple[str, str], tuple[CompiledGrammar, int]] = OrderedDict()
+        self._cache: OrderedDict[Hashable, tuple[CompiledGrammar, int]] = OrderedDict()
 
-    async def get(self, owner: str, source: str) -> CompiledGrammar:
-        key = owner, source
+    async def rules(
+        self, owner: str, resolved: Resolved, prompts: Sequence[EncodedPrompt]
+    ) -> TextRules:
+        def ban() -> BannedStrings:
+            return BannedStrings(self._spellings(), resolved.banned_strings, resolved.end_tokens)
+
+        grammars = {}
+        if source := resolved.grammar:
+            for drops_space in {_drops_space(self._tokenizer, prompt) for prompt in prompts}:
+                grammars[drops_space] = await self._compiled(owner, source, drops_space)
+        notes = list(dict.fromkeys(note for each in grammars.values() for note in each.unenforced))
+        if notes and resolved.strict:
+            raise refusal(f"`strict` is true, and this cannot be enforced: {'; '.join(notes)}")
+        warnings = [f"This part of the schema is not enforced: {note}." for note in notes[:10]]
+        banned = await self._workers.run(owner, ban) if resolved.banned_strings else None
+        return TextRules(grammars, banned, warnings)
+
+    def close(self) -> None:
+        self._workers.close()
+
+    async def _compiled(
+        self, owner: str, source: GrammarSource, drops_space: bool
+    ) -> CompiledGrammar:
+        key = owner, source, drops_space
         if key not in self._cache:
             async with self._turns[owner]:
                 if key not in self._cache:  # the call before may have wanted the same
-                    size = await self._trial(owner, source)
-                    grammar = await self._workers.run(
-                        owner, partial(self._compiler.compile, source)
-                    )
+                    size = await self._trial(owner, source.text)
+                    compiling = partial(self._compiler.compile, source, drops_space)
+                    grammar = await self._workers.run(owner, compiling)
                     self._keep(key, grammar, size)
                     return grammar
         self._cache.move_to_end(key)
         return self._cache[key][0]
 
-    def close(self) -> None:
-        self._workers.close()
-
-    def _keep(self, key: tuple[str, str], grammar: CompiledGrammar, size: int) -> None:
+    def _keep(self, key: Hashable, grammar: CompiledGrammar, size: int) -> None:
         self._cache[key] = grammar, max(size, LEAST_BYTES)
         while sum(size for _, size in self._cache.values()) > CACHE_BYTES:
             self._cache.popitem(last=False)
@@ -53,12 +104,15 @@ class Grammars:
         command = [sys.executable, grammar_trial.__file__, str(TRIAL_SECONDS), str(TRIAL_BYTES)]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         pipe = subprocess.PIPE
-        # In a session of its own, so that Ctrl-C at the server's terminal lets it finish.
-        trial = subprocess.Popen(
+        # Detached from the terminal, so that Ctrl-C there lets it finish.
+        with subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, start_new_session=True
-        )
-        talk = partial(trial.communicate, source.encode())
-        printed, complaint = await self._workers.run(owner, talk, on_cancel=trial.kill)
+        ) as trial:
+            try:
+                talk = partial(trial.communicate, source.encode())
+                printed, complaint = await self._workers.run(owner, talk, on_cancel=trial.kill)
+            finally:
+                trial.kill()  # for a call that is cancelled while it waits for the thread
         if trial.returncode == 1:  # a Python exception, and so no fault of the grammar's
             raise RuntimeError(f"the grammar's trial failed: {complaint.decode(errors='replace')}")
         if trial.returncode:

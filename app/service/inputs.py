@@ -28,10 +28,12 @@ def _text_or_parts(content: Any) -> str:
 
 
 class ChatMessage(BaseModel):
-    """One turn of a conversation."""
+    """One turn of a conversation. Its other keys, such as `name`, reach the template too."""
+
+    model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant"] = Field(
-        description="`developer` counts as `system`. A final `assistant` message is continued."
+        description="`developer` counts as `system`, unless the template knows it."
     )
     content: Annotated[
         Annotated[str, Tag("<text>")]
@@ -126,14 +128,17 @@ class GenerateBody(Strict):
     )
     parameters: Parameters | None = option("How to generate.")
     stream: bool | None = option("Answer with events, on `/`, `/predict` and `/invocations`.")
+    model: str | None = option("Ignored, as TGI does: one model is served.")
+    options: dict[str, Any] | None = option("The Inference API's `wait_for_model`; ignored.")
 
 
 def conversation(messages: list[ChatMessage]) -> Conversation:
     return Conversation(
         [
             Message(
-                "system" if m.role == "developer" else m.role,
+                m.role,
                 m.content if isinstance(m.content, str) else "".join(p.text for p in m.content),
+                {key: value for key, value in (m.model_extra or {}).items() if value is not None},
             )
             for m in messages
         ]

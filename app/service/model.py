@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError
 from ..settings import DEFAULT_MODEL, Settings
+from ..text.languages import Languages
 from ..text.tokenizer import Tokenizer
-from .defaults import Layer, checked_layer, checkpoint_layer
+from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, unheeded
 
 if TYPE_CHECKING:
     from ..backends.base import Backend
     from ..models.checkpoint import Checkpoint
+
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +30,22 @@ class Model:
     backend_name: str
     backend: Backend[Any]
     tokenizer: Tokenizer
+    languages: Languages
     end_tokens: frozenset[int]
     decoder_start: int | None
     operator_defaults: Layer
+    backend_defaults: Layer
     checkpoint_defaults: Layer
+    warnings: Sequence[str]  # that hold for every reply
 
     @property
     def name(self) -> str:
         return self.checkpoint.name
+
+    @property
+    def served_names(self) -> Sequence[str]:
+        """Its names on OpenAI's routes. Replies give the first."""
+        return self.settings.served_model_name or [self.name]
 
     @property
     def continues_text(self) -> bool:
@@ -40,7 +54,7 @@ class Model:
 
     def default_sources(self, protocol_defaults: Layer | None = None) -> list[Layer]:
         """Where default parameters come from, in order of precedence."""
-        middle = self.backend.defaults if protocol_defaults is None else protocol_defaults
+        middle = self.backend_defaults if protocol_defaults is None else protocol_defaults
         return [self.operator_defaults, middle, self.checkpoint_defaults]
 
 
@@ -51,9 +65,13 @@ def token_list(value: int | list[int] | None) -> list[int]:
 def load_model(settings: Settings) -> Model:
     operator_defaults = checked_layer(settings.generation_defaults, "GENERATION_DEFAULTS")
     # Importing torch takes seconds, during which the port should already answer.
+    import torch
+
     from ..backends.registry import automatic_backend, backend_class
     from ..models.checkpoint import open_checkpoint
 
+    if settings.threads:  # the sampler runs on the CPU even where the model does not
+        torch.set_num_threads(settings.threads)
     name = settings.backend
     chosen = None if name == "auto" else backend_class(name)
     if chosen:
@@ -65,23 +83,52 @@ def load_model(settings: Settings) -> Model:
     if chosen is None:
         chosen = backend_class(name := automatic_backend(checkpoint))
     backend = chosen(checkpoint, settings)
-    ends = token_list(generation.get("eos_token_id")) or token_list(pretrained.eos_token_id)
-    ends = [token for token in ends if 0 <= token < backend.limits.vocabulary]
-    start = None
-    if backend.limits.encoder:
-        start = generation.get("decoder_start_token_id")
-        start = generation.get("bos_token_id") if start is None else start
-        if start is None:
-            raise StartupError("the checkpoint's config has no decoder_start_token_id")
-    tokenizer = Tokenizer(pretrained, ends)
+    _log_unused(settings, name, backend)
+    # A chat fine-tune often names its end of turn in only one of these places.
+    named = [pretrained.eos_token_id, getattr(pretrained, "eot_token_id", None)]
+    named += token_list(generation.get("eos_token_id"))
+    ends = [each for each in named if each is not None and 0 <= each < backend.limits.vocabulary]
+    encoder = backend.limits.encoder
+    languages = Languages.of(pretrained) if encoder else Languages({}, {}, None, None)
+    warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]
+    for warning in warnings:
+        logger.warning("%s", warning)
     return Model(
         settings,
         checkpoint,
         name,
         backend,
-        tokenizer,
+        Tokenizer(pretrained, [*ends, *languages.codes.values()]),
+        languages,
         frozenset(ends),
-        start,
+        _decoder_start(generation) if encoder else None,
         operator_defaults,
+        raised_for(generation, backend.defaults) if encoder else backend.defaults,
         defaults,
+        warnings,
     )
+
+
+def _decoder_start(generation: Layer) -> int:
+    for name in ("decoder_start_token_id", "bos_token_id"):
+        if generation.get(name) is not None:
+            return int(generation[name])
+    raise StartupError("the checkpoint's config has no decoder_start_token_id")
+
+
+def _log_unused(settings: Settings, name: str, backend: Backend[Any]) -> None:
+    limits = backend.limits
+    used = {
+        "speculate": limits.draft_tokens,
+        "prefix_cache_tokens": limits.prefix_cache,
+        "neuron_": "neuron" in type(backend).__name__.lower(),
+        **dict.fromkeys(("memory_", "max_memor", "max_episodes", "database_url"), backend.memory),
+    }
+    unused = [
+        setting.upper()
+        for setting, field in Settings.model_fields.items()
+        if getattr(settings, setting) not in (field.default, 0)
+        and any(setting.startswith(start) and not use for start, use in used.items())
+    ]
+    if unused:
+        logger.warning("The %s backend has no use for %s", name, ", ".join(unused))

@@ -88,6 +88,7 @@ class BestOfSequence(TokenDetails):
 class Additions(BaseModel):
     """The details that TGI does not have."""
 
+    warnings: list[str] = Field(description="Whatever was lost or not enforced, as sentences.")
     timings: Timings = Field(description="Where the time went.")
     sequences: list[ScoredSequence] | None = if_given(
         "Best first, with beams or several sequences."
@@ -112,6 +113,13 @@ class Generation(BaseModel):
 
     generated_text: str = Field(description="The reply, without special tokens.")
     details: Details | None = if_given("With `details`.")
+
+
+class TaskGeneration(Generation):
+    """A seq2seq reply, with its text also where huggingface_hub's task calls look for it."""
+
+    translation_text: str = Field(description="The same as `generated_text`.")
+    summary_text: str = Field(description="The same as `generated_text`.")
 
 
 class StreamFrame(BaseModel):

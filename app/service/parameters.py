@@ -1,8 +1,8 @@
 """Generation parameters: each is declared, described and range-checked here, for every protocol."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from ..validation import Items, Strict, option
 
@@ -15,7 +15,23 @@ Bias = Annotated[
     Field(fail_fast=True),
 ]
 MemoryId = Annotated[str, Field(min_length=1, max_length=128, pattern=r"^[^/\x00-\x1f\x7f]+$")]
+Truncation = Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
+Language = Annotated[str, Field(min_length=1, max_length=32)]
+BannedStrings = Annotated[Items[StopString], Field(max_length=1024)]
 UpdateRule = Literal["ema", "surprise", "none"]
+
+# What TGI, transformers' pipelines and hand-written handlers take.
+OTHER_NAMES = {
+    "ignore_eos_token": "ignore_eos",
+    "stop_sequences": "stop",
+    "stop_sequence": "stop",
+    "stop_strings": "stop",
+    "eos_token_id": "eos_tokens",
+    "forced_bos_token_id": "forced_bos_token",
+    "suppress_tokens": "mask_tokens",
+}
+MEANINGLESS = ("use_cache", "pad_token_id", "batch_size", "padding", "wait_for_model")
+_NESTS = ("generate_kwargs", "generate_parameters", "generation_parameters")
 
 
 class GrammarSpec(Strict):
@@ -26,8 +42,14 @@ class GrammarSpec(Strict):
     )
     value: str | dict[str, Any] = Field(
         description="A regular expression, or a JSON Schema as an object or a string. "
-        "`json_schema` takes `{schema, name}`."
+        "`json_schema` takes `{schema, name, strict}`."
     )
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether a part that cannot be enforced is an error, rather than a warning."""
+        wrapped = self.type == "json_schema" and isinstance(self.value, dict)
+        return wrapped and cast(dict[str, Any], self.value).get("strict") is True
 
 
 class LengthParameters(BaseModel):
@@ -37,7 +59,21 @@ class LengthParameters(BaseModel):
         "Most tokens to generate; clamped to what the context has left.", ge=1, le=LARGEST
     )
     min_new_tokens: int | None = option("No end token before this many.", ge=0, le=LARGEST)
-    truncate: int | None = option("Keep only the prompt's last N tokens.", ge=1, le=LARGEST)
+    max_length: int | None = option(
+        "Most tokens in prompt and output, as in transformers; `max_new_tokens` wins.",
+        ge=2,
+        le=LARGEST,
+    )
+    min_length: int | None = option(
+        "No end token before prompt and output have this many.", ge=0, le=LARGEST
+    )
+    truncate: int | None = option(
+        "Cut the prompt to N tokens, keeping its special ones.", ge=1, le=LARGEST
+    )
+    truncate_side: Literal["left", "right"] | None = option("Which end is cut; `left` by default.")
+    truncation: bool | Truncation | None = option(
+        "Cut a prompt that is too long, on the tokenizer's side, as a pipeline does."
+    )
     stop: Items[StopString] | None = option(
         "End after any of these strings, which stays in the text."
     )
@@ -56,6 +92,17 @@ class CommonParameters(BaseModel):
     forced_bos_token: TokenName | None = option(
         "The first token, such as a target language's code."
     )
+    src_lang: Language | None = option("The source's language, by the tokenizer's own code.")
+    tgt_lang: Language | None = option("The language to translate into, likewise.")
+    banned_strings: BannedStrings | None = option(
+        "Texts that never appear in the output, however they are tokenized."
+    )
+
+    chat_template_kwargs: dict[str, Any] | None = option(
+        "Variables for the chat template, such as `enable_thinking`.", max_length=64
+    )
+    continue_final_message: bool | None = option("Go on within a chat's last message.")
+    add_generation_prompt: bool | None = option("End a chat with the start of a new reply.")
 
     temperature: float | None = option("Divides the logits; 0 is greedy.", ge=0)
     top_k: int | None = option("Sample among the k likeliest; 0 is off.", ge=0, le=LARGEST)
@@ -101,7 +148,8 @@ class Parameters(Strict, CommonParameters, LengthParameters):
     num_return_sequences: int | None = option("Beams or samples in `details.sequences`.", ge=1)
 
     mask_tokens: Items[TokenName] | None = option(
-        "Ids or pieces that are never generated.", max_length=1 << 19
+        "Ids or pieces that are never generated; other tokens may still spell them.",
+        max_length=1 << 19,
     )
     grammar: GrammarSpec | None = option("Constrain the output to JSON or a regular expression.")
 
@@ -112,6 +160,32 @@ class Parameters(Strict, CommonParameters, LengthParameters):
 
     watermark: bool | None = option("TGI's; only false is accepted.")
     adapter_id: str | None = option("TGI's; only null is accepted.", max_length=256)
+
+    clean_up_tokenization_spaces: bool | None = option("A pipeline's; true only gives a warning.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_other_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        pairs: list[tuple[str, Any]] = [
+            (key, value) for key, value in given.items() if key not in _NESTS
+        ]
+        for nest in _NESTS:
+            if not isinstance(inner := given.get(nest) or {}, dict):
+                raise ValueError(f"`{nest}` should be an object")
+            pairs += inner.items()
+        own: dict[str, Any] = {}
+        for key, value in pairs:
+            name = OTHER_NAMES.get(key, key)
+            if name in ("stop", "eos_tokens") and type(value) is (str if name == "stop" else int):
+                value = [value]
+            if key in MEANINGLESS or (value is None and name in own):
+                continue
+            if own.get(name) not in (None, value):
+                raise ValueError(f"`{name}` is given twice, once as `{key}`")
+            own[name] = value
+        return own
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None}

@@ -31,6 +31,8 @@ class OutputProcessor:
         self.request = request
         prompt_tokens = len(prompt) - prompt.virtual_tokens
         self.record = JobRecord(latency, prompt_tokens, request.max_new_tokens)
+        self.record.warnings = [*resolved.warnings, *prompt.warnings]
+        self._prefill: list[Piece] = []
         self._streams: dict[int, Transcript] = {}
 
     def stamp(self, event: Event) -> bool:
@@ -58,13 +60,34 @@ class OutputProcessor:
 
     def reply(self, finished: Finished) -> Reply:
         search = self.request.search
+        if any(
+            each.finish_reason == "length"
+            for each in finished.completions[: self._resolved.returned]
+        ):
+            self.record.warnings += self._cut_warnings()
         return Reply(
             [self._answer(completion) for completion in finished.completions],
-            self._prefill(finished) if self.request.prompt_logprobs else [],
+            self.prefill(finished) if self.owes_prefill else self._prefill,
             self._resolved.merged,
             search.seed if isinstance(search, Sampling) else None,
             self.record,
+            warnings=self.record.warnings,
         )
+
+    def _cut_warnings(self) -> list[str]:
+        """What to say of an output that ended at its limit, where that might go unnoticed."""
+        resolved, limit = self._resolved, self.request.max_new_tokens
+        if (
+            not resolved.default_limit
+            and not resolved.max_length
+            and limit < resolved.max_new_tokens
+        ):
+            return [
+                f"The output was cut at {limit} tokens, which is all that the context had left."
+            ]
+        if self.request.source or resolved.grammar:
+            return [f"The output was cut at its limit of {limit} tokens, and may be incomplete."]
+        return []
 
     def _transcript(self) -> Transcript:
         stages: list[Stage] = []
@@ -86,11 +109,16 @@ class OutputProcessor:
             completion.index, text_of(pieces), pieces, completion.score, completion.finish_reason
         )
 
-    def _prefill(self, finished: Finished) -> Sequence[Piece]:
+    @property
+    def owes_prefill(self) -> bool:
+        return self.request.prompt_logprobs and not self._prefill
+
+    def prefill(self, event: Progress | Finished) -> Sequence[Piece]:
+        """The scored prompt."""
         tokenizer = self._model.tokenizer
-        detokenizer, pieces = Detokenizer(tokenizer), []
+        detokenizer, pieces = Detokenizer(tokenizer), self._prefill
         for index, token_id in enumerate(self.request.prompt):
             detokenizer, text = detokenizer.after(token_id)
-            token = finished.prompt_tokens.get(index) or Token(token_id)
+            token = event.prompt_tokens.get(index) or Token(token_id)
             pieces.append(piece_of(tokenizer, token, text))
         return pieces

@@ -1,12 +1,14 @@
 """Prompt encoding: each form of prompt becomes checked token ids or vectors."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+from pydantic_core import to_json
 
 from ..contracts import Floats
 from ..errors import ContextLengthError, InvalidRequestError
-from ..text.chat import Conversation, Message, render
+from ..text.chat import ChatOptions, Conversation, Message, render
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer, unescaped
 from .calls import Prompt
@@ -17,6 +19,27 @@ LONGEST_CHAT = 5_000_000  # characters; a template reads all of them, whatever i
 
 
 @dataclass(frozen=True, slots=True)
+class PromptOptions:
+    """The parameters that shape what the model reads."""
+
+    frame: tuple[Sequence[int], Sequence[int]]  # the special tokens before a text, and after it
+    truncate: int | None = None
+    keep_start: bool = False  # when truncating
+    chat: ChatOptions = field(default_factory=ChatOptions)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptText:
+    """A prompt's text, with the tokens that go around it."""
+
+    text: str
+    before: Sequence[int]
+    after: Sequence[int]
+    continues: bool  # the reply goes on from it, so its first space is kept
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class EncodedPrompt:
     """A prompt as the model reads it."""
 
@@ -24,6 +47,7 @@ class EncodedPrompt:
     embeddings: Floats | None = None  # in front of the ids
     continues_text: bool = False  # so the reply's first space is kept
     virtual_tokens: int = 0  # positions that a hook added, which usage does not count
+    warnings: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.embeddings is None else len(self.embeddings))
@@ -36,43 +60,44 @@ class EncodedPrompt:
 def characters(prompt: Prompt) -> int:
     """A measure of how long the prompt takes to encode."""
     if isinstance(prompt, Conversation):
-        return sum(len(message.content) + 16 for message in prompt.messages)
+        extras = sum(len(to_json(each.extra)) for each in prompt.messages if each.extra)
+        return extras + sum(len(each.content) + 16 for each in prompt.messages)
     return prompt.size if isinstance(prompt, np.ndarray) else len(prompt)
 
 
-def prompt_text(model: Model, prompt: str | Conversation) -> tuple[str, bool]:
-    """The text to tokenize, and whether it still needs the tokenizer's special tokens."""
+def prompt_text(model: Model, prompt: str | Conversation, options: PromptOptions) -> PromptText:
+    tokenizer, chat, encoder = model.tokenizer, options.chat, model.backend.limits.encoder
     if isinstance(prompt, str) and not model.backend.text_is_chat:
-        return prompt, True
-    if characters(prompt) > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
+        return PromptText(prompt, *options.frame, continues=not encoder)
+    size = characters(prompt) + len(to_json(chat.variables))
+    if size > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
         raise ContextLengthError.about(
-            "{inputs} has {got} characters, which is too many for a conversation, even with "
+            "{inputs} has {size} characters, which is too many for a conversation, even with "
             "{truncate}",
-            got=characters(prompt),
+            size=size,
         )
-    escape = not model.settings.special_tokens_in_messages
     if isinstance(prompt, str):
-        if not model.tokenizer.pretrained.chat_template:
-            return f"[INST] {model.tokenizer.escape(prompt) if escape else prompt} [/INST]", True
+        if not tokenizer.pretrained.chat_template:
+            text = f"[INST] {tokenizer.escape(prompt) if chat.escape else prompt} [/INST]"
+            return PromptText(text, *options.frame, continues=True)
         prompt = Conversation([Message("user", prompt)])
-    return render(model.tokenizer, prompt, escape), False
+    rendered = render(tokenizer, prompt, chat)
+    return PromptText(rendered.text, (), (), rendered.continues and not encoder, rendered.warnings)
 
 
-def encode(
-    model: Model, prompt: Prompt, truncate: int | None = None, add_special_tokens: bool = True
-) -> EncodedPrompt:
+def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPrompt:
     limits = model.backend.limits
     if not characters(prompt):
         raise InvalidRequestError.about("{inputs} cannot be empty")
     if isinstance(prompt, np.ndarray):
         _check_embeddings(model, prompt)
-        encoded = EncodedPrompt([], prompt[-(truncate or 0) :])
+        kept, warnings = _kept(len(prompt), options.truncate, options)
+        encoded = EncodedPrompt([], prompt[kept], warnings=warnings)
+    elif isinstance(prompt, list):
+        kept, warnings = _kept(len(prompt), options.truncate, options)
+        encoded = EncodedPrompt(prompt[kept], None, not limits.encoder, warnings=warnings)
     else:
-        ids, plain = prompt, True
-        if not isinstance(ids, list):
-            text, plain = prompt_text(model, ids)
-            ids = _tokenize(model, text, truncate, plain and add_special_tokens)
-        encoded = EncodedPrompt(ids[-(truncate or 0) :], None, plain and not limits.encoder)
+        encoded = _encode_text(model, prompt_text(model, prompt, options), options)
     if not len(encoded):
         raise InvalidRequestError.about("{inputs} cannot be empty, and this one has no tokens")
     if len(encoded) > limits.input_tokens:
@@ -81,15 +106,49 @@ def encode(
     return encoded
 
 
-def _tokenize(model: Model, text: str, truncate: int | None, add_special_tokens: bool) -> list[int]:
-    """The text's ids. As that is slow, an end of the text that should be too long goes first."""
-    wanted, tokenizer = truncate or model.backend.limits.input_tokens, model.tokenizer
+def _encode_text(model: Model, prompt: PromptText, options: PromptOptions) -> EncodedPrompt:
+    tokenizer, before, after = model.tokenizer, prompt.before, prompt.after
+    ids = _tokenize(model, prompt.text, options)
+    if options.truncate and len(ids) > options.truncate and not before:
+        # A chat template writes the tokenizer's first marker itself.
+        opening = tokenizer.frame[0]
+        if opening and not options.keep_start and prompt.text.startswith(tokenizer.decode(opening)):
+            before = opening
+    if options.truncate and options.truncate <= len(before) + len(after):
+        before = after = ()  # they would leave no room for the text
+    room = options.truncate and options.truncate - len(before) - len(after)
+    kept, cut = _kept(len(ids), room, options)
+    ids, warnings = ids[kept], [*prompt.warnings, *cut]
+    unknown = tokenizer.pretrained.unk_token_id
+    if (count := ids.count(unknown)) and tokenizer.token_text(unknown) not in prompt.text:
+        warnings.append(
+            f"The tokenizer lacks some characters of the prompt, so the model read {count} "
+            "unknown tokens in their place."
+        )
+    return EncodedPrompt([*before, *ids, *after], None, prompt.continues, warnings=warnings)
+
+
+def _kept(length: int, room: int | None, options: PromptOptions) -> tuple[slice, list[str]]:
+    """The part of a prompt that truncation leaves, and a warning if that is not all of it."""
+    if room is None or length <= room:
+        return slice(None), []
+    lost = "end" if options.keep_start else "start"
+    warning = (
+        f"The prompt was cut to {options.truncate} tokens, so the model did not read its {lost}."
+    )
+    return slice(room) if options.keep_start else slice(-room, None), [warning]
+
+
+def _tokenize(model: Model, text: str, options: PromptOptions) -> list[int]:
+    """The text's ids. As that is slow, a part of the text that should be too long goes first."""
+    tokenizer = model.tokenizer
     # The margin keeps the token that the cut may have split out of what `truncate` keeps.
-    enough = wanted + 64
+    enough = (options.truncate or model.backend.limits.input_tokens) + 64
     size, most = 8 * enough, tokenizer.longest_piece * enough
     while True:
-        ids = tokenizer.encode(text[-size:], add_special_tokens)
-        if len(text) <= size or (truncate and len(ids) >= enough):
+        part = text[:size] if options.keep_start else text[-size:]
+        ids = tokenizer.encode(part, add_special_tokens=False)
+        if len(text) <= size or (options.truncate and len(ids) >= enough):
             return ids
         if len(ids) >= enough or size >= most:
             raise _too_long(model, f"{len(unescaped(text))} characters, which is more")

@@ -99,7 +99,12 @@ class ReplyWriter:
                 )
                 for answer in reply.answers[: self._resolved.returned]
             ]
-        return {"timings": _timings(reply), "sequences": sequences, "memory": memory_details(reply)}
+        return {
+            "warnings": list(reply.warnings),
+            "timings": _timings(reply),
+            "sequences": sequences,
+            "memory": memory_details(reply),
+        }
 
 
 def memory_details(reply: Reply) -> outputs.MemoryDetails | None:

@@ -3,9 +3,8 @@
 import secrets
 from dataclasses import replace
 
-from ..contracts import Constraints, Limits, Request, Sampling
+from ..contracts import Constraints, Grammar, Limits, Request, Sampling
 from ..errors import ContextLengthError, InvalidRequestError
-from ..text.grammar import CompiledGrammar
 from ..text.stops import StopStrings
 from .model import Model, token_list
 from .prompts import EncodedPrompt
@@ -15,10 +14,10 @@ MOST_CANDIDATES = 1 << 18  # beams times the candidates of each, read back at ev
 
 
 def build_request(
-    model: Model, resolved: Resolved, prompt: EncodedPrompt, grammar: CompiledGrammar | None
+    model: Model, resolved: Resolved, prompt: EncodedPrompt, grammar: Grammar | None
 ) -> Request:
     """Build one prompt's request, or raise why the prompt and its output cannot fit."""
-    start, search = model.decoder_start, resolved.search
+    start, search = resolved.decoder_start, resolved.search
     ids, source = (prompt.ids, []) if start is None else ([start], prompt.ids)
     length = len(prompt) if start is None else 1
     max_new_tokens = _max_new_tokens(model, resolved, length, len(source))
@@ -36,7 +35,7 @@ def build_request(
         constraints=_constraints(model, resolved, length, max_new_tokens),
         end_tokens=resolved.end_tokens,
         stops=StopStrings(resolved.stop, detokenizer) if resolved.stop else None,
-        grammar=grammar.start(resolved.end_tokens) if grammar else None,
+        grammar=grammar,
         logprobs=resolved.logprobs,
         top_n_tokens=resolved.top_n_tokens,
         prompt_logprobs=resolved.prompt_logprobs,
@@ -54,6 +53,15 @@ def _max_new_tokens(model: Model, resolved: Resolved, length: int, source: int) 
             length=length,
             context=limits.context,
         )
+    if resolved.max_length is not None:
+        if resolved.max_length <= length:
+            raise ContextLengthError.about(
+                "{inputs} has {length} tokens, and so {max_length} ({most}) leaves no room for "
+                "output; use {max_new_tokens}",
+                length=length,
+                most=resolved.max_length,
+            )
+        room = min(room, resolved.max_length - length)
     if resolved.default_limit:
         free = limits.cells - _prompt_cells(limits, length + source, resolved.width)
         room = min(room, max(1, free // resolved.width))

@@ -6,12 +6,15 @@ from typing import Any
 
 from ..contracts import Beams, Constraints, LogprobKind, Sampling
 from ..errors import InvalidRequestError
-from ..text.grammar import grammar_source
+from ..text.chat import ChatOptions, Conversation, check_options
+from ..text.grammar import GrammarSource, grammar_source
 from .calls import Call
 from .checks import check_call, check_ids
 from .defaults import merge
 from .model import Model, token_list
 from .parameters import Parameters
+from .prompts import PromptOptions
+from .translation import Direction, direction
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,18 +27,23 @@ class Resolved:
     sequences: int  # to generate, for each prompt
     returned: int  # how many of them the caller gets
     constraints: Constraints  # but for those that depend on the prompt's length
-    grammar: str | None  # llguidance's source
+    grammar: GrammarSource | None
+    strict: bool  # all of the grammar must be enforced
     end_tokens: frozenset[int]
     stop: Sequence[str]
-    truncate: int | None
+    banned_strings: Sequence[str]
+    prompt: PromptOptions
+    decoder_start: int | None
     max_new_tokens: int  # before it is clamped to the context
     default_limit: bool  # the caller did not choose it, so it also yields to the KV pool
-    min_length: int  # of prompt plus output, where the checkpoint's minimum applies
+    max_length: int | None  # of prompt plus output, if the limit was given that way
+    min_length: int
     logprobs: LogprobKind
     top_n_tokens: int
     prompt_logprobs: bool
     details: bool
     echoes: bool  # the reply repeats a text prompt
+    warnings: Sequence[str]
 
     @property
     def width(self) -> int:
@@ -57,7 +65,7 @@ def resolve(model: Model, call: Call) -> Resolved:
     returned = merged.num_return_sequences or 1
     sequences = max(returned, merged.best_of or 1)
     details = bool(merged.details or merged.decoder_input_details or returned > 1)
-    ends, generation = _end_tokens(model, call, merged), model.checkpoint.generation
+    ends, way = _end_tokens(model, call, merged), direction(model, merged)
     spec, limit = merged.grammar, merged.max_new_tokens or model.backend.limits.context
     if spec and not ends:
         raise InvalidRequestError.about("{grammar} needs an end token; drop {ignore_eos}")
@@ -67,20 +75,59 @@ def resolve(model: Model, call: Call) -> Resolved:
         random_seed=merged.seed is None,
         sequences=sequences,
         returned=returned,
-        constraints=_constraints(model, merged, ends),
+        constraints=_constraints(model, merged, ends, way),
         grammar=grammar_source(spec.type, spec.value) if spec else None,
+        strict=bool(spec and spec.is_strict),
         end_tokens=ends,
         stop=merged.stop or (),
-        truncate=merged.truncate,
+        banned_strings=merged.banned_strings or (),
+        prompt=prompt_options(model, merged, way, call.dialect.add_special_tokens),
+        decoder_start=way.decoder_start,
         max_new_tokens=max(limit, own.min_new_tokens or 0),
-        default_limit=own.max_new_tokens is None,
-        min_length=(generation.get("min_length") or 0) if merged.min_new_tokens is None else 0,
+        default_limit=own.max_new_tokens is None and own.max_length is None,
+        max_length=None if merged.max_new_tokens else merged.max_length,
+        min_length=(merged.min_length or 0) if merged.min_new_tokens is None else 0,
         logprobs=_logprobs(call, merged, scored=call.stream or details or sequences > 1),
         top_n_tokens=merged.top_n_tokens or 0,
         prompt_logprobs=bool(merged.decoder_input_details),
         details=details,
         echoes=call.dialect.echoes if merged.return_full_text is None else merged.return_full_text,
+        warnings=[*model.warnings, *call.dialect.warnings, *_unheeded(model, call, merged, way)],
     )
+
+
+def prompt_options(
+    model: Model, merged: Parameters, way: Direction, add_special_tokens: bool = True
+) -> PromptOptions:
+    truncate, side = merged.truncate, merged.truncate_side
+    if merged.truncation not in (None, False, "do_not_truncate") and not truncate:
+        truncate = model.backend.limits.input_tokens
+        side = side or model.tokenizer.pretrained.truncation_side
+    chat = ChatOptions(
+        merged.chat_template_kwargs or {},
+        merged.continue_final_message,
+        merged.add_generation_prompt,
+        escape=not model.settings.special_tokens_in_messages,
+    )
+    check_options(model.tokenizer, chat)
+    return PromptOptions(
+        way.frame if add_special_tokens else ((), ()), truncate, side == "right", chat
+    )
+
+
+def _unheeded(model: Model, call: Call, merged: Parameters, way: Direction) -> list[str]:
+    """A warning for each parameter that this call's form of prompt gives nothing to act on."""
+    first, names = call.prompts[0], list[str]()
+    text = isinstance(first, str)
+    if not (isinstance(first, Conversation) or (text and model.backend.text_is_chat)):
+        names += ["chat_template_kwargs", "continue_final_message", "add_generation_prompt"]
+    if not (text and call.dialect.add_special_tokens):
+        names += ["src_lang", "tgt_lang"] if model.languages.target_tags else ["src_lang"]
+    given = [name for name in names if getattr(call.parameters, name)]
+    warnings = [f"`{name}` has no effect on a prompt of this form." for name in given]
+    if merged.clean_up_tokenization_spaces:
+        warnings.append("`clean_up_tokenization_spaces` is not supported, so spaces were kept.")
+    return [*warnings, *(way.warnings if text else ())]
 
 
 def _fields_of(kind: type, merged: Parameters) -> dict[str, Any]:
@@ -111,7 +158,9 @@ def _end_tokens(model: Model, call: Call, merged: Parameters) -> frozenset[int]:
     return ends.union(_ids(model, "stop_token_ids", call.dialect.extra_end_tokens))
 
 
-def _constraints(model: Model, merged: Parameters, ends: frozenset[int]) -> Constraints:
+def _constraints(
+    model: Model, merged: Parameters, ends: frozenset[int], way: Direction
+) -> Constraints:
     generation = model.checkpoint.generation
     masks = {*_ids(model, "mask_tokens", merged.mask_tokens or ())}
     masks.update(token_list(generation.get("suppress_tokens")))
@@ -119,14 +168,22 @@ def _constraints(model: Model, merged: Parameters, ends: frozenset[int]) -> Cons
         raise InvalidRequestError.about("{mask_tokens} masks every token")
     bias = {int(token): value for token, value in (merged.logit_bias or {}).items()}
     _ids(model, "logit_bias", list(bias))
-    first = [] if merged.forced_bos_token is None else [merged.forced_bos_token]
+    first = _ids(
+        model,
+        "forced_bos_token",
+        [] if merged.forced_bos_token is None else [merged.forced_bos_token],
+    )
+    if way.first_token is not None:
+        if first not in ([], [way.first_token]):
+            raise InvalidRequestError.about("{tgt_lang} and {forced_bos_token} disagree; drop one")
+        first = [way.first_token]
     phrases = generation.get("bad_words_ids") or []
     by_id: Mapping[str, Any] = {
         "logit_bias": bias,
         "mask_tokens": sorted(masks),
         "mask_first_tokens": token_list(generation.get("begin_suppress_tokens")),
         "banned_phrases": [p for p in phrases if len(p) > 1 or p[0] not in ends],
-        "forced_tokens": dict(enumerate(_ids(model, "forced_bos_token", first))),
+        "forced_tokens": dict(enumerate(first)),
     }
     return Constraints(**{**_fields_of(Constraints, merged), **by_id})
 

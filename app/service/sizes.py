@@ -26,7 +26,7 @@ def within_reply_limit(
         repeated += sum(len(prompt) for prompt in call.prompts if isinstance(prompt, list)) // 4
     per_step = len(prompts) * copies * each
     affordable = (most - copies * repeated) // per_step
-    steps = min(resolved.max_new_tokens, context)
+    steps = min(resolved.max_new_tokens, resolved.max_length or context, context)
     if steps <= affordable:
         return resolved
     if resolved.default_limit and affordable >= max(1, resolved.constraints.min_new_tokens):

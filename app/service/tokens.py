@@ -12,8 +12,12 @@ from typing_extensions import TypedDict
 from ..text.chat import Conversation
 from ..text.tokenizer import unescaped
 from .checks import at_most, check_ids
+from .defaults import merge
 from .model import Model
+from .parameters import Parameters
 from .prompts import prompt_text
+from .resolve import prompt_options
+from .translation import direction
 
 MOST_CHARACTERS = 1_000_000
 MOST_TOKENS = 300_000  # more than that many characters of English make
@@ -30,9 +34,13 @@ class TokenSpan(TypedDict):
     stop: Annotated[int, Field(description="Offset in UTF-8 bytes.")]
 
 
-def token_spans(model: Model, prompt: str | Conversation) -> tuple[str, list[TokenSpan]]:
-    """The text that the model would read, and its tokens."""
-    text, plain = prompt_text(model, prompt)
+def token_spans(
+    model: Model, prompt: str | Conversation, parameters: Parameters
+) -> tuple[str, list[TokenSpan]]:
+    """The text that the model would read, and its tokens. Nothing is truncated."""
+    merged = merge(parameters, model.default_sources())
+    whole = prompt_text(model, prompt, prompt_options(model, merged, direction(model, merged)))
+    text = whole.text
     at_most("inputs", len(text), MOST_CHARACTERS, "for tokenizing", "the number of characters")
     if len(text.encode()) > MOST_TOKENS:  # counting in slices takes little memory, and ends early
         slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
@@ -40,9 +48,11 @@ def token_spans(model: Model, prompt: str | Conversation) -> tuple[str, list[Tok
             at_most("inputs", count, MOST_TOKENS, "for tokenizing", "the number of tokens")
     shown = unescaped(text)
     offsets = array("I", accumulate((len(character.encode()) for character in shown), initial=0))
+    spans = [(token, 0, 0) for token in whole.before] + model.tokenizer.encode_with_spans(text)
+    spans += [(token, 0, 0) for token in whole.after]
     return shown, [
         {"id": token, "text": shown[start:end], "start": offsets[start], "stop": offsets[end]}
-        for token, start, end in model.tokenizer.encode_with_spans(text, plain)
+        for token, start, end in spans
     ]
 
 

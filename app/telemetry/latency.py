@@ -43,12 +43,13 @@ class LatencyStreamer:
 
 @dataclass(slots=True)
 class JobRecord:
-    """The sizes and timings of one job."""
+    """The sizes, timings and warnings of one job."""
 
     latency: LatencyStreamer
     prompt_tokens: int
     max_new_tokens: int
     cached_tokens: int = 0
+    warnings: list[str] = field(default_factory=list)  # only their count leaves the reply
 
 
 @dataclass(slots=True)

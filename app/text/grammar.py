@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError
+from .schemas import enforceable
 from .tokenizer import Tokenizer
 
 MOST_CHARACTERS = 200_000
 # The default fuel holds one mask to some milliseconds, so that no grammar can stall a step.
 _LIMITS = LLParserLimits(verbose_errors=False)
+_JSON_OPTIONS: Any = {
+    # Given the freedom, small models write white space until their tokens run out.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # What llguidance cannot enforce becomes a warning.
+    "lenient": True,
+    "coerce_one_of": True,
+}
 
 
 @dataclass(slots=True)
@@ -31,15 +42,14 @@ class _Parser:
     consumed: tuple[int, ...] = ()
 
     def allowed_after(self, tokens: tuple[int, ...]) -> NDArray[np.bool_]:
-        matcher = self.matcher = self.matcher or self.grammar.copy()
+        matcher = self.matcher = self.matcher or self.grammar.matcher.deep_copy()
         shared = _shared_length(tokens, self.consumed)
         if shared < len(self.consumed):
             matcher.rollback(len(self.consumed) - shared)
         matcher.consume_tokens(list(tokens[shared:]))
         self.consumed = tokens
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            raise refusal(matcher.get_error())
+        _check(matcher)
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
         allowed[self.grammar.own_end] = False
         allowed[self.ends] = matcher.is_accepting()
@@ -59,16 +69,21 @@ class GrammarState:
     """A row's place in a grammar: the engine's `Grammar`."""
 
     parser: _Parser
+    exempt: int = 0  # next tokens that are no part of the text, such as a forced language code
     tokens: tuple[int, ...] = ()
     mask: NDArray[np.bool_] | None = None
 
     def allowed(self) -> NDArray[np.bool_]:
+        if self.exempt:
+            return np.ones(self.parser.grammar.vocabulary, np.bool_)
         if self.mask is None:
             self.mask = self.parser.allowed_after(self.tokens)
         return self.mask
 
     def after(self, token: int) -> GrammarState:
-        return GrammarState(self.parser, (*self.tokens, token))
+        if self.exempt:
+            return GrammarState(self.parser, self.exempt - 1)
+        return GrammarState(self.parser, 0, (*self.tokens, token))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,13 +93,11 @@ class CompiledGrammar:
     matcher: LLMatcher
     own_end: int  # the end token that llguidance knows, which a request need not have
     vocabulary: int
+    unenforced: Sequence[str]
 
-    def copy(self) -> LLMatcher:
-        return self.matcher.deep_copy()
-
-    def start(self, ends: Collection[int]) -> GrammarState:
+    def start(self, ends: Collection[int], exempt: int = 0) -> GrammarState:
         """The first state of one job."""
-        return GrammarState(_Parser(self, sorted(ends)))
+        return GrammarState(_Parser(self, sorted(ends)), exempt)
 
 
 class GrammarCompiler:
@@ -93,53 +106,109 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._lock = threading.Lock()
-        self._index: LLTokenizer | None = None
+        self._index: tuple[LLTokenizer, bool] | None = None
 
-    def compile(self, source: str) -> CompiledGrammar:
-        """Compile a source that has passed `grammar_trial`. Any other might end the process."""
-        index = self._indexed()
-        matcher = LLMatcher(index, source, log_level=0, limits=_LIMITS)
+    def compile(self, source: GrammarSource, drops_space: bool) -> CompiledGrammar:
+        """Compile a source that has passed `grammar_trial`. Any other might end the process.
+
+        `drops_space` is for an output whose first space is not shown, as with SentencePiece.
+        """
+        index, canonical = self._indexed()
+        text = source.text
+        if drops_space or not canonical:
+            # JSON starts with no space of its own, so it reads the same with one or without.
+            space = "" if not drops_space else '" "?' if source.is_json else '" "'
+            options = json.dumps({"no_forcing": not canonical})
+            outer = {"lark_grammar": f"%llguidance {options}\nstart: {space} @body"}
+            (inner,) = json.loads(text)["grammars"]
+            text = json.dumps({"grammars": [outer, inner | {"name": "body"}]})
+        matcher = LLMatcher(index, text, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # whatever is wrong with the grammar shows now
-        if matcher.is_error():
-            raise refusal(matcher.get_error())
-        return CompiledGrammar(matcher, index.eos_token, self._vocabulary)
+        _check(matcher)
+        notes = [*source.unenforced, *map(_plainly, matcher.get_grammar_warnings())]
+        return CompiledGrammar(matcher, index.eos_token, self._vocabulary, notes)
 
-    def _indexed(self) -> LLTokenizer:
+    def _indexed(self) -> tuple[LLTokenizer, bool]:
+        """The vocabulary's index, and whether it also knows how text is tokenized."""
         with self._lock:
             if self._index is None:
-                pretrained = self._tokenizer.pretrained
-                size = max(self._vocabulary, self._tokenizer.size)
+                tokenizer, size = self._tokenizer, max(self._vocabulary, self._tokenizer.size)
+                end = tokenizer.pretrained.eos_token_id
+                end = min(tokenizer.special, default=size) if end is None else end
                 try:
-                    text = pretrained.backend_tokenizer.to_str()
-                    self._index = LLTokenizer(text, size, pretrained.eos_token_id)
-                except (AttributeError, ValueError) as error:
-                    raise refusal("llguidance cannot read this model's tokenizer") from error
+                    text = tokenizer.pretrained.backend_tokenizer.to_str()
+                    self._index = LLTokenizer(text, size, end), True
+                except (AttributeError, ValueError):  # it reads only BPE that can spell any byte
+                    spellings = TokenizerWrapper(_Spellings(tokenizer, max(size, end + 1), end))
+                    self._index = LLTokenizer(spellings), False
             return self._index
 
 
-def grammar_source(kind: str, value: Any) -> str:
-    """A request's schema or regular expression as llguidance's source. This compiles nothing."""
+class _Spellings:
+    """A vocabulary for llguidance that has each token's bytes, and no way to tokenize."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end: int) -> None:
+        self.eos_token_id, self.bos_token_id = end, None
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self.special_token_ids = [token for token, text in enumerate(self.tokens) if not text]
+        for token in self.special_token_ids:
+            self.tokens[token] = b"\xff[%d]" % token  # llguidance's mark for what is not text
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarSource:
+    """A schema or a regular expression in llguidance's form, not yet compiled."""
+
+    text: str
+    is_json: bool
+    unenforced: tuple[str, ...] = ()
+
+
+def grammar_source(kind: str, value: Any) -> GrammarSource:
     size = len(value if isinstance(value, str) else json.dumps(value))
     if size > MOST_CHARACTERS:
         raise refusal(f"it must have at most {MOST_CHARACTERS} characters, got {size}")
     if kind == "regex":
         if not isinstance(value, str):
             raise refusal("a regex must be a string")
-        return LLMatcher.grammar_from_regex(value)
+        return GrammarSource(LLMatcher.grammar_from_regex(value), is_json=False)
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         if kind == "json_schema" and isinstance(schema, dict):
             schema = schema.get("schema", schema)
         if not isinstance(schema, dict):
             raise ValueError("a JSON Schema must be an object")
-        # Given the freedom, small models write white space until their tokens run out.
-        return LLMatcher.grammar_from_json_schema(
-            schema, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        )
-    except (ValueError, RecursionError) as error:
+        schema, notes = enforceable(schema)
+        text = LLMatcher.grammar_from_json_schema(json.dumps(schema), _JSON_OPTIONS)
+    except RecursionError as error:
+        raise refusal("it is nested too deeply; simplify it") from error
+    except (TypeError, AttributeError) as error:
+        raise refusal(f"a keyword has a value of the wrong type ({error})") from error
+    except ValueError as error:
         raise refusal(str(error)) from error
+    return GrammarSource(text, is_json=True, unenforced=tuple(notes))
 
 
 def refusal(reason: str) -> InvalidRequestError:
-    reason = " ".join(reason.split())[:300]
+    reason = " ".join(reason.removesuffix("<non-verbose/>").split())[:300]
     return InvalidRequestError.about("{grammar} cannot be used: {reason}", reason=reason)
+
+
+def _check(matcher: LLMatcher) -> None:
+    if "NoExtensionBias" in matcher.get_error():
+        raise refusal("this model's vocabulary has no token for the character that must come next")
+    if matcher.is_error():
+        raise refusal(matcher.get_error())
+
+
+def _plainly(warning: str) -> str:
+    """One of llguidance's warnings, as the name of what it leaves out."""
+    warning = re.sub(r" \(\d+ times\)$", "", warning)
+    if keys := re.fullmatch(r"Unimplemented keys: (.*)", warning):
+        return ", ".join(re.findall(r"\w+", keys[1]))
+    if warning.startswith("oneOf"):
+        return "that only one of oneOf fits"
+    return warning.replace("Unknown format: ", "the format ")[:120]

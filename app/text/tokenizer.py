@@ -3,14 +3,19 @@
 import re
 import secrets
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import Any
 
 from ..errors import InvalidRequestError
+from .patterns import any_of
 
 # `encode` tokenizes the two sides of this apart, so a control token that has it inside stays text.
 # It is made of Unicode's noncharacters, which templates pass on, and no caller can guess it.
 _SEAM = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+# Byte-level BPE writes each printable byte as itself, and the others as U+0100 and up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 def unescaped(text: str) -> str:
@@ -21,19 +26,23 @@ def unescaped(text: str) -> str:
 class Tokenizer:
     """A transformers tokenizer, reduced to what the service needs. Any thread may use it."""
 
-    def __init__(self, pretrained: Any, end_tokens: Iterable[int] = ()) -> None:
+    def __init__(self, pretrained: Any, markers: Iterable[int] = ()) -> None:
         self.pretrained = pretrained
         self._fast = getattr(pretrained, "backend_tokenizer", None)
         self._pieces: dict[str, int] = pretrained.get_vocab()
         self._texts: dict[int, str] = {}
+        self._by_id = {token: piece for piece, token in self._pieces.items()}
         self.size = max(self._pieces.values()) + 1
         self.longest_piece = max(map(len, self._pieces))
         added = pretrained.added_tokens_decoder
         marked = [token for token, piece in added.items() if piece.special]
-        # A checkpoint's end tokens are markers even where its tokenizer forgets to say so.
-        self.special = frozenset([*pretrained.all_special_ids, *marked, *end_tokens])
+        # End tokens and language codes are markers even where the tokenizer forgets to say so.
+        self.special = frozenset([*pretrained.all_special_ids, *marked, *markers])
         # The first call also resets padding and truncation, which threads cannot share.
         self._newline = self._ids("\n", add_special_tokens=False)
+        # SentencePiece starts each word with "▁", which is no space at the start of a text.
+        word = [token for piece, token in self._pieces.items() if re.fullmatch(r"▁\w+", piece)][:1]
+        self.drops_first_space = bool(word) and self.decode(word)[:1] not in (" ", "▁")
         self.frame = self._frame()  # the special tokens that go before a text, and after it
         special = {piece.content for token, piece in added.items() if token in self.special}
         template = str(pretrained.chat_template)
@@ -51,27 +60,25 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if _SEAM not in text:
             return self._ids(text, add_special_tokens)
-        return [token for token, _, _ in self.encode_with_spans(text, add_special_tokens)]
+        before, after = self.frame if add_special_tokens else ([], [])
+        return [*before, *(token for token, _, _ in self.encode_with_spans(text)), *after]
 
-    def encode_with_spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+    def encode_with_spans(self, text: str) -> list[tuple[int, int, int]]:
         """Each token with its start and end in the unescaped text; both 0 if they are unknown."""
         first, *others = text.split(_SEAM)
-        if not others:
-            return self._spans(text, add_special_tokens)
-        spans, offset = self._spans(first, add_special_tokens=False), len(first)
+        spans, offset = self._spans(first), len(first)
         for fragment in others:
             # After a line break, so that SentencePiece gives it no space for starting a text.
-            more = self._spans(f"\n{fragment}", add_special_tokens=False)
+            more = self._spans(f"\n{fragment}")
             if [token for token, _, _ in more[: len(self._newline)]] == self._newline:
                 more, shift = more[len(self._newline) :], offset - 1
             else:
-                more, shift = self._spans(fragment, add_special_tokens=False), offset
+                more, shift = self._spans(fragment), offset
             spans += [
                 (t, start + shift, end + shift) if end else (t, 0, 0) for t, start, end in more
             ]
             offset += len(fragment)
-        before, after = self.frame if add_special_tokens else ([], [])
-        return [*((t, 0, 0) for t in before), *spans, *((t, 0, 0) for t in after)]
+        return spans
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, special tokens included. Ids that the tokenizer lacks are blank."""
@@ -82,11 +89,26 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         """One token as it reads within a text. Alone, SentencePiece would drop its space."""
+        if token not in self._texts and not self._fast and self.drops_first_space:
+            piece = self._by_id.get(token, "")  # these tokenizers decode slowly, and trim
+            if not piece.startswith("<0x"):
+                self._texts[token] = piece.replace("▁", " ")
         if token not in self._texts:
             once, twice = self.decode([token]), self.decode([token, token])
             within = token not in self.special and twice.startswith(once)
             self._texts[token] = twice[len(once) :] if within else once
         return self._texts[token]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text: maybe part of a character, and for a marker nothing."""
+        if token in self.special or token not in self._by_id:
+            return b""
+        text, piece = self.token_text(token), self._by_id[token]
+        if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if "\ufffd" in text and all(character in _BYTES for character in piece):
+            return bytes(_BYTES[character] for character in piece)
+        return text.encode()
 
     def single_token(self, field: str, text: str) -> int:
         if text in self._pieces:
@@ -111,23 +133,13 @@ class Tokenizer:
         encoded = self.pretrained(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(encoded["input_ids"])
 
-    def _spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+    def _spans(self, text: str) -> list[tuple[int, int, int]]:
         if not self._fast:
-            return [(token, 0, 0) for token in self._ids(text, add_special_tokens)]
-        (encoded,) = self._fast.encode_batch([text], add_special_tokens=add_special_tokens)
+            return [(token, 0, 0) for token in self._ids(text, False)]
+        (encoded,) = self._fast.encode_batch([text], add_special_tokens=False)
         return [(token, *span) for token, span in zip(encoded.ids, encoded.offsets, strict=True)]
 
 
 def _finder(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern for the first character of each of these, even where they overlap."""
-    long_enough = [text for text in texts if len(text.strip()) > 1]
-    return re.compile(f"(?={_any_of(long_enough)})(?s:.)" if long_enough else "(?!)")
-
-
-def _any_of(texts: list[str]) -> str:
-    """A pattern shaped as a trie, so that a thousand texts cost no more to look for than one."""
-    if "" in texts:
-        return ""
-    groups = groupby(sorted(texts), key=lambda text: text[0])
-    branches = [re.escape(first) + _any_of([text[1:] for text in group]) for first, group in groups]
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+    return re.compile(f"(?={any_of(text for text in texts if len(text.strip()) > 1)})(?s:.)")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.workloads import tokenizer_of
 from tests import tiny
 from tests.serving import CHAT_MODEL, serve, user
-from tokenmill.text.chat import Conversation, Message, render
+from tokenmill.text.chat import ChatOptions, Conversation, Message, render
 from tokenmill.text.tokenizer import Tokenizer, unescaped
 
 PLAIN = ["tea", " ", "\n", "<", "|", "s", "é", "[INST]", "🦩"]
@@ -29,7 +29,9 @@ def tokenizer(request):
 
 def ours_and_theirs(tokenizer, texts):
     messages = list(zip(("user", "assistant", "user"), texts, strict=True))
-    text = render(tokenizer, Conversation([Message(*each) for each in messages]))
+    text = render(
+        tokenizer, Conversation([Message(*each) for each in messages]), ChatOptions()
+    ).text
     expected = tokenizer.pretrained.apply_chat_template(
         [{"role": role, "content": content} for role, content in messages],
         tokenize=False,

@@ -162,9 +162,14 @@ class CpuKernels(Kernels):
         return out
 
     def _padded(self, numbers: Tensor | None) -> Tensor | int:
-        """A flat float32 copy that kernels may read past the end of; 0 for none."""
+        """The numbers as float32 that kernels may read past the end of, copied if need be."""
         if numbers is None:
             return 0
+        spare = numbers.untyped_storage().nbytes() - 4 * (
+            numbers.storage_offset() + numbers.numel()
+        )
+        if numbers.dtype == torch.float32 and numbers.is_contiguous() and spare >= 4 * PANEL:
+            return numbers
         if id(numbers) not in self._copies:
             self._copies[id(numbers)] = (numbers, pad(numbers.float().flatten(), (0, PANEL)))
         return self._copies[id(numbers)][1]

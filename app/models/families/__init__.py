@@ -17,8 +17,8 @@ class Family:
     model_types: tuple[str, ...]
     check: Callable[[Any], None]  # raises `UnsupportedModelError` for what it does not implement
     build: Callable[[Any, Loader, int], Network]  # the number is the context
-    # The most positions that the model can take, or None if they are relative.
-    positions: Callable[[Any], int | None] = lambda config: config.max_position_embeddings
+    # The most positions that the model can take, given those wanted; None if they are relative.
+    positions: Callable[[Any, int | None], int | None] = lambda c, _: c.max_position_embeddings
     encoder_decoder: bool = False
     float16_overflows: bool = False
 

@@ -7,7 +7,7 @@ import torch
 from ...kernels.interface import Activation, Attention, Norm, Rotary
 from ..blocks import Block, Embedding, FeedForward, PreNorm, SelfAttention, Stack
 from ..loader import Loader, activation_named, head_size
-from ..rotary import rope_scaling, rotary_table
+from ..rotary import Rope, rope_scaling, scaled_context
 from ..transformer import Transformer
 from . import Family
 
@@ -19,8 +19,7 @@ def check(config: Any) -> None:
 
 def build(config: Any, load: Loader, context: int) -> Transformer:
     width, vocabulary = config.hidden_size, config.vocab_size
-    size = head_size(config)
-    rotary = Rotary(load.placed(rotary_table(config, size, context)), size)
+    rope = Rope(config, head_size(config), context, load.kernels.device)
 
     def norm(name: str) -> Norm:
         return Norm(load.row(f"{name}.weight", width), config.rms_norm_eps)
@@ -29,7 +28,9 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
     for layer in range(config.num_hidden_layers):
         at = f"layers.{layer}"
         blocks += [
-            PreNorm(norm(f"{at}.input_layernorm"), self_attention(config, load, layer, rotary)),
+            PreNorm(
+                norm(f"{at}.input_layernorm"), self_attention(config, load, layer, rope.rotary)
+            ),
             PreNorm(
                 norm(f"{at}.post_attention_layernorm"), feed_forward(config, load, f"{at}.mlp")
             ),
@@ -42,6 +43,7 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
         load.kernels,
         Stack(embedding, blocks, last_norm=norm("norm")),
         load.kernels.pack(load.weights.matrix(head, vocabulary, width), None),
+        rope=rope,
     )
     load.weights.finish("*rotary_emb.inv_freq")
     return network
@@ -93,4 +95,4 @@ def feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
     )
 
 
-FAMILY = Family(("llama", "mistral", "qwen2", "qwen3", "phi3"), check, build)
+FAMILY = Family(("llama", "mistral", "qwen2", "qwen3", "phi3"), check, build, scaled_context)

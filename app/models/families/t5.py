@@ -112,5 +112,5 @@ def _bucket_of_each_distance(config: Any, causal: bool) -> Tensor:
 
 
 FAMILY = Family(
-    ("t5", "mt5"), check, build, lambda _: None, encoder_decoder=True, float16_overflows=True
+    ("t5", "mt5"), check, build, lambda *_: None, encoder_decoder=True, float16_overflows=True
 )

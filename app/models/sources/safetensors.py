@@ -13,18 +13,31 @@ from ...errors import StartupError
 from .weights import Readers, Weights
 
 
+def weight_names(folder: Path) -> list[str]:
+    """Where transformers looks for weights, in order. Each file may have an index instead."""
+    named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    return [named] if named else ["model.safetensors", "pytorch_model.bin"]
+
+
+def shards_of(index: Path) -> list[str]:
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
 def weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
+    problem = None
+    for name in (names := weight_names(folder)):
+        index = folder / f"{name.removesuffix('.index.json')}.index.json"
+        if (folder / name).exists() and folder / name != index:
             return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            if all((folder / shard).exists() for shard in shards) or name.endswith(".bin"):
-                return [folder / shard for shard in shards]
-            if not any(folder.glob("pytorch_model*.bin")):
-                missing = next(shard for shard in shards if not (folder / shard).exists())
-                raise StartupError(f"{folder} lacks {missing}; download the model again")
-    raise StartupError(f"{folder} has no model.safetensors or pytorch_model.bin")
+        if index.exists():
+            try:
+                shards = [folder / shard for shard in shards_of(index)]
+            except (ValueError, LookupError) as error:
+                raise StartupError(f"cannot read {index}; download it again") from error
+            if not (missing := [shard.name for shard in shards if not shard.exists()]):
+                return shards
+            problem = problem or f"lacks {missing[0]}; download the model again"
+    raise StartupError(f"{folder} {problem or 'has no ' + ' or '.join(names)}")
 
 
 def open_weights(folder: Path) -> Weights:

@@ -12,6 +12,8 @@ from ...kernels.interface import Matrix
 
 # By name: a tensor's shape, and how to read it.
 Readers = Mapping[str, tuple[Sequence[int], Callable[[], Tensor]]]
+# Heads that training adds beside the language model's. They play no part in generating.
+_OTHER_HEADS = ("v_head.*", "value_head.*", "score.*", "classification_head.*", "qa_outputs.*")
 
 
 class Weights:
@@ -58,7 +60,9 @@ class Weights:
     def finish(self, *leftovers: str) -> None:
         """Refuse weights that nothing took, except those that match a pattern in `leftovers`."""
         unexpected = sorted(
-            name for name in self._unused if not any(fnmatch(name, known) for known in leftovers)
+            name
+            for name in self._unused
+            if not any(fnmatch(name, known) for known in (*leftovers, *_OTHER_HEADS))
         )
         if unexpected:
             raise StartupError(

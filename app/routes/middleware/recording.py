@@ -34,6 +34,10 @@ class Recording:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+                if (
+                    count := sum(len(job.warnings) for job in record.jobs)
+                ) and record.status == 200:
+                    message["headers"].append((b"x-tokenmill-warnings", b"%d" % count))
             await send(message)
 
         try:

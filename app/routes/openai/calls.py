@@ -1,34 +1,47 @@
 """OpenAI's request bodies as the service's calls."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ...errors import InvalidRequestError, NotFoundError
 from ...service.calls import Call, Dialect
 from ...service.defaults import NEUTRAL_SAMPLING
 from ...service.inputs import conversation, to_prompts
-from ...service.parameters import GrammarSpec, Parameters
-from .schema import ChatBody, CompletionBody, Options, ResponseFormat
+from ...service.parameters import CommonParameters, Parameters
+from .extensions import check_unknown_keys, grammar_of
+from .schema import ChatBody, CompletionBody, Options
 
 _ANY_MODEL = ("", "tgi", "dummy", "default", "tokenmill")
 _DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
-# OpenAI's names for the fields that errors speak of.
-FIELD_NAMES = {
+_FIELD_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "truncate": "truncate_prompt_tokens",
     "num_beams": "n",
     "num_return_sequences": "n",
-    "grammar": "response_format",
     "decoder_input_details": "echo",
 }
 
 
-def check_model(asked: str | None, served: str) -> None:
-    names = (*_ANY_MODEL, served, served.rstrip("/").rpartition("/")[2])
+def check_model(asked: str | None, served: Sequence[str], checkpoint: str) -> None:
+    names = (*_ANY_MODEL, *served, checkpoint, checkpoint.rstrip("/").rpartition("/")[2])
     if asked and asked not in names and "://" not in asked:
         raise NotFoundError.about(
-            "{model} must be {served!r} or absent, got {asked!r}", served=served, asked=asked[:100]
+            "{model} must be {served!r} or absent, got {asked!r}",
+            served=served[0],
+            asked=asked[:100],
         )
+
+
+def field_names(body: ChatBody | CompletionBody) -> dict[str, str]:
+    """This body's names for the fields that errors speak of."""
+    chat = isinstance(body, ChatBody)
+    return _FIELD_NAMES | {
+        "inputs": "messages" if chat else "prompt",
+        "top_n_tokens": "top_logprobs" if chat else "logprobs",
+        "grammar": grammar_of(body)[0],
+        "banned_strings": "bad_words" if body.bad_words else "banned_strings",
+    }
 
 
 def chat_call(body: ChatBody) -> Call:
@@ -38,7 +51,13 @@ def chat_call(body: ChatBody) -> Call:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError.about("{top_logprobs} needs {logprobs} to be true")
     limit = body.max_completion_tokens or body.max_tokens
-    values = {"details": body.logprobs, "top_n_tokens": body.top_logprobs}
+    variables = {"reasoning_effort": body.reasoning_effort, "documents": body.documents}
+    variables = {name: value for name, value in variables.items() if value}
+    values = {
+        "details": body.logprobs,
+        "top_n_tokens": body.top_logprobs,
+        "chat_template_kwargs": variables | (body.chat_template_kwargs or {}),
+    }
     parameters, dialect = _parameters(body, limit, values), _dialect(body, None, True)
     return Call([conversation(body.messages)], parameters, bool(body.stream), dialect)
 
@@ -52,6 +71,7 @@ def completion_call(body: CompletionBody) -> Call:
         "top_n_tokens": body.logprobs,
         "decoder_input_details": scored and body.echo,
         "return_full_text": bool(body.echo),
+        "best_of": body.best_of,
     }
     # Scoring a prompt takes a step anyway, whose token is then dropped.
     limit = 1 if body.echo and body.max_tokens == 0 else body.max_tokens
@@ -74,6 +94,8 @@ def _dialect(body: Options, max_tokens: int | None, add_special_tokens: bool) ->
         extra_end_tokens=body.stop_token_ids or (),
         greedy_copies=True,
         unstreamable="beams",
+        streams_prefill=True,
+        warnings=check_unknown_keys(body),
     )
 
 
@@ -84,32 +106,23 @@ def _parameters(body: Options, limit: int | None, own: dict[str, Any]) -> Parame
         )
     if body.stream_options and not body.stream:
         raise InvalidRequestError.about("{stream_options} needs {stream} to be true")
-    values = {name: value for name, value in body if name in Parameters.model_fields} | own
+    values = {name: getattr(body, name) for name in CommonParameters.model_fields} | own
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
     values |= {
         "max_new_tokens": limit,
         "min_new_tokens": body.min_tokens,
         "truncate": body.truncate_prompt_tokens,
         "num_return_sequences": body.n if body.n != 1 else None,
-        "stop": [body.stop] if isinstance(body.stop, str) else body.stop,
+        "stop": stops and [stop for stop in stops if stop],
         "seed": body.seed and body.seed % 2**64,
         "top_k": body.top_k and max(body.top_k, 0),
         "top_p": body.top_p if body.top_p != 0 else 1e-9,
         "do_sample": True if body.temperature else None,
-        "grammar": _grammar(body.response_format),
+        "grammar": grammar_of(body)[1],
+        "banned_strings": [*(body.bad_words or ()), *(body.banned_strings or ())] or None,
     }
     if body.use_beam_search:
         if body.stream and (body.n or 1) > 1:
             raise InvalidRequestError.about("{use_beam_search} cannot be streamed")
         values |= dict.fromkeys(NEUTRAL_SAMPLING) | {"do_sample": False, "num_beams": body.n or 1}
     return Parameters.model_construct(**values)
-
-
-def _grammar(wanted: ResponseFormat | None) -> GrammarSpec | None:
-    if wanted is None or wanted.type == "text":
-        return None
-    value = wanted.json_schema if wanted.value is None else wanted.value
-    if value is None and wanted.type not in ("json_object", "json"):
-        raise InvalidRequestError.about(
-            "{response_format} of type {kind} lacks its schema", kind=wanted.type
-        )
-    return GrammarSpec(type=wanted.type, value={"type": "object"} if value is None else value)

@@ -1,8 +1,9 @@
 """The routes for chats, text completions and the list of models."""
 
 from collections.abc import AsyncGenerator
+from typing import Annotated
 
-from fastapi import Request, Response
+from fastapi import Path, Request, Response
 
 from ...api import AsyncLLM
 from ...errors import InvalidRequestError
@@ -12,7 +13,7 @@ from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
 from ..events import EVENTS, event, event_stream
-from .calls import FIELD_NAMES, chat_call, check_model, completion_call
+from .calls import chat_call, check_model, completion_call, field_names
 from .replies import CompletionWriter
 from .schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
 
@@ -34,30 +35,40 @@ async def completions(body: CompletionBody, request: Request, llm: LlmDependency
 
 @router.get("/v1/models", responses=documented(401, 403, 503, openai=True))
 async def models(llm: LlmDependency) -> ModelList:
-    """The one model that is served."""
-    name, context = llm.model.name, llm.info.max_total_tokens
-    card = ModelCard(
-        id=name, object="model", created=0, owned_by="tokenmill", root=name, max_model_len=context
+    """The one model that is served, under each of its names."""
+    return ModelList(object="list", data=[_card(llm, name) for name in llm.model.served_names])
+
+
+@router.get("/v1/models/{model:path}", responses=documented(401, 403, 404, 503, openai=True))
+async def model(
+    model: Annotated[str, Path(description="One of the served names.", examples=["default"])],
+    llm: LlmDependency,
+) -> ModelCard:
+    """The model, if it is served under this name."""
+    names = llm.model.served_names
+    check_model(model, names, llm.model.name)
+    return _card(llm, model if model in names else names[0])
+
+
+def _card(llm: AsyncLLM, name: str) -> ModelCard:
+    root, context = llm.model.name, llm.info.max_total_tokens
+    return ModelCard(
+        id=name, object="model", created=0, owned_by="tokenmill", root=root, max_model_len=context
     )
-    return ModelList(object="list", data=[card])
 
 
 async def complete(body: ChatBody | CompletionBody, request: Request, llm: AsyncLLM) -> Response:
     llm.lifecycle.check_ready()
-    check_model(body.model, llm.model.name)
-    if isinstance(body, ChatBody):
-        own_names = {"inputs": "messages", "top_n_tokens": "top_logprobs"}
-        call = chat_call(body)
-    else:
-        own_names = {"inputs": "prompt", "top_n_tokens": "logprobs"}
-        call = completion_call(body)
-        if call.parameters.decoder_input_details and llm.info.features.seq2seq:
-            raise InvalidRequestError.about(
-                "{echo} with {logprobs} is not supported by a seq2seq model"
-            )
-    request.state.field_names = FIELD_NAMES | own_names
-    call = on_behalf_of(request, call)
-    writer = CompletionWriter(body, call, llm.model.name, llm.model.tokenizer)
+    check_model(body.model, llm.model.served_names, llm.model.name)
+    request.state.field_names = field_names(body)
+    call = on_behalf_of(
+        request, chat_call(body) if isinstance(body, ChatBody) else completion_call(body)
+    )
+    if call.parameters.decoder_input_details and llm.info.features.seq2seq:
+        raise InvalidRequestError.about(
+            "{echo} with {logprobs} is not supported by a seq2seq model"
+        )
+    writer = CompletionWriter(body, call, llm.model.served_names[0], llm.model.tokenizer)
     if call.stream:
         return await event_stream(request, _events(llm, call, writer), {})
     async with llm.submit(call) as updates:

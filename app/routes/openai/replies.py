@@ -16,8 +16,7 @@ from ...text.tokenizer import Tokenizer
 from ...text.transcript import Piece
 from ..events import event
 from . import schema as wire
-
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity
+from .logprobs import chat_logprobs, prompt_offsets, text_logprobs
 
 
 class CompletionWriter:
@@ -43,6 +42,7 @@ class CompletionWriter:
             "system_fingerprint": f"tokenmill-{__version__}",
         }
         self._characters: Counter[int] = Counter()  # by choice
+        self._prefills: dict[int, Sequence[Piece]] = {}  # by prompt
         self._tokens = 0
 
     def whole(self, replies: Sequence[Reply]) -> wire.Completion:
@@ -54,21 +54,30 @@ class CompletionWriter:
                 choices.append(
                     self._choice(index, answer.pieces, answer.finish_reason, reply.prefill)
                 )
-        memory = memory_details(replies[0])
-        return wire.Completion(**self._head, choices=choices, usage=self._usage(), memory=memory)
+        return wire.Completion(
+            **self._head,
+            choices=choices,
+            usage=self._usage(),
+            memory=memory_details(replies[0]),
+            warnings=[warning for reply in replies for warning in reply.warnings] or None,
+        )
 
     def chunks(self, update: Update) -> Iterator[wire.Completion]:
         options = self._body.stream_options
         running = options and options.include_usage and options.continuous_usage_stats
+        if update.prefill:
+            self._prefills[update.prompt] = update.prefill
         for delta in update.deltas:
             index = update.prompt * self._n + delta.index
-            choice = self._choice(index, [delta.piece], delta.finish_reason)
+            prefill = () if index in self._characters else self._prefills.get(update.prompt, ())
+            choice = self._choice(index, [delta.piece], delta.finish_reason, prefill)
             last = update.reply if delta is update.deltas[-1] else None
             yield wire.Completion(
                 **self._head,
                 choices=[choice],
                 usage=self._usage() if running else None,
                 memory=last and memory_details(last),
+                warnings=list(last.warnings) if last and last.warnings else None,
             )
 
     def ending(self) -> bytes:
@@ -95,63 +104,39 @@ class CompletionWriter:
         if self._silent:
             pieces, reason = (), "length"
         first, start = index not in self._characters, self._characters[index]
-        opening = self._prompt_text(index // self._n) if first and self._echo else ""
-        marked = (
+        echo = self._prompt_text(index // self._n) if first and self._echo else ""
+        self._tokens += len(pieces)
+        # A marker shows only where that was asked for, and the one that ends a reply never does.
+        shown = (
             len(pieces) - (reason == "eos_token") if self._body.skip_special_tokens is False else 0
         )
         texts = [
-            fold(p.parts, "text", "marker") if i < marked else fold(p.parts, "text")
-            for i, p in enumerate(pieces)
+            fold(piece.parts, "text", "marker") if place < shown else fold(piece.parts, "text")
+            for place, piece in enumerate(pieces)
         ]
-        text = opening + "".join(texts)
+        text = echo + "".join(texts)
         self._characters[index] += len(text)
-        self._tokens += len(pieces)
         fields: dict[str, Any] = {"index": index, "logprobs": None}
         fields["finish_reason"] = reason and ("length" if reason == "length" else "stop")
-        if not self._chat:
-            if self._call.parameters.details:
-                before = [
-                    *accumulate((0 if p.special else len(p.text) for p in prefill), initial=0)
-                ]
-                after = [*accumulate(map(len, texts), initial=start + len(opening))]
-                fields["logprobs"] = self._text_logprobs(
-                    [*prefill, *pieces], before[:-1] + after[:-1]
-                )
-            return wire.Choice(text=text, **fields)
         if self._call.parameters.details:
-            fields["logprobs"] = wire.ChatLogprobs(content=[self._token_logprob(p) for p in pieces])
-        message = wire.ChatCompletionMessage(role="assistant" if first else None, content=text)
+            starts = [*accumulate(map(len, texts), initial=start + len(echo))]
+            listed = [i for i, piece in enumerate(pieces) if i < shown or not piece.special]
+            scored = [*prefill, *(pieces[i] for i in listed)]
+            offsets = prompt_offsets(echo, prefill) + [starts[i] for i in listed]
+            fields["logprobs"] = (
+                chat_logprobs(self._tokenizer, scored)
+                if self._chat
+                else text_logprobs(self._tokenizer, scored, offsets)
+            )
+        if not self._chat:
+            return wire.Choice(text=text, **fields)
+        message = wire.ChatCompletionMessage(
+            role="assistant" if first else None, content=text, refusal=None
+        )
         if self._call.stream and self._body.from_old_client:
-            message = wire.TgiDelta(role="assistant", content=text, tool_calls=None)
+            message = wire.TgiDelta(role="assistant", content=text, refusal=None, tool_calls=None)
         return wire.Choice(**{"delta" if self._call.stream else "message": message}, **fields)
 
     def _prompt_text(self, place: int) -> str:
         prompt = self._call.prompts[place]
         return self._tokenizer.decode(prompt) if isinstance(prompt, list) else str(prompt)
-
-    def _token_logprob(self, piece: Piece) -> wire.TokenLogprob:
-        own, *others = [self._top_logprob(each) for each in (piece, *piece.top)]
-        return wire.TokenLogprob(own.token, own.logprob, own.bytes, others)
-
-    def _top_logprob(self, piece: Piece) -> wire.TopLogprob:
-        text = self._tokenizer.token_text(piece.id)  # a piece's own text may be held back or cut
-        return wire.TopLogprob(
-            text, _logprob(piece), None if "\ufffd" in text else tuple(text.encode())
-        )
-
-    def _text_logprobs(self, pieces: Sequence[Piece], offsets: list[int]) -> wire.TextLogprobs:
-        text = self._tokenizer.token_text
-
-        def likeliest(piece: Piece) -> dict[str, float]:
-            return {text(each.id): _logprob(each) for each in (piece, *reversed(piece.top))}
-
-        return wire.TextLogprobs.model_construct(
-            tokens=[text(piece.id) for piece in pieces],
-            token_logprobs=[None if p.logprob is None else _logprob(p) for p in pieces],
-            top_logprobs=[None if p.logprob is None else likeliest(p) for p in pieces],
-            text_offset=offsets,
-        )
-
-
-def _logprob(piece: Piece) -> float:
-    return max(piece.logprob or 0.0, _LEAST_LOGPROB)

@@ -10,12 +10,16 @@ from ...service.inputs import Messages, TextInputs
 from ...service.outputs import MemoryDetails, if_given
 from ...service.parameters import (
     LARGEST,
+    BannedStrings,
     CommonParameters,
     Parameters,
-    StopString,
     TokenId,
 )
-from ...validation import Items, option
+from ...validation import Items, Strict, option
+
+MaybeStop = Annotated[str, Field(max_length=256)]  # an empty one counts as absent
+JsonSchema = str | dict[str, Any]
+Choices = Annotated[Items[str], Field(min_length=1)]
 
 
 def _as_for_generate(name: str) -> Any:
@@ -24,9 +28,9 @@ def _as_for_generate(name: str) -> Any:
 
 
 class Lenient(BaseModel):
-    """The base of OpenAI's request models. It ignores unknown keys, as clients expect."""
+    """The base of OpenAI's request models. It takes unknown keys, as clients expect."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
 
 class StreamOptions(Lenient):
@@ -42,8 +46,20 @@ class ResponseFormat(Lenient):
     type: Literal["text", "json_object", "json_schema", "json", "regex"] = Field(
         description="`json` and `regex` are TGI's, and take `value`."
     )
-    json_schema: dict[str, Any] | None = option("`{name, schema}`, for `json_schema`.")
+    json_schema: dict[str, Any] | None = option("`{name, schema, strict}`, for `json_schema`.")
     value: str | dict[str, Any] | None = option("A JSON Schema or a regular expression.")
+
+
+class StructuredOutputs(Strict):
+    """vLLM's way to constrain the output. One of its fields is given."""
+
+    json_: JsonSchema | None = option("A JSON Schema.", alias="json")
+    json_object: bool | None = option("Any JSON object.")
+    regex: str | None = option("A regular expression.")
+    choice: Choices | None = option("One of these texts.")
+    disable_fallback: bool | None = option("Ignored: there is one engine for grammars.")
+    disable_any_whitespace: bool | None = option("Ignored: white space is always fixed.")
+    disable_additional_properties: bool | None = option("Ignored: that is the default.")
 
 
 class Options(Lenient, CommonParameters):
@@ -55,11 +71,17 @@ class Options(Lenient, CommonParameters):
     top_p: float | None = option("Sample among the likeliest with this mass.", ge=0, le=1)
     top_k: int | None = option("Sample among the k likeliest; 0 or -1 is off.", ge=-1, le=LARGEST)
     n: int | None = option("Choices for each prompt; with `use_beam_search`, beams.", ge=1)
-    stop: StopString | Items[StopString] | None = option("End before any of these strings.")
+    stop: MaybeStop | Items[MaybeStop] | None = option("End before any of these strings.")
     seed: int | None = option("Makes sampling repeatable.", ge=-(2**63), lt=2**64)
     stream: bool | None = option("Answer with server-sent events.")
     stream_options: StreamOptions | None = option("Only with `stream`.")
     response_format: ResponseFormat | None = option("Constrain the output.")
+    structured_outputs: StructuredOutputs | None = option("The same, as vLLM names it.")
+    guided_json: JsonSchema | None = option("vLLM's older name for `structured_outputs.json`.")
+    guided_regex: str | None = option("Likewise for `structured_outputs.regex`.")
+    guided_choice: Choices | None = option("Likewise for `structured_outputs.choice`.")
+    json_schema: dict[str, Any] | None = option("llama.cpp's name for `structured_outputs.json`.")
+    bad_words: BannedStrings | None = option("vLLM's name for `banned_strings`.")
     use_beam_search: bool | None = option("Search with `n` beams, and ignore sampling values.")
     stop_token_ids: Items[TokenId] | None = option("More end tokens.", max_length=256)
     include_stop_str_in_output: bool | None = option("Keep the stop string in the text.")
@@ -86,6 +108,8 @@ class ChatBody(Options):
     max_completion_tokens: int | None = _as_for_generate("max_new_tokens")
     logprobs: bool | None = option("Report log-probabilities, from before penalties and filters.")
     top_logprobs: int | None = option("With `logprobs`: the N likeliest tokens too.", ge=0)
+    reasoning_effort: str | None = option("A variable for the chat template.", max_length=32)
+    documents: Items[dict[str, Any]] | None = option("A variable for the chat template.")
     tools: list[Any] | None = option("Refused unless empty.")
     functions: list[Any] | None = option("Refused unless empty.")
     tool_choice: str | dict[str, Any] | None = option("Refused unless `none` or `auto`.")
@@ -121,9 +145,7 @@ class TopLogprob:
 
     token: Annotated[str, Field(description="Its text.")]
     logprob: Annotated[float, Field(description="Natural log.")]
-    bytes: Annotated[
-        tuple[int, ...] | None, Field(description="UTF-8; null for a part of a character.")
-    ]
+    bytes: Annotated[tuple[int, ...], Field(description="UTF-8, maybe of part of a character.")]
 
 
 @dataclass(slots=True)
@@ -136,7 +158,8 @@ class TokenLogprob(TopLogprob):
 class ChatLogprobs(BaseModel):
     """A chat choice's log-probabilities."""
 
-    content: list[TokenLogprob] = Field(description="For each token.")
+    content: list[TokenLogprob] = Field(description="For each token of the content.")
+    refusal: None = Field(description="Always null.")
 
 
 class TextLogprobs(BaseModel):
@@ -153,6 +176,7 @@ class ChatCompletionMessage(BaseModel):
 
     role: Literal["assistant"] | None = if_given("In a stream, on each choice's first chunk.")
     content: str = Field(description="The text.")
+    refusal: None = Field(description="Always null.")
 
 
 class TgiDelta(ChatCompletionMessage):
@@ -185,6 +209,7 @@ class Completion(BaseModel):
     choices: list[Choice] = Field(description="Prompt by prompt.")
     usage: Usage | None = if_given("In a stream, only with `include_usage`.")
     memory: MemoryDetails | None = if_given("On the memory backend; in a stream, at the end.")
+    warnings: list[str] | None = if_given("What was lost or not enforced; in a stream, at the end.")
 
 
 class ModelCard(BaseModel):
@@ -194,7 +219,7 @@ class ModelCard(BaseModel):
     object: Literal["model"] = Field(description="What this is.")
     created: int = Field(description="Always 0.")
     owned_by: str = Field(description="Always `tokenmill`.")
-    root: str = Field(description="The same as `id`.")
+    root: str = Field(description="The checkpoint.")
     max_model_len: int = Field(description="The context.")
 
 
@@ -202,4 +227,4 @@ class ModelList(BaseModel):
     """The served models."""
 
     object: Literal["list"] = Field(description="What this is.")
-    data: list[ModelCard] = Field(description="One model.")
+    data: list[ModelCard] = Field(description="The model, under each of its names.")

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from ...api import AsyncLLM
 from ...service.calls import Call, Reply
 from ...service.inputs import GenerateBody, to_prompts
-from ...service.outputs import Generation, StreamFrame
+from ...service.outputs import Generation, StreamFrame, TaskGeneration
 from ...service.parameters import Parameters
 from ...service.replies import DIALECT, ReplyWriter, check_streamable
 from ...service.workers import LARGE_REPLY
@@ -38,8 +38,10 @@ async def generate_stream(body: GenerateBody, request: Request, llm: LlmDependen
     return await answer(body, request, llm, stream=True)
 
 
-@router.post("/", response_model=list[Generation], responses=documented() | EVENTS)
-@router.post("/predict", response_model=list[Generation], responses=documented() | EVENTS)
+@router.post("/", response_model=list[Generation | TaskGeneration], responses=documented() | EVENTS)
+@router.post(
+    "/predict", response_model=list[Generation | TaskGeneration], responses=documented() | EVENTS
+)
 async def predict(body: GenerateBody, request: Request, llm: LlmDependency) -> Response:
     """Always a list, or events with `stream`. A causal model repeats a text prompt by default."""
     return await answer(body, request, llm, stream=bool(body.stream), handler_style=True)
@@ -67,11 +69,24 @@ async def answer(
 
     def respond() -> Response:
         results = ReplyWriter(updates).generations(replies)
+        if handler_style and llm.model.backend.limits.encoder and _from_hub_client(request):
+            results = [
+                TaskGeneration(
+                    **dict(r), translation_text=r.generated_text, summary_text=r.generated_text
+                )
+                for r in results
+            ]
         content = results if several or handler_style else results[0]
         return json_response(content, headers | _timing_headers(replies))
 
     large = sum(reply.size for reply in replies) > LARGE_REPLY or large
     return await llm.workers.run(call.owner, respond, large)
+
+
+def _from_hub_client(request: Request) -> bool:
+    """Whether an `InferenceClient` is calling. Nothing in its body says which task it is for."""
+    agent = request.headers.get("user-agent", "")
+    return "hf_hub/" in agent or "@huggingface/inference" in agent
 
 
 async def _events(llm: AsyncLLM, call: Call) -> AsyncGenerator[bytes, None]:

@@ -12,6 +12,7 @@ from ...validation import Strict, option
 from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency
 from ..errors import documented
+from ..openai.calls import chat_call
 from ..openai.schema import ChatBody
 
 router = json_router("tokens")
@@ -25,7 +26,9 @@ class TokenizeBody(Strict):
     model_config = ConfigDict(json_schema_extra={"examples": [{"inputs": "Hello, world"}]})
 
     inputs: str = Field(description="Any text.", max_length=MOST_CHARACTERS)
-    parameters: Parameters | None = option("Checked, and otherwise ignored, as TGI does.")
+    parameters: Parameters | None = option(
+        "Those for languages and chats apply; `truncate` does not."
+    )
     stream: bool | None = option("Ignored, as TGI does.")
 
 
@@ -54,14 +57,15 @@ class Detokenized(BaseModel):
 @router.post("/tokenize", response_model=list[TokenSpan], responses=documented())
 async def tokenize(body: TokenizeBody, request: Request, llm: LlmDependency) -> Response:
     """The tokens that `/generate` would give the model for this text."""
-    _, spans = await llm.tokenize(body.inputs, request.state.owner)
+    _, spans = await llm.tokenize(body.inputs, body.parameters, request.state.owner)
     return await llm.workers.run(request.state.owner, partial(json_response, spans))
 
 
 @router.post("/chat_tokenize", response_model=TokenizedChat, responses=documented())
 async def chat_tokenize(body: ChatBody, request: Request, llm: LlmDependency) -> Response:
     """The text that the chat template makes of these messages, and its tokens."""
-    text, spans = await llm.tokenize(conversation(body.messages), request.state.owner)
+    chat, parameters = conversation(body.messages), chat_call(body).parameters
+    text, spans = await llm.tokenize(chat, parameters, request.state.owner)
     content = {"tokenize_response": spans, "templated_text": text}
     return await llm.workers.run(request.state.owner, partial(json_response, content))
 

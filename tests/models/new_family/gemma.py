@@ -1,16 +1,16 @@
 """Gemma 1, as the one file that a new decoder family takes."""
 
-from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
+from tokenmill.kernels.interface import Activation, Attention, Norm
 from tokenmill.models.blocks import Embedding, FeedForward, PreNorm, SelfAttention, Stack
 from tokenmill.models.families import Family
-from tokenmill.models.rotary import rope_scaling, rotary_table
+from tokenmill.models.rotary import Rope, rope_scaling
 from tokenmill.models.transformer import Transformer
 
 
 def build(config, load, context):
     width, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    rotary = Rotary(load.placed(rotary_table(config, size, context)), size)
+    rope = Rope(config, size, context, load.kernels.device)
 
     def norm(name):
         return Norm(1 + load.row(f"{name}.weight", width), config.rms_norm_eps)
@@ -23,7 +23,7 @@ def build(config, load, context):
             load.linear(f"{at}.self_attn", heads * size, o_proj=width),
             Attention(heads, kv_heads, size, scale=size**-0.5),
             layer,
-            rotary,
+            rope.rotary,
         )
         feed_forward = FeedForward(
             load.linear(f"{at}.mlp", width, gate_proj=inner, up_proj=inner),
@@ -34,7 +34,7 @@ def build(config, load, context):
         blocks.append(PreNorm(norm(f"{at}.post_attention_layernorm"), feed_forward))
     tokens = load.table("embed_tokens.weight", config.vocab_size, width)
     stack = Stack(Embedding(tokens, width**0.5), blocks, last_norm=norm("norm"))
-    return Transformer(load.kernels, stack, load.kernels.pack(tokens, None))
+    return Transformer(load.kernels, stack, load.kernels.pack(tokens, None), rope=rope)
 
 
 FAMILY = Family(("gemma",), rope_scaling, build)

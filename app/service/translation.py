@@ -1,0 +1,63 @@
+"""`src_lang` and `tgt_lang`, as the tokens that each kind of translator wants."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..errors import InvalidRequestError
+from .model import Model
+from .parameters import Parameters
+
+
+@dataclass(frozen=True, slots=True)
+class Direction:
+    """The tokens that tell a model from which language to translate, and into which."""
+
+    frame: tuple[Sequence[int], Sequence[int]]  # around the source
+    decoder_start: int | None
+    first_token: int | None
+    warnings: Sequence[str]
+
+
+def direction(model: Model, merged: Parameters) -> Direction:
+    languages, (before, after) = model.languages, model.tokenizer.frame
+    start, first, warnings = model.decoder_start, None, []
+    source, target = merged.src_lang, merged.tgt_lang
+    if source and languages.codes:
+        # The tokenizer's own frame has one code, before the text or after its end token.
+        code = _token("src_lang", source, languages.codes)
+        before, after = ([t if t in model.end_tokens else code for t in s] for s in (before, after))
+    elif languages.codes:
+        warnings.append(f"No `src_lang` was given, so the text was read as {languages.source}.")
+    elif source and source != languages.source and not languages.target_tags:
+        _token("src_lang", source, {languages.source: 0} if languages.source else {})
+    if target and languages.codes:
+        code = _token("tgt_lang", target, languages.codes)
+        # The first mBART starts its decoder with the code. The others put it after their start.
+        start, first = (code, None) if start in languages.codes.values() else (start, code)
+    elif target and languages.target_tags:
+        before = [*before, _token("tgt_lang", target, languages.target_tags)]
+    elif target and target != languages.target:
+        _token("tgt_lang", target, {languages.target: 0} if languages.target else {})
+    elif (
+        languages.codes
+        and merged.forced_bos_token is None
+        and start not in languages.codes.values()
+    ):
+        warnings.append("No `tgt_lang` was given, so the model chose the language itself.")
+    return Direction((before, after), start, first, warnings)
+
+
+def _token(field: str, code: str, known: Mapping[str, int]) -> int:
+    if code in known:
+        return known[code]
+    if not known:
+        raise InvalidRequestError.about(
+            "{field} is not supported by this model, which has no language codes", field
+        )
+    alike = [each for each in known if each[:2].lower() == code[:2].lower()] or list(known)
+    raise InvalidRequestError.about(
+        "{field} must be one of this model's codes, such as {some}; got {code!r}",
+        field,
+        some=", ".join(alike[:6]),
+        code=code,
+    )
