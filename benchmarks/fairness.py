@@ -21,6 +21,7 @@ from benchmarks.trials import Figures, report
 from benchmarks.workloads import DECODER, tokenizer_of
 
 SECONDS = 8  # for which the neighbour streams
+HEAD_START = 10  # seconds for the large request, since some costs grow with its length
 TRIALS = 3
 _BEAMS: dict[str, Any] = {"num_beams": 64, "min_new_tokens": 4000, "max_new_tokens": 4000}
 HOGS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -36,11 +37,11 @@ def hogging(url: str, prompts: int, parameters: dict[str, Any]) -> Iterator[None
         body = {"inputs": ["The harbour"] * prompts, "parameters": parameters}
         with suppress(httpx.TimeoutException):
             headers = {"authorization": "Bearer a"}
-            httpx.post(f"{url}/generate", json=body, headers=headers, timeout=SECONDS + 2)
+            httpx.post(f"{url}/generate", json=body, headers=headers, timeout=HEAD_START + SECONDS)
             raise RuntimeError("the large request ended early")
 
     (thread := threading.Thread(target=send)).start()
-    time.sleep(2)
+    time.sleep(HEAD_START)
     yield
     thread.join()
 
@@ -74,7 +75,8 @@ def _measure(name: str, model: str) -> Figures:
 
 def tiny() -> Figures:
     tokenizer = tokenizer_of(DECODER)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes: dict[str, float] = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes |= {"initializer_range": 0.2}  # so that the beams differ
     config = LlamaConfig(
         vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=8192, **sizes
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import tiny
+from tests import tiny, translators
 from tests.serving import CHAT_MODEL, serve
 from tokenmill.launcher import FOREIGN_NAMES
 from tokenmill.settings import Settings
@@ -31,6 +31,12 @@ def pytest_runtest_setup(item):
 def checkpoint(tmp_path_factory):
     """The folder of a small random model of one of `tiny.VARIANTS`."""
     return cache(lambda variant: tiny.save(variant, tmp_path_factory.mktemp(variant)))
+
+
+@pytest.fixture(scope="session")
+def translator(tmp_path_factory):
+    """The folder of a small random translator with its family's own tokenizer."""
+    return cache(lambda kind: translators.save(kind, tmp_path_factory.mktemp(kind)))
 
 
 @pytest.fixture(scope="session")

@@ -79,6 +79,13 @@ OTHERS = {
     "pegasus": ("pegasus", _BART | _FROM_PAD),
 }
 VARIANTS = DECODERS | SEQ2SEQ | OTHERS
+# A source and a target, as each of `translators` names them.
+LANGUAGES = {
+    "nllb": ("fra_Latn", "deu_Latn"),
+    "m2m100": ("fr", "de"),
+    "mbart50": ("fr_XX", "de_DE"),
+    "mbart": ("fr_XX", "de_DE"),
+}
 _GENERATION = {
     "bart": {"forced_bos_token_id": BOS, "min_length": 6, "no_repeat_ngram_size": 3},
     "marian": {"bad_words_ids": [[PAD], [300, 301]]},

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-# NLLB's eng_Latn, mBART's en_XX and M2M100's __en__ mark a source, and start a translation.
-_CODE = re.compile(r"(?P<code>[a-z]{2,3}_[A-Z][A-Za-z]{1,3})|__(?P<bare>[a-z]{2,3})__")
+# NLLB's eng_Latn and mBART's en_XX mark a source, and start a translation.
+_CODE = re.compile(r"([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")
 # Marian's >>fra<< and MADLAD's <2fr> go before the source, and name the target.
-_TAG = re.compile(r">>(?P<code>\w+)<<|<2(?P<bare>[a-z]{2,3}(?:_\w+)?)>")
+_TAG = re.compile(r">>(\w+)<<|<2([a-z]{2,3}(?:_\w+)?)>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class Languages:
     def of(cls, pretrained: Any) -> "Languages":
         vocabulary = pretrained.get_vocab()
         codes = _matching(_CODE, vocabulary) if hasattr(pretrained, "src_lang") else {}
+        codes = dict(sorted(getattr(pretrained, "lang_code_to_id", codes).items()))  # M2M100's
         source = pretrained.src_lang if codes else getattr(pretrained, "source_lang", None)
         target = getattr(pretrained, "target_lang", None)
         return cls(codes, _matching(_TAG, vocabulary), source, target)
@@ -30,4 +31,4 @@ class Languages:
 
 def _matching(pattern: re.Pattern[str], vocabulary: dict[str, int]) -> dict[str, int]:
     found = [(pattern.fullmatch(piece), token) for piece, token in vocabulary.items()]
-    return dict(sorted((each["code"] or each["bare"], token) for each, token in found if each))
+    return dict(sorted((each[1] or each[2], token) for each, token in found if each))

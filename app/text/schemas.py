@@ -14,6 +14,8 @@ _UNIONS = ("anyOf", "oneOf")
 _MORE_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames")
 # Look-arounds, word boundaries and back-references, which no finite automaton has.
 _BEYOND_AUTOMATA = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[bBk1-9])")
+# The formats allow a 60th second, and the parsers of Python and JavaScript do not.
+_NO_LEAP_SECOND = {"time": "^.{6}[0-5]", "date-time": "^.{17}[0-5]"}
 _UUID = re.compile(r"uuid([1-8])")
 
 
@@ -58,6 +60,8 @@ class _Rewriter:
             own = node.get("properties", {})
             node["properties"] = {key: own.get(key, True) for key in keys}
             node["additionalProperties"] = False
+        if "patternProperties" in node and not (shared or merged):
+            node.setdefault("additionalProperties", False)
         if "properties" in node:
             node.setdefault("type", "object")
         return node
@@ -110,6 +114,8 @@ class _Rewriter:
         if version := _UUID.fullmatch(str(node.get("format"))):
             node["format"] = "uuid"
             node.setdefault("pattern", f"^.{{14}}{version[1]}.{{4}}[89ab].{{16}}$")
+        if pattern := _NO_LEAP_SECOND.get(str(node.get("format"))):
+            node.setdefault("pattern", pattern)
         if _BEYOND_AUTOMATA.search(str(node.get("pattern", ""))):
             self.notes[f"the pattern {node.pop('pattern')[:80]!r}"] = None
         if isinstance(tag := node.get("discriminator"), dict) and "propertyName" in tag:

@@ -38,6 +38,8 @@ class Tokenizer:
         marked = [token for token, piece in added.items() if piece.special]
         # End tokens and language codes are markers even where the tokenizer forgets to say so.
         self.special = frozenset([*pretrained.all_special_ids, *marked, *markers])
+        for token in self.special - self._by_id.keys():  # M2M100 keeps its languages apart
+            self._texts[token] = pretrained.convert_ids_to_tokens(token) or ""
         # The first call also resets padding and truncation, which threads cannot share.
         self._newline = self._ids("\n", add_special_tokens=False)
         # SentencePiece starts each word with "▁", which is no space at the start of a text.

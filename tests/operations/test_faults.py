@@ -7,6 +7,7 @@ import pytest
 from tests import faulty
 from tests.operations.test_connections import send
 from tests.serving import body, together, wait_until
+from tokenmill.errors import TokenmillError
 
 
 @pytest.mark.parametrize("token", [faulty.RAISES, faulty.POISONS])
@@ -86,3 +87,15 @@ def test_one_key_cannot_fill_the_queue_for_another(serve_faulty):
             wait_until(lambda wanted=wanted: client.metric("tokenmill_running_jobs") == wanted)
             statuses.append(client.post("/generate", json=body([5])).status_code)
         assert statuses == [429, 429]
+
+
+def test_a_plug_ins_own_error_is_json(small, monkeypatch):
+    def refuse(request, rows):
+        if request.prompt[0] == 9:
+            raise TokenmillError("not today")
+        return admit(request, rows)
+
+    admit = small.llm.model.backend.admit
+    monkeypatch.setattr(small.llm.model.backend, "admit", refuse)
+    response = small.post("/generate", json=body([9]))
+    assert (response.status_code, "not today" in response.json()["error"]) == (424, True)

@@ -71,3 +71,22 @@ def test_threads_follow_the_cgroup_quota(tmp_path):
 def test_listening_beyond_loopback_without_a_key_warns(checkpoint, caplog):
     with serve(checkpoint("mistral"), hostname="0.0.0.0"):
         assert "no API_KEY" in caplog.text
+
+
+def test_speculate_none_is_off(load):
+    assert [load(SPECULATE=value).speculate for value in ("none", "auto", "3")] == [0, None, 3]
+
+
+def test_a_switch_does_not_take_the_file_that_follows_it(monkeypatch):
+    seen = []
+    monkeypatch.setattr(cli, "configure_logging", lambda *_, **__: None)
+    monkeypatch.setattr(cli, "_batch", lambda a: seen.append((a.input.name, a.trust_remote_code)))
+    for words in ("--trust-remote-code in out", "--trust-remote-code false in out"):
+        cli.run(["batch", *words.split()])
+    assert seen == [("in", "true"), ("in", "false")]
+
+
+def test_settings_that_a_backend_does_not_use_are_logged(checkpoint, caplog):
+    unused = {"speculate": 3, "prefix_cache_tokens": 99, "max_episodes": 5}
+    with serve(checkpoint("gpt2"), **unused):
+        assert "has no use for SPECULATE, MAX_EPISODES, PREFIX_CACHE_TOKENS" in caplog.text

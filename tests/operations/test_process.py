@@ -16,6 +16,7 @@ import pytest
 from benchmarks.server import server_process
 from tests import faulty
 from tests.operations.test_connections import send
+from tests.postgres import free_port
 from tests.serving import CHAT_MODEL, Client, body, wait_until
 
 
@@ -90,3 +91,16 @@ def test_costly_requests_stay_under_a_cap_on_memory():
         assert len(client.details([5, 6] * 1024, decoder_input_details=True)["prefill"]) == 2048
         assert "MAX_INPUT_TOKENS" in client.refusal("tea " * 7_500_000)
         assert client.get("/health").status_code == 200
+
+
+@pytest.mark.slow
+def test_the_probe_finds_a_port_that_was_given_as_a_flag(checkpoint):
+    variables, port = os.environ | {"PORT": str(free_port())}, free_port()
+
+    def probe(*flags):
+        command = [sys.executable, "-m", "tokenmill.probe", *map(str, flags)]
+        return subprocess.run(command, env=variables).returncode
+
+    assert probe() == 1
+    with server_process(checkpoint("mistral"), environment=variables, port=port):
+        assert [probe(), probe("--port", port), probe("--port", variables["PORT"])] == [0, 0, 1]

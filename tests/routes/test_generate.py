@@ -108,7 +108,17 @@ def test_every_end_token_of_the_checkpoint_ends(shared, checkpoint, end):
 
 def test_truncate_keeps_the_end_of_a_prompt_of_any_length(small):
     text = "the rain " * 100_000 + "is green"
-    assert small.tokens(text, truncate=5) == small.tokens(small.encode(text[-99:])[-5:])
+    last, first = small.encode(text[-99:])[-4:], small.encode(text[:99])[:5]
+    assert small.tokens(text, truncate=5) == small.tokens([tiny.BOS, *last])
+    assert small.tokens(text, truncate=5, truncate_side="right") == small.tokens(first)
+    chat = small.details(user(text), truncate=9, decoder_input_details=True)
+    assert [token["id"] for token in chat["prefill"]] == [
+        tiny.BOS,
+        *small.encode(f"{text[-99:]} [/INST]")[-8:],
+    ]
+    assert chat["warnings"] == [
+        "The prompt was cut to 9 tokens, so the model did not read its start."
+    ]
 
 
 @pytest.mark.parametrize("limit", range(1, 13))

@@ -122,9 +122,10 @@ def test_the_body_limit_holds_while_reading(shared, checkpoint, chunked):
 
 
 def test_unknown_paths_and_methods_answer_in_each_protocol(small):
-    assert small.get("/nope").json() == {"error": "Not Found", "error_type": "not_found"}
+    reply = small.post("/chat/completions").json()
+    assert (reply["error_type"], "/v1/chat/completions" in reply["error"]) == ("not_found", True)
     assert small.get("/generate").status_code == 405
-    assert small.post("/v1/embeddings").json()["error"]["message"] == "Not Found"
+    assert "/v1/models" in small.post("/v1/embeddings").json()["error"]["message"]
     assert "BACKEND=memory" in small.get("/memories").json()["error"]
 
 

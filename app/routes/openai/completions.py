@@ -60,10 +60,10 @@ def _card(llm: AsyncLLM, name: str) -> ModelCard:
 async def complete(body: ChatBody | CompletionBody, request: Request, llm: AsyncLLM) -> Response:
     llm.lifecycle.check_ready()
     check_model(body.model, llm.model.served_names, llm.model.name)
-    request.state.field_names = field_names(body)
     call = on_behalf_of(
         request, chat_call(body) if isinstance(body, ChatBody) else completion_call(body)
     )
+    request.state.field_names = field_names(body)
     if call.parameters.decoder_input_details and llm.info.features.seq2seq:
         raise InvalidRequestError.about(
             "{echo} with {logprobs} is not supported by a seq2seq model"

@@ -1,0 +1,117 @@
+"""Checkpoints on a hub of our own, and in the cache that transformers fills from it."""
+
+import hashlib
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests import tiny
+from tests.serving import serve
+
+COMMIT = "b" * 40
+LOAD = """
+from tokenmill.models.checkpoint import open_checkpoint
+from tokenmill.models.sources import open_weights
+checkpoint = open_checkpoint("ours/tiny")
+print(open_weights(checkpoint.folder).fingerprint())
+print(sorted(checkpoint.load_tokenizer().chat_template))
+"""
+FILL = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+for kind in (AutoModelForCausalLM, AutoTokenizer):
+    kind.from_pretrained("ours/tiny")
+"""
+
+
+@contextmanager
+def hub(folder):
+    """Serves `folder` as a model, and lists the files that were downloaded."""
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    files, sent = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}, []
+    tags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+    tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files]
+    about = {"id": "ours/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = self.path.partition("?")[0]
+            name = path.partition("/resolve/")[2].partition("/")[2]
+            data = (
+                files.get(name)
+                if name
+                else json.dumps(tree if "/tree/" in path else about).encode()
+            )
+            self.send_response_only(404 if data is None else 200)
+            headers = {
+                "x-repo-commit": COMMIT,
+                "etag": tags.get(name),
+                "content-length": len(data or b""),
+            }
+            for header in (
+                headers | ({"x-error-code": "EntryNotFound"} if data is None else {})
+            ).items():
+                self.send_header(*header)
+            self.end_headers()
+            return name, data or b""
+
+        def do_GET(self):
+            name, data = self.do_HEAD()
+            sent.append(name)
+            self.wfile.write(data)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", sent
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_shards_of_any_name_load_online_and_from_the_cache_that_transformers_filled(tmp_path):
+    folder = tiny.save("mistral", tmp_path / "model", max_shard_size="100KB")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"part-0'))
+    for shard in folder.glob("model-0*"):
+        shard.rename(folder / shard.name.replace("model-", "part-"))
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    for name in ("params.json", "consolidated.safetensors", "pytorch_model.bin"):
+        (folder / name).write_text("{}")
+
+    def run(program, cache, **variables):
+        variables |= {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / cache)}
+        command = [sys.executable, "-c", program]
+        return subprocess.check_output(command, env=os.environ | variables, text=True)
+
+    with hub(folder) as (url, sent):
+        online = run(LOAD, "ours")
+        assert not {"consolidated.safetensors", "pytorch_model.bin"} & set(sent)
+        run(FILL, "theirs")
+    assert "['default', 'tool_use']" in online
+    assert run(LOAD, "theirs", HF_HUB_OFFLINE="1") == online
+
+
+def test_a_sentencepiece_model_alone_is_a_tokenizer(translator, tmp_path):
+    folder = shutil.copytree(translator("t5"), tmp_path / "model")
+    (folder / "tokenizer.json").unlink()
+    (folder / "trained.spm").rename(folder / "spiece.model")
+    with serve(folder, quantize="none") as client:
+        assert client.encode("red tea") == AutoTokenizer.from_pretrained(folder).encode("red tea")
+
+
+def test_a_value_head_and_a_named_weights_file_load(small, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mistral"), tmp_path / "model")
+    tiny.edit_weights(
+        folder, lambda w: w | {"v_head.summary.weight": w["model.norm.weight"].clone()}
+    )
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    tiny.edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    with serve(folder) as client:
+        assert client.tokens("the rain") == small.tokens("the rain")
