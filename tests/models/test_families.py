@@ -15,18 +15,18 @@ PROMPT = [tiny.BOS, *range(260, 300), tiny.EOS]
 
 def assert_same_logprobs(client, model, tolerance):
     """Over the whole vocabulary, for a prompt in several chunks and then for decode steps."""
-    body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+    body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "logprobs": tiny.VOCABULARY}
+    body |= {"ignore_eos": True, "skip_special_tokens": False}
     details = client.details(PROMPT, num_beams=1, max_new_tokens=6, ignore_eos=True)
     output = [token["id"] for token in details["tokens"]]
     expected = oracle.logprobs(model, PROMPT, output)
-    raw = client.ok("/v1/completions", body | {"logprobs": tiny.VOCABULARY})["choices"][0][
-        "logprobs"
-    ]
+    raw = client.ok("/v1/completions", body)["choices"][0]["logprobs"]
     chosen = expected[range(6), output].tolist()
     assert raw["token_logprobs"] == pytest.approx(chosen, abs=tolerance)
     pieces = [client.llm.model.tokenizer.token_text(token) for token in range(300, 400)]
     for position, top in enumerate(raw["top_logprobs"]):
-        ours = [top[piece] for piece in pieces]
+        # The token that starts a seq2seq reply is listed as it reads there, without its space.
+        ours = [top[piece] if piece in top else top[piece.lstrip()] for piece in pieces]
         assert ours == pytest.approx(expected[position, 300:].tolist(), abs=tolerance)
 
 

@@ -107,7 +107,7 @@ def test_a_huge_prompt_is_not_tokenized(small, monkeypatch):
     tokenizer, sizes = small.llm.model.tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(
-        tokenizer, "encode", lambda text, *a: sizes.append(len(text)) or encode(text, *a)
+        tokenizer, "encode", lambda text, **k: sizes.append(len(text)) or encode(text, **k)
     )
     assert "MAX_INPUT_TOKENS" in small.refusal("tea " * 7_500_000)
     assert 0 < sum(sizes) < 20_000
