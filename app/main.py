@@ -18,6 +18,7 @@ from .routes.middleware.access import Access
 from .routes.middleware.limits import Limits
 from .routes.middleware.recording import Recording
 from .routes.openai import completions
+from .routes.openai.responses import route as responses
 from .routes.tgi import generate, tokens
 from .service.facade import Service
 from .settings import Settings
@@ -54,7 +55,16 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.llm, app.state.service = llm, Service(settings, llm)
-    for module in (generate, completions, sagemaker, tokens, memories, operations, pages):
+    for module in (
+        generate,
+        completions,
+        responses,
+        sagemaker,
+        tokens,
+        memories,
+        operations,
+        pages,
+    ):
         app.include_router(module.router)
     pages.fit_schema(app, settings)
     handle_errors(app)

@@ -9,11 +9,13 @@ from fastapi.routing import APIRoute
 from pydantic_core import to_json
 
 from ..errors import InvalidRequestError
+from ..service.inputs import form_of
 from ..validation import check_json
 
 # Parsing each of these costs far more than its bytes, so they are counted first.
 MOST_BRACKETS = 1_000_000  # opening ones, and colons
 MOST_COMMAS = 4_000_000  # and quotes; one for every 8 bytes of PAYLOAD_LIMIT, if that is more
+LARGE_BODY = 1 << 16  # bytes
 
 
 def parse_json(body: bytes, payload_limit: int) -> Any:
@@ -29,12 +31,23 @@ def parse_json(body: bytes, payload_limit: int) -> Any:
         raise HTTPException(400, f"the body is not valid JSON: {error}") from error
 
 
+def _count_conversations(body: Any, most: int) -> None:
+    """Refuse too many before validation, which makes an object of a kilobyte of each message."""
+    inputs = body.get("inputs") if isinstance(body, dict) else None
+    if isinstance(inputs, list) and len(inputs) > most and form_of(inputs) == "<conversations>":
+        raise HTTPException(
+            422, f"`inputs` must have at most {most} prompts (MAX_CLIENT_BATCH_SIZE)"
+        )
+
+
 class _JsonRequest(Request):
     """A request whose JSON is held to our limits."""
 
     async def json(self) -> Any:
         if not hasattr(self, "_json"):
-            self._json = parse_json(await self.body(), self.app.state.llm.payload_limit)
+            llm = self.app.state.llm
+            self._json = parse_json(await self.body(), llm.payload_limit)
+            _count_conversations(self._json, llm.settings.max_client_batch_size)
         return self._json
 
 
@@ -64,6 +77,11 @@ class _GeneratingRoute(_JsonRoute):
 
 def json_router(tag: str, generates: bool = False) -> APIRouter:
     return APIRouter(route_class=_GeneratingRoute if generates else _JsonRoute, tags=[tag])
+
+
+async def is_large(request: Request) -> bool:
+    """Whether work on its body belongs on a thread."""
+    return len(await request.body()) > LARGE_BODY
 
 
 def json_response(content: Any, headers: dict[str, str] | None = None) -> Response:

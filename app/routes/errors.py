@@ -81,7 +81,9 @@ def error_body(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
         error = invalid_request(error.errors())
     if isinstance(error, HTTPException):
         status, message = error.status_code, str(error.detail)
-        kind = {400: "validation", 413: "validation", 404: "not_found"}.get(status, "http")
+        kind = (
+            "validation" if status in (400, 413, 422) else "not_found" if status == 404 else "http"
+        )
     elif isinstance(error, errors.TokenmillError):
         status = next((STATUSES[kind][0] for kind in type(error).__mro__ if kind in STATUSES), 424)
         kind, message = error.kind, str(error)

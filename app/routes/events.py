@@ -16,11 +16,11 @@ EVENTS: dict[int | str, dict[str, Any]] = {
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-def event(content: Any) -> bytes:
+def event(content: Any, name: str = "") -> bytes:
     # Clients that split lines as Python does would also split at these three.
     line = to_json(content, inf_nan_mode="null").replace(b"\xc2\x85", b"\\u0085")
     line = line.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
-    return b"data: " + line + b"\n\n"
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + line + b"\n\n"
 
 
 async def event_stream(

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ..contracts import FinishReason, Floats
 from ..telemetry.latency import Exchange, JobRecord
 from ..text.chat import Conversation
+from ..text.responses.calls import ToolCall
 from ..text.transcript import Piece
 from .parameters import Parameters
 
@@ -53,6 +54,8 @@ class Answer:
     pieces: Sequence[Piece]
     score: float
     finish_reason: FinishReason
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True, slots=True)

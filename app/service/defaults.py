@@ -92,7 +92,8 @@ def merge(own: Parameters, defaults: Sequence[Layer]) -> Parameters:
     merged: dict[str, Any] = {}
     for layer in reversed(defaults):
         merged = _overridden(merged, layer)
-    if own.grammar:  # valid JSON repeats itself, and ends when it is whole
+    if own.grammar or (own.tools and own.tool_choice != "none"):
+        # valid JSON repeats itself, and ends when it is whole
         for name in ("no_repeat_ngram_size", "min_new_tokens", "min_length"):
             merged.pop(name, None)
     merged = _overridden(merged, given)

@@ -70,13 +70,14 @@ class Generator:
 
     async def _resolve(self, call: Call) -> Resolved:
         own = {**self.model.operator_defaults, **call.parameters.given()}
-        heavy = "grammar" in own or 16 * len(own.get("mask_tokens", ())) > LONG_TEXT
+        heavy = (
+            "grammar" in own or "tools" in own or 16 * len(own.get("mask_tokens", ())) > LONG_TEXT
+        )
         return await self.workers.run(call.owner, partial(resolve, self.model, call), heavy)
 
     async def _encode(self, call: Call, resolved: Resolved, hook: Hook) -> list[EncodedPrompt]:
-        heavy = sum(map(characters, call.prompts)) > LONG_TEXT or bool(
-            resolved.prompt.chat.variables
-        )
+        chat = resolved.prompt.chat
+        heavy = sum(map(characters, call.prompts)) > LONG_TEXT or bool(chat.variables or chat.tools)
         prompts = []
         for prompt in call.prompts:  # one at a time, so that other calls get a thread between them
             encoding = partial(encode, self.model, prompt, resolved.prompt)

@@ -12,7 +12,15 @@ from functools import cache, partial
 from ..contracts import Grammar
 from ..text import grammar_trial
 from ..text.banned import BannedStrings, Both, Spellings
-from ..text.grammar import CompiledGrammar, GrammarCompiler, GrammarSource, refusal
+from ..text.grammar import (
+    CompiledGrammar,
+    GrammarCompiler,
+    GrammarSource,
+    refusal,
+    refusing_bad_schemas,
+)
+from ..text.responses.grammar import response_grammar
+from ..text.responses.layout import Layout
 from ..text.tokenizer import Tokenizer
 from .prompts import EncodedPrompt
 from .resolve import Resolved
@@ -24,12 +32,15 @@ TRIAL_BYTES = 200 << 20
 CACHE_BYTES = 128 << 20
 LEAST_BYTES = 1 << 19  # what a cached grammar counts for, which also bounds their number
 
+# What a prompt decides about its grammar: the layout, and whether the first space is dropped.
+_Form = tuple[Layout, bool]
+
 
 @dataclass(frozen=True, slots=True)
 class TextRules:
     """The rules on one call's text: its grammar, and its banned strings."""
 
-    grammars: Mapping[bool, CompiledGrammar]  # by whether the output's first space is dropped
+    grammars: Mapping[_Form, CompiledGrammar]
     banned: BannedStrings | None
     warnings: Sequence[str]
 
@@ -38,15 +49,15 @@ class TextRules:
     ) -> Grammar | None:
         """The first state of one prompt's job."""
         banned = self.banned.start() if self.banned else None
-        if not self.grammars:
+        if not (compiled := self.grammars.get(_form(tokenizer, prompt))):
             return banned
         exempt = int(resolved.constraints.forced_tokens.get(0) in tokenizer.special)
-        grammar = self.grammars[_drops_space(tokenizer, prompt)].start(resolved.end_tokens, exempt)
+        grammar = compiled.start(resolved.end_tokens, exempt)
         return Both(grammar, banned) if banned else grammar
 
 
-def _drops_space(tokenizer: Tokenizer, prompt: EncodedPrompt) -> bool:
-    return tokenizer.drops_first_space and not prompt.detokenizer(tokenizer).context
+def _form(tokenizer: Tokenizer, prompt: EncodedPrompt) -> _Form:
+    return prompt.layout, tokenizer.drops_first_space and not prompt.detokenizer(tokenizer).context
 
 
 class Grammars:
@@ -66,9 +77,9 @@ class Grammars:
             return BannedStrings(self._spellings(), resolved.banned_strings, resolved.end_tokens)
 
         grammars = {}
-        if source := resolved.grammar:
-            for drops_space in {_drops_space(self._tokenizer, prompt) for prompt in prompts}:
-                grammars[drops_space] = await self._compiled(owner, source, drops_space)
+        for form in {_form(self._tokenizer, prompt) for prompt in prompts}:
+            if resolved.grammar or form[0].calls:
+                grammars[form] = await self._grammar(owner, resolved.grammar, *form)
         notes = list(dict.fromkeys(note for each in grammars.values() for note in each.unenforced))
         if notes and resolved.strict:
             raise refusal(f"`strict` is true, and this cannot be enforced: {'; '.join(notes)}")
@@ -79,6 +90,17 @@ class Grammars:
     def close(self) -> None:
         self._workers.close()
 
+    async def _grammar(
+        self, owner: str, answer: GrammarSource | None, layout: Layout, drops_space: bool
+    ) -> CompiledGrammar:
+        def whole() -> GrammarSource:
+            with refusing_bad_schemas("tools"):
+                return response_grammar(layout, answer, self._compiler.markers, drops_space)
+
+        if answer and layout == Layout():
+            return await self._compiled(owner, answer, drops_space)
+        return await self._compiled(owner, await self._workers.run(owner, whole), drops_space=False)
+
     async def _compiled(
         self, owner: str, source: GrammarSource, drops_space: bool
     ) -> CompiledGrammar:
@@ -86,7 +108,7 @@ class Grammars:
         if key not in self._cache:
             async with self._turns[owner]:
                 if key not in self._cache:  # the call before may have wanted the same
-                    size = await self._trial(owner, source.text)
+                    size = await self._trial(owner, source)
                     compiling = partial(self._compiler.compile, source, drops_space)
                     grammar = await self._workers.run(owner, compiling)
                     self._keep(key, grammar, size)
@@ -99,7 +121,7 @@ class Grammars:
         while sum(size for _, size in self._cache.values()) > CACHE_BYTES:
             self._cache.popitem(last=False)
 
-    async def _trial(self, owner: str, source: str) -> int:
+    async def _trial(self, owner: str, source: GrammarSource) -> int:
         """Compile in a process that ends with the call, and return the bytes that it took."""
         command = [sys.executable, grammar_trial.__file__, str(TRIAL_SECONDS), str(TRIAL_BYTES)]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -109,7 +131,7 @@ class Grammars:
             command, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, start_new_session=True
         ) as trial:
             try:
-                talk = partial(trial.communicate, source.encode())
+                talk = partial(trial.communicate, source.text.encode())
                 printed, complaint = await self._workers.run(owner, talk, on_cancel=trial.kill)
             finally:
                 trial.kill()  # for a call that is cancelled while it waits for the thread
@@ -120,7 +142,6 @@ class Grammars:
                 grammar_trial.TOO_SLOW: f"compiling it takes over {TRIAL_SECONDS:g} s",
                 grammar_trial.TOO_LARGE: f"compiling it takes over {TRIAL_BYTES >> 20} MB",
             }
-            raise refusal(
-                f"{reasons.get(trial.returncode, 'it is nested too deeply')}; simplify it"
-            )
+            reason = reasons.get(trial.returncode, "it is nested too deeply")
+            raise refusal(f"{reason}; simplify it", source.field)
         return int(printed)

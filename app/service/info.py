@@ -1,6 +1,6 @@
 """What `/info` and `LLM.info` say: the model, its backend and the limits in force."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +14,8 @@ class Features(BaseModel):
     """What the model and its backend can do."""
 
     chat: bool = Field(description="The model has a chat template.")
+    tools: Literal["own", "plain"] | None = Field(description="The format of its tool calls.")
+    reasoning: bool = Field(description="It has a way to mark reasoning.")
     seq2seq: bool = Field(description="The model has an encoder.")
     memory: bool = Field(description="`memory_id` and `/memories` work.")
     embeddings: bool = Field(description="`inputs` may be embeddings.")
@@ -53,6 +55,7 @@ class Info(BaseModel):
 def describe_model(model: Model, payload_limit: int) -> Info:
     settings = model.settings
     backend, limits = model.backend, model.backend.limits
+    chat = bool(model.tokenizer.pretrained.chat_template)
     return Info(
         model_id=model.checkpoint.name,
         model_sha=model.checkpoint.commit,
@@ -60,7 +63,9 @@ def describe_model(model: Model, payload_limit: int) -> Info:
         backend=model.backend_name,
         runtime=backend.description,
         features=Features(
-            chat=bool(model.tokenizer.pretrained.chat_template),
+            chat=chat,
+            tools="own" if model.chat_format.calls else "plain" if chat else None,
+            reasoning=model.chat_format.reasoning is not None,
             seq2seq=limits.encoder,
             memory=backend.memory is not None,
             embeddings=limits.embedding_width > 0,

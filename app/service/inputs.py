@@ -9,11 +9,13 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_val
 from ..contracts import Floats
 from ..errors import InvalidRequestError
 from ..text.chat import Conversation, Message
-from ..validation import Strict, option
+from ..validation import Items, Strict, option
 from .calls import Prompt
 from .parameters import Parameters, TokenId
+from .tools import EarlierCall
 
 MOST_MESSAGES = 4096
+MOST_CALLS = 1024  # in one message
 
 
 class TextPart(BaseModel):
@@ -32,21 +34,36 @@ class ChatMessage(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant"] = Field(
+    role: Literal["system", "developer", "user", "assistant", "tool"] = Field(
         description="`developer` counts as `system`, unless the template knows it."
     )
     content: Annotated[
         Annotated[str, Tag("<text>")]
         | Annotated[list[TextPart], Tag("<parts>"), Field(fail_fast=True)],
         Discriminator(_text_or_parts),
-    ] = Field(description="Text, or a list of text parts.")
+    ] = Field(description="Text, or a list of text parts. The assistant's may be null or absent.")
+    tool_calls: Items[EarlierCall] | None = option("The assistant's.", max_length=MOST_CALLS)
+    tool_call_id: str | None = option("Of a `tool` message: the call that it answers.")
 
     @model_validator(mode="before")
     @classmethod
-    def _no_tool_calls(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("tool_calls"):
-            raise ValueError("`tool_calls` are not supported")
-        return given
+    def _by_role(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("function_call"):
+            raise ValueError("`function_call` is not supported; send `tool_calls`")
+        if given.get("role") != "assistant" and given.get("tool_calls"):
+            raise ValueError("only the assistant can have `tool_calls`")
+        silent = given.get("role") == "assistant" and given.get("content") is None
+        return given | {"content": ""} if silent else given
+
+    def message(self) -> Message:
+        content = self.content
+        text = content if isinstance(content, str) else "".join(part.text for part in content)
+        others = self.model_dump(exclude={"role", "content"}, exclude_none=True)
+        if not self.tool_calls:  # templates ask whether the key is there
+            others.pop("tool_calls", None)
+        return Message(self.role, text, others)
 
 
 Messages = Annotated[
@@ -133,16 +150,7 @@ class GenerateBody(Strict):
 
 
 def conversation(messages: list[ChatMessage]) -> Conversation:
-    return Conversation(
-        [
-            Message(
-                m.role,
-                m.content if isinstance(m.content, str) else "".join(p.text for p in m.content),
-                {key: value for key, value in (m.model_extra or {}).items() if value is not None},
-            )
-            for m in messages
-        ]
-    )
+    return Conversation([each.message() for each in messages])
 
 
 def to_prompts(inputs: Any) -> tuple[list[Prompt], bool]:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ..errors import StartupError
 from ..settings import DEFAULT_MODEL, Settings
 from ..text.languages import Languages
+from ..text.responses.formats import ChatFormat
+from ..text.responses.probe import probe
 from ..text.tokenizer import Tokenizer
 from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, unheeded
 
@@ -30,6 +32,7 @@ class Model:
     backend_name: str
     backend: Backend[Any]
     tokenizer: Tokenizer
+    chat_format: ChatFormat
     languages: Languages
     end_tokens: frozenset[int]
     decoder_start: int | None
@@ -93,12 +96,14 @@ def load_model(settings: Settings) -> Model:
     warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]
     for warning in warnings:
         logger.warning("%s", warning)
+    tokenizer = Tokenizer(pretrained, [*ends, *languages.codes.values()])
     return Model(
         settings,
         checkpoint,
         name,
         backend,
-        Tokenizer(pretrained, [*ends, *languages.codes.values()]),
+        tokenizer,
+        probe(tokenizer, ends),
         languages,
         frozenset(ends),
         _decoder_start(generation) if encoder else None,

@@ -1,7 +1,7 @@
 """What `LLM` returns and `/generate` sends: TGI's reply, with our additions."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -43,7 +43,29 @@ class Timings(BaseModel):
     cached_tokens: int = Field(description="Prompt tokens that came from the prefix cache.")
 
 
-class ScoredSequence(BaseModel):
+class FunctionCall(BaseModel):
+    """The function that a model calls."""
+
+    name: str = Field(description="One of `tools`.")
+    arguments: str = Field(description="A JSON object that fits its schema, unless it was cut.")
+
+
+class ToolCall(BaseModel):
+    """A call of a tool, as OpenAI gives it and as a conversation takes it back."""
+
+    id: str = Field(description="Nine letters and digits, which any chat template takes.")
+    type: Literal["function"] = Field(description="What this is.")
+    function: FunctionCall = Field(description="What is called.")
+
+
+class ChatParts(BaseModel):
+    """What a conversation's response can have beside its text."""
+
+    reasoning: str | None = if_given("What the model thought first.")
+    tool_calls: list[ToolCall] | None = if_given("The tools that it calls.")
+
+
+class ScoredSequence(ChatParts):
     """One beam or sample."""
 
     generated_text: str = Field(description="Its text.")
@@ -79,7 +101,7 @@ class TokenDetails(Ending):
     top_tokens: list[list[Token]] | None = if_given("With `top_n_tokens`, for each position.")
 
 
-class BestOfSequence(TokenDetails):
+class BestOfSequence(ChatParts, TokenDetails):
     """A sample that lost under `best_of`."""
 
     generated_text: str = Field(description="Its text.")
@@ -108,7 +130,7 @@ class StreamDetails(Additions, Ending):
     input_length: int = Field(description="Tokens in the prompt.")
 
 
-class Generation(BaseModel):
+class Generation(ChatParts):
     """The reply to one prompt."""
 
     generated_text: str = Field(description="The reply, without special tokens.")
@@ -130,4 +152,6 @@ class StreamFrame(BaseModel):
     latency_ms: float = Field(description="Since the token before, or since arrival for the first.")
     top_tokens: list[Token] | None = if_given("With `top_n_tokens`.")
     generated_text: str | None = Field(description="The whole reply, on the last frame.")
+    reasoning: str | None = if_given("What this token adds to the reasoning.")
+    tool_calls: list[ToolCall] | None = if_given("The whole calls, on the last frame.")
     details: StreamDetails | None = Field(description="On the last frame, with `details`.")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BaseModel, Field, model_validator
 
 from ..validation import Items, Strict, option
+from .tools import ChatParameters
 
 LARGEST = 2**31 - 1
 TokenId = Annotated[int, Field(ge=0, le=LARGEST)]
@@ -139,7 +140,7 @@ class CommonParameters(BaseModel):
     memory_id: MemoryId | None = option("Which memory: 1 to 128 characters, with no slash.")
 
 
-class Parameters(Strict, CommonParameters, LengthParameters):
+class Parameters(Strict, ChatParameters, CommonParameters, LengthParameters):
     """How to generate. Null means absent, and an absent value takes its default."""
 
     do_sample: bool | None = option("Sample. A temperature or a filter implies it.")

@@ -6,9 +6,11 @@ from ..contracts import Completion, Event, Finished, Progress, Request, Sampling
 from ..telemetry.latency import JobRecord, LatencyStreamer
 from ..text.arabic import ArabicFilter
 from ..text.detokenizer import Detokenizer
-from ..text.parts import Stage
+from ..text.parts import Stage, fold
+from ..text.responses.calls import calls_in
+from ..text.responses.regions import stages_for
 from ..text.stops import StopFilter
-from ..text.transcript import Piece, Transcript, piece_of, text_of
+from ..text.transcript import Piece, Transcript, parts_of, piece_of
 from .calls import Answer, Call, Delta, Reply
 from .model import Model
 from .prompts import EncodedPrompt
@@ -60,13 +62,16 @@ class OutputProcessor:
 
     def reply(self, finished: Finished) -> Reply:
         search = self.request.search
-        if any(
-            each.finish_reason == "length"
-            for each in finished.completions[: self._resolved.returned]
-        ):
+        answers = [self._answer(completion) for completion in finished.completions]
+        returned = answers[: self._resolved.returned]
+        if any(each.finish_reason == "length" for each in returned):
             self.record.warnings += self._cut_warnings()
+        calls = self._prompt.layout.calls
+        required = bool(calls and calls.tools.required)
+        if any(a.finish_reason != "eos_token" and (a.tool_calls or required) for a in returned):
+            self.record.warnings += ["The output ended before its tool calls were finished."]
         return Reply(
-            [self._answer(completion) for completion in finished.completions],
+            answers,
             self.prefill(finished) if self.owes_prefill else self._prefill,
             self._resolved.merged,
             search.seed if isinstance(search, Sampling) else None,
@@ -93,6 +98,7 @@ class OutputProcessor:
         stages: list[Stage] = []
         if self._resolved.stop:
             stages.append(StopFilter(self._resolved.stop, self._call.dialect.keeps_stop_string))
+        stages += stages_for(self._prompt.layout)
         if self._model.settings.postprocess == "arabic":
             stages.append(ArabicFilter())
         return Transcript(self._prompt.detokenizer(self._model.tokenizer), stages)
@@ -104,9 +110,15 @@ class OutputProcessor:
             for token in completion.tokens:
                 transcript.add(token)
             transcript.release(final=True)
-        pieces = transcript.pieces
+        parts = parts_of(transcript.pieces)
         return Answer(
-            completion.index, text_of(pieces), pieces, completion.score, completion.finish_reason
+            completion.index,
+            fold(parts, "text"),
+            transcript.pieces,
+            completion.score,
+            completion.finish_reason,
+            fold(parts, "reasoning"),
+            calls_in(parts),
         )
 
     @property

@@ -10,6 +10,7 @@ from ..contracts import Floats
 from ..errors import ContextLengthError, InvalidRequestError
 from ..text.chat import ChatOptions, Conversation, Message, render
 from ..text.detokenizer import Detokenizer
+from ..text.responses.layout import Layout
 from ..text.tokenizer import Tokenizer, unescaped
 from .calls import Prompt
 from .checks import check_ids
@@ -37,6 +38,7 @@ class PromptText:
     after: Sequence[int]
     continues: bool  # the reply goes on from it, so its first space is kept
     warnings: Sequence[str] = ()
+    layout: Layout = field(default_factory=Layout)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class EncodedPrompt:
     continues_text: bool = False  # so the reply's first space is kept
     virtual_tokens: int = 0  # positions that a hook added, which usage does not count
     warnings: Sequence[str] = ()
+    layout: Layout = field(default_factory=Layout)  # of the response
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.embeddings is None else len(self.embeddings))
@@ -82,7 +85,8 @@ def prompt_text(model: Model, prompt: str | Conversation, options: PromptOptions
             return PromptText(text, *options.frame, continues=True)
         prompt = Conversation([Message("user", prompt)])
     rendered = render(tokenizer, prompt, chat)
-    return PromptText(rendered.text, (), (), rendered.continues and not encoder, rendered.warnings)
+    continues = rendered.continues and not encoder
+    return PromptText(rendered.text, (), (), continues, rendered.warnings, rendered.layout)
 
 
 def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPrompt:
@@ -98,6 +102,8 @@ def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPromp
         encoded = EncodedPrompt(prompt[kept], None, not limits.encoder, warnings=warnings)
     else:
         encoded = _encode_text(model, prompt_text(model, prompt, options), options)
+    if options.chat.tools and not encoded.layout.calls:
+        raise InvalidRequestError.about("{tools} need {inputs} to be a conversation")
     if not len(encoded):
         raise InvalidRequestError.about("{inputs} cannot be empty, and this one has no tokens")
     if len(encoded) > limits.input_tokens:
@@ -125,7 +131,8 @@ def _encode_text(model: Model, prompt: PromptText, options: PromptOptions) -> En
             f"The tokenizer lacks some characters of the prompt, so the model read {count} "
             "unknown tokens in their place."
         )
-    return EncodedPrompt([*before, *ids, *after], None, prompt.continues, warnings=warnings)
+    ids = [*before, *ids, *after]
+    return EncodedPrompt(ids, None, prompt.continues, warnings=warnings, layout=prompt.layout)
 
 
 def _kept(length: int, room: int | None, options: PromptOptions) -> tuple[slice, list[str]]:

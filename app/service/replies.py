@@ -1,10 +1,14 @@
 """The service's replies and updates, shaped as the models of `outputs`."""
 
-from collections.abc import AsyncGenerator
+import secrets
+import string
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from ..contracts import FinishReason
 from ..errors import InvalidRequestError
+from ..text.parts import fold
+from ..text.responses.calls import ToolCall
 from ..text.transcript import Piece
 from . import outputs
 from .calls import Answer, Call, Dialect, Reply
@@ -49,7 +53,9 @@ class ReplyWriter:
             if (self._resolved.merged.best_of or 1) > 1:
                 losers = [
                     outputs.BestOfSequence(
-                        generated_text=echo + one.text, **self._tokens(reply, one)
+                        generated_text=echo + one.text,
+                        **_chat_parts(one),
+                        **self._tokens(reply, one),
                     )
                     for one in others
                 ]
@@ -58,7 +64,9 @@ class ReplyWriter:
                 **self._tokens(reply, best),
                 **self._additions(reply, echo),
             )
-        return outputs.Generation(generated_text=echo + best.text, details=details)
+        return outputs.Generation(
+            generated_text=echo + best.text, details=details, **_chat_parts(best)
+        )
 
     def _frame(self, index: int, piece: Piece, reply: Reply | None) -> outputs.StreamFrame:
         details = None
@@ -74,6 +82,8 @@ class ReplyWriter:
             latency_ms=piece.latency_ms,
             top_tokens=[_token(other) for other in piece.top] or None,
             generated_text=self._echo(0) + reply.answers[0].text if reply else None,
+            reasoning=fold(piece.parts, "reasoning") or None,
+            tool_calls=tool_calls(reply.answers[0].tool_calls) if reply else None,
             details=details,
         )
 
@@ -96,6 +106,7 @@ class ReplyWriter:
                     score=answer.score,
                     token_ids=[piece.id for piece in answer.pieces],
                     finish_reason=_finish_reason(reply, answer),
+                    **_chat_parts(answer),
                 )
                 for answer in reply.answers[: self._resolved.returned]
             ]
@@ -110,6 +121,21 @@ class ReplyWriter:
 def memory_details(reply: Reply) -> outputs.MemoryDetails | None:
     report = reply.memory
     return outputs.MemoryDetails.model_validate(report, from_attributes=True) if report else None
+
+
+def new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def tool_calls(calls: Sequence[ToolCall]) -> list[outputs.ToolCall] | None:
+    functions = [outputs.FunctionCall(name=c.name, arguments=c.arguments) for c in calls]
+    return [
+        outputs.ToolCall(id=new_call_id(), type="function", function=f) for f in functions
+    ] or None
+
+
+def _chat_parts(answer: Answer) -> dict[str, Any]:
+    return {"reasoning": answer.reasoning or None, "tool_calls": tool_calls(answer.tool_calls)}
 
 
 def _token(piece: Piece) -> outputs.Token:

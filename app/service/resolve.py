@@ -1,7 +1,7 @@
 """A call's parameters, resolved once: defaults merged, limits checked, and tokens looked up."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ..contracts import Beams, Constraints, LogprobKind, Sampling
@@ -14,6 +14,7 @@ from .defaults import merge
 from .model import Model, token_list
 from .parameters import Parameters
 from .prompts import PromptOptions
+from .tools import toolbox
 from .translation import Direction, direction
 
 
@@ -67,8 +68,13 @@ def resolve(model: Model, call: Call) -> Resolved:
     details = bool(merged.details or merged.decoder_input_details or returned > 1)
     ends, way = _end_tokens(model, call, merged), direction(model, merged)
     spec, limit = merged.grammar, merged.max_new_tokens or model.backend.limits.context
-    if spec and not ends:
-        raise InvalidRequestError.about("{grammar} needs an end token; drop {ignore_eos}")
+    prompt = prompt_options(model, merged, way, call.dialect.add_special_tokens)
+    if (spec or prompt.chat.tools) and not ends:
+        raise InvalidRequestError.about(
+            "{field} needs an end token; drop {ignore_eos}", "grammar" if spec else "tools"
+        )
+    if spec and spec.type == "regex" and prompt.chat.tools:
+        raise InvalidRequestError.about("with {tools}, {grammar} must be JSON, not a regex")
     return Resolved(
         merged,
         _search(merged),
@@ -81,7 +87,7 @@ def resolve(model: Model, call: Call) -> Resolved:
         end_tokens=ends,
         stop=merged.stop or (),
         banned_strings=merged.banned_strings or (),
-        prompt=prompt_options(model, merged, way, call.dialect.add_special_tokens),
+        prompt=prompt,
         decoder_start=way.decoder_start,
         max_new_tokens=max(limit, own.min_new_tokens or 0),
         default_limit=own.max_new_tokens is None and own.max_length is None,
@@ -103,11 +109,17 @@ def prompt_options(
     if merged.truncation not in (None, False, "do_not_truncate") and not truncate:
         truncate = model.backend.limits.input_tokens
         side = side or model.tokenizer.pretrained.truncation_side
+    chat_format, separate = model.chat_format, merged.separate_reasoning
+    if not (merged.tools if separate is None else separate):
+        chat_format = replace(chat_format, reasoning=None, answer=None)
     chat = ChatOptions(
         merged.chat_template_kwargs or {},
         merged.continue_final_message,
         merged.add_generation_prompt,
         escape=not model.settings.special_tokens_in_messages,
+        format=chat_format,
+        tools=toolbox(merged),
+        answer_has_grammar=merged.grammar is not None,
     )
     check_options(model.tokenizer, chat)
     return PromptOptions(
@@ -121,6 +133,7 @@ def _unheeded(model: Model, call: Call, merged: Parameters, way: Direction) -> l
     text = isinstance(first, str)
     if not (isinstance(first, Conversation) or (text and model.backend.text_is_chat)):
         names += ["chat_template_kwargs", "continue_final_message", "add_generation_prompt"]
+        names += ["separate_reasoning"]
     if not (text and call.dialect.add_special_tokens):
         names += ["src_lang", "tgt_lang"] if model.languages.target_tags else ["src_lang"]
     given = [name for name in names if getattr(call.parameters, name)]

@@ -2,12 +2,17 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from ..errors import InvalidRequestError, TemplateError
+from .responses.formats import CallFormat, ChatFormat
+from .responses.history import Turn, presentations
+from .responses.layout import Calls, Layout, layout_after, response_parser
+from .responses.tools import Toolbox
 from .tokenizer import Tokenizer, unescaped
 
 
@@ -35,6 +40,9 @@ class ChatOptions:
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     escape: bool = True  # keep special-token text as text
+    format: ChatFormat = field(default_factory=ChatFormat)
+    tools: Toolbox | None = None
+    answer_has_grammar: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +51,7 @@ class Rendered:
 
     text: str
     continues: bool  # it ends within a message
+    layout: Layout  # of the response
     warnings: Sequence[str] = ()
 
 
@@ -64,31 +73,57 @@ def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOption
     """Apply the chat template.
 
     If it refuses the messages or has no place for one, as Mistral's does with a system message or
-    two user turns in a row, neighbouring messages are merged and it is tried again.
+    two user turns in a row, neighbouring messages are merged and it is tried again. If that fails
+    too, tools and their calls are put into the messages' text.
     """
     if not (template := str(tokenizer.pretrained.chat_template or "")):
         raise TemplateError("this model has no chat template; send plain text instead")
     messages, arguments = _ending(conversation.messages, options)
-    if "developer" not in template:
-        messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
     unread = [name[:64] for name in options.variables if name not in template][:5]
     warnings = [
         f"The chat template does not read {name!r}, so it had no effect." for name in unread
     ]
-    arguments |= _escaped(tokenizer, options.variables) if options.escape else options.variables
+    turns = [_turn(message, template) for message in messages]
+    tools, variables = list(options.tools.definitions if options.tools else ()), options.variables
     if options.escape:
-        messages = [_escaped_message(tokenizer, message) for message in messages]
-    problem = "it leaves out a message"
-    for arrange in (list, _merged):
-        attempt = arrange(messages)
-        try:
-            text = _apply(tokenizer, attempt, arguments)
-        except Exception as error:
-            problem = unescaped(str(error))[:200]
-            continue
-        if _has_a_place_for_each(tokenizer, attempt, arguments):
-            return Rendered(text, arguments["continue_final_message"], warnings)
+        turns = [_escaped_turn(tokenizer, turn) for turn in turns]
+        tools, variables = _escaped(tokenizer, tools), _escaped(tokenizer, variables)
+    problem, continues = "it leaves out a message", arguments["continue_final_message"]
+    for way in presentations(turns, tools, options.format, _own_format_fits(options)):
+        apply = partial(
+            tokenizer.pretrained.apply_chat_template,
+            tools=way.tools,
+            tokenize=False,
+            **arguments,
+            **variables,
+        )
+        for attempt in (list(way.turns), _merged(way.turns)):
+            try:
+                text = apply(attempt)
+            except Exception as error:
+                problem = unescaped(str(error))[:200]
+                continue
+            if _has_a_place_for_each(apply, attempt):
+                begun = messages[-1].content if continues else None
+                layout = layout_after(text, begun, options.format, _calls(way.calls, options))
+                return Rendered(text, continues, layout, warnings)
     raise TemplateError(f"the model's chat template cannot take these messages: {problem}")
+
+
+def _own_format_fits(options: ChatOptions) -> bool:
+    """Whether the grammar can hold this request's calls in the model's own format."""
+    if not (options.tools and (form := options.format.calls)):
+        return True
+    if options.answer_has_grammar and not (form.tag or options.tools.required):
+        return False  # an answer in JSON could not be told from a call
+    return not form.key_values or all(tool.fits_key_values for tool in options.tools.allowed)
+
+
+def _calls(form: CallFormat | None, options: ChatOptions) -> Calls | None:
+    if not (form and options.tools):
+        return None
+    after_text = form.tag and response_parser() and not options.answer_has_grammar
+    return Calls(options.tools, form, lead=options.tools.required or not after_text)
 
 
 def _ending(
@@ -96,19 +131,29 @@ def _ending(
 ) -> tuple[Sequence[Message], dict[str, Any]]:
     """The messages to render, and the two flags that say how the prompt ends."""
     last, continuing = messages[-1], options.continue_final_message
+    is_reply = last.role == "assistant" and "tool_calls" not in last.extra
     if continuing is None:
-        continuing = last.role == "assistant" and options.add_generation_prompt is None
-    if continuing and last.role == "assistant" and not last.content.strip() and len(messages) > 1:
+        continuing = is_reply and options.add_generation_prompt is None
+    if continuing and is_reply and not last.content.strip() and len(messages) > 1:
         # To continue nothing is to start a reply. transformers would cut into the turn's header.
         return messages[:-1], {"continue_final_message": False, "add_generation_prompt": True}
     opening = not continuing and options.add_generation_prompt is not False
     return messages, {"continue_final_message": continuing, "add_generation_prompt": opening}
 
 
-def _escaped_message(tokenizer: Tokenizer, message: Message) -> Message:
+def _turn(message: Message, template: str) -> Turn:
+    turn = {"role": message.role, "content": message.content, **message.extra}
+    if message.role == "developer" and "developer" not in template:
+        turn["role"] = "system"
+    if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):
+        turn.setdefault("thinking" if ".thinking" in template else "reasoning_content", reasoning)
+    return turn
+
+
+def _escaped_turn(tokenizer: Tokenizer, turn: Turn) -> Turn:
     # Templates look for tags in earlier replies, such as to remove their reasoning.
-    content = tokenizer.escape(message.content, keep_tags=message.role == "assistant")
-    return Message(message.role, content, _escaped(tokenizer, message.extra))
+    content = tokenizer.escape(turn["content"], keep_tags=turn["role"] == "assistant")
+    return {**_escaped(tokenizer, turn | {"content": ""}), "content": content}
 
 
 def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
@@ -119,30 +164,32 @@ def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
     return [_escaped(tokenizer, each) for each in value] if isinstance(value, list) else value
 
 
-def _apply(tokenizer: Tokenizer, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
-    turns = [{"role": each.role, "content": each.content, **each.extra} for each in messages]
-    text: str = tokenizer.pretrained.apply_chat_template(turns, tokenize=False, **arguments)
-    return text
-
-
-def _has_a_place_for_each(
-    tokenizer: Tokenizer, messages: Sequence[Message], arguments: Mapping[str, Any]
-) -> bool:
-    """Whether the template shows every message but earlier replies, which it may rightly drop.
+def _has_a_place_for_each(apply: Callable[[list[Turn]], str], turns: Sequence[Turn]) -> bool:
+    """Whether the template shows every call and message but earlier replies, which it may drop.
 
     It may also edit what it shows, so it is asked again with a label in place of each content.
     """
-    labelled = [replace(each, content=f"tokenmill{place}x") for place, each in enumerate(messages)]
+    labelled = [turn | {"content": f"tokenmill{place}x"} for place, turn in enumerate(turns)]
     try:
-        shown = set(re.findall(r"tokenmill\d+x", _apply(tokenizer, labelled, arguments).lower()))
+        text = apply(labelled)
     except Exception:  # it wants contents of some form, and so it reads them
         return True
-    return all(each.content in shown for each in labelled if each.role != "assistant")
+    shown = set(re.findall(r"tokenmill\d+x", text.lower()))
+    called = [call["function"]["name"] for turn in turns for call in turn.get("tool_calls", ())]
+    return all(name in text for name in called[-1:]) and all(
+        turn["content"] in shown for turn in labelled if turn["role"] != "assistant"
+    )
 
 
-def _merged(messages: Sequence[Message]) -> list[Message]:
-    def role_of(message: Message) -> str:
-        return "user" if message.role in ("system", "developer") else message.role
+def _merged(turns: Sequence[Turn]) -> list[Turn]:
+    def role_of(turn: Turn) -> object:
+        if turn["role"] == "tool" or "tool_calls" in turn:
+            return object()  # each stands alone
+        return "user" if turn["role"] in ("system", "developer") else turn["role"]
 
-    runs = [(role, list(run)) for role, run in groupby(messages, key=role_of)]
-    return [Message(role, "\n\n".join(m.content for m in run), run[-1].extra) for role, run in runs]
+    merged = []
+    for role, group in groupby(turns, key=role_of):
+        run = list(group)
+        joined = {"role": role, "content": "\n\n".join(turn["content"] for turn in run)}
+        merged.append(run[-1] | joined if isinstance(role, str) else run[-1])
+    return merged

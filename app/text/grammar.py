@@ -6,8 +6,10 @@ import json
 import re
 import threading
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError
-from .schemas import enforceable
+from .schemas import Schema, enforceable
 from .tokenizer import Tokenizer
 
 MOST_CHARACTERS = 200_000
@@ -26,8 +28,6 @@ _JSON_OPTIONS: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    # What llguidance cannot enforce becomes a warning.
-    "lenient": True,
     "coerce_one_of": True,
 }
 
@@ -49,7 +49,7 @@ class _Parser:
         matcher.consume_tokens(list(tokens[shared:]))
         self.consumed = tokens
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        _check(matcher)
+        _check(matcher, self.grammar.field)
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
         allowed[self.grammar.own_end] = False
         allowed[self.ends] = matcher.is_accepting()
@@ -94,6 +94,7 @@ class CompiledGrammar:
     own_end: int  # the end token that llguidance knows, which a request need not have
     vocabulary: int
     unenforced: Sequence[str]
+    field: str
 
     def start(self, ends: Collection[int], exempt: int = 0) -> GrammarState:
         """The first state of one job."""
@@ -115,18 +116,28 @@ class GrammarCompiler:
         """
         index, canonical = self._indexed()
         text = source.text
+        # Where only one text can follow, llguidance allows only its usual tokens. That fails for
+        # the text of a marker, whose usual token is no text.
+        bare = text.replace("\\", "")
+        canonical &= not any(json.dumps(m)[1:-1].replace("\\", "") in bare for m in self.markers)
         if drops_space or not canonical:
             # JSON starts with no space of its own, so it reads the same with one or without.
             space = "" if not drops_space else '" "?' if source.is_json else '" "'
             options = json.dumps({"no_forcing": not canonical})
             outer = {"lark_grammar": f"%llguidance {options}\nstart: {space} @body"}
-            (inner,) = json.loads(text)["grammars"]
-            text = json.dumps({"grammars": [outer, inner | {"name": "body"}]})
+            inner, *others = json.loads(text)["grammars"]
+            text = json.dumps({"grammars": [outer, inner | {"name": "body"}, *others]})
         matcher = LLMatcher(index, text, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # whatever is wrong with the grammar shows now
-        _check(matcher)
+        _check(matcher, source.field)
         notes = [*source.unenforced, *map(_plainly, matcher.get_grammar_warnings())]
-        return CompiledGrammar(matcher, index.eos_token, self._vocabulary, notes)
+        return CompiledGrammar(matcher, index.eos_token, self._vocabulary, notes, source.field)
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The added tokens that llguidance does not count as text, which a grammar names by id."""
+        index, added = self._indexed()[0], self._tokenizer.pretrained.get_added_vocab()
+        return {text: token for text, token in added.items() if index.is_special_token(token)}
 
     def _indexed(self) -> tuple[LLTokenizer, bool]:
         """The vocabulary's index, and whether it also knows how text is tokenized."""
@@ -160,48 +171,65 @@ class _Spellings:
 
 @dataclass(frozen=True, slots=True)
 class GrammarSource:
-    """A schema or a regular expression in llguidance's form, not yet compiled."""
+    """A grammar in llguidance's form, not yet compiled."""
 
     text: str
     is_json: bool
     unenforced: tuple[str, ...] = ()
+    field: str = "grammar"  # of the request, to blame in errors
 
 
 def grammar_source(kind: str, value: Any) -> GrammarSource:
-    size = len(value if isinstance(value, str) else json.dumps(value))
-    if size > MOST_CHARACTERS:
-        raise refusal(f"it must have at most {MOST_CHARACTERS} characters, got {size}")
+    check_size(value)
     if kind == "regex":
         if not isinstance(value, str):
             raise refusal("a regex must be a string")
         return GrammarSource(LLMatcher.grammar_from_regex(value), is_json=False)
-    try:
+    with refusing_bad_schemas():
         schema = json.loads(value) if isinstance(value, str) else value
         if kind == "json_schema" and isinstance(schema, dict):
             schema = schema.get("schema", schema)
         if not isinstance(schema, dict):
             raise ValueError("a JSON Schema must be an object")
         schema, notes = enforceable(schema)
-        text = LLMatcher.grammar_from_json_schema(json.dumps(schema), _JSON_OPTIONS)
+        return GrammarSource(json_grammar(schema), is_json=True, unenforced=tuple(notes))
+
+
+def json_grammar(schema: Schema, strict: bool = False) -> str:
+    """Unless `strict`, what llguidance cannot enforce becomes a warning."""
+    options = _JSON_OPTIONS | {"lenient": not strict}
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), options)
+
+
+def check_size(value: Any, field: str = "grammar") -> None:
+    size = len(value if isinstance(value, str) else json.dumps(value))
+    if size > MOST_CHARACTERS:
+        raise refusal(f"it must have at most {MOST_CHARACTERS} characters, got {size}", field)
+
+
+@contextmanager
+def refusing_bad_schemas(field: str = "grammar") -> Iterator[None]:
+    try:
+        yield
     except RecursionError as error:
-        raise refusal("it is nested too deeply; simplify it") from error
+        raise refusal("it is nested too deeply; simplify it", field) from error
     except (TypeError, AttributeError) as error:
-        raise refusal(f"a keyword has a value of the wrong type ({error})") from error
+        raise refusal(f"a keyword has a value of the wrong type ({error})", field) from error
     except ValueError as error:
-        raise refusal(str(error)) from error
-    return GrammarSource(text, is_json=True, unenforced=tuple(notes))
+        raise refusal(str(error), field) from error
 
 
-def refusal(reason: str) -> InvalidRequestError:
+def refusal(reason: str, field: str = "grammar") -> InvalidRequestError:
     reason = " ".join(reason.removesuffix("<non-verbose/>").split())[:300]
-    return InvalidRequestError.about("{grammar} cannot be used: {reason}", reason=reason)
+    return InvalidRequestError.about("{field} cannot be used: {reason}", field, reason=reason)
 
 
-def _check(matcher: LLMatcher) -> None:
+def _check(matcher: LLMatcher, field: str) -> None:
     if "NoExtensionBias" in matcher.get_error():
-        raise refusal("this model's vocabulary has no token for the character that must come next")
+        reason = "this model's vocabulary has no token for the character that must come next"
+        raise refusal(reason, field)
     if matcher.is_error():
-        raise refusal(matcher.get_error())
+        raise refusal(matcher.get_error(), field)
 
 
 def _plainly(warning: str) -> str:

@@ -6,6 +6,7 @@ Usage: python grammar_trial.py SECONDS BYTES
 """
 
 import os
+import re
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ def main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     source, process = sys.stdin.buffer.read().decode(), psutil.Process()
+    source = re.sub(r"<\[\d+\]>", "<[0]>", source)  # a token's id, which this vocabulary lacks
     began, before, peak = time.process_time(), process.memory_info().rss, 0
     threading.stack_size(STACK_BYTES)
     compiler = threading.Thread(

@@ -4,8 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-# A marker is a special token as it is written, such as `<|im_end|>`.
-PartKind = Literal["text", "marker"]
+PartKind = Literal[
+    "text",
+    "marker",  # a special token as it is written, such as `<|im_end|>`
+    "reasoning",
+    "calls",  # tool calls as the model writes them, on their way to becoming the next two
+    "call",  # a tool's name, which starts a call
+    "arguments",  # more of that call's JSON
+]
 
 
 class Part(NamedTuple):

@@ -34,8 +34,8 @@ def piece_of(tokenizer: Tokenizer, token: Token, text: str | None = None) -> Pie
     return Piece(token.id, text, token.logprob, special, top)
 
 
-def text_of(pieces: Sequence[Piece]) -> str:
-    return fold((part for piece in pieces for part in piece.parts), "text")
+def parts_of(pieces: Sequence[Piece]) -> list[Part]:
+    return [part for piece in pieces for part in piece.parts]
 
 
 class Transcript:
@@ -65,10 +65,11 @@ class Transcript:
         """The pieces since the last call that can no longer change."""
         end = len(self.pieces)
         if any(stage.holding for stage in self._stages):
+            last = max(self._last_ordinary, self._released)  # a stage may hold a marker alone
             if final:
-                self._flush(self.pieces[self._last_ordinary])
+                self._flush(self.pieces[last])
             else:
-                end = self._last_ordinary
+                end = last
         start, self._released = self._released, end
         return self.pieces[start:end]
 

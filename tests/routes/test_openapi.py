@@ -20,7 +20,7 @@ def test_every_field_is_described_and_every_example_works(small):
         for path, item in schema["paths"].items()
         if "requestBody" in item.get("post", {})
     }
-    assert len(posts) == 10
+    assert len(posts) == 11
     for path, operation in posts.items():
         name = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[
             -1

@@ -10,9 +10,10 @@ from tests.serving import CHAT_MODEL
 from tokenmill.contracts import Token
 from tokenmill.text.arabic import ArabicFilter, tidy
 from tokenmill.text.detokenizer import Detokenizer
+from tokenmill.text.parts import fold
 from tokenmill.text.stops import StopFilter, StopStrings
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.transcript import Transcript, text_of
+from tokenmill.text.transcript import Transcript, parts_of
 
 WORDS = ["🦩", "龘", " ", "  ", "the", "a", "ab", "\n", "é", ".", "ال", "بال", "كتاب", "،", "؟"]
 texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map("".join)
@@ -29,7 +30,7 @@ def streamed(tokenizer, ids, filters=(), prompt=()):
     transcript, text = Transcript(Detokenizer.after_prompt(tokenizer, prompt), filters), ""
     for place, token in enumerate(ids, 1):
         transcript.add(Token(token))
-        text += text_of(transcript.release(final=place == len(ids)))
+        text += fold(parts_of(transcript.release(final=place == len(ids))), "text")
     return text
 
 

@@ -8,11 +8,18 @@ from ...service.calls import Call, Dialect
 from ...service.defaults import NEUTRAL_SAMPLING
 from ...service.inputs import conversation, to_prompts
 from ...service.parameters import CommonParameters, Parameters
+from ...service.tools import ChatParameters
 from .extensions import check_unknown_keys, grammar_of
 from .schema import ChatBody, CompletionBody, Options
 
 _ANY_MODEL = ("", "tgi", "dummy", "default", "tokenmill")
-_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
+_DEFAULTS = {
+    "do_sample": True,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "separate_reasoning": True,
+}
 _FIELD_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -45,15 +52,14 @@ def field_names(body: ChatBody | CompletionBody) -> dict[str, str]:
 
 
 def chat_call(body: ChatBody) -> Call:
-    _refuse("tools", body.tools)
-    _refuse("functions", body.functions)
-    _refuse("tool_choice", body.tool_choice not in (None, "none", "auto"))
+    if body.functions:
+        raise InvalidRequestError.about("{functions} is not supported; send {tools}")
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError.about("{top_logprobs} needs {logprobs} to be true")
     limit = body.max_completion_tokens or body.max_tokens
     variables = {"reasoning_effort": body.reasoning_effort, "documents": body.documents}
     variables = {name: value for name, value in variables.items() if value}
-    values = {
+    values = {name: getattr(body, name) for name in ChatParameters.model_fields} | {
         "details": body.logprobs,
         "top_n_tokens": body.top_logprobs,
         "chat_template_kwargs": variables | (body.chat_template_kwargs or {}),

@@ -12,6 +12,7 @@ _REFUSED: dict[str, Any] = {
     **dict.fromkeys(("grammar", "guided_grammar", "structural_tag", "guided_whitespace_pattern")),
     **dict.fromkeys(("prompt_logprobs", "allowed_token_ids", "logits_processors", "chat_template")),
     **dict.fromkeys(("lora", "lora_request", "audio", "web_search_options", "n_predict")),
+    "function_call": "none",
     **dict.fromkeys(("echo", "add_special_tokens", "return_tokens_as_token_ids"), False),
     **dict.fromkeys(
         ("mirostat", "dry_multiplier", "xtc_probability", "top_a", "dynatemp_range"), 0
@@ -24,7 +25,7 @@ _HARMLESS = frozenset(
     (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
-        *("request_id", "priority", "guided_decoding_backend", "parallel_tool_calls"),
+        *("request_id", "priority", "guided_decoding_backend"),
     )
 )
 

@@ -10,13 +10,20 @@ from typing import Any
 from ... import __version__
 from ...contracts import FinishReason
 from ...service.calls import Call, Reply, Update
-from ...service.replies import memory_details
-from ...text.parts import fold
+from ...service.replies import memory_details, new_call_id
+from ...text.parts import Part, fold
 from ...text.tokenizer import Tokenizer
-from ...text.transcript import Piece
+from ...text.transcript import Piece, parts_of
 from ..events import event
 from . import schema as wire
 from .logprobs import chat_logprobs, prompt_offsets, text_logprobs
+
+
+def finish_reason(reason: FinishReason, has_calls: bool) -> wire.FinishReason:
+    """OpenAI's reason. Only an end token shows that calls are whole; a stop string may cut one."""
+    if has_calls:
+        return "tool_calls" if reason == "eos_token" else "length"
+    return "length" if reason == "length" else "stop"
 
 
 class CompletionWriter:
@@ -42,6 +49,7 @@ class CompletionWriter:
             "system_fingerprint": f"tokenmill-{__version__}",
         }
         self._characters: Counter[int] = Counter()  # by choice
+        self._calls: Counter[int] = Counter()  # by choice
         self._prefills: dict[int, Sequence[Piece]] = {}  # by prompt
         self._tokens = 0
 
@@ -117,7 +125,9 @@ class CompletionWriter:
         text = echo + "".join(texts)
         self._characters[index] += len(text)
         fields: dict[str, Any] = {"index": index, "logprobs": None}
-        fields["finish_reason"] = reason and ("length" if reason == "length" else "stop")
+        parts = parts_of(pieces)
+        calls = self._tool_calls(index, parts)
+        fields["finish_reason"] = reason and finish_reason(reason, self._calls[index] > 0)
         if self._call.parameters.details:
             starts = [*accumulate(map(len, texts), initial=start + len(echo))]
             listed = [i for i, piece in enumerate(pieces) if i < shown or not piece.special]
@@ -130,12 +140,35 @@ class CompletionWriter:
             )
         if not self._chat:
             return wire.Choice(text=text, **fields)
+        reasoning = fold(parts, "reasoning") or None
         message = wire.ChatCompletionMessage(
-            role="assistant" if first else None, content=text, refusal=None
+            role="assistant" if first else None,
+            content=text or (None if reasoning or self._calls[index] else ""),
+            reasoning=reasoning,
+            reasoning_content=reasoning,
+            tool_calls=calls or None,
+            refusal=None,
         )
-        if self._call.stream and self._body.from_old_client:
+        if self._call.stream and self._body.from_old_client and not calls:
             message = wire.TgiDelta(role="assistant", content=text, refusal=None, tool_calls=None)
         return wire.Choice(**{"delta" if self._call.stream else "message": message}, **fields)
+
+    def _tool_calls(self, index: int, parts: Sequence[Part]) -> list[wire.ToolCallDelta]:
+        calls: list[wire.ToolCallDelta] = []
+        for kind, text in parts:
+            if kind == "call" or (kind == "arguments" and not calls):
+                self._calls[index] += kind == "call"
+                head = {"id": new_call_id(), "type": "function"} if kind == "call" else {}
+                calls.append(
+                    wire.ToolCallDelta(
+                        index=self._calls[index] - 1 if self._call.stream else None,
+                        function=wire.FunctionDelta(name=text if head else None, arguments=""),
+                        **head,
+                    )
+                )
+            if kind == "arguments":
+                calls[-1].function.arguments += text
+        return calls
 
     def _prompt_text(self, place: int) -> str:
         prompt = self._call.prompts[place]

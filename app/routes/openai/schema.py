@@ -15,9 +15,11 @@ from ...service.parameters import (
     Parameters,
     TokenId,
 )
+from ...service.tools import ChatParameters
 from ...validation import Items, Strict, option
 
 MaybeStop = Annotated[str, Field(max_length=256)]  # an empty one counts as absent
+FinishReason = Literal["stop", "length", "tool_calls"]
 JsonSchema = str | dict[str, Any]
 Choices = Annotated[Items[str], Field(min_length=1)]
 
@@ -95,7 +97,7 @@ class Options(Lenient, CommonParameters):
         return self.model == "tgi" and {"logit_bias", "n", "tools"} <= self.model_fields_set
 
 
-class ChatBody(Options):
+class ChatBody(Options, ChatParameters):
     """A request for a chat completion."""
 
     model_config = ConfigDict(
@@ -110,9 +112,7 @@ class ChatBody(Options):
     top_logprobs: int | None = option("With `logprobs`: the N likeliest tokens too.", ge=0)
     reasoning_effort: str | None = option("A variable for the chat template.", max_length=32)
     documents: Items[dict[str, Any]] | None = option("A variable for the chat template.")
-    tools: list[Any] | None = option("Refused unless empty.")
-    functions: list[Any] | None = option("Refused unless empty.")
-    tool_choice: str | dict[str, Any] | None = option("Refused unless `none` or `auto`.")
+    functions: list[Any] | None = option("Refused unless empty; send `tools`.")
 
 
 class CompletionBody(Options):
@@ -171,11 +171,30 @@ class TextLogprobs(BaseModel):
     text_offset: list[int] = Field(description="Where each token starts, in characters.")
 
 
+class FunctionDelta(BaseModel):
+    """A call's function, or in a stream the next part of it."""
+
+    name: str | None = if_given("In a stream, on each call's first chunk.")
+    arguments: str = Field(description="A JSON object that fits its schema, unless it was cut.")
+
+
+class ToolCallDelta(BaseModel):
+    """A tool call, or in a stream the next part of it."""
+
+    index: int | None = if_given("In a stream: which of the message's calls this is.")
+    id: str | None = if_given("In a stream, on each call's first chunk.")
+    type: Literal["function"] | None = if_given("In a stream, on each call's first chunk.")
+    function: FunctionDelta = Field(description="What is called.")
+
+
 class ChatCompletionMessage(BaseModel):
     """The assistant's message, or in a stream the next part of it."""
 
     role: Literal["assistant"] | None = if_given("In a stream, on each choice's first chunk.")
-    content: str = Field(description="The text.")
+    content: str | None = Field(description="The text; null if there are only other parts.")
+    reasoning: str | None = if_given("What the model thought first.")
+    reasoning_content: str | None = if_given("The same, under the name that older clients read.")
+    tool_calls: list[ToolCallDelta] | None = if_given("The tools that the model calls.")
     refusal: None = Field(description="Always null.")
 
 
@@ -193,7 +212,7 @@ class Choice(BaseModel):
     message: ChatCompletionMessage | None = if_given("Of a chat.")
     delta: TgiDelta | ChatCompletionMessage | None = if_given("Of a streamed chat.")
     logprobs: ChatLogprobs | TextLogprobs | None = Field(description="If asked for.")
-    finish_reason: Literal["stop", "length"] | None = Field(description="Null until the end.")
+    finish_reason: FinishReason | None = Field(description="Null until the end.")
 
 
 class Completion(BaseModel):

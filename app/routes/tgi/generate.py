@@ -13,12 +13,10 @@ from ...service.outputs import Generation, StreamFrame, TaskGeneration
 from ...service.parameters import Parameters
 from ...service.replies import DIALECT, ReplyWriter, check_streamable
 from ...service.workers import LARGE_REPLY
-from ..bodies import json_response, json_router
+from ..bodies import is_large, json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
 from ..events import EVENTS, event, event_stream
-
-LARGE_BODY = 1 << 16  # bytes
 
 router = json_router("generate", generates=True)
 
@@ -51,7 +49,7 @@ async def answer(
     body: GenerateBody, request: Request, llm: AsyncLLM, stream: bool, handler_style: bool = False
 ) -> Response:
     llm.lifecycle.check_ready()
-    large = len(await request.body()) > LARGE_BODY
+    large = await is_large(request)
     prompts, several = await llm.workers.run(
         request.state.owner, partial(to_prompts, body.inputs), large
     )

@@ -1,0 +1,123 @@
+"""The stages that cut a response into reasoning, text, and the raw text of its calls."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..parts import Part, PartKind, Stage
+from .calls import CallReader
+from .formats import Delimiters
+from .layout import LEADING_SPACE, Layout, response_parser
+
+# Patterns bound the white space that they take, since a search is quadratic in its length.
+_NEWLINES, _SPACES = r"\n{0,8}", r"\s{0,8}"
+
+
+def stages_for(layout: Layout) -> list[Stage]:
+    stages: list[Stage] = []
+    calls = layout.calls
+    if layout.reasoning:
+        stages.append(_reasoning(layout.reasoning, layout.reasoning_is_open))
+    if calls and calls.lead:
+        stages.append(LeadingCalls(calls.triggers))
+    tag = calls.format.tag if calls and not calls.lead else None
+    if layout.answer or tag:
+        stages.append(_answer(layout.answer, tag))
+    return [*stages, CallReader(calls)] if calls else stages
+
+
+def _reasoning(around: Delimiters, is_open: bool) -> Stage:
+    field = {
+        "open_pattern": rf"\A[{LEADING_SPACE}]*{re.escape(around.opening)}{_NEWLINES}",
+        "close_pattern": _NEWLINES + re.escape(around.closing) + _NEWLINES,
+    }
+    delimiters = [around.opening, around.closing]
+    return Regions({"reasoning": field, "text": {}}, delimiters, around.opening * is_open)
+
+
+def _answer(around: Delimiters | None, tag: str | None) -> Stage:
+    fields: dict[PartKind, dict[str, str]] = {"text": {}}
+    delimiters = [each for each in (around.opening, around.closing) if each] if around else []
+    if around:
+        fields["text"] = {"open_pattern": re.escape(around.opening) + _NEWLINES}
+        fields["text"] |= {"close": around.closing} if around.closing else {}
+    if tag:  # the region keeps its tag, and lasts to the end
+        fields["calls"] = {"open_pattern": f"{_SPACES}(?={re.escape(tag)})"}
+    return Regions(fields, [*delimiters, tag] if tag else delimiters)
+
+
+class Regions(Stage):
+    """The stage that runs text through transformers' response parser. A field is a kind of part."""
+
+    def __init__(
+        self, fields: Mapping[PartKind, Any], delimiters: Sequence[str], begun: str = ""
+    ) -> None:
+        template = {"start_anchor_pattern": r"\A", "fields": fields}
+        self._parser, self._delimiters = response_parser()(template, prefix=begun), delimiters
+        self._markers: set[str] = set()  # that the parser has been given, as text
+        self._in_calls, self._tail = False, ""
+
+    @property
+    def holding(self) -> bool:
+        """Whether the text so far could end within a delimiter."""
+        tail = self._tail
+        ends = (tail[start:] for start in range(len(tail)))
+        return tail[-1:].isspace() or any(
+            d.startswith(end) for end in ends for d in self._delimiters
+        )
+
+    def feed(self, part: Part) -> list[Part]:
+        if part.kind == "marker" and (
+            self._in_calls or any(part.text in d for d in self._delimiters)
+        ):
+            self._markers.add(part.text)
+        elif part.kind != "text":
+            return [part]
+        self._tail = (self._tail + part.text)[-max(map(len, self._delimiters)) :]
+        return self._parts(self._parser.feed(part.text))
+
+    def finish(self) -> list[Part]:
+        return self._parts(self._parser.finalize()[1])
+
+    def _parts(self, events: Sequence[Mapping[str, Any]]) -> list[Part]:
+        parts = []
+        for event in events:
+            kind, text = event["field"], event.get("text", "")
+            self._in_calls = kind == "calls"
+            # A marker that turned out to delimit nothing is a marker again.
+            markers = () if self._in_calls else self._markers
+            pieces = re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", text)
+            parts += [Part("marker" if each in markers else kind, each) for each in pieces if each]
+        return parts
+
+
+class LeadingCalls(Stage):
+    """The stage for a response whose start decides whether it is all calls or all text."""
+
+    def __init__(self, triggers: tuple[str, ...]) -> None:
+        self._triggers = triggers
+        self._held: list[Part] = []
+        self._start = ""  # what is held, without the white space before it
+        self._kind: PartKind | None = None
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def feed(self, part: Part) -> list[Part]:
+        if self._kind == "text" or part.kind not in ("text", "marker"):
+            return [part]
+        if self._kind == "calls":
+            return [Part("calls", part.text)]
+        if part.kind == "marker" and not any(part.text in each for each in self._triggers):
+            return [part]
+        self._held.append(part)
+        self._start = (self._start + part.text).lstrip(LEADING_SPACE)
+        if self._start.startswith(self._triggers):
+            self._kind, self._held = "calls", []
+            return [Part("calls", self._start)]
+        return [] if any(each.startswith(self._start) for each in self._triggers) else self.finish()
+
+    def finish(self) -> list[Part]:
+        held, self._held, self._kind = self._held, [], self._kind or "text"
+        return held

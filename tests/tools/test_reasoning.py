@@ -1,0 +1,97 @@
+"""Reasoning comes apart from the answer, and a grammar starts after it."""
+
+import pytest
+
+from tests.serving import joined, user
+from tests.tools.conftest import calls_of
+
+each_spelling = pytest.mark.parametrize("name", ["hermes", "hermes-spelled", "hermes-special"])
+BEGUN = {"chat_template_kwargs": {"begin_thinking": True}}
+NUMBER = {"type": "json_schema", "json_schema": {"schema": {"type": "integer"}}}
+
+
+def parts(reply):
+    return reply["message"].get("reasoning"), reply["message"]["content"]
+
+
+@each_spelling
+@pytest.mark.parametrize(("opening", "options"), [("<think>\n", {}), ("", BEGUN)])
+@pytest.mark.parametrize("held", [{}, {"response_format": NUMBER}, {"guided_regex": "4[0-9]"}])
+def test_reasoning_is_free_and_apart(actor, name, opening, options, held):
+    model = actor(name)
+    model.will_say(f"{opening}six {{sevens}}\n\nso\n</think>\n\n42")
+    reply = model.chat(tools=None, **options, **held)
+    assert parts(reply) == ("six {sevens}\n\nso", "42")
+    assert reply["message"]["reasoning_content"] == "six {sevens}\n\nso"
+
+
+@each_spelling
+def test_the_grammar_holds_what_follows_it(actor, name):
+    model = actor(name)
+    model.will_say("<think>hm</think>forty-two")
+    assert parts(model.chat(tools=None, guided_choice=["42"])) == ("hm", "42")
+
+
+@each_spelling
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_that_is_only_thought_of_is_not_made(actor, name, choice):
+    model = actor(name)
+    model.will_say(f"<think>a <¦tool_call>?</think>\n\n{model.family.write([('clock.now', {})])}")
+    reply = model.chat(tool_choice=choice)
+    assert (parts(reply), calls_of(reply)) == (("a <tool_call>?", None), [("clock.now", {})])
+
+
+def test_the_tag_within_an_answer_is_text(actor):
+    model = actor("hermes-spelled")
+    model.will_say("Write <think>this</think>.")
+    assert parts(model.chat(tools=None)) == (None, "Write <think>this</think>.")
+
+
+def test_reasoning_that_is_cut_is_no_answer(actor):
+    model = actor("hermes")
+    model.will_say("<think>abcdef")
+    reply = model.chat(tools=None, max_tokens=4)
+    assert (parts(reply), reply["finish_reason"]) == (("abc", None), "length")
+
+
+def test_a_template_that_turns_it_off_leaves_no_way_around_the_grammar(actor):
+    model, off = actor("hermes"), {"enable_thinking": False}
+    model.will_say("<think>hm</think>42")
+    assert parts(model.chat(tools=None, guided_choice=["7"], chat_template_kwargs=off)) == (
+        None,
+        "7",
+    )
+
+
+def test_a_begun_reply_goes_on_in_its_own_part(actor):
+    model = actor("hermes")
+    model.will_say("b</think>c")
+    messages = [*user("a"), {"role": "assistant", "content": "<think>a"}]
+    assert parts(model.chat(tools=None, messages=messages)) == ("b", "c")
+
+
+@pytest.mark.parametrize("held", [{}, {"response_format": NUMBER}])
+def test_a_response_template_names_the_delimiters(actor, held):
+    model = actor("declared")
+    model.will_say("<|channel|>thought\nhm<|done|><|channel|>final\n42")
+    assert parts(model.chat(tools=None, **held)) == ("hm", "42")
+    model.will_say("<|channel|>final\n42")
+    assert parts(model.chat(tools=None, **held)) == (None, "42")
+
+
+def test_earlier_reasoning_reaches_the_template(actor):
+    earlier = {"role": "assistant", "content": "42", "reasoning": "six sevens"}
+    assert "<think>\nsix sevens" in actor("hermes").prompt(
+        messages=[*user("a"), earlier, *user("b")]
+    )
+
+
+def test_generate_keeps_it_in_the_text_unless_asked(actor):
+    model = actor("hermes")
+    model.will_say("<think>hm</think>42")
+    assert model.client.generate(user("a")) == {"generated_text": "<think>hm</think>42"}
+    apart = model.client.generate(user("a"), separate_reasoning=True)
+    assert apart == {"reasoning": "hm", "generated_text": "42"}
+    frames = model.client.frames(user("a"), separate_reasoning=True)
+    assert ("".join(frame.get("reasoning", "") for frame in frames), joined(frames)) == ("hm", "42")
+    assert parts(model.chat(tools=None, separate_reasoning=False)) == (None, "<think>hm</think>42")
