@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ..contracts import Token
 from .detokenizer import Detokenizer
@@ -20,6 +21,10 @@ class Piece:
     top: Sequence["Piece"] = ()
     latency_ms: float = 0.0
     parts: Sequence[Part] = ()  # what left the pipeline with this token
+
+    def extend(self, parts: Sequence[Part]) -> None:
+        self.parts = [*self.parts, *parts]
+        self.text += fold(parts, "text")
 
 
 def piece_of(tokenizer: Tokenizer, token: Token, text: str | None = None) -> Piece:
@@ -41,8 +46,8 @@ def parts_of(pieces: Sequence[Piece]) -> list[Part]:
 class Transcript:
     """One sequence's way through the detokenizer and the stages.
 
-    What a stage still holds at the end goes to the last ordinary token, so that the pieces' texts
-    join to the reply. That piece is therefore held back for as long as a stage holds anything.
+    Text that a stage holds until a marker or the end goes to the last ordinary token, so that the
+    pieces' texts join to the reply. That piece is held back for as long as a stage holds anything.
     """
 
     def __init__(self, detokenizer: Detokenizer, stages: Sequence[Stage] = ()) -> None:
@@ -56,6 +61,10 @@ class Transcript:
         parts = [Part("marker" if piece.special else "text", piece.text)]
         for stage in self._stages:
             parts = [out for part in parts for out in stage.feed(part)]
+        if piece.special and self._released <= self._last_ordinary < len(self.pieces):
+            held = list(takewhile(lambda part: part.kind in ("text", "reasoning"), parts))
+            self.pieces[self._last_ordinary].extend(held)
+            parts = parts[len(held) :]
         piece.parts, piece.latency_ms = parts, latency_ms
         if not piece.special:
             piece.text, self._last_ordinary = fold(parts, "text"), len(self.pieces)
@@ -77,5 +86,4 @@ class Transcript:
         rest: list[Part] = []
         for stage in self._stages:
             rest = [out for part in rest for out in stage.feed(part)] + stage.finish()
-        piece.parts = [*piece.parts, *rest]
-        piece.text += fold(rest, "text")
+        piece.extend(rest)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.serving import joined, user
 from tests.tools.conftest import calls_of
+from tests.tools.models import TOOLS
 
 each_spelling = pytest.mark.parametrize("name", ["hermes", "hermes-spelled", "hermes-special"])
 BEGUN = {"chat_template_kwargs": {"begin_thinking": True}}
@@ -95,3 +96,9 @@ def test_generate_keeps_it_in_the_text_unless_asked(actor):
     frames = model.client.frames(user("a"), separate_reasoning=True)
     assert ("".join(frame.get("reasoning", "") for frame in frames), joined(frames)) == ("hm", "42")
     assert parts(model.chat(tools=None, separate_reasoning=False)) == (None, "<think>hm</think>42")
+
+
+def test_the_frames_of_ordinary_tokens_hold_text_that_looked_like_a_tag(actor):
+    model = actor("hermes")
+    model.will_say("a\n<tool")
+    assert joined(model.client.frames(user("a"), tools=TOOLS)) == "a\n<tool"

@@ -55,7 +55,7 @@ class Regions(Stage):
         template = {"start_anchor_pattern": r"\A", "fields": fields}
         self._parser, self._delimiters = response_parser()(template, prefix=begun), delimiters
         self._markers: set[str] = set()  # that the parser has been given, as text
-        self._in_calls, self._tail = False, ""
+        self._tail = ""
 
     @property
     def holding(self) -> bool:
@@ -67,9 +67,7 @@ class Regions(Stage):
         )
 
     def feed(self, part: Part) -> list[Part]:
-        if part.kind == "marker" and (
-            self._in_calls or any(part.text in d for d in self._delimiters)
-        ):
+        if part.kind == "marker" and part.text:
             self._markers.add(part.text)
         elif part.kind != "text":
             return [part]
@@ -83,9 +81,8 @@ class Regions(Stage):
         parts = []
         for event in events:
             kind, text = event["field"], event.get("text", "")
-            self._in_calls = kind == "calls"
             # A marker that turned out to delimit nothing is a marker again.
-            markers = () if self._in_calls else self._markers
+            markers = () if kind == "calls" else self._markers
             pieces = re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", text)
             parts += [Part("marker" if each in markers else kind, each) for each in pieces if each]
         return parts
