@@ -38,6 +38,10 @@ def optional_keys(count: int, name: str = "") -> Body:
     return {"type": "object", "properties": {f"{name}{i:x}": {} for i in range(count)}}
 
 
+def tool(name: str, parameters: Body | None) -> Body:
+    return {"function": {"name": name} | ({"parameters": parameters} if parameters else {})}
+
+
 GRAMMARS: dict[str, Callable[[], tuple[str, Body]]] = {
     "a chain of $refs": lambda: schema(chain(3000, lambda link: link)),
     "a chain of allOfs": lambda: schema(chain(2500, lambda link: {"allOf": [link]})),
@@ -72,6 +76,20 @@ BODIES: dict[str, Callable[[], tuple[str, Body]]] = {
     "many messages": lambda: chat([f"{i} " + "a" * 995 for i in range(4095)]),
     "many markers": lambda: chat(["<|im_end|>" * 450_000], truncate_prompt_tokens=100),
     "many near-markers": lambda: chat(["<" * 4_900_000], truncate_prompt_tokens=100),
+    "many tools": lambda: chat(["a"], tools=[tool(f"t{i}", optional_keys(60)) for i in range(128)]),
+    "too many tools": lambda: chat(["a"], tools=[tool("t", {})] * 100_000),
+    "a tool with a chain of $refs": lambda: chat(
+        ["a"], tools=[tool("t", chain(3000, dict))], truncate_prompt_tokens=100
+    ),
+    "a huge tool": lambda: chat(["a"], tools=[tool("t", optional_keys(400_000))]),
+    "many calls": lambda: (
+        "/v1/chat/completions",
+        {"messages": [{"role": "assistant", "tool_calls": [tool("t", None)] * 1000}] * 130},
+    ),
+    "many items": lambda: (
+        "/v1/responses",
+        {"input": [{"role": "user", "content": "a"}] * 300_000},
+    ),
     "a text of many tokens": lambda: ("/tokenize", {"inputs": "🦩" * 10**6}),
     "a long text to tokenize": lambda: ("/tokenize", {"inputs": "some tea " * 111_000}),
 }

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from ..api import AsyncLLM
 from ..errors import DatasetError, TokenmillError
 from ..service.defaults import checked_layer
+from ..service.outputs import ChatParts
 from ..service.parameters import Parameters
 from ..service.window import Window, rows_at_once
 from ..settings import Settings
@@ -88,7 +89,10 @@ async def _run(
         reply = await generate(_prompt(row, name))
         if isinstance(reply, TokenmillError):
             return row, {"error": str(reply), "line": row.line}
-        return row, reply.model_dump()
+        added = reply.model_dump()
+        # Datasets often have columns of these names, which must stay.
+        parts = {name: added.pop(name) for name in ChatParts.model_fields if name in added}
+        return row, added | {"details": added.get("details", {}) | parts} if parts else added
 
     began, before = time.monotonic(), results.rows
     with (

@@ -8,7 +8,8 @@ import torch
 from tests import oracle, tiny
 from tests.backends.conftest import neuron_host
 from tests.backends.neuron_standin import GQA, device
-from tests.serving import serve, together, wait_until
+from tests.serving import serve, together, user, wait_until
+from tests.tools.models import calls_of, tool
 from tokenmill.errors import StartupError
 
 
@@ -43,6 +44,19 @@ def test_a_string_is_one_user_turn_whatever_it_holds(start, checkpoint):
         ending = {"type": "regex", "value": "so many cats"}
         reply = client.ok("/", {"inputs": text, "parameters": {"grammar": ending}})
         assert reply == [{"generated_text": "so many cats"}]
+
+
+def test_a_tool_is_called_and_its_result_is_read(start, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("mistral"), tmp_path / "long")
+    tiny.edit_json(folder / "config.json", max_position_embeddings=1024)
+    tools = [tool("brew", ["tea"], tea={"enum": ["red", "green"]})]
+    body = {"messages": user("tea?"), "tools": tools, "tool_choice": "brew", "max_tokens": 99}
+    with start(model=folder) as client:
+        (choice,) = client.ok("/v1/chat/completions", body)["choices"]
+        body["messages"] += [choice["message"], {"role": "tool", "content": "it is hot"}]
+        prompt = client.ok("/chat_tokenize", body)["templated_text"]
+    assert calls_of(choice) in ([("brew", {"tea": tea})] for tea in ("red", "green"))
+    assert "<tool_response>\nit is hot" in prompt
 
 
 def test_more_jobs_than_slots_and_a_failure_among_them(start, monkeypatch):

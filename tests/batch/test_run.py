@@ -70,3 +70,15 @@ def test_a_second_run_on_one_output_is_refused(batch, caplog):
         assert batch(ROWS) == 1
     assert "another run is writing" in caplog.text
     assert sorted(path.name for path in batch.output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_tool_calls_leave_a_column_of_that_name_alone_and_resume(batch):
+    rows = [{"messages": user("a"), "tool_calls": "expected"}]
+    options = {"tools": [{"function": {"name": "f"}}], "tool_choice": "f", "max_new_tokens": 99}
+    assert [batch(rows, parameters=json.dumps(options)) for _ in range(2)] == [0, 0]
+    (record,) = records(batch)
+    (call,) = record["details"]["tool_calls"]
+    assert (record["tool_calls"], call["function"]) == (
+        "expected",
+        {"name": "f", "arguments": "{}"},
+    )

@@ -122,7 +122,7 @@ def test_vllm_extensions(small, complete):
 @pytest.mark.parametrize(
     ("options", "word"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "`tools`"),
+        ({"functions": [{"name": "f"}]}, "`functions`"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
         ({"messages": []}, "`messages`"),
         ({"messages": user("tea " * 600)}, "`messages` must have at most 511"),

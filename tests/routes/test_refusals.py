@@ -65,7 +65,7 @@ def test_parameters(small, path, parameters, words):
         packed(save({"x": torch.full((2, WIDTH), torch.nan)})),
         packed(save({"x": torch.zeros(CONTEXT, WIDTH)})),
         user([{"type": "image_url", "image_url": {"url": "x"}}]),
-        [{"role": "tool", "content": "x"}],
+        [{"role": "function", "content": "x"}],
     ],
     ids=lambda inputs: str(inputs)[:20],
 )

@@ -1,4 +1,3 @@
-import json
 from functools import cache
 
 import pytest
@@ -54,11 +53,6 @@ class Actor:
         response = self.client.post("/v1/chat/completions", json=self.body(**fields))
         assert response.status_code == 400, response.text
         return response.json()["error"]["message"]
-
-
-def calls_of(choice):
-    functions = [call["function"] for call in choice["message"].get("tool_calls", ())]
-    return [(function["name"], json.loads(function["arguments"])) for function in functions]
 
 
 @pytest.fixture(scope="session")

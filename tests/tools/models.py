@@ -188,3 +188,8 @@ TOOLS = [
     tool("weather_map", ["at"], at={"type": "array", "items": {"type": "number"}, "maxItems": 2}),
     {"type": "function", "function": {"name": "clock.now"}},
 ]
+
+
+def calls_of(choice):
+    functions = [call["function"] for call in choice["message"].get("tool_calls", ())]
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]

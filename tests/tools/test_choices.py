@@ -7,8 +7,7 @@ from huggingface_hub import InferenceClient
 
 from tests.serving import user
 from tests.tools import models
-from tests.tools.conftest import calls_of
-from tests.tools.models import TOOLS, tool
+from tests.tools.models import TOOLS, calls_of, tool
 from tokenmill import LLM
 
 WEATHER, CLOCK = ("weather", {"city": "Oslo"}), ("clock.now", {})

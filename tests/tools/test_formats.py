@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.serving import user
-from tests.tools.conftest import calls_of
-from tests.tools.models import FAMILIES, TOOLS, tool
+from tests.tools.models import FAMILIES, TOOLS, calls_of, tool
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 CALLS = [

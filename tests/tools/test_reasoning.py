@@ -3,8 +3,7 @@
 import pytest
 
 from tests.serving import joined, user
-from tests.tools.conftest import calls_of
-from tests.tools.models import TOOLS
+from tests.tools.models import TOOLS, calls_of
 
 each_spelling = pytest.mark.parametrize("name", ["hermes", "hermes-spelled", "hermes-special"])
 BEGUN = {"chat_template_kwargs": {"begin_thinking": True}}

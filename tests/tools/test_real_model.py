@@ -1,0 +1,89 @@
+"""OpenAI's own client against a real model that was not given tools by its template."""
+
+import json
+import re
+import subprocess
+import sys
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from benchmarks.server import server_process
+from benchmarks.tools import MODEL
+from tests.docs.generated import ROOT
+from tests.serving import user
+
+pytestmark = pytest.mark.slow
+ASKED = user("What is the weather in Lisbon, in celsius?")
+USUAL = {"model": "default", "temperature": 0}
+
+
+class Weather(pydantic.BaseModel):
+    """Get the current weather in a city."""
+
+    city: str
+    unit: Literal["celsius", "fahrenheit"]
+
+
+class Capital(pydantic.BaseModel):
+    city: str
+
+
+TOOLS = [openai.pydantic_function_tool(Weather, name="get_weather")]
+WANTED = Weather(city="Lisbon", unit="celsius")
+RESULT = json.dumps({"temperature": 23})
+
+
+@pytest.fixture(scope="module")
+def url():
+    with server_process(MODEL) as server:
+        yield server.url
+
+
+@pytest.fixture
+def client(url):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+def test_chat(client):
+    options = USUAL | {"tools": TOOLS, "max_tokens": 80}
+    (choice,) = client.chat.completions.parse(messages=ASKED, **options).choices
+    (call,) = choice.message.tool_calls
+    assert (call.function.parsed_arguments, choice.finish_reason) == (WANTED, "tool_calls")
+    with client.chat.completions.stream(messages=ASKED, **options) as stream:
+        (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert streamed.function.parsed_arguments == WANTED
+    messages = [
+        *ASKED,
+        choice.message,
+        {"role": "tool", "tool_call_id": call.id, "content": RESULT},
+    ]
+    answer = client.chat.completions.create(messages=messages, **options)
+    assert "23" in answer.choices[0].message.content
+
+
+def test_responses(client):
+    options = USUAL | {"tools": TOOLS, "max_output_tokens": 80}
+    (call,) = client.responses.parse(input=ASKED, **options).output
+    assert call.parsed_arguments == WANTED
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+    with client.responses.stream(input=[*ASKED, call, result], **options) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        assert "".join(deltas) == stream.get_final_response().output_text
+    assert "23" in "".join(deltas)
+
+
+def test_structured_answers(client):
+    asked = user("What is the capital of Peru?")
+    chat = client.chat.completions.parse(messages=asked, response_format=Capital, **USUAL)
+    response = client.responses.parse(input=asked, text_format=Capital, **USUAL)
+    assert chat.choices[0].message.parsed == response.output_parsed == Capital(city="Lima")
+
+
+def test_the_documented_agent(url):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.S)
+    command = [sys.executable, "-c", program.replace("http://127.0.0.1:8080", url)]
+    assert "17" in subprocess.check_output(command, text=True)
