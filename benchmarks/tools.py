@@ -22,7 +22,9 @@ from benchmarks.server import server_process
 from benchmarks.trials import interleaved
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+CHOICES = ("required", "auto")
 CLIENTS = 16
+CACHED_TOKENS = 20_000  # so that a case's prompt is computed once for both choices
 MOST_TOKENS = 200
 TIMED_CASES, TRIALS = 3, 4
 
@@ -60,10 +62,7 @@ def matches(value: Any, right: Any) -> bool:
     return bool(value == right)
 
 
-def accuracy(url: str, cases: Sequence[Case], choice: str) -> list[str]:
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        replies = list(pool.map(lambda case: ask(url, case, tool_choice=choice), cases))
-    choices = [reply["choices"][0] for reply in replies]
+def accuracy(cases: Sequence[Case], choices: Sequence[Case]) -> list[str]:
     finished = [
         (case, [call["function"] for call in each["message"]["tool_calls"]])
         for case, each in zip(cases, choices, strict=True)
@@ -74,7 +73,7 @@ def accuracy(url: str, cases: Sequence[Case], choice: str) -> list[str]:
     exact = [matches(json.loads(call["arguments"]), case["accepted"]) for case, call in right]
     cut = sum(each["finish_reason"] == "length" for each in choices)
     counts = [len(finished), cut, f"{sum(valid)} of {len(valid)}", len(right), sum(exact)]
-    return [f"`{choice}`", *map(str, counts)]
+    return list(map(str, counts))
 
 
 def speed(url: str, cases: Sequence[Case]) -> float:
@@ -105,15 +104,20 @@ def speed(url: str, cases: Sequence[Case]) -> float:
 
 def main() -> None:
     cases = [json.loads(line) for line in Path(sys.argv[1]).read_text().splitlines()]
-    with server_process(sys.argv[2] if sys.argv[2:] else MODEL, speculate=0) as server:
-        ratio = speed(server.url, cases[:TIMED_CASES])
-        print(f"Speed under the grammar: {ratio:.0%} of free decoding\n")
-        print(
-            f"| Of {len(cases)} | Called | Cut | Valid calls | Right tool | Right arguments too |"
-        )
-        print("|---|---|---|---|---|---|")
-        for choice in ("required", "auto"):
-            print("|", " | ".join(accuracy(server.url, cases, choice)), "|", flush=True)
+    model = sys.argv[2] if sys.argv[2:] else MODEL
+    with server_process(model, speculate=0, prefix_cache_tokens=CACHED_TOKENS) as server:
+        url = server.url
+        print(f"Speed under the grammar: {speed(url, cases[:TIMED_CASES]):.0%}\n", flush=True)
+
+        def each_way(case: Case) -> list[Case]:
+            return [ask(url, case, tool_choice=choice)["choices"][0] for choice in CHOICES]
+
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            replies = list(pool.map(each_way, cases))
+    print(f"| Of {len(cases)} | Called | Cut | Valid calls | Right tool | Right arguments too |")
+    print("|---|---|---|---|---|---|")
+    for choice, choices in zip(CHOICES, zip(*replies, strict=True), strict=True):
+        print(f"| `{choice}` |", " | ".join(accuracy(cases, choices)), "|")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from ..contracts import Completion, Event, Finished, Progress, Request, Sampling
 from ..telemetry.latency import JobRecord, LatencyStreamer
 from ..text.arabic import ArabicFilter
 from ..text.detokenizer import Detokenizer
-from ..text.parts import Stage, fold
+from ..text.parts import fold
 from ..text.responses.calls import calls_in
 from ..text.responses.regions import stages_for
 from ..text.stops import StopFilter
@@ -63,13 +63,7 @@ class OutputProcessor:
     def reply(self, finished: Finished) -> Reply:
         search = self.request.search
         answers = [self._answer(completion) for completion in finished.completions]
-        returned = answers[: self._resolved.returned]
-        if any(each.finish_reason == "length" for each in returned):
-            self.record.warnings += self._cut_warnings()
-        calls = self._prompt.layout.calls
-        required = bool(calls and calls.tools.required)
-        if any(a.finish_reason != "eos_token" and (a.tool_calls or required) for a in returned):
-            self.record.warnings += ["The output ended before its tool calls were finished."]
+        self.record.warnings += self._ending_warnings(answers[: self._resolved.returned])
         return Reply(
             answers,
             self.prefill(finished) if self.owes_prefill else self._prefill,
@@ -78,6 +72,18 @@ class OutputProcessor:
             self.record,
             warnings=self.record.warnings,
         )
+
+    def _ending_warnings(self, answers: Sequence[Answer]) -> list[str]:
+        calls, cut = (
+            self._prompt.layout.calls,
+            [a for a in answers if a.finish_reason != "eos_token"],
+        )
+        warnings = self._cut_warnings() if any(a.finish_reason == "length" for a in cut) else []
+        if any(each.tool_calls or (calls and calls.tools.required) for each in cut):
+            warnings.append("The output ended before its tool calls were finished.")
+        elif any(each.reasoning and not each.text for each in cut):
+            warnings.append("The output ended within its reasoning, before any answer.")
+        return warnings
 
     def _cut_warnings(self) -> list[str]:
         """What to say of an output that ended at its limit, where that might go unnoticed."""
@@ -95,10 +101,9 @@ class OutputProcessor:
         return []
 
     def _transcript(self) -> Transcript:
-        stages: list[Stage] = []
+        stages = stages_for(self._prompt.layout)
         if self._resolved.stop:
             stages.append(StopFilter(self._resolved.stop, self._call.dialect.keeps_stop_string))
-        stages += stages_for(self._prompt.layout)
         if self._model.settings.postprocess == "arabic":
             stages.append(ArabicFilter())
         return Transcript(self._prompt.detokenizer(self._model.tokenizer), stages)

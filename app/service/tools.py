@@ -51,7 +51,9 @@ class ToolSubset(BaseModel):
     """Some of `tools`."""
 
     mode: Literal["auto", "required"] = Field(description="As for `tool_choice`.")
-    tools: Items[NamedTool] = Field(description="Those that may be called.", min_length=1)
+    tools: Items[NamedTool] = Field(
+        description="Those that may be called.", min_length=1, max_length=MOST_TOOLS
+    )
 
 
 class AllowedTools(BaseModel):

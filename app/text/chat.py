@@ -92,8 +92,8 @@ def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOption
     for way in presentations(turns, tools, options.format, _own_format_fits(options)):
         apply = partial(
             tokenizer.pretrained.apply_chat_template,
-            tools=way.tools,
             tokenize=False,
+            **({"tools": way.tools} if way.tools else {}),
             **arguments,
             **variables,
         )

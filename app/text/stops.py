@@ -37,6 +37,12 @@ class StopFilter(TextFilter):
     def holding(self) -> bool:
         return bool(self._open) and not self._keep
 
+    def feed(self, part: Part) -> list[Part]:
+        if part.kind != "call":
+            return super().feed(part)
+        held, self._open = self.finish(), ""  # no text follows a call
+        return [*held, part]
+
     def filter(self, new: str) -> str:
         text, given = self._open + new, len(self._open) * self._keep
         matches = [(text.find(string), len(string)) for string in self._strings if string in text]

@@ -44,6 +44,12 @@ def test_offsets_point_at_each_token_and_alternatives_come_best_first(real, prom
     } == logprobs
 
 
+def test_a_scored_prompt_is_followed_by_one_entry_even_if_that_is_the_end_token(small):
+    request = {"prompt": [5, 6, 7], "echo": True, "logprobs": 1, "max_tokens": 1}
+    (choice,) = small.ok("/v1/completions", request | {"logit_bias": {"2": 100}})["choices"]
+    assert choice["logprobs"]["tokens"][3:] == ["</s>"]
+
+
 def test_a_text_completion_and_an_empty_stop(small):
     request = {"prompt": "a", "logprobs": 1, "seed": 0}
     choices = [

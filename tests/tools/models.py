@@ -58,6 +58,7 @@ NEWER_MISTRAL = (
     "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
     f"{{{{ c.function.arguments | tojson }}}}{{% endfor %}}</s>{{% endfor %}}{_OPEN}"
 )
+ADDRESSED = NEWER_MISTRAL.replace("[TOOL_CALLS]", " to=")  # no tag starts a call
 XML = (
     f"{_LISTED}{_TURNS}{_HEADER}{{{{ m.content }}}}"
     "{% for c in m.tool_calls %}{{ '\n' if not loop.first }}"
@@ -147,6 +148,9 @@ FAMILIES = {
     "llama": Family(LLAMA, lambda calls: _json(*calls[0], "parameters"), ["<|python_tag|>"]),
     "mistral": Family(MISTRAL, _mistral, ["[TOOL_CALLS]", "[TOOL_RESULTS]", "[INST]", "[/INST]"]),
     "newer-mistral": Family(NEWER_MISTRAL, _newer_mistral, ["[TOOL_CALLS]", "[ARGS]"]),
+    "addressed": Family(
+        ADDRESSED, lambda calls: _newer_mistral(calls).replace("[TOOL_CALLS]", " to="), ["[ARGS]"]
+    ),
     "xml": Family(XML, _xml, tags=_HERMES_TAGS[2:]),
     "pythonic": Family(PYTHONIC, _pythonic, ["<calls>", "</calls>"]),
     "declared": Family(

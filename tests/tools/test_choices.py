@@ -78,6 +78,13 @@ def test_with_a_response_format_the_reply_is_a_call_or_that_json(actor, name):
     )
 
 
+def test_the_start_of_a_stop_string_disturbs_no_call(actor):
+    model = actor("hermes-special")
+    model.will_say(f"so{model.family.write([WEATHER, CLOCK])}")
+    reply = model.chat(stop=["\nthe end", "so be it"])
+    assert (reply["message"]["content"], calls_of(reply)) == ("so", [WEATHER, CLOCK])
+
+
 def test_beams_are_held_too(model):
     body = model.body(use_beam_search=True, n=2, tool_choice="required")
     assert calls_of(model.client.ok("/v1/chat/completions", body)["choices"][0]) == [WEATHER, CLOCK]

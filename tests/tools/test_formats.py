@@ -58,7 +58,7 @@ def test_text_is_free_under_auto(actor, name):
     assert (reply["message"]["content"], reply["finish_reason"]) == (text, "stop")
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"llama", "declared"}))
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"llama", "addressed", "declared"}))
 def test_a_call_may_follow_text(actor, name):
     model = actor(name)
     model.will_say(f"I will look.\n{model.family.write(CALLS[:1])}")
@@ -84,7 +84,8 @@ def test_a_closing_tag_within_a_string_ends_nothing(actor, name):
 def test_whatever_a_model_writes_once_a_call_opens_fits_its_schema(actor, name):
     model, finished = actor(name), []
     opening = model.family.write([("weather", {})]).partition("weather")[0]
-    model.will_say(opening + 'weather", "parameters": ' if name == "llama" else opening)
+    untagged = {"llama": 'weather", "parameters": ', "addressed": "weather[ARGS]"}
+    model.will_say(opening + untagged.get(name, ""))
     model.model.backend.script = model.model.backend.script[:-1]
     schemas = {t["function"]["name"]: t["function"].get("parameters") for t in TOOLS}
     for choice in ("auto", "required"):
@@ -105,7 +106,11 @@ def test_a_stream_joins_to_the_plain_reply_however_it_is_split_or_cut(actor, nam
     city = data.draw(st.text('ab "\\{}<>é🦩', max_size=8))
     calls = [("weather", {"city": city}), *CALLS[1 : 1 if name == "llama" else 2]]
     reasons = name.startswith("hermes")
-    text = "" if name in ("llama", "declared") else data.draw(st.sampled_from(["", "a <b", "a [T"]))
+    text = (
+        ""
+        if name in ("llama", "addressed", "declared")
+        else data.draw(st.sampled_from(["", "a <b", "a [T"]))
+    )
     script = "<think>\nso <\n</think>\n\n" * reasons + text + model.family.write(calls)
     if name not in ("hermes-spelled", "plain"):  # the others' tags are single tokens
         model.will_say(script)

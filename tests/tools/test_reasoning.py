@@ -47,11 +47,15 @@ def test_the_tag_within_an_answer_is_text(actor):
     assert parts(model.chat(tools=None)) == (None, "Write <think>this</think>.")
 
 
-def test_reasoning_that_is_cut_is_no_answer(actor):
+@pytest.mark.parametrize(
+    ("cut", "reason"), [({"max_tokens": 4}, "length"), ({"stop": "c"}, "stop")]
+)
+def test_reasoning_that_is_cut_is_no_answer(actor, cut, reason):
     model = actor("hermes")
     model.will_say("<think>abcdef")
-    reply = model.chat(tools=None, max_tokens=4)
-    assert (parts(reply), reply["finish_reason"]) == (("abc", None), "length")
+    reply = model.chat(tools=None, **cut)
+    assert (parts(reply), reply["finish_reason"]) == (("abc", None), reason)
+    assert "within its reasoning" in reply["warnings"][0]
 
 
 def test_a_template_that_turns_it_off_leaves_no_way_around_the_grammar(actor):

@@ -130,7 +130,8 @@ class CompletionWriter:
         fields["finish_reason"] = reason and finish_reason(reason, self._calls[index] > 0)
         if self._call.parameters.details:
             starts = [*accumulate(map(len, texts), initial=start + len(echo))]
-            listed = [i for i, piece in enumerate(pieces) if i < shown or not piece.special]
+            # Clients that score a prompt drop the last `max_tokens` entries, whatever those are.
+            listed = [i for i, p in enumerate(pieces) if self._echo or i < shown or not p.special]
             scored = [*prefill, *(pieces[i] for i in listed)]
             offsets = prompt_offsets(echo, prefill) + [starts[i] for i in listed]
             fields["logprobs"] = (

@@ -127,21 +127,17 @@ class _Lark:
 
     def literal(self, text: str) -> str:
         """Exactly this text, with each marker as its token."""
-        parts, spelled = [], ""
-        for piece in re.split(f"({TAG.pattern}|{CALL_ID})", text):
-            if piece == CALL_ID or piece in self.markers:
-                token = f"/{CALL_ID_PATTERN}/" if piece == CALL_ID else f"<[{self.markers[piece]}]>"
-                parts += [_quoted(spelled), token] if spelled else [token]
-                spelled = ""
-            else:
-                spelled += piece
-        return " ".join([*parts, _quoted(spelled)] if spelled or not parts else parts)
+        return " ".join(self._lexemes(text))
 
     def leading(self, gap: str, delimiter: str) -> str:
         """White space and then a delimiter, whether as its tokens or spelled out."""
         choices = [self.rule([f"{gap} {_quoted(delimiter)}"], lazy=True)]
-        if (tokens := self.literal(delimiter)) != _quoted(delimiter):
-            choices.append(f"{gap} {tokens}")
+        first, *others = self._lexemes(delimiter)
+        if first.startswith("<["):
+            choices.append(" ".join([gap, first, *others]))
+        elif others:  # as one lexeme, since the lexer would not go back to where the gap ended
+            joined = self._rules.setdefault(("", f"{gap} {first}"), f"LEXEME{len(self._rules)}")
+            choices.append(" ".join([joined, *others]))
         return self.rule(choices)
 
     def text_through(self, delimiter: str) -> str:
@@ -149,6 +145,17 @@ class _Lark:
         tag = TAG.match(delimiter)
         first = tag[0] if tag else delimiter
         return f"{self.leading('TEXT', first)} {self.literal(delimiter.removeprefix(first))}"
+
+    def _lexemes(self, text: str) -> list[str]:
+        lexemes, spelled = [], ""
+        for piece in re.split(f"({TAG.pattern}|{CALL_ID})", text):
+            if piece == CALL_ID or piece in self.markers:
+                token = f"/{CALL_ID_PATTERN}/" if piece == CALL_ID else f"<[{self.markers[piece]}]>"
+                lexemes += [_quoted(spelled), token] if spelled else [token]
+                spelled = ""
+            else:
+                spelled += piece
+        return [*lexemes, _quoted(spelled)] if spelled or not lexemes else lexemes
 
 
 def _quoted(text: str) -> str:

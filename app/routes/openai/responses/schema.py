@@ -96,7 +96,9 @@ class ResponseToolChoice(BaseModel):
     type: Literal["function", "allowed_tools"] = Field(description="Which of the two.")
     name: ToolName | None = if_given("Of the one function, which is called exactly once.")
     mode: Literal["auto", "required"] | None = if_given("For `allowed_tools`.")
-    tools: Items[dict[str, Any]] | None = if_given("For `allowed_tools`: each with its `name`.")
+    tools: Annotated[Items[dict[str, Any]], Field(max_length=MOST_TOOLS)] | None = if_given(
+        "For `allowed_tools`: each with its `name`."
+    )
 
 
 Choice: Any = _text_or(ResponseToolChoice, Literal["none", "auto", "required"])
