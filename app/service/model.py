@@ -14,6 +14,7 @@ from ..text.responses.formats import ChatFormat
 from ..text.responses.probe import probe
 from ..text.tokenizer import Tokenizer
 from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, unheeded
+from .parameters import LARGEST
 
 if TYPE_CHECKING:
     from ..backends.base import Backend
@@ -132,7 +133,7 @@ def _log_unused(settings: Settings, name: str, backend: Backend[Any]) -> None:
     unused = [
         setting.upper()
         for setting, field in Settings.model_fields.items()
-        if getattr(settings, setting) not in (field.default, 0)
+        if getattr(settings, setting) not in (field.default, 0, LARGEST)  # the last is no limit
         and any(setting.startswith(start) and not use for start, use in used.items())
     ]
     if unused:

@@ -122,8 +122,9 @@ def _own_format_fits(options: ChatOptions) -> bool:
 def _calls(form: CallFormat | None, options: ChatOptions) -> Calls | None:
     if not (form and options.tools):
         return None
-    after_text = form.tag and response_parser() and not options.answer_has_grammar
-    return Calls(options.tools, form, lead=options.tools.required or not after_text)
+    free = not (options.tools.required or options.answer_has_grammar)
+    after_text = free and form.tag and response_parser()
+    return Calls(options.tools, form, lead=not after_text, beside_free_text=free)
 
 
 def _ending(

@@ -173,3 +173,8 @@ def test_the_async_form(checkpoint, small):
         assert batches < 12 * 150
 
     asyncio.run(program())
+
+
+def test_its_own_defaults_are_not_warned_about(checkpoint, caplog):
+    with LLM(checkpoint("mistral"), max_episodes=5):
+        assert "no use for MAX_EPISODES\n" in caplog.text

@@ -66,6 +66,14 @@ def test_a_call_may_follow_text(actor, name):
     assert (reply["message"]["content"], calls_of(reply)) == ("I will look.", CALLS[:1])
 
 
+@pytest.mark.parametrize("name", ["hermes", "plain"])
+def test_a_call_without_its_tags_is_still_held_and_read(actor, name):
+    model = actor(name)
+    model.will_say('{"name": "weather", "arguments": {"city": "Oslo"}} and so on')
+    reply = model.chat()
+    assert (reply["message"]["content"], calls_of(reply)) == (None, [("weather", {"city": "Oslo"})])
+
+
 def test_llama_may_announce_its_call(actor):
     model = actor("llama")
     model.will_say("<|python_tag|>" + model.family.write(CALLS))

@@ -64,6 +64,8 @@ def json_between(opening: str, closing: str) -> CallFormat:
 
 # Hermes's and Qwen's format. More models know it than any other, so it also serves those with none.
 PLAIN = json_between("<tool_call>\n", "\n</tool_call>")
+# Small models often leave its tags out.
+UNTAGGED = CallFormat('{"name": "', PLAIN.before_arguments, None, "}")
 
 
 @dataclass(frozen=True, slots=True)

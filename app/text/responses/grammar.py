@@ -28,7 +28,7 @@ def response_grammar(
     gap = _SHORT_GAP if answer or required else _ANY_GAP
     opening = lark.literal(layout.answer.opening) if layout.answer else ""
     closing = f"({lark.literal(layout.answer.closing)})?" if layout.answer else ""
-    choices = [_calls(lark, calls, gap, required)] if calls else []
+    choices = [_calls(lark, each, gap) for each in calls.spellings] if calls else []
     space = ""
     if answer and not required:
         space = '" "' if drops_space and not (answer.is_json or opening) else ""
@@ -50,7 +50,7 @@ def response_grammar(
     return GrammarSource(lark.text(start), False, tuple(notes), "tools" if calls else "grammar")
 
 
-def _calls(lark: "_Lark", calls: Calls, gap: str, required: bool) -> str:
+def _calls(lark: "_Lark", calls: Calls, gap: str) -> str:
     form, tools = calls.format, calls.tools.allowed
     arguments = [
         _key_values(lark, tool, form.key_values)
@@ -61,9 +61,7 @@ def _calls(lark: "_Lark", calls: Calls, gap: str, required: bool) -> str:
     heads = [tool.name + form.before_arguments for tool in tools]
     call = lark.rule(f"{lark.literal(h)} {a}" for h, a in zip(heads, arguments, strict=True))
     if form.tag:
-        opened = lark.leading(gap, form.tag)
-        if not (calls.lead or required):
-            opened = lark.text_through(form.tag)
+        opened = lark.leading(gap, form.tag) if calls.lead else lark.text_through(form.tag)
         first = [f"{opened} {lark.literal(form.opening.removeprefix(form.tag))} {call}"]
     else:
         first = [
@@ -108,12 +106,15 @@ class _Lark:
     def __init__(self, markers: Mapping[str, int]) -> None:
         self.markers = markers
         self._rules: dict[tuple[str, str], str] = {}
-        self._embedded: list[dict[str, object]] = []
+        self._embedded: dict[str, str] = {}  # each grammar's name
 
     def text(self, start: Iterable[str]) -> str:
         lines = [f"start: {' | '.join(start)}", "TEXT: /(?s:.*)/"]
         lines += [f"{name}{option}: {body}" for (option, body), name in self._rules.items()]
-        return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._embedded]})
+        inner = [
+            json.loads(text)["grammars"][0] | {"name": n} for text, n in self._embedded.items()
+        ]
+        return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *inner]})
 
     def rule(self, choices: Iterable[str], lazy: bool = False) -> str:
         """A lazy rule ends as soon as it matches, and so wins over free text."""
@@ -121,9 +122,7 @@ class _Lark:
         return self._rules.setdefault(key, f"rule{len(self._rules)}")
 
     def embed(self, grammar: str) -> str:
-        (inner,) = json.loads(grammar)["grammars"]
-        self._embedded.append(inner | {"name": f"grammar{len(self._embedded)}"})
-        return f"@{self._embedded[-1]['name']}"
+        return "@" + self._embedded.setdefault(grammar, f"grammar{len(self._embedded)}")
 
     def literal(self, text: str) -> str:
         """Exactly this text, with each marker as its token."""

@@ -18,6 +18,8 @@ You can call these functions:
 When one of them helps with the request, reply with the call alone, in this form:
 {example}
 You will then be given its result. Otherwise, answer in words."""
+# Without this, a small model often repeats the call that it has just made.
+_AFTER_RESULTS = "Use this result to answer me, or to take the next step."
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +84,7 @@ def _with_results_as_text(turns: Sequence[Turn]) -> list[Turn]:
             continue
         results.append(f"<tool_response>\n{turn['content']}\n</tool_response>")
         if following["role"] != "tool":
-            written.append({"role": "user", "content": "\n".join(results)})
+            written.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
             results = []
     return written
 

@@ -1,10 +1,10 @@
 """The layout of one prompt's response: which parts it can have, and what marks them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from .formats import CallFormat, ChatFormat, Delimiters
+from .formats import PLAIN, UNTAGGED, CallFormat, ChatFormat, Delimiters
 from .tools import Toolbox
 
 LEADING_SPACE = " \n"  # what may come before the reasoning, or before calls that lead
@@ -17,6 +17,14 @@ class Calls:
     tools: Toolbox
     format: CallFormat
     lead: bool  # no text can come before them
+    beside_free_text: bool  # the response could be any text instead
+
+    @property
+    def spellings(self) -> list["Calls"]:
+        """These calls in each format that is read, so that no call is passed off as an answer."""
+        if self.format == PLAIN and self.beside_free_text:
+            return [replace(self, format=UNTAGGED, lead=True), self]
+        return [self]
 
     @property
     def triggers(self) -> tuple[str, ...]:

@@ -15,15 +15,17 @@ _NEWLINES, _SPACES = r"\n{0,8}", r"\s{0,8}"
 
 def stages_for(layout: Layout) -> list[Stage]:
     stages: list[Stage] = []
-    calls = layout.calls
     if layout.reasoning:
         stages.append(_reasoning(layout.reasoning, layout.reasoning_is_open))
-    if calls and calls.lead:
-        stages.append(LeadingCalls(calls.triggers))
-    tag = calls.format.tag if calls and not calls.lead else None
-    if layout.answer or tag:
-        stages.append(_answer(layout.answer, tag))
-    return [*stages, CallReader(calls)] if calls else stages
+    after_text = None
+    for calls in layout.calls.spellings if layout.calls else ():
+        if calls.lead:
+            stages += [LeadingCalls(calls.triggers), CallReader(calls)]
+        else:
+            after_text = calls
+    if after_text:
+        return [*stages, _answer(layout.answer, after_text.format.tag), CallReader(after_text)]
+    return [*stages, _answer(layout.answer, None)] if layout.answer else stages
 
 
 def _reasoning(around: Delimiters, is_open: bool) -> Stage:
