@@ -79,7 +79,7 @@ DECLARED = {
     "start_anchor": "<|turn|>assistant\n",
     "fields": {
         "thinking": {"open": "<|channel|>thought\n", "close_pattern": r"<\|done\|>\s*"},
-        "content": {"open": "<|channel|>final\n", "close": "</s>"},
+        "content": {"open": "<|channel|>final\n", "close": "<|done|>"},
         "tool_calls": {
             "open": "<act>",
             "close": "</act>",

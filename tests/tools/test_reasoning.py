@@ -79,7 +79,7 @@ def test_a_response_template_names_the_delimiters(actor, held):
     model = actor("declared")
     model.will_say("<|channel|>thought\nhm<|done|><|channel|>final\n42")
     assert parts(model.chat(tools=None, **held)) == ("hm", "42")
-    model.will_say("<|channel|>final\n42")
+    model.will_say("<|channel|>final\n42<|done|>")
     assert parts(model.chat(tools=None, **held)) == (None, "42")
 
 

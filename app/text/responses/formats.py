@@ -10,6 +10,7 @@ TAG = re.compile(r"<[^<>\s]{1,40}>|\[[A-Z_/]{3,40}\]")  # such as <tool_call> or
 NAME_CHARACTER = r"[A-Za-z0-9_.:/-]"  # of a tool's name
 CALL_ID = "\0"  # stands in a format for an id that the model makes up
 CALL_ID_PATTERN = "[A-Za-z0-9]{9}"  # Mistral's templates take no other
+CALL_ANNOUNCEMENT = "<|python_tag|>"  # Llama 3.1 may write it first, though its template does not
 
 
 @dataclass(frozen=True, slots=True)

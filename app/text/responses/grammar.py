@@ -5,12 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ..grammar import GrammarSource, json_grammar
-from .formats import CALL_ID, CALL_ID_PATTERN, TAG, Delimiters, KeyValues
+from .formats import CALL_ANNOUNCEMENT, CALL_ID, CALL_ID_PATTERN, TAG, Delimiters, KeyValues
 from .layout import LEADING_SPACE, Calls, Layout
 from .tools import DEFINITIONS, Tool, is_raw
 
-# Llama 3.1 may write this before a call, though its template does not.
-_CALL_ANNOUNCEMENT = "<|python_tag|>"
 _SPACE = f"[{json.dumps(LEADING_SPACE)[1:-1]}]"
 # Small models fill any white space that they are allowed, so only free text has no limit on it.
 _ANY_GAP, _SHORT_GAP, _NEWLINES = f"/{_SPACE}*/", f"/{_SPACE}{{0,2}}/", r"/\n{0,2}/"
@@ -27,16 +25,17 @@ def response_grammar(
     required = bool(calls and calls.tools.required)
     gap = _SHORT_GAP if answer or required else _ANY_GAP
     opening = lark.literal(layout.answer.opening) if layout.answer else ""
-    closing = f"({lark.literal(layout.answer.closing)})?" if layout.answer else ""
+    closing = layout.answer.closing if layout.answer else ""
     choices = [_calls(lark, each, gap) for each in calls.spellings] if calls else []
     space = ""
     if answer and not required:
         space = '" "' if drops_space and not (answer.is_json or opening) else ""
         lead = _SHORT_GAP if answer.is_json or opening else ""
         opening += f" {_NEWLINES}" if opening else ""
-        choices.append(f"{lead} {opening} {lark.embed(answer.text)} {closing}")
+        choices.append(f"{lead} {opening} {lark.embed(answer.text)} ({lark.literal(closing)})?")
     elif not required:
-        choices.append(f"{_SHORT_GAP if opening else ''} {opening} TEXT {closing}")
+        text = lark.rule(["TEXT", lark.text_through(closing)]) if closing else "TEXT"
+        choices.append(f"{_SHORT_GAP if opening else ''} {opening} {text}")
     rest = lark.rule(choices)
     start = [f"{space} {rest}"]
     if reasoning := layout.reasoning:
@@ -67,11 +66,10 @@ def _calls(lark: "_Lark", calls: Calls, gap: str) -> str:
         first = [
             f"{lark.leading(gap, t)} {a}" for t, a in zip(calls.triggers, arguments, strict=True)
         ]
-        if _CALL_ANNOUNCEMENT in lark.markers:
-            first.append(f"{lark.literal(_CALL_ANNOUNCEMENT + form.opening)} {call}")
-    more = (
-        f"({lark.literal(form.between)} {call})*" if form.between and calls.tools.parallel else ""
-    )
+        if CALL_ANNOUNCEMENT in lark.markers:
+            first.append(f"{lark.literal(CALL_ANNOUNCEMENT + form.opening)} {call}")
+    between = calls.tools.parallel and form.between
+    more = f"({lark.literal(between)} {call})*" if between else ""
     return f"{lark.rule(first)} {more} {lark.literal(form.closing)}"
 
 
@@ -111,9 +109,8 @@ class _Lark:
     def text(self, start: Iterable[str]) -> str:
         lines = [f"start: {' | '.join(start)}", "TEXT: /(?s:.*)/"]
         lines += [f"{name}{option}: {body}" for (option, body), name in self._rules.items()]
-        inner = [
-            json.loads(text)["grammars"][0] | {"name": n} for text, n in self._embedded.items()
-        ]
+        embedded = self._embedded.items()
+        inner = [json.loads(text)["grammars"][0] | {"name": name} for text, name in embedded]
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *inner]})
 
     def rule(self, choices: Iterable[str], lazy: bool = False) -> str:

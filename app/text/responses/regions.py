@@ -6,7 +6,7 @@ from typing import Any
 
 from ..parts import Part, PartKind, Stage
 from .calls import CallReader
-from .formats import Delimiters
+from .formats import CALL_ANNOUNCEMENT, Delimiters
 from .layout import LEADING_SPACE, Layout, response_parser
 
 # Patterns bound the white space that they take, since a search is quadratic in its length.
@@ -108,7 +108,7 @@ class LeadingCalls(Stage):
             return [part]
         if self._kind == "calls":
             return [Part("calls", part.text)]
-        if part.kind == "marker" and not any(part.text in each for each in self._triggers):
+        if part == Part("marker", CALL_ANNOUNCEMENT):
             return [part]
         self._held.append(part)
         self._start = (self._start + part.text).lstrip(LEADING_SPACE)
