@@ -30,6 +30,7 @@ def test_a_chat_has_every_byte_of_its_content_and_no_more(real):
 @pytest.mark.parametrize("prompt", ["<|im_start|>user\nHi é<|im_end|>\nok", [1, 400, 2, 500]])
 def test_offsets_point_at_each_token_and_alternatives_come_best_first(real, prompt):
     request = {"prompt": prompt, "echo": True, "logprobs": 5, "max_tokens": 4, "seed": 1}
+    request["logit_bias"] = {"1": -100, "2": -100}  # a generated marker is listed, but has no text
     (choice,) = real.ok("/v1/completions", request)["choices"]
     logprobs = choice["logprobs"]
     for token, offset in zip(logprobs["tokens"], logprobs["text_offset"], strict=True):
