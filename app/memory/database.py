@@ -2,13 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, OperationalError, SQLAlchemyError
 
 from ..errors import StartupError, UnavailableError
 from . import schema
@@ -101,8 +102,20 @@ class Database:
             # A store that cannot be written opens, and would then fail every turn.
             connection.execute(schema.versions.update().values(version=schema.versions.c.version))
         if self._sqlite:
-            with self._engine.connect() as connection:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            self._start_log()
+
+    def _start_log(self) -> None:
+        """SQLite does not wait for this lock, which a process that is starting too may hold."""
+        deadline = time.monotonic() + WAIT_SECONDS
+        while True:
+            try:
+                with self._engine.connect() as connection:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                return
+            except OperationalError as error:
+                if "locked" not in _reason(error) or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.01)
 
 
 def _address(url: str | None, folder: Path) -> URL:

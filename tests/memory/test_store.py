@@ -1,6 +1,7 @@
 """The store and its recall, on SQLite and on PostgreSQL."""
 
 import sqlite3
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -123,6 +124,21 @@ def test_processes_that_start_together_migrate_once(database_url, monkeypatch):
     monkeypatch.undo()
     with pytest.raises(errors.StartupError, match="format 2"):
         opened(database_url)
+
+
+def test_a_new_store_waits_for_a_writer_that_comes_just_after_its_tables(tmp_path, monkeypatch):
+    start_log, path = database.Database._start_log, tmp_path / "m.db"
+    with closing(sqlite3.connect(path, check_same_thread=False)) as other:
+
+        def contended(store):
+            other.execute("BEGIN IMMEDIATE")
+            threading.Timer(0.2, other.rollback).start()
+            start_log(store)
+
+        monkeypatch.setattr(database.Database, "_start_log", contended)
+        opened(f"sqlite:///{path}").database.close()
+    with closing(sqlite3.connect(path)) as connection:
+        assert connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
 
 
 @pytest.fixture
