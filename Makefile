@@ -5,7 +5,7 @@ INSTALL := -m pip install --constraint constraints.txt
 SPECS := pyproject.toml constraints.txt
 
 .PHONY: run test test-slow test-neuron-versions lint bench bench-features bench-replicas soak
-.PHONY: docs constraints
+.PHONY: test-cuda bench-host gpu-wheels gpu-check gpu-correctness gpu-speed docs constraints
 
 run: .venv/.base
 	$(BIN)/tokenmill serve
@@ -15,6 +15,14 @@ test: .venv/.dev
 
 test-slow: .venv/.slow-tests
 	$(BIN)/pytest -m slow
+
+GPU_TESTS := tests/cuda tests/backends/test_contract.py
+TOO_SLOW_TO_INTERPRET := (seq2seq-cuda or memory-cuda)
+PRETEND := tests.cuda.pretend
+test-cuda: .venv/.slow-tests
+	$(BIN)/pytest -p $(PRETEND) -m "gpu or pretend" $(GPU_TESTS) -k "not $(TOO_SLOW_TO_INTERPRET)"
+	$(BIN)/python -m $(PRETEND) benchmarks.gpu correctness --rehearse $(PRETEND)
+	$(BIN)/python -m $(PRETEND) benchmarks.gpu speed --rehearse '$(PRETEND) --shapes'
 
 test-neuron-versions: .venv-neuron/.installed
 	.venv-neuron/bin/pytest tests/backends -k neuron
@@ -37,6 +45,40 @@ bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.bandwidth
+
+bench-host: .venv/.slow-tests
+	$(BIN)/python -m $(PRETEND) --shapes benchmarks.host
+
+# Where there is a network, for a GPU host that has none.
+GPU_PYTHON ?= 3.12
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download --requirement benchmarks/gpu/wheels.txt --dest wheels \
+	    --constraint constraints.txt --only-binary :all: --python-version $(GPU_PYTHON) \
+	    $(patsubst %,--platform manylinux%_x86_64,2014 _2_17 _2_28 _2_31 _2_34)
+
+# On the GPU host, with its own Python. Each stage ends within 8 minutes.
+RESULTS ?= build/gpu-check
+ON_HOST := PYTHONPATH=build/gpu-site PYTHONUNBUFFERED=1 timeout
+gpu-check: gpu-correctness gpu-speed
+gpu-correctness gpu-speed: SHELL := bash -o pipefail
+
+# The tests mostly compile kernels, so they run beside the real shapes.
+gpu-correctness: build/gpu-site
+	mkdir -p $(RESULTS)
+	$(ON_HOST) 450 $(PYTHON) -m pytest -v -n auto --maxprocesses 8 -m gpu $(GPU_TESTS) 2>&1 \
+	    | tee $(RESULTS)/tests.log & \
+	$(ON_HOST) 450 $(PYTHON) -m benchmarks.gpu correctness 2>&1 | tee $(RESULTS)/correctness.md; \
+	shapes=$$?; wait $$! && exit $$shapes
+
+gpu-speed: build/gpu-site
+	mkdir -p $(RESULTS)
+	$(ON_HOST) 450 $(PYTHON) -m benchmarks.gpu speed 2>&1 | tee $(RESULTS)/speed.md
+
+build/gpu-site: $(wildcard wheels/*.whl)
+	@test -n "$^" || { echo "wheels/ is empty; fill it with make gpu-wheels"; exit 1; }
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $@ $^
 
 # As root, for a network namespace.
 bench-replicas: .venv/.bench

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .settings import Settings
 
@@ -26,6 +27,7 @@ MOST_CONNECTIONS = 10_000
 # default an idle connection outlasts the 60 s for which load balancers keep theirs.
 GRACE = 1.25
 WARN_SECONDS = 60
+HEADER_BYTES = 64 << 10
 
 # Makes an HTTP protocol that puts these keys into each request's state.
 MakeProtocol = Callable[[dict[str, Any]], asyncio.Protocol]
@@ -142,6 +144,26 @@ class Connection(asyncio.Protocol):
         self._timer = asyncio.get_running_loop().call_later(interval, self._check)
         if now > self.last_progress + GRACE * self._patience or (unsent and now > self.deadline):
             self.abort()
+
+
+class Http(HttpToolsProtocol):
+    """Uvicorn's quick parser, which by itself would buffer headers and trailers of any length."""
+
+    _unparsed = 0  # bytes since the headers ended or a piece of a body came
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        super().data_received(data)
+        if self._unparsed > HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers must be at most {HEADER_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._unparsed = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
 
 
 class Progress:

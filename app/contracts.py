@@ -150,8 +150,8 @@ class Row:
     def extended(self, token: Token, score: float) -> Row:
         return Row(
             self.index,
-            (*self.ids, token.id),
-            (*self.tokens, token),
+            self.ids + (token.id,),  # noqa: RUF005  # unpacking would copy them twice
+            self.tokens + (token,),  # noqa: RUF005
             score,
             self.stops and self.stops.after(token.id),
             self.grammar and self.grammar.after(token.id),
@@ -291,7 +291,7 @@ class Started:
     cached_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # one is made for each token, and a frozen one takes four times as long
 class Progress:
     """The event of one sequence's next tokens, which can no longer change."""
 

@@ -14,13 +14,16 @@ from typing import Any
 import uvicorn
 
 from .api import AsyncLLM
-from .connections import GRACE, Listener, Progress, raise_descriptor_limit
+from .connections import GRACE, Http, Listener, Progress, raise_descriptor_limit
 from .errors import StartupError
 from .main import create_app
 from .routes.middleware.access import is_loopback
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
+
+# Between collections. At Python's 700, each large step would run several over its own live rows.
+YOUNG_OBJECTS = 20_000
 
 
 class Server(uvicorn.Server):
@@ -38,6 +41,7 @@ class Server(uvicorn.Server):
             Progress(self._app),
             log_config=None,
             access_log=False,
+            http=Http,
             ws="none",
             timeout_keep_alive=math.ceil(GRACE * settings.client_timeout),
             timeout_graceful_shutdown=2,
@@ -89,6 +93,7 @@ class Server(uvicorn.Server):
             self.should_exit = True
             return
         gc.freeze()  # a full collection over torch and transformers would stall a step
+        gc.set_threshold(YOUNG_OBJECTS)
         model = self.llm.model
         text = (
             "translate English to German: Good morning." if model.backend.limits.encoder else None

@@ -64,9 +64,10 @@ class Settings(BaseSettings):
     )
     quantize: Literal["auto", "int8", "none"] = _setting(
         "auto",
-        "int8 (or s8) or none; auto is int8 on CPU and Neuron. On a CPU, none is float32.",
+        "int8 (or s8) or none; auto is none on a GPU, int8 elsewhere. On a CPU, none is float32.",
         "quantize hf_model_quantize",
     )
+    enforce_eager: bool = _setting(False, "On a GPU, run without CUDA graphs, which is slower.")
     threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
     speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
         None, "Longest draft of speculation by prompt lookup; 0 or none is off. Default: 7."
@@ -152,7 +153,8 @@ class Settings(BaseSettings):
         None, "Rows in a step. Default: 256; on Neuron, 4 slots."
     )
     max_batch_prefill_tokens: Count | None = _setting(
-        None, "Prompt tokens in a step. Default: 128 on the int8 CPU path, otherwise 256 or 512."
+        None,
+        "Prompt tokens in a step. Default: 2,048 on a GPU, 128 for int8 on a CPU, else 256 or 512.",
     )
     prefix_cache_tokens: Annotated[int, Field(ge=0)] | None = _setting(
         None, "KV kept for reuse; 0 is off. Default: 256 MB or one context on CPU, all on a GPU."

@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import ExitStack
 from functools import cache
 
@@ -17,13 +18,13 @@ settings.load_profile("seeded")
 # Settings that this shell happens to have must not reach the servers under test.
 for name in {*Settings.model_fields, *FOREIGN_NAMES} - {"huggingface_hub_cache"}:
     os.environ.pop(name.upper(), None)
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("pretend") and "tests.cuda.pretend" not in sys.modules:
+        pytest.skip("needs the pretend device")
     torch.manual_seed(0)
 
 

@@ -35,8 +35,6 @@ def choose_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
             f"DEVICE is {name}, but torch {torch.__version__} sees {found} GPUs; "
             "check the driver and the container's --gpus flag, or set DEVICE=cpu"
         )
-    if settings.quantize == "int8":
-        raise StartupError("QUANTIZE=int8 is for CPUs and Neuron; a GPU runs 16-bit weights")
     torch.cuda.set_device(device.index or 0)
     if settings.dtype != "auto":
         return device, getattr(torch, settings.dtype)
@@ -51,7 +49,7 @@ def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kerne
             raise StartupError("this model overflows in float16; set DTYPE=bfloat16 or float32")
         dtype = torch.float32
     if device.type == "cuda":
-        return _cuda_kernels(device, dtype)
+        return _cuda_kernels(device, dtype, settings)
     if settings.quantize == "none":
         return ReferenceKernels(device, dtype)
     try:
@@ -63,13 +61,14 @@ def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kerne
     return CpuKernels(torch.get_num_threads())
 
 
-def _cuda_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+def _cuda_kernels(device: torch.device, dtype: torch.dtype, settings: Settings) -> Kernels:
+    int8 = settings.quantize == "int8"
     try:
         from ..kernels.cuda.kernels import CudaKernels
     except ImportError as error:
         logger.warning("Using the slower reference kernels, since Triton is missing: %s", error)
-        return ReferenceKernels(device, dtype)
-    return CudaKernels(device, dtype)
+        return ReferenceKernels(device, dtype, int8)
+    return CudaKernels(device, dtype, int8, graphs=not settings.enforce_eager)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 
 from ..contracts import Limits, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
 from ..kernels.interface import Kernels
+from ..kernels.transfers import Transfers
 from ..models.families import family_of
 from ..models.loader import Loader
 from ..models.network import Network
@@ -16,12 +20,14 @@ from ..runtime.cells import CellPool
 from ..runtime.packing import pack
 from ..runtime.paged import CellLease
 from ..runtime.prefix import PrefixCache
-from ..runtime.sampler import choose, score_prompt
+from ..runtime.sampler import Choice
+from ..runtime.scoring import PromptScores
 from .base import DEFAULT_ROWS, Backend
 from .devices import choose_kernels, free_bytes
+from .headroom import room_for_pool, step_bounds
 
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
-POOL_SHARE = {"cpu": 0.4, "cuda": 0.85}  # of the memory that is free once the weights are in
+CPU_POOL_SHARE = 0.4  # of the memory that is free once the weights are in
 CPU_CACHE_BYTES = 256 << 20
 
 
@@ -36,7 +42,13 @@ class PagedBackend(Backend[CellLease]):
             family.positions(config, self.settings.max_total_tokens), encoder_decoder
         )
         loader = self.loader(choose_kernels(self.settings, family.float16_overflows))
-        self.allocate_pool(family.build(config, loader, context), context, input_tokens)
+        try:
+            self.allocate_pool(family.build(config, loader, context), context, input_tokens)
+        except torch.OutOfMemoryError as error:
+            raise ModelTooLargeError(
+                f"the weights and one step do not fit on {loader.kernels.device}; set "
+                "QUANTIZE=int8, or lower MAX_BATCH_PREFILL_TOKENS or MAX_BATCH_SIZE"
+            ) from error
 
     def loader(self, kernels: Kernels) -> Loader:
         weights = open_weights(self.checkpoint.folder)
@@ -45,37 +57,21 @@ class PagedBackend(Backend[CellLease]):
             raise ModelTooLargeError(
                 f"the weights need {needed / 1e9:.1f} GB, and {kernels.device} has "
                 f"{max(free, 0) / 1e9:.1f} GB free; choose a smaller model or a larger machine, "
-                "QUANTIZE=int8 on a CPU, or BACKEND=transformers to span several GPUs"
+                "QUANTIZE=int8, or BACKEND=transformers to span several GPUs"
             )
         return Loader(weights, kernels)
 
     def allocate_pool(self, network: Network, context: int, input_tokens: int) -> None:
         """Size the pool around a loaded network, and state the limits."""
-        settings, kernels = self.settings, network.kernels
-        rows = settings.max_batch_size or DEFAULT_ROWS
-        free, encoder = free_bytes(kernels.device), network.has_encoder
+        settings, kernels, encoder = self.settings, network.kernels, network.has_encoder
+        rows, on_cpu = settings.max_batch_size or DEFAULT_ROWS, kernels.device.type == "cpu"
+        free, cell_bytes = free_bytes(kernels.device), network.cell_bytes
         useful = max(rows, settings.max_beams) * (context + encoder * input_tokens)
-        affordable = int(free * POOL_SHARE[kernels.device.type]) // network.cell_bytes
-        cells = settings.max_batch_total_tokens or min(affordable, useful)
-        if cells < 4 or cells * network.cell_bytes > free:
-            raise StartupError(
-                f"a KV pool of {cells} tokens does not fit in {max(free, 0) / 1e9:.2f} GB of free "
-                "memory; lower MAX_BATCH_TOTAL_TOKENS, or give the process more memory"
-            )
-        network.allocate(cells)
-        cached = settings.prefix_cache_tokens
-        if cached is None:  # a CPU's pool is only address space until cells are used
-            lazy = kernels.device.type == "cpu"
-            cached = (
-                max(context, math.ceil(CPU_CACHE_BYTES / network.cell_bytes)) if lazy else cells
-            )
-        self.network, self.cache = network, PrefixCache(CellPool(cells), cached)
-        self.description, self._ranking = kernels.description, kernels.ranking(network.vocabulary)
-        self.limits = Limits(
+        limits = Limits(
             context,
             input_tokens,
             network.vocabulary,
-            cells,
+            settings.max_batch_total_tokens or min(useful, free // cell_bytes),
             rows,
             step_tokens=settings.max_batch_prefill_tokens or kernels.step_tokens,
             beams=rows,
@@ -85,11 +81,29 @@ class PagedBackend(Backend[CellLease]):
             encoder=encoder,
             prefix_cache=not encoder,
         )
+        if not on_cpu:
+            free = room_for_pool(network, limits, settings.max_top_n_tokens)
+        affordable = int(free * CPU_POOL_SHARE if on_cpu else free) // cell_bytes
+        cells = settings.max_batch_total_tokens or min(affordable, limits.cells)
+        if cells < 4 or cells * cell_bytes > free:
+            raise StartupError(
+                f"a KV pool of {max(cells, 4)} tokens does not fit in {max(free, 0) / 1e9:.2f} "
+                "GB of free memory; lower MAX_BATCH_TOTAL_TOKENS, or give the process more memory"
+            )
+        self.limits = replace(limits, cells=cells)
+        network.allocate(cells, step_bounds(self.limits))
+        cached = settings.prefix_cache_tokens
+        if cached is None:  # a CPU's pool is only address space until cells are used
+            cached = max(context, math.ceil(CPU_CACHE_BYTES / cell_bytes)) if on_cpu else cells
+        self.network, self.cache = network, PrefixCache(CellPool(cells), cached)
+        self.description, self._ranking = kernels.description, kernels.ranking(network.vocabulary)
 
     serve = allocate_pool  # its released name
 
     def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
-        lease = CellLease(request, rows, self.cache, self.network.variant)
+        variant = partial(self.network.variant, request.prompt_length)
+        steady = not (variant(0) or variant(self.limits.context))  # a variant never goes back to 0
+        lease = CellLease(request, rows, self.cache, None if steady else variant)
         if lease.reserve():
             return lease
         lease.close()
@@ -98,18 +112,24 @@ class PagedBackend(Backend[CellLease]):
     @torch.inference_mode()
     def run(self, leases: Sequence[CellLease]) -> list[Outcome]:
         network, (packed, layout) = self.network, pack(leases)
-        hidden, batch = network.forward(packed), packed.batch
+        transfers, batch = Transfers(network.kernels.device), packed.batch
+        choice = Choice(leases, network.vocabulary, transfers)
         scored = {
-            lease: score_prompt(lease, network.logits(hidden[first : first + lease.planned], batch))
-            for lease, first in zip(leases, layout.first_rows, strict=True)
+            place: PromptScores(lease, network.vocabulary, transfers)
+            for place, lease in enumerate(leases)
             if lease.request.prompt_logprobs and lease.in_prompt
         }
+        output_rows = transfers.put(layout.output_rows, np.int64)
+        hidden = network.forward(packed, transfers)
+        for place, scores in scored.items():
+            scores.score(hidden[layout.first_rows[place] :], partial(network.logits, batch=batch))
         if len(layout.output_rows) < len(hidden):
-            hidden = hidden[layout.output_rows]
-        logits = network.logits(hidden, batch) if len(hidden) else hidden
-        outcomes = choose(leases, logits, hidden, self._ranking)
-        for lease, outcome in zip(leases, outcomes, strict=True):
-            outcome.prompt_tokens = scored.get(lease, outcome.prompt_tokens)
+            hidden = hidden[output_rows.tensor]
+        choice.rank(network.logits(hidden, batch) if len(hidden) else hidden, hidden, self._ranking)
+        transfers.receive()
+        outcomes = choice.outcomes()
+        for place, scores in scored.items():
+            outcomes[place].prompt_tokens = scores.tokens()
         return outcomes
 
     def cell_usage(self) -> tuple[int, int]:

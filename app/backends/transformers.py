@@ -6,6 +6,7 @@ Each job keeps a cache of the model's own kind, so jobs take turns within a step
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,16 +15,22 @@ import transformers
 from torch import Tensor
 
 from ..contracts import Limits, Move, Outcome, Request, Row
-from ..errors import StartupError
+from ..errors import ModelTooLargeError, StartupError
 from ..models.rotary import original_length, scaled_context
+from ..models.sources import open_weights
 from ..runtime.lease import RowLease
-from ..runtime.sampler import choose, score_prompt
+from ..runtime.sampler import choose
+from ..runtime.scoring import score_prompt
 from .base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS, Backend
 from .devices import choose_device, free_bytes
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
     from ..settings import Settings
+
+logger = logging.getLogger(__name__)
+
+ONE_GPU_SHARE = 0.8
 
 
 class CellCounts:
@@ -200,7 +207,7 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> A
     seq2seq = checkpoint.config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     options: dict[str, Any] = {"torch_dtype" if transformers.__version__ < "5" else "dtype": dtype}
-    spread = device == torch.device("cuda") and torch.cuda.device_count() > 1
+    spread = _needs_several_gpus(checkpoint, device, dtype)
     try:
         model, report = kind.from_pretrained(
             checkpoint.folder,
@@ -214,4 +221,25 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> A
         raise StartupError(f"transformers cannot load {checkpoint.name}: {reason}") from error
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"the checkpoint lacks {len(missing)} weights: {', '.join(missing[:5])}")
-    return (model if spread else model.to(device)).eval()
+    places = getattr(model, "hf_device_map", {}).values()
+    if offloaded := sum(place in ("cpu", "disk") for place in places):
+        logger.warning(
+            "The GPUs are too small for this model: %d of its %d parts are kept on the CPU or the "
+            "disk, which makes it many times slower",
+            offloaded,
+            len(places),
+        )
+    try:
+        return (model if spread else model.to(device)).eval()
+    except torch.OutOfMemoryError as error:
+        raise ModelTooLargeError(
+            f"the weights of {checkpoint.name} do not fit on {device}"
+        ) from error
+
+
+def _needs_several_gpus(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> bool:
+    """Spread layers take turns, so a model that leaves a useful cache on one GPU stays on one."""
+    if device != torch.device("cuda") or torch.cuda.device_count() < 2:
+        return False
+    weights = open_weights(checkpoint.folder).count * dtype.itemsize
+    return weights > ONE_GPU_SHARE * free_bytes(device)

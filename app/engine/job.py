@@ -16,7 +16,7 @@ class Job:
     def __init__(
         self, request: Request, emit: Callable[[Event], None], call: Hashable = None
     ) -> None:
-        self.request, self.emit = request, emit
+        self.request, self.emit, self.width = request, emit, request.width
         self.call = call or object()  # the same for the jobs of one call
         self.search: Search = (
             BeamSearch(request, request.search)
@@ -75,7 +75,9 @@ class Job:
 
     def advance(self, lease: Lease, outcome: Outcome) -> int:
         """Take in a step's outcome, and return how many draft tokens it confirmed."""
-        if not self.generated:  # later, the prompt is only being computed again
+        if (
+            outcome.prompt_tokens and not self.generated
+        ):  # later, the prompt is only being computed again
             self._prompt_tokens |= outcome.prompt_tokens
         if not outcome.candidates:
             lease.commit([Move(place, row) for place, row in enumerate(self.search.rows)])

@@ -104,7 +104,7 @@ class Scheduler:
         chosen, rows = set(), self._limits.rows
         spent: dict[Hashable, float] = defaultdict(float)
         for job in sorted(self.running, key=lambda job: job.last_step):
-            if job.request.width > rows:
+            if job.width > rows:
                 continue
             if job.request.grammar:
                 start = time.monotonic()
@@ -113,7 +113,7 @@ class Scheduler:
                 if not ready:
                     continue
             chosen.add(job)
-            rows -= job.request.width
+            rows -= job.width
         return chosen
 
     def _plan(self, jobs: list[Job]) -> dict[Job, int] | None:
@@ -121,10 +121,11 @@ class Scheduler:
         budget = self._limits.step_tokens
         backlogs = {job: self.running[job].backlog for job in jobs}
         assured = self._assured([job for job in jobs if backlogs[job] > 1])
-        drafting = not assured and sum(job.request.width for job in jobs) <= DRAFTING_ROWS
+        drafting = not assured and sum(job.width for job in jobs) <= DRAFTING_ROWS
         batch = {}
         for job in sorted(jobs, key=backlogs.__getitem__):
-            job.guess(self._limits.draft_tokens if drafting else 0)
+            if drafting or job.draft:
+                job.guess(self._limits.draft_tokens if drafting else 0)
             share = max(budget, self._limits.step_tokens // 2, 1) if job is assured else budget
             cost = self.running[job].plan(share, job.draft)
             if cost is None:

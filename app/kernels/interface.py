@@ -5,7 +5,7 @@ one-token *cells*, and attention reads them through a table of cell numbers.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..contracts import Ints
 from .ranking import Ranking
+from .transfers import Transfers
 
 ActivationName = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
@@ -57,6 +58,7 @@ class Linear:
     bias: Tensor | None
     outputs: int
     format: str = "dense"  # names the layout of `weight`, and so the product that reads it
+    scales: Tensor | None = None  # for a format that keeps them apart from `weight`
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,12 +105,22 @@ class Attention:
 # One layer's cells: [kv_heads, cells, ...], in the layout of the kernels that made it.
 Cache = Tensor
 Forward = Callable[[Tensor, Batch], Tensor]
+Part = Linear | Norm | Activation | Rotary | Attention
+
+
+@dataclass(frozen=True, slots=True)
+class StepBounds:
+    """What no pass exceeds."""
+
+    rows: int
+    table: int  # entries in its `Batch.table`
 
 
 class Kernels(ABC):
     """The operations of one kind of device.
 
-    No operation changes its input. Inputs may be column slices of other activations.
+    No operation changes its input, except that `linear` may add into `residual`. Inputs may be
+    column slices of other activations.
     """
 
     device: torch.device
@@ -116,10 +128,15 @@ class Kernels(ABC):
     description: str
     weight_bytes: float  # for each packed weight
     step_tokens = 512  # prompt tokens in a step: enough to run efficiently, few enough to stream
+    attention_share = 0.0  # of a GPU's free memory, where attention takes more with more keys
 
     @abstractmethod
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
         """Make a layer, in the weight format that suits these kernels and this matrix."""
+
+    def pack_head(self, matrix: Matrix, bias: Tensor | None) -> Linear:
+        """Make the output layer, which `logits` runs."""
+        return self.pack(matrix, bias)
 
     @abstractmethod
     def new_cache(self, cells: int, attention: Attention) -> Cache: ...
@@ -145,6 +162,17 @@ class Kernels(ABC):
         self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch
     ) -> Tensor: ...
 
+    def rotate_and_store(
+        self, x: Tensor, values: Tensor, rotary: Rotary, cache: Cache, batch: Batch
+    ) -> Tensor:
+        """Rotate `x`, which is queries and then keys. Store the keys, and return the queries."""
+        turned, queries = self.rotate(x, rotary, batch), x.shape[1] - values.shape[1]
+        self.store(turned[:, queries:], values, cache, batch)
+        return turned[:, :queries]
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        return self.linear(hidden, head)
+
     def ranking(self, vocabulary: int) -> Ranking:
         return Ranking()
 
@@ -155,9 +183,14 @@ class Kernels(ABC):
         """
         return forward
 
-    def capture_step(self, forward: Forward) -> Forward:
-        """As `capture`, for the pass that runs at every step, with one row for each of `batch`."""
+    def capture_step(self, forward: Forward, width: int, bounds: StepBounds) -> Forward:
+        """As `capture`, for a pass with a row of that width for each row of a staged batch."""
         return self.capture(forward)
 
-    def self_check(self, attentions: Sequence[Attention]) -> None:  # noqa: B027
-        """Try a fast path on these shapes before the first pass, and give it up if it is wrong."""
+    def stage(self, batch: Batch, transfers: Transfers) -> Batch:
+        """Put what a step needs of its batch on the way to the device."""
+        return batch
+
+    def checked(self, parts: Iterable[Part]) -> "Kernels":
+        """These kernels if they prove right on a network's parts, or else slower ones."""
+        return self

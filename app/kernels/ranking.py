@@ -8,7 +8,10 @@ BLOCK = 64
 
 
 class Ranking:
-    """The passes over scores, float32 [rows, vocabulary]. Each row is treated by itself."""
+    """The passes over scores, float32 [rows, vocabulary]. Each row is treated by itself.
+
+    Masses and uniform numbers are float64 [rows], on the scores' device.
+    """
 
     def peaks(self, scores: Tensor) -> Tensor:
         """[rows, 1]: the highest score, or NaN where there is one."""
@@ -33,26 +36,25 @@ class Ranking:
         values, places = scores.gather(1, tokens).topk(count)
         return values, tokens.gather(1, places)
 
-    def keep_nucleus(self, scores: Tensor, masses: list[float]) -> None:
+    def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         """Rule out all but each row's fewest tokens whose probabilities reach its mass."""
         probabilities = scores.softmax(1)
         scores.masked_fill_(probabilities < _nucleus_floor(probabilities, masses), -torch.inf)
 
-    def draw(self, scores: Tensor, uniforms: list[float]) -> Tensor:
+    def draw(self, scores: Tensor, uniforms: Tensor) -> Tensor:
         """One token for each row, [rows, 1], by inverting the cumulative distribution."""
         cumulative = scores.softmax(1).cumsum(1, dtype=torch.float64)
-        targets = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+        targets = uniforms[:, None] * cumulative[:, -1:]
         return torch.searchsorted(cumulative, targets, right=True).clamp_(max=scores.shape[1] - 1)
 
 
-def _nucleus_floor(probabilities: Tensor, masses: list[float]) -> Tensor:
+def _nucleus_floor(probabilities: Tensor, masses: Tensor) -> Tensor:
     if not probabilities.is_cpu:
         ordered = probabilities.sort(descending=True).values
-        wanted = ordered.new_tensor(masses)[:, None]
-        inside = (ordered.cumsum(1) < wanted).sum(1, keepdim=True)
+        inside = (ordered.cumsum(1) < masses[:, None].float()).sum(1, keepdim=True)
         return ordered.gather(1, inside.clamp(max=ordered.shape[1] - 1))
     floors = np.zeros((len(masses), 1), dtype=np.float32)
-    for floor, row, mass in zip(floors, probabilities.numpy(), masses, strict=True):
+    for floor, row, mass in zip(floors, probabilities.numpy(), masses.tolist(), strict=True):
         # Tokens under this bound cannot together make up what the nucleus leaves out.
         likely = np.sort(row[row >= (1 - mass) / len(row) / 2])[::-1]
         if len(likely):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import groups
 from .interface import (
     Activation,
     ActivationName,
@@ -31,22 +32,38 @@ ACTIVATIONS: Mapping[ActivationName, Callable[[Tensor], Tensor]] = {
 class ReferenceKernels(Kernels):
     """The operations in plain torch, on any device."""
 
-    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32):
-        self.device = torch.device(device)
-        self.dtype, self.weight_bytes = dtype, dtype.itemsize
-        self.description = f"{str(dtype).removeprefix('torch.')} on {self.device}"
+    attention_share = 0.15
+
+    def __init__(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        int8: bool = False,
+    ) -> None:
+        self.device, self.dtype, self.int8 = torch.device(device), dtype, int8
+        self.weight_bytes = groups.WEIGHT_BYTES if int8 else dtype.itemsize
+        name = str(dtype).removeprefix("torch.")
+        self.description = f"{'int8 with ' * int8}{name} on {self.device}"
 
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
-        weight = matrix.to_dense()
-        place = partial(Tensor.to, device=self.device, dtype=self.dtype, copy=True)
-        return Linear(place(weight), None if bias is None else place(bias), len(weight))
+        if not self.int8:
+            return self.pack_head(matrix, bias)
+        weight = matrix.to_dense().to(self.device, copy=True)
+        return groups.quantized(weight, None if bias is None else self._placed(bias))
+
+    def pack_head(self, matrix: Matrix, bias: Tensor | None) -> Linear:
+        weight = self._placed(matrix.to_dense())
+        return Linear(weight, None if bias is None else self._placed(bias), len(weight))
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype, copy=True)
 
     def new_cache(self, cells: int, attention: Attention) -> Cache:
         shape = (attention.kv_heads, cells, 2, attention.head_size)
         return torch.empty(shape, device=self.device, dtype=self.dtype)
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        y = functional.linear(x, layer.weight, layer.bias)
+        y = functional.linear(x, groups.dense_weight(layer, x.shape[1]).to(x.dtype), layer.bias)
         return y if residual is None else y.add_(residual)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -1,14 +1,23 @@
 """The branches and blocks that every `Transformer` is a stack of."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Activation, Attention, Batch, Cache, Kernels, Linear, Norm, Rotary
+from ..kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Cache,
+    Kernels,
+    Linear,
+    Norm,
+    Part,
+    Rotary,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,13 +45,15 @@ class SelfAttention:
         queries = attention.heads * attention.head_size
         keys = attention.kv_heads * attention.head_size
         qkv = kernels.linear(x, self.qkv)
-        qk = qkv[:, : queries + keys]
+        qk, values = qkv[:, : queries + keys], qkv[:, queries + keys :]
         if self.head_norm:
             qk = kernels.norm(qk, self.head_norm)
         if self.rotary:
-            qk = kernels.rotate(qk, self.rotary, run.batch)
-        kernels.store(qk[:, queries:], qkv[:, queries + keys :], cache, run.batch)
-        return kernels.attend(qk[:, :queries], cache, attention, run.batch)
+            q = kernels.rotate_and_store(qk, values, self.rotary, cache, run.batch)
+        else:
+            q = qk[:, :queries]
+            kernels.store(qk[:, queries:], values, cache, run.batch)
+        return kernels.attend(q, cache, attention, run.batch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,9 +132,8 @@ class Embedding:
     scale: float = 1.0
     positions: Tensor | None = None  # [context, hidden]
 
-    def look_up(self, ids: Sequence[int], dtype: torch.dtype) -> Tensor:
-        places = torch.from_numpy(np.array(ids, np.int64)).to(self.tokens.device)
-        x = self.tokens.index_select(0, places).to(dtype)
+    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        x = self.tokens.index_select(0, ids).to(dtype)
         return x if self.scale == 1 else x * self.scale
 
 
@@ -146,3 +156,14 @@ class Stack:
         for block in self.blocks:
             x = block(run, x)
         return run.kernels.norm(x, self.last_norm) if self.last_norm else x
+
+
+def parts_of(whole: object) -> Iterator[Part]:
+    """The kernels' operands anywhere within a stack, a block or a list of them."""
+    if isinstance(whole, Part):
+        yield whole
+    elif is_dataclass(whole):
+        yield from parts_of([getattr(whole, field.name) for field in fields(whole)])
+    elif isinstance(whole, list | tuple):
+        for item in whole:
+            yield from parts_of(item)

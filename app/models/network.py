@@ -7,7 +7,8 @@ from typing import Protocol
 from torch import Tensor
 
 from ..contracts import Floats
-from ..kernels.interface import Batch, Kernels
+from ..kernels.interface import Batch, Kernels, StepBounds
+from ..kernels.transfers import Transfers
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +34,17 @@ class Network(Protocol):
     def cell_bytes(self) -> int:
         """What one token's keys and values take, over all layers."""
 
-    def allocate(self, cells: int) -> None:
-        """Make the KV cache. Call it once, before the first pass."""
+    def allocate(self, cells: int, bounds: StepBounds) -> None:
+        """Make the KV cache, in place of any earlier one, and get ready for the first pass."""
 
     def variant(self, prompt_length: int, length: int) -> int:
         """A number that changes where a sequence's length changes its keys; usually always 0."""
 
-    def forward(self, packed: Packed) -> Tensor:
-        """The final hidden states, [rows, width], which last until the next pass."""
+    def forward(self, packed: Packed, transfers: Transfers) -> Tensor:
+        """The final hidden states, [rows, width], which last until the next pass.
+
+        It sends the transfers, with its own numbers added.
+        """
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         """[rows, vocabulary], for some of the rows of the last pass."""

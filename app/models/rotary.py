@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..contracts import Ints
+from ..contracts import Floats, Ints
 from ..errors import UnsupportedModelError
 from ..kernels.interface import Rotary
 
@@ -93,19 +93,26 @@ class Rope:
             return 0
         return self._context if self._scaling == "longrope" else prompt_length
 
-    def table_rows(self, positions: Ints, variants: Sequence[tuple[slice, int]]) -> Ints:
-        """Each position's row of the table, given the runs of them that are not of variant 0."""
-        rows, free = positions.copy(), self._context
+    def table_rows(
+        self, positions: Ints, variants: Sequence[tuple[slice, int]]
+    ) -> tuple[Ints, Floats | None]:
+        """Each position's row of the table, given the runs of them that are not of variant 0.
+
+        `dynamic` has too many lengths to keep a table for each. Its rows are made now, and are
+        returned too, for `write_rows`.
+        """
+        rows, free, made = positions.copy(), self._context, []
         for run, variant in variants:
             if self._scaling == "longrope":
                 rows[run] += self._context
                 continue
-            # There are too many lengths to keep a table for each, so these rows are made now.
             places = run.start + np.flatnonzero(positions[run] < variant)
-            made = self._rows(torch.from_numpy(positions[places]), variant)
-            self.rotary.table[free : free + len(places)] = made
+            made.append(self._rows(torch.from_numpy(positions[places]), variant))
             rows[places], free = np.arange(free, free + len(places)), free + len(places)
-        return rows
+        return rows, torch.cat(made).numpy() if free > self._context else None
+
+    def write_rows(self, made: Tensor) -> None:
+        self.rotary.table[self._context : self._context + len(made)] = made
 
     def _rows(self, positions: Tensor, length: int) -> Tensor:
         """[positions, 2, half]: the cosines and sines in a sequence of that length."""

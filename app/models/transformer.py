@@ -1,13 +1,15 @@
 """The `Network` that our families build: stacks of blocks, written in the kernels' operations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Batch, Cache, Kernels, Linear
-from .blocks import CrossAttention, FeedForward, Pass, SelfAttention, Stack
+from ..kernels.interface import Batch, Cache, Forward, Kernels, Linear, StepBounds
+from ..kernels.transfers import Transfers
+from .blocks import CrossAttention, Pass, SelfAttention, Stack, parts_of
 from .network import Packed
 from .rotary import Rope
 
@@ -27,54 +29,78 @@ class Transformer:
         encoder: Stack | None = None,
         rope: Rope | None = None,
     ) -> None:
-        self.kernels, self.decoder, self.encoder = kernels, decoder, encoder
+        self.kernels = kernels = kernels.checked(parts_of([decoder, encoder]))
+        self.decoder, self.encoder = decoder, encoder
         self.vocabulary, self.width = head.outputs, decoder.embedding.tokens.shape[1]
         self.has_encoder, self._rope = encoder is not None, rope
         self._attentions = [b.attention for b in decoder.branches if isinstance(b, SelfAttention)]
         self._caches: list[Cache] = []
-        self._encode = kernels.capture(self._encoder_pass)
-        self._decode = kernels.capture_step(lambda x, batch: decoder(self._pass(batch), x))
-        self._logits = kernels.capture(lambda hidden, _: kernels.linear(hidden, head))
+        self._passes: dict[str, Forward] = {}
+        self._logits = kernels.capture(lambda hidden, _: kernels.logits(hidden, head))
 
     @property
     def cell_bytes(self) -> int:
         new = self.kernels.new_cache
         return sum(new(2, each).nbytes - new(1, each).nbytes for each in self._attentions)
 
-    def allocate(self, cells: int) -> None:
-        branches = [*self.decoder.branches, *(self.encoder.branches if self.encoder else ())]
-        self.kernels.self_check([b.attention for b in branches if not isinstance(b, FeedForward)])
-        self._caches = [self.kernels.new_cache(cells, attention) for attention in self._attentions]
+    def allocate(self, cells: int, bounds: StepBounds) -> None:
+        self._passes, self._caches = {}, []  # their memory is needed for the new ones
+        kernels = self.kernels
+        self._caches = [kernels.new_cache(cells, attention) for attention in self._attentions]
+        self._passes["decode"] = kernels.capture_step(self._decoder_pass, self.width, bounds)
+        if self.encoder:
+            self._passes["encode"] = kernels.capture_step(self._encoder_pass, self.width, bounds)
 
     def variant(self, prompt_length: int, length: int) -> int:
         return self._rope.variant(prompt_length, length) if self._rope else 0
 
-    def forward(self, packed: Packed) -> Tensor:
+    def forward(self, packed: Packed, transfers: Transfers) -> Tensor:
+        encode = None
         if self.encoder and packed.source:
-            self._encode(self._inputs(self.encoder, packed.source), packed.source.batch)
-        batch = packed.batch
-        if self._rope and packed.variants:  # nothing but the rotation reads these positions
-            batch = replace(
-                batch, positions=self._rope.table_rows(batch.positions, packed.variants)
-            )
-        return self._decode(self._inputs(self.decoder, packed), batch)
+            encode = self._staged(self.encoder, self._passes["encode"], packed.source, transfers)
+        decode = self._staged(self.decoder, self._passes["decode"], packed, transfers)
+        transfers.send()
+        if encode:
+            encode()
+        return decode()
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self._logits(hidden, batch)
 
     def embed(self, ids: Sequence[int]) -> Tensor:
-        return self.decoder.embedding.look_up(ids, torch.float32)
+        places = torch.from_numpy(np.array(ids, np.int64)).to(self.kernels.device)
+        return self.decoder.embedding.look_up(places, torch.float32)
 
-    def _inputs(self, stack: Stack, packed: Packed) -> Tensor:
-        x = stack.embedding.look_up(packed.ids, self.kernels.dtype)
-        for first, vectors in packed.embeddings:
-            x[first : first + len(vectors)] = torch.from_numpy(vectors)
-        if (table := stack.embedding.positions) is not None:
-            x += table.index_select(0, torch.from_numpy(packed.batch.positions).to(x.device))
-        return x
+    def _staged(
+        self, stack: Stack, forward: Forward, packed: Packed, transfers: Transfers
+    ) -> Callable[[], Tensor]:
+        """Put a pass's numbers on their way, and return what runs it once they are sent."""
+        batch, rope, rotations = packed.batch, self._rope, None
+        if rope and packed.variants:  # nothing but the rotation reads these positions
+            rows, made = rope.table_rows(batch.positions, packed.variants)
+            batch = replace(batch, positions=rows)
+            rotations = None if made is None else transfers.put(made)
+        ids, positions = transfers.put(packed.ids, np.int64), transfers.put(packed.batch.positions)
+        given = [(first, transfers.put(vectors)) for first, vectors in packed.embeddings]
+        batch = self.kernels.stage(batch, transfers)
+
+        def run() -> Tensor:
+            if rope and rotations:
+                rope.write_rows(rotations.tensor)
+            x = stack.embedding.look_up(ids.tensor, self.kernels.dtype)
+            for first, vectors in given:
+                x[first : first + len(vectors.array)] = vectors.tensor
+            if (table := stack.embedding.positions) is not None:
+                x += table.index_select(0, positions.tensor)
+            return forward(x, batch)
+
+        return run
 
     def _pass(self, batch: Batch) -> Pass:
         return Pass(self.kernels, self._caches, batch)
+
+    def _decoder_pass(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.decoder(self._pass(batch), x)
 
     def _encoder_pass(self, x: Tensor, batch: Batch) -> Tensor:
         """Run the encoder, and leave every layer's cross-attention keys in the batch's cells."""

@@ -24,6 +24,7 @@ class RowLease(Lease):
         self.computed = 0  # positions whose keys and values are kept
         self.planned = 0  # positions that the next step adds to each row, drafts included
         self.draft: Sequence[int] = ()
+        self._prompt_length = request.prompt_length
 
     @cached_property
     def rules(self) -> Rules:
@@ -37,11 +38,12 @@ class RowLease(Lease):
 
     @property
     def known(self) -> int:
-        return self.request.prompt_length + len(self.rows[0].ids)
+        return self._prompt_length + len(self.rows[0].ids)
 
     @property
     def backlog(self) -> int:
-        return self.known - self.computed + len(self.pending_source)
+        known = self._prompt_length + len(self.rows[0].ids)
+        return known - self.computed if self.computed else known + len(self.request.source)
 
     @property
     def pending_source(self) -> Sequence[int]:
@@ -50,26 +52,28 @@ class RowLease(Lease):
 
     @property
     def in_prompt(self) -> bool:
-        return self.computed < self.request.prompt_length
+        return self.computed < self._prompt_length
 
     @property
     def planned_rows(self) -> int:
-        return 1 if self.in_prompt else len(self.rows)
+        return 1 if self.computed < self._prompt_length else len(self.rows)
 
     @property
     def outputs(self) -> int:
         return max(0, self.computed + self.planned - self.known + 1)
 
     def plan(self, budget: int, draft: Sequence[int]) -> int | None:
-        self.draft = draft if self.backlog == 1 else ()
-        if self.backlog > 1 and budget <= 0:
+        if self.backlog == 1:
+            self.draft, self.planned = draft, 1 + len(draft)
+            return self.planned * self.planned_rows
+        self.draft = ()
+        if budget <= 0:
             self.planned = 0
             return 0
         shared = self.in_prompt and len(self.rows) > 1
-        self.planned = (self.request.prompt_length if shared else self.known) - self.computed
+        self.planned = (self._prompt_length if shared else self.known) - self.computed
         if self.divisible:
             self.planned = min(self.planned, max(1, budget // self.planned_rows))
-        self.planned += len(self.draft)
         return self.planned * self.planned_rows + len(self.pending_source)
 
     def planned_ids(self) -> list[list[int]]:
@@ -87,7 +91,7 @@ class RowLease(Lease):
         return embeddings[self.computed : self.computed + self.planned]
 
     def ids_between(self, row: Row, start: int, end: int) -> list[int]:
-        prompt, length = self.request.prompt, self.request.prompt_length
+        prompt, length = self.request.prompt, self._prompt_length
         if start >= length:
             return [*row.ids[start - length :], *self.draft][: end - start]
         return [*[0] * (length - len(prompt)), *prompt, *row.ids, *self.draft][start:end]

@@ -18,63 +18,58 @@ class Layout(NamedTuple):
     output_rows: list[int]  # those whose logits choose a token
 
 
-def _spans(spans: list[tuple[int, int, int, int]]) -> Ints:
-    return np.array(spans, dtype=np.int32).reshape(-1, 4)
-
-
 def pack(leases: Sequence[CellLease]) -> tuple[Packed, Layout]:
     ids: list[int] = []
-    positions: list[int] = []
+    spans: list[int] = []
+    source_spans: list[int] = []
     outputs: list[int] = []
-    first_rows, cells, tables, spans, source_spans = [], [], [], [], []
+    first_rows, tables, embeddings, variants, new = [], [], [], [], []
     start = 0
     for lease in leases:
-        first_rows.append(len(ids))
-        count, length, chosen = lease.planned, lease.computed + lease.planned, lease.outputs
+        first_rows.append(first := len(ids))
+        count, length = lease.planned, lease.computed + lease.planned
         if source := len(lease.source_cells):
-            source_spans.append((len(ids), count * lease.planned_rows, start, source))
+            source_spans += first, count * lease.planned_rows, start, source
             tables.append(lease.source_cells)
             start += source
-        for row in lease.planned_ids():
-            spans.append((len(ids), count, start, length))
-            ids += row
-            positions += range(length - count, length)
-            outputs += range(len(ids) - chosen, len(ids))
-            start += length
         tables.append(lease.planned_table.ravel())
-        cells.append(lease.planned_table[:, -count:].ravel())
-    batch = Batch(
-        np.array(positions, dtype=np.int32),
-        np.concatenate(cells),
-        np.concatenate(tables),
-        _spans(spans),
-        _spans(source_spans),
-    )
-    embeddings = [
-        (first, vectors)
-        for lease, first in zip(leases, first_rows, strict=True)
-        if (vectors := lease.planned_embeddings()) is not None
-    ]
-    variants = [
-        (slice(first, first + lease.planned * lease.planned_rows), lease.variant)
-        for lease, first in zip(leases, first_rows, strict=True)
-        if lease.variant
-    ]
-    new = [lease for lease in leases if lease.pending_source]
-    return Packed(ids, batch, embeddings, _sources(new) if new else None, variants), Layout(
-        first_rows, outputs
-    )
+        if count == 1 and lease.backlog == 1 and not lease.in_prompt:  # as most are, so in short
+            for row in lease.rows:
+                spans += len(ids), 1, start, length
+                outputs.append(len(ids))
+                ids.append(row.ids[-1])
+                start += length
+        else:
+            for row_ids in lease.planned_ids():
+                spans += len(ids), count, start, length
+                ids += row_ids
+                outputs += range(len(ids) - lease.outputs, len(ids))
+                start += length
+            if (vectors := lease.planned_embeddings()) is not None:
+                embeddings.append((first, vectors))
+            if lease.pending_source:
+                new.append(lease)
+        if lease.variant:
+            variants.append((slice(first, len(ids)), lease.variant))
+    batch = _batch(np.concatenate(tables), spans, source_spans)
+    packed = Packed(ids, batch, embeddings, _sources(new) if new else None, variants)
+    return packed, Layout(first_rows, outputs)
 
 
 def _sources(leases: Sequence[CellLease]) -> Packed:
     ids: list[int] = []
-    positions: list[int] = []
-    spans = []
+    spans: list[int] = []
     for lease in leases:
         length = len(lease.pending_source)
-        spans.append((len(ids), length, len(ids), length))
+        spans += len(ids), length, len(ids), length
         ids += lease.pending_source
-        positions += range(length)
-    cells = np.concatenate([lease.source_cells for lease in leases])
-    batch = Batch(np.array(positions, dtype=np.int32), cells, cells, _spans(spans), _spans([]))
-    return Packed(ids, batch)
+    return Packed(ids, _batch(np.concatenate([lease.source_cells for lease in leases]), spans, []))
+
+
+def _batch(table: Ints, spans: list[int], source_spans: list[int]) -> Batch:
+    """The batch whose rows are the last positions of these spans, which have four numbers each."""
+    own, sources = (np.array(each, np.int32).reshape(-1, 4) for each in (spans, source_spans))
+    first, rows, start, keys = own.T
+    positions = (keys - rows - first).repeat(rows)
+    positions += np.arange(len(positions), dtype=np.int32)
+    return Batch(positions, table[start.repeat(rows) + positions], table, own, sources)

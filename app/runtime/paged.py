@@ -1,7 +1,6 @@
 """A lease on KV cells. A row is a list of cell numbers, so a fork copies no keys or values."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -9,6 +8,9 @@ from ..contracts import Ints, Move, Request, Row
 from .cells import NO_CELLS
 from .lease import RowLease
 from .prefix import Node, PrefixCache
+
+STRIDE = 32  # cells that a lone row takes at once, while the pool has plenty
+PLENTY = 8192
 
 
 class CellLease(RowLease):
@@ -23,16 +25,17 @@ class CellLease(RowLease):
         request: Request,
         rows: Sequence[Row],
         cache: PrefixCache,
-        variant_at: Callable[[int, int], int] = lambda prompt_length, length: 0,
+        variant_at: Callable[[int], int] | None = None,
     ) -> None:
+        """`variant_at` gives the network's variant at a length, unless that is always 0."""
         super().__init__(request, rows)
-        self._cache, self._variant_at = cache, partial(variant_at, request.prompt_length)
+        self._cache, self._variant_at = cache, variant_at
         self._open()
 
     def _open(self) -> None:
         """Start with no cells but those of the longest cached prefix."""
         request, cache = self.request, self._cache
-        self.variant = self._variant_at(self.known)
+        self.variant = self._variant_at(self.known) if self._variant_at else 0
         self._key = request.cache_key, self.variant
         self._owned: list[Ints] = [NO_CELLS]
         self._spare = NO_CELLS  # owned, and not yet in any row
@@ -41,9 +44,13 @@ class CellLease(RowLease):
         reusable = 0 if request.prompt_logprobs else request.prompt_length - 1
         self._held: Node | None
         self._held, cached = cache.hold(self._key, self._tokens(reusable))
-        self._table = cached[None]  # [planned_rows, computed]
-        self.planned_table = self._table  # [planned_rows, computed + planned]
+        self._table = cached[None]  # [planned_rows, at least computed + planned]
         self.computed = self.cached_tokens = len(cached)
+
+    @property
+    def planned_table(self) -> Ints:
+        """Each planned row's cells, up to its last planned position."""
+        return self._table[:, : self.computed + self.planned]
 
     @property
     def preemptible(self) -> bool:
@@ -60,26 +67,32 @@ class CellLease(RowLease):
         return True
 
     def plan(self, budget: int, draft: Sequence[int]) -> int | None:
-        if draft and self._variant_at(self.known + len(draft)) != self.variant:
+        if draft and self._variant_at and self._variant_at(self.known + len(draft)) != self.variant:
             draft = ()
         cost = super().plan(budget, draft)
-        rows, count = self.planned_rows, self.planned
-        if not self._top_up(rows * count):
-            return None
-        fresh = self._spare[: rows * count].reshape(rows, count)
-        self.planned_table = np.concatenate([self._table, fresh], axis=1)
-        return cost
+        missing = self.computed + self.planned - self._table.shape[1]
+        return cost if missing <= 0 or self._lengthen(missing) else None
+
+    def _lengthen(self, columns: int) -> bool:
+        """Add to the table. A job that never forks may look ahead, so most steps add nothing."""
+        rows, cache = self.planned_rows, self._cache
+        if self.request.width == 1:
+            plenty = len(self._spare) < columns and cache.pool.free + cache.idle_cells > PLENTY
+            columns = max(columns, len(self._spare), STRIDE * plenty)
+        if not self._top_up(count := rows * columns):
+            return False
+        fresh, self._spare = self._spare[:count].reshape(rows, columns), self._spare[count:]
+        self._table = np.concatenate([self._table, fresh], axis=1)
+        return True
 
     def commit(self, moves: Sequence[Move]) -> None:
-        before, rows = self.computed, self.planned_rows
+        rows = len(self._table)
         super().commit(moves)
-        # Only a lone row has drafts, so the cells of rejected ones are next in line again.
-        self._spare = self._spare[rows * (self.computed - before) :]
-        self._table = self.planned_table[:, : self.computed]
-        if moves and rows * self.planned_rows > 1:
+        # Rows fork only once all that is known is computed, so no fork shares an unwritten cell.
+        if rows * len(moves) > 1 and not self.in_prompt:
             self._table = self._table[[move.parent if rows > 1 else 0 for move in moves]]
-        if moves and self._variant_at(self.known) != self.variant:  # every key is now out of date
-            self.close()
+        if moves and self._variant_at and self._variant_at(self.known) != self.variant:
+            self.close()  # every key is now out of date
             self._open()
 
     def close(self) -> None:

@@ -1,52 +1,47 @@
 """A job's constraints as arrays, made once and then updated by one token a step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ..contracts import Floats, Request
+from ..contracts import Floats, Ints, Request, Row
 
-Tokens = NDArray[np.int64]
+Mask = NDArray[np.bool_]  # [vocabulary]: whether each token is allowed
+ROOM = 256  # tokens that an array grows by
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class History:
-    """What the penalties need to know of one row. It is never changed, so forks can share it."""
+    """What blocking needs to know of one row. It is never changed, so forks can share it."""
 
-    ids: Tokens  # the prompt's and the output's
-    distinct: Tokens  # each of `ids` once
-    uses: NDArray[np.int32]  # of each of `distinct`, in the output alone
+    ids: Ints  # the prompt's and the output's
     # For each position, how many of the tokens before it equal the last ones of `ids`. It is kept
     # only for n-gram blocking, and is exact up to one less than the n-gram's size.
-    matches: NDArray[np.int32] | None
+    matches: Ints | None
 
     @classmethod
-    def of(cls, request: Request, output: tuple[int, ...]) -> "History":
-        ids = np.array([*request.prompt, *output], np.int64)
-        distinct, places = np.unique(ids, return_inverse=True)
-        uses = np.bincount(places[len(request.prompt) :], minlength=len(distinct)).astype(np.int32)
+    def of(cls, request: Request, output: Sequence[int]) -> "History":
+        ids = np.array([*request.prompt, *output], np.int32)
         matches, size = None, request.constraints.no_repeat_ngram_size
         if size:
             matches = np.zeros(len(ids), np.int32)
             for token in ids[max(0, len(ids) - size + 1) :]:
                 matches = _matches_after(token, ids[:-1], matches[:-1])
-        return cls(ids, distinct, uses, matches)
+        return cls(ids, matches)
 
-    def after(self, token: int) -> "History":
-        distinct, same = self.distinct, self.distinct == token
-        uses = self.uses + same
-        if not same.any():
-            distinct, uses = np.append(distinct, token), np.append(uses, np.int32(1))
-        matches = None if self.matches is None else _matches_after(token, self.ids, self.matches)
-        return History(np.append(self.ids, token), distinct, uses, matches)
+    def after(self, tokens: Sequence[int]) -> "History":
+        ids, matches = self.ids, self.matches
+        for token in tokens:
+            if matches is not None:
+                matches = _matches_after(token, ids, matches)
+            ids = np.append(ids, np.int32(token))
+        return History(ids, matches)
 
 
-def _matches_after(token: int, ids: Tokens, matches: NDArray[np.int32]) -> NDArray[np.int32]:
+def _matches_after(token: int, ids: Ints, matches: Ints) -> Ints:
     """A match goes on, one position later, wherever the next token is `token` too."""
     longer = np.zeros(len(ids) + 1, np.int32)
     np.multiply(matches + 1, ids == token, out=longer[1:])
@@ -57,56 +52,92 @@ class Rules:
     """One job's constraints, in the form that the sampler applies."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._ceilings = request, dict[bool, Tensor]()
-        self._histories: dict[int, dict[tuple[int, ...], History]] = {}  # by the output's length
+        self._request, self._masks = request, dict[bool, Mask]()
+        wanted = request.constraints
+        self._penalized = wanted.repetition_penalty != 1 or bool(
+            wanted.frequency_penalty or wanted.presence_penalty
+        )
+        self._blocking = bool(wanted.no_repeat_ngram_size or wanted.banned_phrases)
+        self.bans = self._blocking or wanted.min_new_tokens > 0
+        self._histories: list[History] = []  # of each row, if n-grams or phrases are blocked
+        self._rows: Sequence[Row] = ()  # as of the last `follow`
+        self._draft: Sequence[int] = ()
+        # For penalties, [rows, room]: the prompt's distinct tokens, and then each row's output.
+        self._seen = np.unique(np.array(request.prompt if self._penalized else (), np.int32))[None]
+        self._output_start = self._seen.shape[1]
 
     @cached_property
-    def bias(self) -> tuple[Tokens, Floats]:
+    def bias(self) -> tuple[Ints, Floats]:
         bias = self._request.constraints.logit_bias
-        return np.array([*bias], np.int64), np.array([*bias.values()], np.float32)
+        return np.array([*bias], np.int32), np.array([*bias.values()], np.float32)
 
-    def ceiling(self, scores: Tensor, first: bool) -> Tensor:
-        """[vocabulary]: minus infinity for each masked token, and infinity for the others."""
+    def allowed(self, vocabulary: int, first: bool) -> Mask:
+        """The tokens that are not masked, at the first position or at a later one."""
         constraints = self._request.constraints
         first = first and bool(constraints.mask_first_tokens)
-        if first not in self._ceilings:
+        if first not in self._masks:
             masked = [*constraints.mask_tokens, *(constraints.mask_first_tokens if first else ())]
-            ceiling = np.full(scores.shape[1], np.inf, np.float32)
-            ceiling[masked] = -np.inf
-            self._ceilings[first] = torch.from_numpy(ceiling).to(scores.device)
-        return self._ceilings[first]
+            self._masks[first] = np.ones(vocabulary, np.bool_)
+            self._masks[first][masked] = False
+        return self._masks[first]
 
-    def history(self, output: tuple[int, ...]) -> History:
-        """A row's history, which comes from its parent's unless the job has just been admitted."""
-        known = self._histories.setdefault(len(output), {})
-        if (history := known.get(output)) is None:
-            parent = self._histories.get(len(output) - 1, {}).get(output[:-1])
-            history = parent.after(output[-1]) if parent else History.of(self._request, output)
-            known[output] = history
-        return history
+    def follow(self, rows: Sequence[Row], draft: Sequence[int] = ()) -> None:
+        """Take in what the rows have gained since the last call, and a lone row's draft."""
+        if not (self._penalized or self._blocking):
+            return
+        known = len(self._rows[0].ids) if self._rows else 0
+        parents = self._parents(rows, known) if known and len(self._rows) > 1 else [0] * len(rows)
+        if self._penalized:
+            self._see(rows, draft, known, parents)
+        if self._blocking and known:
+            pairs = zip(parents, rows, strict=True)
+            self._histories = [self._histories[at].after(row.ids[known:]) for at, row in pairs]
+        elif self._blocking:
+            fresh = {ids: History.of(self._request, ids) for ids in {row.ids for row in rows}}
+            self._histories = [fresh[row.ids] for row in rows]
+        self._rows, self._draft = rows, draft
 
-    def forget_below(self, length: int) -> None:
-        """Drop the histories that no row of that length, or longer, can have as its parent."""
-        for shorter in [each for each in self._histories if each < length - 1]:
-            del self._histories[shorter]
+    def _parents(self, rows: Sequence[Row], known: int) -> list[int]:
+        """Each row's place among the last ones: it has the very token objects of its parent."""
+        places = {id(row.tokens[-1]): place for place, row in enumerate(self._rows)}
+        return [places[id(row.tokens[known - 1])] for row in rows]
 
-    def banned(self, output: tuple[int, ...]) -> Iterator[Tokens]:
+    def _see(
+        self, rows: Sequence[Row], draft: Sequence[int], known: int, parents: list[int]
+    ) -> None:
+        start, seen = self._output_start + known, self._seen
+        if len(seen) > 1 or len(rows) > 1:
+            seen = seen[parents]
+        if (missing := self._output_start + len(rows[0].ids) + len(draft) - seen.shape[1]) > 0:
+            seen = np.pad(seen, ((0, 0), (0, missing + ROOM)))
+        for place, row in enumerate(rows):
+            for column, token in enumerate((*row.ids[known:], *draft), start):
+                seen[place, column] = token
+        self._seen = seen
+
+    def seen(self, row: int, generated: int, with_prompt: bool) -> Ints:
+        """A row's first output tokens, after the prompt's distinct ones if those are wanted."""
+        start = self._output_start
+        return self._seen[row, 0 if with_prompt else start : start + generated]
+
+    def banned(self, row: int, generated: int) -> Iterator[Ints]:
         """The tokens that the minimum length, n-gram blocking and banned phrases rule out next."""
         constraints = self._request.constraints
-        if len(output) < constraints.min_new_tokens:
+        if generated < constraints.min_new_tokens:
             yield self._end_tokens
-        if constraints.no_repeat_ngram_size:
-            history = self.history(output)
-            assert history.matches is not None
+        if not self._blocking:
+            return
+        history = self._histories[row].after(self._draft[: generated - len(self._rows[0].ids)])
+        if history.matches is not None:
             yield history.ids[history.matches >= constraints.no_repeat_ngram_size - 1]
         for length, endings in self._phrases.items():
-            start = tuple(self.history(output).ids[-length:].tolist()) if length else ()
+            start = tuple(history.ids[-length:].tolist()) if length else ()
             if start in endings:
-                yield np.array(endings[start], np.int64)
+                yield np.array(endings[start], np.int32)
 
     @cached_property
-    def _end_tokens(self) -> Tokens:
-        return np.array([*self._request.end_tokens], np.int64)
+    def _end_tokens(self) -> Ints:
+        return np.array([*self._request.end_tokens], np.int32)
 
     @cached_property
     def _phrases(self) -> dict[int, dict[tuple[int, ...], list[int]]]:

@@ -8,14 +8,16 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..contracts import Beams, Candidates, LogprobKind, Outcome, Request, Sampling, Token
+from ..contracts import Beams, Candidates, LogprobKind, Outcome, Sampling
 from ..errors import GenerationError
 from ..kernels.ranking import Ranking
-from .constraints import Slot, constrain
+from ..kernels.transfers import Download, Transfers
+from .constraints import Edits, Slot
 from .lease import RowLease
-from .sampling import shape_distribution, uniform
+from .sampling import Filters, uniform
 
 _IN_TORCH = Ranking()
+SLICE_SCORES = 1 << 23  # ranked at once; a filter that sorts needs a dozen times their memory
 
 
 class _Recipe(NamedTuple):
@@ -25,6 +27,10 @@ class _Recipe(NamedTuple):
     candidates: int
     logprobs: LogprobKind
     top_n: int
+
+
+# A row of the logits, its slot, and where its candidates go.
+_Member = tuple[int, Slot, Outcome, list[Candidates]]
 
 
 def choose(
@@ -38,102 +44,125 @@ def choose(
     `logits` has `outputs` rows for each planned row of each lease, and may be changed.
     `hidden` has the same rows, and is needed only for requests that keep their hidden states.
     """
-    groups: dict[_Recipe, list[tuple[int, Slot, Outcome, list[Candidates]]]] = defaultdict(list)
-    outcomes, first = [], 0
-    for lease in leases:
-        outcomes.append(outcome := Outcome())
-        request, outputs = lease.request, lease.outputs
-        lease.rules.forget_below(len(lease.rows[0].ids))
-        group = groups[_recipe(request)] if outputs else []
-        for place, row in enumerate(lease.rows if outputs else ()):
-            positions: list[Candidates] = []
-            outcome.candidates.append(positions)
-            start = first + (0 if lease.in_prompt else place * outputs)
-            for ahead in range(outputs):
-                output = (*row.ids, *lease.draft[:ahead]) if ahead else row.ids
-                slot = Slot(request, row.index, output, row.grammar, lease.rules)
-                group.append((start + ahead, slot, outcome, positions))
-        first += outputs * lease.planned_rows
-
-    wanted = any(lease.request.keep_hidden for lease in leases)
-    states = hidden.float().cpu().numpy() if wanted and hidden is not None else None
-    tables = []
-    for recipe, members in groups.items():
-        rows = [row for row, *_ in members]
-        whole = len(groups) == 1 and rows == list(range(len(logits)))
-        scores = (logits if whole else logits[rows]).float()
-        tables.append(_rank(scores, [slot for _, slot, *_ in members], recipe, ranking))
-    for (recipe, members), table in zip(groups.items(), _read_back(tables), strict=True):
-        for (place, slot, outcome, positions), numbers in zip(members, table, strict=True):
-            positions.append(candidates := _candidates(numbers, recipe, logits.shape[1]))
-            if not math.isfinite(numbers[0]):
-                outcome.error = GenerationError("the model produced non-finite logits")
-            if slot.request.keep_hidden and states is not None:
-                candidates.hidden = states[place].copy()
-    return outcomes
+    transfers = Transfers(logits.device)
+    choice = Choice(leases, logits.shape[1], transfers)
+    transfers.send()
+    choice.rank(logits, hidden, ranking)
+    transfers.receive()
+    return choice.outcomes()
 
 
-def score_prompt(lease: RowLease, logits: Tensor) -> dict[int, Token]:
-    """The log-probabilities of the prompt tokens that follow the planned positions."""
-    request = lease.request
-    first = lease.computed + 1 - (request.prompt_length - len(request.prompt))
-    indices = range(max(first, 0), min(first + lease.planned, len(request.prompt)))
-    if not indices:
-        return {}
-    logprobs = logits[indices.start - first : indices.stop - first].float().log_softmax(1)
-    ids = request.prompt[indices.start : indices.stop]
-    own = logprobs[range(len(ids)), list(ids)].tolist()
-    tops: list[Sequence[tuple[int, float]]] = [()] * len(ids)
-    if request.top_n_tokens:
-        values, tokens = (part.tolist() for part in _IN_TORCH.best(logprobs, request.top_n_tokens))
-        tops = [list(zip(*row, strict=True)) for row in zip(tokens, values, strict=True)]
-    return dict(zip(indices, map(Token, ids, own, tops), strict=True))
+def slice_rows(vocabulary: int) -> int:
+    return max(1, SLICE_SCORES // vocabulary)
 
 
-def _recipe(request: Request) -> _Recipe:
-    return _Recipe(type(request.search), request.candidates, request.logprobs, request.top_n_tokens)
+class Choice:
+    """`choose` in its three stages, for a backend whose own transfers go with the sampler's."""
 
-
-def _rank(scores: Tensor, slots: list[Slot], recipe: _Recipe, ranking: Ranking) -> Tensor:
-    """For each slot: its highest logit, then ids, scores, log-probabilities, top ids and theirs.
-
-    Ids travel as float32, which is exact up to 16 million, so that one tensor carries it all.
-    """
-    peak = ranking.peaks(scores)
-    reported = ranking.normalized(scores.clone()) if recipe.logprobs == "raw" else None
-    if recipe.search is Beams:
-        scores = ranking.normalized(scores)
-    constrain(scores, slots)
-    if recipe.search is Sampling:
-        settings = [cast(Sampling, slot.request.search) for slot in slots]
-        shape_distribution(scores, settings, ranking)
-        uniforms = [
-            uniform(setting.seed, slot.index, len(slot.output))
-            for setting, slot in zip(settings, slots, strict=True)
+    def __init__(self, leases: Sequence[RowLease], vocabulary: int, transfers: Transfers) -> None:
+        groups: dict[tuple[type, int, LogprobKind, int], list[_Member]] = defaultdict(list)
+        self._outcomes, first = [Outcome() for _ in leases], 0
+        for lease, outcome in zip(leases, self._outcomes, strict=True):
+            request, outputs, rules = lease.request, lease.outputs, lease.rules
+            if not outputs:
+                continue
+            rules.follow(lease.rows, lease.draft)
+            group, shared = (
+                groups[
+                    type(request.search), request.candidates, request.logprobs, request.top_n_tokens
+                ],
+                lease.in_prompt,
+            )
+            for place, row in enumerate(lease.rows):
+                positions: list[Candidates] = []
+                outcome.candidates.append(positions)
+                start = first if shared else first + place * outputs
+                for ahead in range(outputs):
+                    slot = Slot(request, rules, row, place, len(row.ids) + ahead)
+                    group.append((start + ahead, slot, outcome, positions))
+            first += outputs if shared else outputs * len(lease.rows)
+        most = slice_rows(vocabulary)
+        self._slices = [
+            _Slice(_Recipe(*recipe), members[start : start + most], vocabulary, transfers)
+            for recipe, members in groups.items()
+            for start in range(0, len(members), most)
         ]
-        tokens = ranking.draw(scores, uniforms)
-        values = scores.gather(1, tokens)
-    else:
-        values, tokens = ranking.best(scores, recipe.candidates)
-    columns = [peak, tokens, values]
-    if recipe.logprobs == "final":
-        reported = scores if recipe.search is Beams else ranking.normalized(scores)
-    if reported is not None:
-        columns.append(reported.gather(1, tokens))
-        if recipe.top_n:
-            columns += reversed(ranking.best(reported, recipe.top_n))
-    return torch.cat(columns, dim=1)
+        self._transfers, self._vocabulary = transfers, vocabulary
+        self._keeps_hidden = any(lease.request.keep_hidden for lease in leases)
+        self._hidden: Download | None = None
+
+    def rank(self, logits: Tensor, hidden: Tensor | None, ranking: Ranking) -> None:
+        """The device's part, once the transfers are sent."""
+        if self._keeps_hidden and hidden is not None:
+            self._hidden = self._transfers.fetch(hidden)
+        self._tables = [
+            self._transfers.fetch(each.rank(logits, ranking, alone=len(self._slices) == 1))
+            for each in self._slices
+        ]
+
+    def outcomes(self) -> list[Outcome]:
+        """The result, once the transfers are received."""
+        for each, table in zip(self._slices, self._tables, strict=True):
+            for member, numbers in zip(each.members, table.array.tolist(), strict=True):
+                row, slot, outcome, positions = member
+                positions.append(candidates := _candidates(numbers, each.recipe, self._vocabulary))
+                if not math.isfinite(numbers[0]):
+                    outcome.error = GenerationError("the model produced non-finite logits")
+                if self._hidden and slot.request.keep_hidden:
+                    candidates.hidden = self._hidden.array[row].copy()
+        return self._outcomes
 
 
-def _read_back(tables: list[Tensor]) -> list[list[list[float]]]:
-    if len(tables) > 1 and not tables[0].is_cpu:  # wait for the device once
-        parts = torch.cat([table.flatten() for table in tables]).cpu()
-        sizes = [table.numel() for table in tables]
-        tables = [part.view_as(t) for part, t in zip(parts.split(sizes), tables, strict=True)]
-    return [table.tolist() for table in tables]
+class _Slice:
+    """Slots of one recipe that are ranked together."""
+
+    def __init__(
+        self, recipe: _Recipe, members: list[_Member], vocabulary: int, transfers: Transfers
+    ) -> None:
+        self.recipe, self.members = recipe, members
+        slots = [member[1] for member in members]
+        self._rows = transfers.put([member[0] for member in members])
+        self._edits = Edits(slots, vocabulary, transfers)
+        if recipe.search is Sampling:
+            settings = cast(list[Sampling], [slot.request.search for slot in slots])
+            self._filters = Filters(settings, transfers)
+            uniforms = [
+                uniform(setting.seed, slot.row.index, slot.generated)
+                for setting, slot in zip(settings, slots, strict=True)
+            ]
+            self._uniforms = transfers.put(uniforms)
+
+    def rank(self, logits: Tensor, ranking: Ranking, alone: bool) -> Tensor:
+        """For each slot: its peak logit, then ids, scores, log-probabilities, top ids and theirs.
+
+        Ids travel as float32, which is exact up to 16 million, so that one tensor carries it all.
+        """
+        recipe, whole = self.recipe, alone and self._rows.array.tolist() == [*range(len(logits))]
+        scores = (logits if whole else logits[self._rows.tensor]).float()
+        peak = ranking.peaks(scores)
+        reported = ranking.normalized(scores.clone()) if recipe.logprobs == "raw" else None
+        if recipe.search is Beams:
+            scores = ranking.normalized(scores)
+        self._edits.apply(scores)
+        if recipe.search is Sampling:
+            self._filters.apply(scores, ranking)
+            tokens = ranking.draw(scores, self._uniforms.tensor)
+            values = scores.gather(1, tokens)
+        else:
+            values, tokens = ranking.best(scores, recipe.candidates)
+        columns = [peak, tokens, values]
+        if recipe.logprobs == "final":
+            reported = scores if recipe.search is Beams else ranking.normalized(scores)
+        if reported is not None:
+            columns.append(reported.gather(1, tokens))
+            if recipe.top_n:
+                columns += reversed(ranking.best(reported, recipe.top_n))
+        return torch.cat(columns, dim=1)
 
 
 def _candidates(numbers: list[float], recipe: _Recipe, vocabulary: int) -> Candidates:
+    if len(numbers) == 3 and numbers[2] > -math.inf:  # one token and its score, as for most rows
+        return Candidates([int(numbers[1])], numbers[2:])
     count = min(recipe.candidates, vocabulary)
     scores = numbers[1 + count : 1 + 2 * count]
     while scores and not scores[-1] > -math.inf:

@@ -1,54 +1,61 @@
-"""Temperature, the filters and the random numbers. A row's result depends on that row alone."""
+"""Temperature, the filters and the random numbers. No row's result reads another row's scores."""
 
 import hashlib
-import math
 import struct
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..contracts import Sampling
 from ..kernels.ranking import Ranking
+from ..kernels.transfers import Transfers, Upload
 
 # Beyond these, sampling is greedy or uniform anyway, and float32 would overflow.
 COLDEST, HOTTEST = 1e-6, 1e6
 
-
-def _column(scores: Tensor, values: Sequence[float]) -> Tensor:
-    return scores.new_tensor(values)[:, None]
+Filter = Callable[[Ranking, Tensor, Upload], None]  # with a float64 for each row of the scores
 
 
-def _top_k(ranking: Ranking, scores: Tensor, counts: list[float]) -> None:
-    ranks = [min(int(count), scores.shape[1]) - 1 for count in counts]
-    top, _ = ranking.best(scores, max(ranks) + 1)
-    floor = top.gather(1, torch.tensor(ranks, device=scores.device)[:, None])
+def _column(values: Upload) -> Tensor:
+    return values.tensor.float()[:, None]
+
+
+def _temperature(ranking: Ranking, scores: Tensor, temperatures: Upload) -> None:
+    scores /= _column(temperatures).clamp(COLDEST, HOTTEST)
+
+
+def _top_k(ranking: Ranking, scores: Tensor, counts: Upload) -> None:
+    most = min(int(counts.array.max()), scores.shape[1])
+    top, _ = ranking.best(scores, most)
+    floor = top.gather(1, counts.tensor.clamp(max=most).long()[:, None] - 1)
     scores.masked_fill_(scores < floor, -torch.inf)
 
 
-def _top_p(ranking: Ranking, scores: Tensor, masses: list[float]) -> None:
-    ranking.keep_nucleus(scores, masses)
+def _top_p(ranking: Ranking, scores: Tensor, masses: Upload) -> None:
+    ranking.keep_nucleus(scores, masses.tensor)
 
 
-def _min_p(ranking: Ranking, scores: Tensor, shares: list[float]) -> None:
-    floor = ranking.peaks(scores) + _column(scores, [math.log(share) for share in shares])
+def _min_p(ranking: Ranking, scores: Tensor, shares: Upload) -> None:
+    floor = ranking.peaks(scores) + shares.tensor.log().float()[:, None]
     scores.masked_fill_(scores < floor, -torch.inf)
 
 
-def _typical_p(ranking: Ranking, scores: Tensor, masses: list[float]) -> None:
+def _typical_p(ranking: Ranking, scores: Tensor, masses: Upload) -> None:
     logprobs, probabilities = scores.log_softmax(1), scores.softmax(1)
-    # `cumsum` adds in one order however many rows there are, which `sum` does not.
+    # On a CPU, `cumsum` adds in one order however many rows there are, which `sum` does not.
     mean = (probabilities * logprobs).nan_to_num(0.0).cumsum(1)[:, -1:]
     surprise = (logprobs - mean).abs()
     ordered, tokens = surprise.sort(stable=True)
-    inside = (probabilities.gather(1, tokens).cumsum(1) < _column(scores, masses)).sum(
-        1, keepdim=True
-    )
+    inside = (probabilities.gather(1, tokens).cumsum(1) < _column(masses)).sum(1, keepdim=True)
     ceiling = ordered.gather(1, inside.clamp(max=scores.shape[1] - 1))
     scores.masked_fill_(surprise > ceiling, -torch.inf)
 
 
-_FILTERS: Sequence[tuple[str, float, Callable[[Ranking, Tensor, list[float]], None]]] = (
+# In transformers' order: a field of `Sampling`, the value that changes nothing, and its filter.
+_FILTERS: Sequence[tuple[str, float, Filter]] = (
+    ("temperature", 1, _temperature),
     ("top_k", 0, _top_k),
     ("top_p", 1, _top_p),
     ("min_p", 0, _min_p),
@@ -56,19 +63,27 @@ _FILTERS: Sequence[tuple[str, float, Callable[[Ranking, Tensor, list[float]], No
 )
 
 
-def shape_distribution(scores: Tensor, settings: Sequence[Sampling], ranking: Ranking) -> None:
-    """Apply each row's temperature and filters, in place."""
-    if any(row.temperature != 1 for row in settings):
-        temperatures = [min(max(row.temperature, COLDEST), HOTTEST) for row in settings]
-        scores /= _column(scores, temperatures)
-    for name, off, apply in _FILTERS:
-        rows = [row for row, setting in enumerate(settings) if getattr(setting, name) != off]
-        values = [getattr(settings[row], name) for row in rows]
-        if len(rows) == len(settings):
-            apply(ranking, scores, values)
-        elif rows:
-            apply(ranking, part := scores[rows], values)
-            scores[rows] = part
+class Filters:
+    """Some rows' temperatures and filters, with their numbers put on the way to the device."""
+
+    def __init__(self, settings: Sequence[Sampling], transfers: Transfers) -> None:
+        self._filters: list[tuple[Filter, Upload | None, Upload]] = []  # None is every row
+        for name, off, apply in _FILTERS:
+            values = np.array([getattr(setting, name) for setting in settings], np.float64)
+            rows = np.flatnonzero(values != off)
+            if len(rows) == len(settings) or (len(rows) and apply is _temperature):
+                self._filters.append((apply, None, transfers.put(values)))
+            elif len(rows):
+                self._filters.append((apply, transfers.put(rows), transfers.put(values[rows])))
+
+    def apply(self, scores: Tensor, ranking: Ranking) -> None:
+        """Shape the scores in place."""
+        for apply, rows, values in self._filters:
+            if rows is None:
+                apply(ranking, scores, values)
+            else:
+                apply(ranking, part := scores[rows.tensor], values)
+                scores[rows.tensor] = part
 
 
 def uniform(seed: int, index: int, position: int) -> float:

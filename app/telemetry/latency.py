@@ -27,13 +27,12 @@ class LatencyStreamer:
 
     def put(self, sequence: int, tokens: int) -> None:
         """Stamp a sequence's next tokens."""
-        now, gaps = time.monotonic(), []
+        now, gaps = time.monotonic(), self.gaps_ms[sequence]
         for _ in range(tokens):
             gap = now - self._latest.get(sequence, self.arrived)
-            self._export(sequence not in self._latest, gap)
+            self._export(not gaps, gap)
             self._latest[sequence] = now
-            gaps.append(round(1000 * gap, 3))
-        self.gaps_ms[sequence] += gaps
+            gaps.append(round(1e6 * gap) / 1000)
         self.first_token, self.last_token = self.first_token or now, now
 
     @property

@@ -45,6 +45,7 @@ class Metrics(Collector):
         self._prompt_tokens = counted("prompt_tokens", "Tokens in prompts.")
         self._cached_tokens = counted("prefix_hit_tokens", "Prompt tokens from the prefix cache.")
         self._generated = counted("generated_tokens", "Tokens generated.")
+        self._step_tokens = 0  # not yet in that counter, whose lock is too dear for each token
         self._failed_batches = counted("failed_batches", "Forward passes that raised, retries too.")
         self._drafted = counted("draft_tokens", "Tokens that speculation proposed.")
         self._accepted = counted("accepted_draft_tokens", "Draft tokens that were right.")
@@ -70,11 +71,13 @@ class Metrics(Collector):
 
     def observe_token(self, first: bool, seconds: float) -> None:
         (self._first if first else self._gap).observe(seconds)
-        self._generated.inc()
+        self._step_tokens += 1
 
     def observe_step(self, report: StepReport) -> None:
         if not report.jobs:
             return
+        self._generated.inc(self._step_tokens)
+        self._step_tokens = 0
         method = "prefill" if report.prefill else "decode"
         self._steps[method] += 1
         self._batch.observe(report.jobs)

@@ -46,5 +46,7 @@ class Detokenizer:
         if whole != text or not (new or len(pending) >= LONGEST_WINDOW):
             return Detokenizer(tokenizer, self.context, pending, self.given + len(new)), new
         # A lone word boundary may decode to nothing, and then cannot serve as context by itself.
-        context = pending if tokenizer.decode(pending) else self.context[-LONGEST_WINDOW:] + pending
+        if alone := tokenizer.decode(pending):
+            return Detokenizer(tokenizer, pending, (), len(alone)), new
+        context = self.context[-LONGEST_WINDOW:] + pending
         return Detokenizer(tokenizer, context, (), len(tokenizer.decode(context))), new

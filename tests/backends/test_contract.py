@@ -25,10 +25,12 @@ BACKENDS = {
     "neuron": ("mistral", {}),
     "plug-in": ("mistral", {"backend": "examples.plain_backend:PlainBackend"}),
 }
+_CUDA = {"device": "cuda", "dtype": "float32", "max_batch_size": 8, "max_batch_prefill_tokens": 32}
 ON_GPU = {
-    "decoder-cuda": ("mistral", {"device": "cuda", "dtype": "float32"}),
-    "seq2seq-cuda": ("t5", {"device": "cuda", "dtype": "float32"}),
-    "memory-cuda": ("mistral", {"backend": "memory", "device": "cuda", "dtype": "float32"}),
+    "decoder-cuda": ("mistral", _CUDA),
+    "seq2seq-cuda": ("t5", _CUDA | {"max_input_tokens": 200}),
+    "memory-cuda": ("mistral", _CUDA | {"backend": "memory"}),
+    "transformers-cuda": ("gpt2", _CUDA),
 }
 GREEDY = {"temperature": 0, "no_repeat_ngram_size": 0}
 PROMPT = [tiny.BOS, *range(270, 290)]

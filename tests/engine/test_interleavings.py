@@ -6,6 +6,7 @@ In place of a network, each cell records the history that it was computed for.
 import random
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -100,6 +101,7 @@ def alone(request):
     return events[-1]
 
 
+@patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2)
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(requests(), st.integers(0, 30), st.none() | st.integers(0, 9)), max_size=8)

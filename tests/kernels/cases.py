@@ -15,6 +15,18 @@ def rows_only(rows):
     return Batch(ints(range(rows)), ints(range(rows)), ints([]), nothing, nothing)
 
 
+def batch_of(shapes):
+    """Spans of the given (rows, keys) over scattered cells. Their last keys are the new ones."""
+    table = ints(np.random.default_rng(0).permutation(sum(keys for _, keys in shapes)))
+    spans, positions, cells, start = [], [], [], 0
+    for rows, keys in shapes:
+        spans.append((len(cells), rows, start, keys))
+        positions += range(keys - rows, keys)
+        start += keys
+        cells += table[start - rows : start].tolist()
+    return Batch(ints(positions), ints(cells), table, ints(spans), ints(spans))
+
+
 def attend(kernels, attention, shapes, seed=0):
     """Fill scattered cells, then attend from spans of the given (rows, keys)."""
     generator = torch.Generator().manual_seed(seed)

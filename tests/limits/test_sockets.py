@@ -80,6 +80,21 @@ def drip(connection):
         connection.send(b" ")
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET /",
+        PROBE[:-2] + b"x: ",
+        b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: ",
+    ],
+    ids=["path", "header", "trailer"],
+)
+def test_endless_headers_are_not_buffered(small, start):
+    address = ("127.0.0.1", small.base_url.port)
+    with socket.create_connection(address) as connection, pytest.raises(ConnectionError):
+        connection.sendall(start + b"a" * (64 << 20))
+
+
 def test_headers_that_drip_are_dropped(impatient):
     with connect(impatient, PROBE[:-4]) as connection:
         assert_gets_closed(impatient, connection, lambda: drip(connection))

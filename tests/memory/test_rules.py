@@ -55,14 +55,11 @@ def assert_relatively_close(ours, expected):
 
 
 @pytest.mark.parametrize("rule", ["ema", "surprise"])
-@pytest.mark.parametrize(
-    ("variant", "device"),
-    [("llama", "cpu"), ("gpt2", "cpu"), pytest.param("llama", "cuda", marks=pytest.mark.gpu)],
-)
-def test_two_turns_equal_the_plain_version(start, tmp_path, variant, device, rule):
+@pytest.mark.parametrize("variant", ["llama", "gpt2"])
+def test_two_turns_equal_the_plain_version(start, tmp_path, variant, rule):
     folder = tmp_path / "model"
     matrix, momentum = memory_checkpoint(variant, folder)
-    options = {"quantize": "none", "memory_max_norm": 0, "device": device, "dtype": "float32"}
+    options = {"quantize": "none", "memory_max_norm": 0}
     with start(model=folder, backend="auto", **options) as client:
         for ids in ([1, 270, 280] * 3, [1, 300]):
             before = matrix

@@ -9,6 +9,7 @@ import torch
 from benchmarks.workloads import prose, tokenizer_of
 from tests import oracle
 from tests.serving import CHAT_MODEL, serve, user
+from tokenmill.runtime.scoring import PromptScores
 
 T5, FLAN, GPT2 = "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"
 TEXTS = {
@@ -66,9 +67,13 @@ def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):
 def test_int8_divergence_on_real_text(monkeypatch, record_property):
     ids = tokenizer_of(CHAT_MODEL)(prose(), verbose=False).input_ids[:1536]
     logits = []
-    monkeypatch.setattr(
-        "tokenmill.backends.paged.score_prompt", lambda _, chunk: logits.append(chunk.clone()) or {}
-    )
+    score = PromptScores.score
+
+    def keep_logits(scores, rows, to_logits):
+        logits.append(to_logits(rows).clone())
+        score(scores, rows, to_logits)
+
+    monkeypatch.setattr(PromptScores, "score", keep_logits)
     total = 0.0
     with serve(CHAT_MODEL) as client:
         for part in (ids[:512], ids[512:1024], ids[1024:]):

@@ -6,12 +6,13 @@ import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenmill.contracts import Constraints, Request, Sampling
+from tokenmill.contracts import Constraints, Request, Row, Sampling, Token
 from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
-from tokenmill.runtime.constraints import Slot, constrain
+from tokenmill.kernels.transfers import Transfers
+from tokenmill.runtime.constraints import Edits, Slot
 from tokenmill.runtime.rules import Rules
-from tokenmill.runtime.sampling import shape_distribution, uniform
+from tokenmill.runtime.sampling import Filters, uniform
 
 histories = st.lists(st.integers(0, 4), min_size=1, max_size=20)
 seeds = st.integers(0, 1000)
@@ -26,9 +27,19 @@ def random_scores(seed, size=3000):
     return 3 * torch.randn(1, size, generator=torch.Generator().manual_seed(seed))
 
 
+def constrain(scores, request, rules, rows):
+    rules.follow(rows)
+    slots = [Slot(request, rules, row, place, len(row.ids)) for place, row in enumerate(rows)]
+    Edits(slots, scores.shape[1], Transfers(scores.device)).apply(scores)
+
+
+def doubles(*values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
 def constrained(scores, prompt, output, **rules):
     request = Request(prompt, 99, constraints=Constraints(**rules), end_tokens=frozenset({3}))
-    constrain(scores := scores.clone(), [Slot(request, 0, tuple(output))])
+    constrain(scores := scores.clone(), request, Rules(request), [Row(0, tuple(output))])
     return scores
 
 
@@ -81,14 +92,14 @@ def test_filters_even_beside_a_row_without_them(ranking, values, warpers, seed):
     scores = random_scores(seed)
     expected = hf.LogitsProcessorList(warpers)(torch.zeros(1, 1).long(), scores.clone())
     ours = torch.cat([scores, scores])
-    shape_distribution(ours, [Sampling(0, **values), Sampling(0)], ranking)
+    Filters([Sampling(0, **values), Sampling(0)], Transfers(ours.device)).apply(ours, ranking)
     torch.testing.assert_close(ours, torch.cat([expected, scores]))
 
 
 def test_draws_follow_the_distribution(ranking):
     wanted, count = torch.zeros(301), 20_000
     wanted[[0, 170, 300]] = torch.tensor([0.5, 0.3, 0.2])
-    uniforms = [uniform(7, index % 2, index // 2) for index in range(count)]
+    uniforms = doubles(*(uniform(7, index % 2, index // 2) for index in range(count)))
     shares = ranking.draw(wanted.log().repeat(count, 1), uniforms).flatten().bincount() / count
     torch.testing.assert_close(shares, wanted, atol=0.012, rtol=0)
     assert shares.count_nonzero() == 3
@@ -103,10 +114,12 @@ def test_ranking_on_any_size_stays_within_its_rows(ranking, seed, size, count):
     values, tokens = ranking.best(scores, count)
     assert values.equal(before.topk(min(count, size)).values)
     assert before.gather(1, tokens)[values.isfinite()].equal(values[values.isfinite()])
-    assert ranking.draw(scores, [0, 0, 0.37]).equal(Ranking().draw(before, [0, 0, 0.37]))
+    assert ranking.draw(scores, doubles(0, 0, 0.37)).equal(
+        Ranking().draw(before, doubles(0, 0, 0.37))
+    )
     torch.testing.assert_close(ranking.normalized(scores), before.log_softmax(1))
-    ranking.keep_nucleus(scores, [0.5, 0.9, 1e-9])
-    Ranking().keep_nucleus(before, [0.5, 0.9, 1e-9])
+    ranking.keep_nucleus(scores, doubles(0.5, 0.9, 1e-9))
+    Ranking().keep_nucleus(before, doubles(0.5, 0.9, 1e-9))
     assert scores.isinf().equal(before.isinf())
     assert (whole[:, -1] == 99).all()
 
@@ -117,8 +130,8 @@ def test_a_bad_score_shows_in_the_peak_and_leads_to_no_token_outside(ranking, pl
     scores = torch.cat([random_scores(0, 101), torch.full((1, 101), -torch.inf)])
     scores[0, place] = poison
     assert not ranking.peaks(scores).isfinite().any()
-    ranking.keep_nucleus(scores, [0.9, 0.9])
-    tokens = torch.cat([ranking.draw(scores, [0.5, 0.5]), ranking.best(scores, 4)[1]], dim=1)
+    ranking.keep_nucleus(scores, doubles(0.9, 0.9))
+    tokens = torch.cat([ranking.draw(scores, doubles(0.5, 0.5)), ranking.best(scores, 4)[1]], dim=1)
     assert ((tokens >= 0) & (tokens < 101)).all()
 
 
@@ -128,10 +141,11 @@ def test_rules_that_are_updated_equal_those_made_afresh(size, seed, prompt, fork
     wanted = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "no_repeat_ngram_size": size}
     wanted |= {"banned_phrases": [[1, 2, 0]], "mask_first_tokens": [6], "mask_tokens": [7]}
     request = Request(prompt, 99, constraints=Constraints(**wanted))
-    rules, outputs, scores = Rules(request), [()], random_scores(seed, 10)
+    rules, rows, scores = Rules(request), [Row()], random_scores(seed, 10)
     for parent, token in forks:
-        rules.forget_below(len(outputs[0]))
-        kept = scores.repeat(len(outputs), 1)
-        constrain(kept, [Slot(request, 0, output, None, rules) for output in outputs])
-        assert kept.equal(torch.cat([constrained(scores, prompt, o, **wanted) for o in outputs]))
-        outputs = [(*outputs[(parent + i) % len(outputs)], (token + i) % 5) for i in range(3)]
+        constrain(kept := scores.repeat(len(rows), 1), request, rules, rows)
+        assert kept.equal(torch.cat([constrained(scores, prompt, r.ids, **wanted) for r in rows]))
+        for _ in range(1 + parent % 2):  # a confirmed draft adds several tokens in a step
+            rows = [
+                rows[(parent + i) % len(rows)].extended(Token((token + i) % 5), 0) for i in range(3)
+            ]

@@ -77,11 +77,11 @@ class CpuRanking(Ranking):
         out = self._run(_Pass.BEST, scores, [count] * len(scores), 2 * count)
         return torch.from_numpy(out[:, :count]), _tokens(out[:, count:])
 
-    def keep_nucleus(self, scores: Tensor, masses: list[float]) -> None:
-        self._run(_Pass.NUCLEUS, scores, masses)
+    def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
+        self._run(_Pass.NUCLEUS, scores, masses.tolist())
 
-    def draw(self, scores: Tensor, uniforms: list[float]) -> Tensor:
-        return _tokens(self._run(_Pass.DRAW, scores, uniforms, 1))
+    def draw(self, scores: Tensor, uniforms: Tensor) -> Tensor:
+        return _tokens(self._run(_Pass.DRAW, scores, uniforms.tolist(), 1))
 
     def _run(self, kind: _Pass, scores: Tensor, numbers: list[float], width: int = 0) -> Any:
         """Run a pass, with one of `numbers` for each row. It gives [rows, width] of 4 bytes."""

@@ -1,1 +1,1 @@
-"""The CUDA path: attention in Triton, and CUDA graphs for decode steps."""
+"""The CUDA path: cuBLAS and our Triton kernels, with steps replayed as CUDA graphs."""

@@ -1,93 +1,105 @@
-"""The reference kernels with Triton's attention and padded steps, as long as those prove right."""
+"""The operations on a GPU."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Attention, Batch, Cache, Forward, Kernels
+from ..interface import (
+    Activation,
+    Attention,
+    Batch,
+    Cache,
+    Forward,
+    Kernels,
+    Linear,
+    Norm,
+    Part,
+    Rotary,
+    StepBounds,
+)
 from ..reference import ReferenceKernels
-from .attention import attend
-from .steps import DeviceBatch, PaddedSteps, on_device
+from ..transfers import Transfers
+from . import attention as attending
+from . import int8, rows
+from .layout import TiledBatch
+from .self_check import check_parts
+from .steps import SIZES, Steps, staged
 
 logger = logging.getLogger(__name__)
 
-# (rows, keys) of each span: a prompt, then two decode steps, the second of which is a replay.
-_TRIALS = ([(70, 70), (3, 3)], [(1, 71), (1, 4), (1, 9)], [(1, 72), (1, 5), (1, 33)])
-_TRIAL_CELLS = 72
-
 
 class CudaKernels(ReferenceKernels):
-    """The operations on a GPU."""
+    """cuBLAS for dense products, and one of our Triton kernels for each other operation."""
 
-    def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
-        self.fast, self._plain_description = True, self.description
-        self.description += " (Triton)"
+    step_tokens, attention_share = 2048, 0.0
 
-    def new_cache(self, cells: int, attention: Attention) -> Cache:
-        return super().new_cache(cells + 1, attention)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, int8: bool = False, graphs: bool = True
+    ) -> None:
+        super().__init__(device, dtype, int8)
+        self.description += " (Triton, graphs)" if graphs else " (Triton)"
+        self._graphs = graphs
+        # Triton has them for 16-bit products from Ampere on, and otherwise multiplies in registers.
+        self._tensor_cores = (
+            dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
+        )
+        # With more rows, it pays to expand int8 weights for cuBLAS.
+        self.most_int8_rows = SIZES[-1] if self._tensor_cores else 32
+
+    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        weight, bias = layer.weight, layer.bias
+        if layer.scales is not None:
+            if len(x) <= self.most_int8_rows:
+                return int8.product(x, layer, residual, self._tensor_cores)
+            weight = int8.expanded(x, layer)
+        if residual is None:
+            return torch.nn.functional.linear(x, weight, bias)
+        return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        """In float32, since the best two tokens often tie once they are rounded to bfloat16."""
+        if self.dtype == torch.float32:
+            return self.linear(hidden, head)
+        logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
+        return logits if head.bias is None else logits.add_(head.bias)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rows.normalize(x, norm)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return rows.activate(x, activation)
+
+    def rotate_and_store(
+        self, x: Tensor, values: Tensor, rotary: Rotary | None, cache: Cache, batch: Any
+    ) -> Tensor:
+        return rows.rotate_and_store(x, values, rotary, cache, batch.positions, batch.cells)
+
+    def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
+        self.rotate_and_store(keys, values, None, cache, batch)
 
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
-        if not isinstance(batch, DeviceBatch):
-            return super().attend(queries, cache, attention, batch)
+        assert isinstance(batch, TiledBatch)
         table: Any = batch.table
-        spans: Any = batch.source_spans if attention.cross else batch.spans
-        longest = batch.longest_source_span if attention.cross else batch.longest_span
-        return attend(queries, cache, attention, table, spans, longest)
+        tiles = batch.source_tiles if attention.cross else batch.tiles
+        return attending.attend(queries, cache, attention, table, tiles, self._tensor_cores)
 
-    def capture(self, forward: Forward) -> Forward:
-        def run(x: Tensor, batch: Batch) -> Tensor:
-            # The output layer has no rows of its own in the batch, and needs nothing of it.
-            wanted = self.fast and len(x) == len(batch.positions)
-            return forward(x, on_device(batch, self.device) if wanted else batch)
+    def capture_step(self, forward: Forward, width: int, bounds: StepBounds) -> Forward:
+        blank = torch.empty((1, width), dtype=self.dtype, device=self.device)
+        return Steps(forward, blank, bounds, self._graphs)
 
-        return run
+    def stage(self, batch: Batch, transfers: Transfers) -> Batch:
+        return staged(batch, transfers, padded=self._graphs)
 
-    def capture_step(self, forward: Forward) -> Forward:
-        padded = PaddedSteps(forward, self.device)
-        return lambda x, batch: (padded if self.fast else forward)(x, batch)
-
-    @torch.inference_mode()
-    def self_check(self, attentions: Sequence[Attention]) -> None:
-        reference = ReferenceKernels(self.device, self.dtype)
-        tolerance = max(1e-3, 8 * torch.finfo(self.dtype).eps)
+    def checked(self, parts: Iterable[Part]) -> Kernels:
         try:
-            for attention in dict.fromkeys(attentions):
-                fast, plain = _trial(self, attention), _trial(reference, attention)
-                torch.testing.assert_close(fast, plain, atol=tolerance, rtol=tolerance)
+            check_parts(self, parts)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
             logger.warning("Using the reference kernels: the fast ones failed a check (%s)", reason)
-            self.fast, self.description = False, self._plain_description
-
-
-def _trial(kernels: Kernels, attention: Attention) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    width, pair = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(kernels.device, kernels.dtype)
-
-    def forward(x: Tensor, batch: Batch) -> Tensor:
-        kernels.store(x[:, width : width + pair], x[:, width + pair :], cache, batch)
-        return kernels.attend(x[:, :width], cache, attention, batch)
-
-    cells = 3 * _TRIAL_CELLS
-    cache, step, results = kernels.new_cache(cells, attention), kernels.capture_step(forward), []
-    cache[:, :cells] = random(attention.kv_heads, cells, 2, attention.head_size)
-    table = torch.randperm(cells, generator=generator).int().numpy()
-    for shapes in _TRIALS:
-        spans: list[tuple[int, int, int, int]] = []
-        written: list[int] = []
-        for place, (rows, keys) in enumerate(shapes):
-            spans.append((len(written), rows, place * _TRIAL_CELLS, keys))
-            written += table[place * _TRIAL_CELLS :][keys - rows : keys].tolist()
-        new, where = np.array(written, np.int32), np.array(spans, np.int32)
-        x = random(len(new), width + 2 * pair)
-        x[:, :width] /= attention.scale * attention.head_size**0.5
-        results.append(step(x, Batch(new, new, table, where, where)).clone())
-    return torch.cat(results)
+            return ReferenceKernels(self.device, self.dtype, self.int8)
+        return self

@@ -1,97 +1,84 @@
-"""Decode steps, padded to a few sizes with inputs at fixed addresses, as CUDA graphs need."""
+"""Passes as CUDA graphs: one for each of a few sizes, whatever mix of jobs fills its rows."""
 
-import logging
-from collections.abc import Callable
+import gc
+from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Batch, Forward
+from ...errors import StartupError
+from ..interface import Batch, Forward, StepBounds
+from ..transfers import Transfers, Upload
+from .layout import NO_CELL, header_length, laid_out, views
 
-logger = logging.getLogger(__name__)
-
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-TABLE_CELLS = 1 << 22
-SPARE_CELL = -1  # each cache has one more cell than the pool, for the rows that only pad
-_HEADER = 10  # numbers for each row: its position, its cell, and up to two spans
+# A larger pass keeps a GPU busy for longer than Python takes to launch it.
+SIZES = (
+    1,
+    2,
+    4,
+    8,
+    *range(16, 64, 8),
+    *range(64, 128, 16),
+    *range(128, 256, 32),
+    *range(256, 513, 64),
+)
 
 
 @dataclass(frozen=True, slots=True)
-class DeviceBatch(Batch):
-    """A batch whose arrays are tensors, with what a kernel's launch needs to know of them."""
+class StagedBatch(Batch):
+    """A batch with its numbers on their way to the device."""
 
-    longest_span: int
-    longest_source_span: int
+    size: int  # its rows, and those that pad it
+    numbers: Upload
 
 
-def on_device(batch: Batch, device: torch.device) -> DeviceBatch:
+def staged(batch: Batch, transfers: Transfers, padded: bool) -> StagedBatch:
+    rows = len(batch.positions)
+    size = SIZES[bisect_left(SIZES, rows)] if padded and rows <= SIZES[-1] else rows
     arrays = (batch.positions, batch.cells, batch.table, batch.spans, batch.source_spans)
-    tensors: Any = [torch.from_numpy(array).to(device) for array in arrays]
-    longest = [int(spans[:, 1].max(initial=0)) for spans in (batch.spans, batch.source_spans)]
-    return DeviceBatch(*tensors, *longest)
+    return StagedBatch(*arrays, size, transfers.put(laid_out(batch, size)))
 
 
-class PaddedSteps:
-    """A forward pass that pads decode steps to the next of SIZES, and runs others as they are."""
+class Steps:
+    """A pass that takes staged batches. It has compiled and captured all that it ever will."""
 
-    def __init__(self, forward: Forward, device: torch.device) -> None:
-        self._forward, self._device = forward, device
-        self._numbers = torch.zeros(
-            _HEADER * SIZES[-1] + TABLE_CELLS, dtype=torch.int32, device=device
-        )
-        self._steps: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+    def __init__(self, forward: Forward, blank: Tensor, bounds: StepBounds, graphs: bool) -> None:
+        """`blank` is one row of the pass's input."""
+        self._forward = forward
+        sizes = SIZES[: bisect_left(SIZES, bounds.rows) + 1]
+        # A graph reads these two at the addresses that they had when it was captured.
+        self._inputs = blank.new_zeros((sizes[-1], blank.shape[1]))
+        length = header_length(sizes[-1]) + (bounds.table if graphs else 1)
+        self._numbers = blank.new_empty(length, dtype=torch.int32)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        gc.collect()  # a discarded graph that was freed during a capture would spoil it
+        pool = torch.cuda.graph_pool_handle()
+        for size in reversed(sizes):  # the smaller ones then fit in the memory of the first
+            x, batch = self._inputs[:size].zero_(), views(self._numbers.zero_(), size)
+            batch.cells[:] = NO_CELL
+            forward(x, batch)  # compiles, which a capture cannot
+            if not graphs:
+                continue
+            graph = torch.cuda.CUDAGraph()
+            try:
+                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                    self._graphs[size] = graph, forward(x, batch)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # the stream is now broken, so there is no going on
+                reason = str(error).partition("\n")[0]
+                raise StartupError(
+                    f"a CUDA graph could not be captured ({reason}); ENFORCE_EAGER needs none"
+                ) from error
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        rows = len(x)
-        if rows != len(batch.spans) or rows > SIZES[-1] or len(batch.table) > TABLE_CELLS:
-            return self._forward(x, on_device(batch, self._device))
-        size = next(size for size in SIZES if size >= rows)
-        self._upload(batch, size)
-        if size not in self._steps:
-            inputs = x.new_zeros(size, x.shape[1])
-            self._steps[size] = inputs, self._recorded(inputs, self._views(size))
-        inputs, replay = self._steps[size]
-        inputs[:rows] = x
-        return replay()[:rows]
-
-    def _upload(self, batch: Batch, size: int) -> None:
-        """One copy to the device. A span of zeros has no rows, so the kernel skips it."""
-        header = np.zeros(_HEADER * size, np.int32)
-        header[size : 2 * size] = SPARE_CELL
-        parts = (batch.positions, batch.cells, batch.spans, batch.source_spans)
-        for start, part in zip((0, size, 2 * size, 6 * size), parts, strict=True):
-            header[start : start + part.size] = part.ravel()
-        numbers = torch.from_numpy(np.concatenate([header, batch.table]))
-        self._numbers[: len(numbers)] = numbers
-
-    def _views(self, size: int) -> DeviceBatch:
-        parts: Any = self._numbers.tensor_split([size, 2 * size, 6 * size, _HEADER * size])
-        positions, cells, spans, source_spans, table = parts
-        return DeviceBatch(
-            positions, cells, table, spans.view(-1, 4), source_spans.view(-1, 4), 1, size
-        )
-
-    def _recorded(self, x: Tensor, batch: DeviceBatch) -> Callable[[], Tensor]:
-        def run() -> Tensor:
-            return self._forward(x, batch)
-
-        if self._pool is None:
-            return run
-        run()  # compiles what a capture cannot; the replay overwrites the cells that this stores
-        graph = torch.cuda.CUDAGraph()
-        try:
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                result = run()
-        except RuntimeError as error:
-            logger.warning("Steps of %d rows run without a CUDA graph: %s", len(x), error)
-            return run
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+        assert isinstance(batch, StagedBatch)
+        numbers, rows = batch.numbers.tensor, len(x)
+        if batch.size not in self._graphs:
+            return self._forward(x, views(numbers, batch.size))
+        graph, result = self._graphs[batch.size]
+        # The rows that pad hold leftovers, but no tile covers them and they have no cell.
+        self._numbers[: len(numbers)], self._inputs[:rows] = numbers, x
+        graph.replay()
+        return result[:rows]

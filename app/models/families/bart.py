@@ -50,7 +50,7 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
     network = Transformer(
         load.kernels,
         _stack(config, load, "decoder", tables[names["decoder"]]),
-        load.kernels.pack(weights.matrix(head, *shape), bias),
+        load.kernels.pack_head(weights.matrix(head, *shape), bias),
         _stack(config, load, "encoder", tables[names["encoder"]]),
     )
     weights.finish(*_TIED, "*coder.version", "*coder.embed_positions.weight*")

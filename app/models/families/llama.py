@@ -42,7 +42,7 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
     network = Transformer(
         load.kernels,
         Stack(embedding, blocks, last_norm=norm("norm")),
-        load.kernels.pack(load.weights.matrix(head, vocabulary, width), None),
+        load.kernels.pack_head(load.weights.matrix(head, vocabulary, width), None),
         rope=rope,
     )
     load.weights.finish("*rotary_emb.inv_freq")

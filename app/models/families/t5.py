@@ -39,7 +39,7 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
     network = Transformer(
         load.kernels,
         _stack(config, load, "decoder", embedding, gain),
-        load.kernels.pack(load.weights.matrix(head, *shape), None),
+        load.kernels.pack_head(load.weights.matrix(head, *shape), None),
         _stack(config, load, "encoder", embedding, 1.0),
     )
     load.weights.finish(*_TIED, "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.*")

@@ -5,6 +5,7 @@ import math
 import re
 import time
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -22,6 +23,18 @@ LAST_WORDS = 0.25  # seconds past the deadline, in which a stream can still send
 _IMPORT = re.compile(r"/memories/[^/]+/state$")
 
 
+@dataclass(slots=True)
+class _Sending:
+    """How long a reply has waited for its client. A timer for each frame would cost a stream 7%."""
+
+    patience: float
+    since: float | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return self.patience - (0 if self.since is None else time.monotonic() - self.since)
+
+
 class Limits:
     """The middleware that reads a body, then runs the handler until it ends or must be ended.
 
@@ -37,23 +50,22 @@ class Limits:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         record, started, answered = scope["state"]["record"], False, False
-        deadline = record.arrived + (self._seconds or math.inf)
+        deadline, sending = record.arrived + (self._seconds or math.inf), _Sending(self._patience)
 
         async def send_patiently(message: Message) -> None:
             nonlocal started, answered
-            started = True
-            stalled = asyncio.get_running_loop().call_later(self._patience, handler.cancel)
+            started, sending.since = True, time.monotonic()
             try:
                 await send(message)
                 answered = message["type"] == "http.response.body" and not message.get("more_body")
             finally:
-                stalled.cancel()
+                sending.since = None
 
         try:
             async with AsyncExitStack() as scope["state"]["cleanup"]:
                 if messages := await self._read(scope, receive, deadline):
                     handler = asyncio.ensure_future(self._app(scope, messages.get, send_patiently))
-                    await _until_hang_up(handler, receive, deadline + LAST_WORDS)
+                    await _until_hang_up(handler, receive, deadline + LAST_WORDS, sending)
             late = self._seconds if time.monotonic() > deadline else None
             if late and not started:
                 raise too_late(late)
@@ -102,12 +114,18 @@ class Limits:
         return None if message["type"] == "http.disconnect" else message
 
 
-async def _until_hang_up(handler: asyncio.Future[Any], receive: Receive, deadline: float) -> None:
+async def _until_hang_up(
+    handler: asyncio.Future[Any], receive: Receive, deadline: float, sending: _Sending
+) -> None:
     # Once the body is read, nothing else can arrive.
     hang_up: asyncio.Future[Any] = asyncio.ensure_future(receive())
-    left = deadline - time.monotonic() if deadline < math.inf else None
     try:
-        await asyncio.wait([handler, hang_up], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+        while not (handler.done() or hang_up.done()):
+            if (left := min(deadline - time.monotonic(), sending.seconds_left)) <= 0:
+                break
+            await asyncio.wait(
+                [handler, hang_up], timeout=left, return_when=asyncio.FIRST_COMPLETED
+            )
     finally:
         hang_up.cancel()
         handler.cancel()

@@ -12,7 +12,7 @@ from ...service.workers import LARGE_REPLY
 from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
-from ..events import EVENTS, event, event_stream
+from ..events import EVENTS, event_stream
 from .calls import chat_call, check_model, completion_call, field_names
 from .replies import CompletionWriter
 from .schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
@@ -82,5 +82,5 @@ async def _events(
 ) -> AsyncGenerator[bytes, None]:
     async with llm.submit(call) as updates:
         async for update in updates:
-            yield b"".join(map(event, writer.chunks(update)))
+            yield b"".join(writer.chunks(update))
     yield writer.ending()

@@ -9,12 +9,12 @@ from typing import Any
 
 from ... import __version__
 from ...contracts import FinishReason
-from ...service.calls import Call, Reply, Update
+from ...service.calls import Call, Delta, Reply, Update
 from ...service.replies import memory_details, new_call_id
 from ...text.parts import Part, fold
 from ...text.tokenizer import Tokenizer
 from ...text.transcript import Piece, parts_of
-from ..events import event
+from ..events import event, json_line
 from . import schema as wire
 from .logprobs import chat_logprobs, prompt_offsets, text_logprobs
 
@@ -51,7 +51,10 @@ class CompletionWriter:
         self._characters: Counter[int] = Counter()  # by choice
         self._calls: Counter[int] = Counter()  # by choice
         self._prefills: dict[int, Sequence[Piece]] = {}  # by prompt
-        self._tokens = 0
+        self._tokens, options = 0, body.stream_options
+        self._running_usage = options and options.include_usage and options.continuous_usage_stats
+        self._plain = not (self._running_usage or self._silent or call.parameters.details)
+        self._envelopes: dict[int, tuple[bytes, bytes]] = {}  # by choice
 
     def whole(self, replies: Sequence[Reply]) -> wire.Completion:
         choices = []
@@ -70,23 +73,41 @@ class CompletionWriter:
             warnings=[warning for reply in replies for warning in reply.warnings] or None,
         )
 
-    def chunks(self, update: Update) -> Iterator[wire.Completion]:
-        options = self._body.stream_options
-        running = options and options.include_usage and options.continuous_usage_stats
+    def chunks(self, update: Update) -> Iterator[bytes]:
         if update.prefill:
             self._prefills[update.prompt] = update.prefill
         for delta in update.deltas:
-            index = update.prompt * self._n + delta.index
-            prefill = () if index in self._characters else self._prefills.get(update.prompt, ())
-            choice = self._choice(index, [delta.piece], delta.finish_reason, prefill)
+            index, piece = update.prompt * self._n + delta.index, delta.piece
             last = update.reply if delta is update.deltas[-1] else None
-            yield wire.Completion(
+            plain = self._plain and index in self._characters and not (delta.finish_reason or last)
+            if not (plain and piece.text and piece.parts == [("text", piece.text)]):
+                yield self._chunk(update.prompt, index, delta, last)
+            elif index in self._envelopes:
+                self._tokens += 1
+                self._characters[index] += len(piece.text)
+                yield json_line(piece.text).join(self._envelopes[index])
+            else:
+                yield (chunk := self._chunk(update.prompt, index, delta, last))
+                self._keep_envelope(index, chunk, piece.text)
+
+    def _chunk(self, prompt: int, index: int, delta: Delta, last: Reply | None) -> bytes:
+        prefill = () if index in self._characters else self._prefills.get(prompt, ())
+        choice = self._choice(index, [delta.piece], delta.finish_reason, prefill)
+        return event(
+            wire.Completion(
                 **self._head,
                 choices=[choice],
-                usage=self._usage() if running else None,
+                usage=self._usage() if self._running_usage else None,
                 memory=last and memory_details(last),
                 warnings=list(last.warnings) if last and last.warnings else None,
             )
+        )
+
+    def _keep_envelope(self, index: int, chunk: bytes, text: str) -> None:
+        """Chunks of plain text differ in that alone, and each is dear to build."""
+        key = b'"content":' if self._chat else b'"text":'
+        before, after = chunk.split(key + json_line(text))
+        self._envelopes[index] = before + key, after
 
     def ending(self) -> bytes:
         options, last = self._body.stream_options, b""

@@ -34,7 +34,7 @@ def build(config, load, context):
         blocks.append(PreNorm(norm(f"{at}.post_attention_layernorm"), feed_forward))
     tokens = load.table("embed_tokens.weight", config.vocab_size, width)
     stack = Stack(Embedding(tokens, width**0.5), blocks, last_norm=norm("norm"))
-    return Transformer(load.kernels, stack, load.kernels.pack(tokens, None), rope=rope)
+    return Transformer(load.kernels, stack, load.kernels.pack_head(tokens, None), rope=rope)
 
 
 FAMILY = Family(("gemma",), rope_scaling, build)

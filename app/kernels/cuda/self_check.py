@@ -1,0 +1,128 @@
+"""The check at start-up: each kernel against plain torch in float32, on the model's own shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..interface import Activation, Attention, Batch, Kernels, Linear, Norm, Part, Rotary
+from ..reference import ReferenceKernels
+from .layout import laid_out, views
+
+if TYPE_CHECKING:
+    from .kernels import CudaKernels
+
+TOLERANCE = 0.01  # of a row's norm; rounding to bfloat16 costs about a third of this
+_SPANS = ((70, 70), (3, 40), (1, 140))  # rows and keys: two tall tiles, short ones, and two parts
+_WINDOW = 24  # in place of a real one, which no trial would reach the end of
+
+# One operation, run on some kernels with inputs that are random but alike for all kernels.
+Random = Callable[..., Tensor]
+Trial = Callable[[Kernels, Random], Tensor]
+
+
+class WrongResultError(Exception):
+    """A kernel's result is not the reference's."""
+
+
+@torch.inference_mode()
+def check_parts(kernels: CudaKernels, parts: Iterable[Part]) -> None:
+    distinct = {_signature(part): part for part in parts}.values()
+    rotaries: list[Rotary | None] = [part for part in distinct if isinstance(part, Rotary)]
+    for part in distinct:
+        if isinstance(part, Norm):
+            _compare(kernels, "norm", _norm(part))
+        elif isinstance(part, Activation):
+            _compare(kernels, "activation", _activation(part))
+        elif isinstance(part, Attention):
+            for rotary in rotaries or [None]:
+                _compare(kernels, "attention", _attention(part, rotary))
+        elif isinstance(part, Linear):
+            for rows in (3, 33, kernels.most_int8_rows + 1) if kernels.int8 else (3,):
+                _compare(kernels, "product", _product(part, rows))
+    _compare(kernels, "output layer", _logits)
+
+
+def _signature(part: Part) -> tuple[object, ...]:
+    values = (getattr(part, field.name) for field in fields(part))
+    return type(part), *(value.shape if isinstance(value, Tensor) else value for value in values)
+
+
+def _compare(fast: Kernels, name: str, trial: Trial) -> None:
+    def result(kernels: Kernels) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+
+        def random(*shape: int) -> Tensor:
+            rounded = torch.randn(shape, generator=generator).to(fast.dtype)
+            return rounded.to(kernels.device, kernels.dtype)
+
+        return trial(kernels, random).float().cpu()
+
+    got, wanted = result(fast), result(ReferenceKernels(fast.device, torch.float32))
+    error = float(((got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-20)).max())
+    if not error <= TOLERANCE:
+        raise WrongResultError(f"the {name} is off by {error:.1%}")
+
+
+def _norm(norm: Norm) -> Trial:
+    return lambda kernels, random: kernels.norm(random(5, norm.scale.numel()), norm)
+
+
+def _activation(activation: Activation) -> Trial:
+    return lambda kernels, random: kernels.activate(random(5, 2048), activation)
+
+
+def _product(layer: Linear, rows: int) -> Trial:
+    def trial(kernels: Kernels, random: Random) -> Tensor:
+        own = layer if layer.bias is None else replace(layer, bias=layer.bias.to(kernels.dtype))
+        plain = kernels.linear(x := random(rows, layer.weight.shape[1]), own)
+        return torch.cat([plain, kernels.linear(x, own, residual=plain.clone())])
+
+    return trial
+
+
+def _logits(kernels: Kernels, random: Random) -> Tensor:
+    return kernels.logits(random(3, 128), kernels.pack_head(random(200, 128), random(200)))
+
+
+def _attention(attention: Attention, rotary: Rotary | None) -> Trial:
+    # Scores of deviation 1, so that a wrong scale shows.
+    size, window = attention.head_size, min(attention.window, _WINDOW)
+    attention = replace(attention, scale=size**-0.5, window=window)
+    width, pair = attention.heads * size, attention.kv_heads * size
+    host = _trial_batch(len(rotary.table) if rotary else 1)
+    rows = len(host.positions)
+
+    def trial(kernels: Kernels, random: Random) -> Tensor:
+        batch: Any = host
+        if type(kernels) is not ReferenceKernels:
+            batch = views(torch.from_numpy(laid_out(host, rows)).to(kernels.device), rows)
+        cache, x = (
+            random(attention.kv_heads, len(host.table), 2, size),
+            random(rows, width + 2 * pair),
+        )
+        queries, values = x[:, :width], x[:, width + pair :]
+        if rotary:
+            queries = kernels.rotate_and_store(x[:, : width + pair], values, rotary, cache, batch)
+        else:
+            kernels.store(x[:, width : width + pair], values, cache, batch)
+        return kernels.attend(queries, cache, attention, batch)
+
+    return trial
+
+
+def _trial_batch(positions: int) -> Batch:
+    table = np.random.default_rng(0).permutation(sum(keys for _, keys in _SPANS)).astype(np.int32)
+    spans, start = [], 0
+    cells: list[int] = []
+    for rows, keys in _SPANS:
+        spans.append((len(cells), rows, start, keys))
+        start += keys
+        cells += table[start - rows : start].tolist()
+    new, where = np.array(cells, np.int32), np.array(spans, np.int32)
+    return Batch(new % positions, new, table, where, where)

@@ -1,0 +1,32 @@
+"""Usage: python -m benchmarks.gpu correctness|speed [--rehearse LAUNCHER]
+
+Each row of the table is printed as soon as it is measured. A failure ends the run.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+import triton
+
+from benchmarks.gpu.bench import Bench
+from benchmarks.gpu.correctness import correctness
+from benchmarks.gpu.speed import speed
+
+STAGES = {"correctness": correctness, "speed": speed}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("stage", choices=STAGES)
+parser.add_argument("--rehearse", help="use tiny shapes, and start servers through this module")
+arguments = parser.parse_args()
+if not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} sees no GPU")
+versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))
+print(f"On {torch.cuda.get_device_name()}, with {', '.join(versions)}.\n")
+print("| Figure | Measured | Goal |\n|---|---|---|")
+with tempfile.TemporaryDirectory() as scratch:
+    for row in STAGES[arguments.stage](Bench(Path(scratch), arguments.rehearse)):
+        print("|", " | ".join(row), "|", flush=True)

@@ -1,0 +1,45 @@
+"""Checkpoints of any shape with random weights, for hosts that can download nothing."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_FIRST_WORD = 259  # after three markers and the bytes
+
+
+def model_class(config: Any) -> Any:
+    seq2seq = config.is_encoder_decoder
+    return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+
+
+def save_random(config: Any, folder: Path, device: str = "cpu") -> Path:
+    """The weights are drawn on `device`, which for a large model is far quicker on a GPU."""
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = model_class(config).from_config(config, dtype=torch.bfloat16)
+    model.cpu().save_pretrained(folder)
+    pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"Ġw{number}" for number in range(_FIRST_WORD, config.vocab_size)]
+    core = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        chat_template=_TEMPLATE,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+    ).save_pretrained(folder)
+    return folder
+
+
+def random_prompts(config: Any, count: int, length: int) -> list[list[int]]:
+    prompts: list[list[int]] = np.random.randint(
+        _FIRST_WORD, config.vocab_size, (count, length)
+    ).tolist()
+    return prompts

@@ -1,0 +1,213 @@
+"""Real models' shapes on pretend cards of real sizes: launches, transfers, memory and compiling."""
+
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests import tiny
+from tests.serving import body, serve, together, wait_until
+from tokenmill.backends.headroom import step_bounds
+from tokenmill.contracts import Beams, Constraints, Failed, Request, Sampling
+from tokenmill.engine.job import Job
+from tokenmill.engine.loop import Engine
+from tokenmill.errors import StartupError
+from tokenmill.models.sources import Weights
+
+pytestmark = pytest.mark.pretend
+# What is free for a process on each, in gigabytes.
+T4, A10G = {"capability": (7, 5), "gigabytes": 15.3}, {"capability": (8, 6), "gigabytes": 23.2}
+MISTRAL = transformers.MistralConfig(max_position_embeddings=32768)
+QWEN = transformers.Qwen2Config(
+    vocab_size=152064,
+    hidden_size=3584,
+    intermediate_size=18944,
+    num_hidden_layers=28,
+    num_attention_heads=28,
+    num_key_value_heads=4,
+)
+QWEN3 = transformers.Qwen3Config(
+    num_hidden_layers=1, num_key_value_heads=8, intermediate_size=12288
+)
+T5 = transformers.T5Config(num_layers=1, decoder_start_token_id=0)
+BART = transformers.BartConfig(encoder_layers=1, decoder_layers=1)
+SHARED_BYTES = {(7, 5): 64 << 10, (8, 0): 163 << 10, (8, 6): 99 << 10, (9, 0): 227 << 10}
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Serves a config, with weights that have shapes alone."""
+
+    @contextmanager
+    def start(config, **settings):
+        with torch.device("meta"):
+            tensors = tiny.model_class(config).from_config(config).bfloat16().state_dict()
+        readers = {name: (each.shape, each.detach) for name, each in tensors.items()}
+        monkeypatch.setattr("tokenmill.backends.paged.open_weights", lambda _: Weights(readers))
+        config.save_pretrained(tmp_path)
+        tiny.tokenizer().save_pretrained(tmp_path)
+        (tmp_path / "model.safetensors").touch()
+        with serve(tmp_path, device="cuda", **settings) as client:
+            client.backend = client.llm.model.backend
+            assert "Triton" in client.backend.description
+            yield client
+
+    return start
+
+
+class AnyText:
+    """A grammar that allows the token which a card without values always chooses."""
+
+    def __init__(self, vocabulary):
+        self.allowed = partial(np.ones, vocabulary, np.bool_)
+
+    def after(self, token):
+        return self
+
+
+def costly(limits, length, **changes):
+    fields = {
+        "search": Sampling(0, 0.7, top_k=limits.vocabulary - 1, top_p=0.9, typical_p=0.9),
+        "constraints": Constraints({5: 1.0}, 1.2, 0.1, 0.1, 3, 2, [7], [8], [[9, 9]], {1: 1}),
+        "grammar": AnyText(limits.vocabulary),
+        "logprobs": "raw",
+        "top_n_tokens": 20,
+        "keep_hidden": True,
+    }
+    return Request(np.random.permutation(30_000)[:length].tolist(), 3, **fields | changes)
+
+
+def steps_of(backend, device, requests):
+    """Each step's tokens and counts. The server is idle, so its backend is free to use."""
+    engine, events, steps = Engine(backend), [], []
+    for request in requests:
+        engine.add(Job(request, events.append))
+    while not engine.idle:
+        before = device.counts.copy()
+        report = engine.step()
+        assert not report.failed_batches
+        assert report.tokens <= step_bounds(backend.limits).rows
+        steps += [(report.tokens, device.counts - before)] * bool(report.jobs)
+    assert not [event for event in events if isinstance(event, Failed)]
+    return steps
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_every_step_of_mistral_is_lean(card, served, quantize):
+    device = card(computes=False, **A10G)
+    with served(MISTRAL, quantize=quantize) as client:
+        limits, steps = client.backend.limits, []
+        vectors = np.zeros((1, 4096), np.float32)
+        for requests in (
+            *([Request([length] * length, 2)] for length in (1, 3, 17, 129, 511, 512, 513, 4096)),
+            [Request([1] * 30, 20)],  # drafts
+            [Request([2, i], 3) for i in range(256)],
+            [costly(limits, 5 + 7 * i, prompt_logprobs=True) for i in range(9)]
+            + [Request([3] * 40, 4, vectors), Request([4], 4, search=Beams(8))],
+        ):
+            steps += steps_of(client.backend, device, requests)
+    for tokens, counts in steps:
+        assert set(counts) <= {"eager", "graphed", "replays", "uploads", "read-backs"}
+        assert (counts["uploads"], counts["replays"]) == (1, tokens <= 512)
+        assert counts["read-backs"] <= 1
+        assert counts["graphed"] <= 11 * 32 + 1
+    # Past 512 tokens, each of a layer's four int8 matrices is expanded first.
+    most = 11 + 4 * (quantize == "int8")
+    assert max(counts["eager"] for tokens, counts in steps if tokens > 512) <= most * 32 + 10
+
+
+def test_the_encoder_is_a_graph_too(card, served):
+    device = card(computes=False, **A10G)
+    with served(BART) as client:
+        requests = [Request([2], 3, source=[5] * size, search=Beams(5)) for size in (9, 200)]
+        (_, first), *_ = steps = steps_of(client.backend, device, requests)
+    assert (first["replays"], first["uploads"], first["read-backs"]) == (2, 1, 1)
+    assert not sum((counts for _, counts in steps), Counter())["compilations"]
+
+
+@pytest.mark.parametrize(
+    ("config", "kind", "quantize", "least_cells"),
+    [
+        (MISTRAL, A10G, "none", 50_000),
+        (MISTRAL, A10G, "int8", 100_000),
+        (QWEN, A10G, "none", 100_000),
+        (MISTRAL, T4, "int8", 45_000),
+    ],
+    ids=["mistral", "mistral in int8", "qwen", "mistral in int8 on a T4"],
+)
+def test_the_worst_step_fits_beside_a_useful_pool(
+    card, served, config, kind, quantize, least_cells, record_property
+):
+    device = card(computes=False, **kind)
+    with served(config, quantize=quantize) as client:
+        limits = client.backend.limits
+        record_property("tokens in the pool", limits.cells)
+        assert limits.cells > least_cells
+        scored = [costly(limits, length, prompt_logprobs=True) for length in (9000, 1700)]
+        crowd = [costly(limits, 1, sequences=127, grammar=None) for _ in range(2)]
+        steps = steps_of(client.backend, device, [*scored, *crowd])
+        assert max(tokens for tokens, _ in steps) > 2700
+        steps_of(client.backend, device, [costly(limits, 8000, sequences=64) for _ in range(4)])
+
+
+def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served):
+    card(computes=False, capability=(8, 6), gigabytes=14.6)
+    with pytest.raises(StartupError, match="QUANTIZE=int8"), served(MISTRAL):
+        pass
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{0[0]}{0[1]}".format)
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        (MISTRAL, {"quantize": "int8"}),
+        (QWEN3, {}),
+        (QWEN3, {"dtype": "float32"}),
+        (T5, {}),
+        (BART, {"dtype": "float16"}),
+    ],
+    ids=["mistral", "qwen3", "qwen3 in float32", "t5", "bart"],
+)
+def test_no_kernel_spills(card, served, capability, config, settings):
+    from tests.cuda.pretend.kernels import spilled_bytes
+
+    device, config = (
+        card(computes=False, capability=capability, gigabytes=24),
+        config.from_dict(config.to_dict()),
+    )
+    config.num_hidden_layers = 1
+    with served(config, **settings):
+        kernels = [*device.compiled.values()]
+    assert len({kernel.name for kernel in kernels}) >= 5
+    assert [(kernel.name, size) for kernel in kernels if (size := spilled_bytes(kernel))] == []
+    if capability >= (8, 0) and settings.get("dtype") != "float32":
+        assert all("mma" in each.asm["ptx"] for each in kernels if each.name == "attention_kernel")
+    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[capability]
+
+
+def test_a_dead_device_fails_liveness(card, served):
+    device = card(computes=False, **A10G)
+    with served(QWEN3) as client:
+        assert client.get("/live").status_code == 200
+        device.dead = True
+        replies = together(*[partial(client.post, "/generate", json=body("a"))] * 2)
+        assert all(reply.is_error for reply in replies)
+        wait_until(lambda: client.get("/live").status_code == 503)
+
+
+def test_a_failed_capture_stops_the_start_and_names_the_way_round(card, served, monkeypatch):
+    def broken(*_, **__):
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    device = card(computes=False, **A10G)
+    monkeypatch.setattr(torch.cuda, "graph", broken)
+    with pytest.raises(StartupError, match="ENFORCE_EAGER"), served(QWEN3):
+        pass
+    with served(QWEN3, enforce_eager=True) as client:
+        device.counts.clear()
+        client.ids([5] * 77)
+    assert not device.counts["compilations"]

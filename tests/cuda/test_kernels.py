@@ -1,0 +1,136 @@
+"""Each kernel against the reference on the CPU in float32, on odd shapes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.kernels.cases import batch_of
+from tokenmill.kernels import groups
+from tokenmill.kernels.cuda.layout import laid_out, views
+from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
+from tokenmill.kernels.reference import ACTIVATIONS, ReferenceKernels
+
+pytestmark = pytest.mark.gpu
+REFERENCE = ReferenceKernels()
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def cuda_kernels(dtype, int8=False):
+    from tokenmill.kernels.cuda.kernels import CudaKernels
+
+    return CudaKernels(torch.device("cuda"), getattr(torch, dtype), int8)
+
+
+@pytest.fixture
+def kernels(dtype):
+    return cuda_kernels(dtype)
+
+
+def both(kernels, rows, width, deviation=1):
+    """Equal numbers on the CPU and on the card, where they are an unaligned slice of columns."""
+    whole = (deviation * torch.randn(rows, width + 3)).to(kernels.dtype)
+    return whole.float()[:, 1:-2].clone(), whole.cuda()[:, 1:-2]
+
+
+def on_card(part):
+    tensors = {name: getattr(part, name) for name in part.__slots__}
+    return replace(part, **{k: v.cuda() for k, v in tensors.items() if torch.is_tensor(v)})
+
+
+def tiled(batch, padding):
+    size = len(batch.positions) + padding
+    return views(torch.from_numpy(laid_out(batch, size)).cuda(), size)
+
+
+def assert_near(got, wanted, dtype=None):
+    errors = (got.float().cpu() - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-9)
+    assert errors.max() < TOLERANCES[dtype or got.dtype]
+
+
+@pytest.mark.parametrize(
+    ("rows", "count", "size"), [(1, 1, 5), (37, 1, 70), (3, 7, 20), (2, 1, 5000)]
+)
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm(kernels, rows, count, size, centered):
+    bias = torch.randn(count, size) if centered else None
+    norm = Norm(torch.randn(count, size), 0.1, bias, centered)
+    x, there = both(kernels, rows, count * size)
+    assert_near(kernels.norm(there, on_card(norm)), REFERENCE.norm(x, norm))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(19, 70), (2, 2054)])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation(kernels, name, gated, rows, width):
+    activation, (x, there) = Activation(name, gated), both(kernels, rows, width, deviation=3)
+    assert_near(kernels.activate(there, activation), REFERENCE.activate(x, activation))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "half"), [(3, 1, 10, 5), (14, 2, 80, 12)])
+def test_rotation_stores_in_its_own_cells_and_padding_in_none(kernels, heads, kv_heads, size, half):
+    batch, rotary = batch_of([(5, 9), (1, 30)]), Rotary(torch.randn(30, 2, half), size)
+    x, x_there = both(kernels, 8, (heads + kv_heads) * size)
+    values, values_there = both(kernels, 8, kv_heads * size)
+    cache = torch.ones(kv_heads, 39, 2, size)
+    there = cache.to("cuda", kernels.dtype)
+    got = kernels.rotate_and_store(x_there, values_there, on_card(rotary), there, tiled(batch, 2))
+    assert_near(got[:6], REFERENCE.rotate_and_store(x[:6], values[:6], rotary, cache, batch))
+    assert_near(there, cache)
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        Attention(6, 2, 20, 0.2),
+        Attention(2, 1, 20, 0.2, window=20),
+        Attention(2, 2, 10, 0.3, causal=False, bias=torch.linspace(-2, 2, 18).view(2, 9)),
+        Attention(2, 2, 10, 0.3, bias=torch.linspace(-2, 2, 18).view(2, 9)),
+        Attention(1, 1, 160, 0.1, causal=False, cross=True),
+        Attention(17, 1, 8, 0.4),
+    ],
+    ids=["grouped", "window", "biased encoder", "biased decoder", "wide cross", "many heads"],
+)
+def test_attention(kernels, attention):
+    tall = [(17, 17)] if attention.heads > 16 else [(17, 17), (67, 90)]
+    batch = batch_of([(1, 1), (1, 300), *tall, (3, 129)])
+    batch = replace(batch, **{"spans" if attention.cross else "source_spans": batch.spans[:0]})
+    rows = len(batch.positions)
+    x, there = both(kernels, rows + 3, attention.heads * attention.head_size)
+    cache = torch.randn(attention.kv_heads, len(batch.table), 2, attention.head_size).to(
+        kernels.dtype
+    )
+    got = kernels.attend(there, cache.cuda(), on_card(attention), tiled(batch, 3))
+    assert_near(got[:rows], REFERENCE.attend(x[:rows], cache.float(), attention, batch))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 5, 3), (17, 70, 300), (65, 33, 128), (513, 9, 129)]
+)
+@pytest.mark.parametrize("int8", [False, True])
+def test_products(dtype, int8, rows, outputs, inputs):
+    kernels = cuda_kernels(dtype, int8)
+    (x, there), (residual, residual_there) = (
+        both(kernels, rows, inputs),
+        both(kernels, rows, outputs),
+    )
+    for bias in (None, torch.randn(outputs)):
+        layer = kernels.pack(torch.randn(outputs, inputs), bias)
+        wanted = x @ groups.dense_weight(layer, inputs).float().cpu().T
+        wanted += 0 if bias is None else layer.bias.float().cpu()
+        assert_near(kernels.linear(there, layer), wanted)
+        assert_near(kernels.linear(there, layer, residual_there.clone()), wanted + residual)
+
+
+def test_int8_is_within_half_a_step_of_each_groups_largest_weight():
+    weight = torch.randn(3, 300) * torch.tensor([1e-4, 1, 0]).repeat_interleave(128)[:300]
+    layer = cuda_kernels("float16", int8=True).pack(weight, None)
+    errors = (groups.dense_weight(layer, 300).cpu() - weight).abs().split(128, dim=1)
+    for error, group in zip(errors, weight.split(128, dim=1), strict=True):
+        assert (error <= group.abs().amax(1, keepdim=True) / 253).all()
+
+
+def test_logits_are_not_rounded_to_16_bits(kernels):
+    (x, there), head = both(kernels, 3, 48), kernels.pack_head(torch.randn(99, 48), torch.randn(99))
+    wanted = x @ head.weight.float().cpu().T + head.bias.float().cpu()
+    assert_near(kernels.logits(there, head), wanted, torch.float32)
