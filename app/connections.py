@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
+import httptools
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -147,15 +148,37 @@ class Connection(asyncio.Protocol):
 
 
 class Http(HttpToolsProtocol):
-    """Uvicorn's quick parser, which by itself would buffer headers and trailers of any length."""
+    """Uvicorn's quick parser, with two gaps closed.
+
+    By itself it buffers headers and trailers of any length. And it drops the body of a request
+    that offers an upgrade, as Java's client and `curl --http2` do.
+    """
 
     _unparsed = 0  # bytes since the headers ended or a piece of a body came
+    _offer_ends: int | None = None  # where such a request's headers end, in the data being parsed
 
     def data_received(self, data: bytes) -> None:
         self._unparsed += len(data)
         super().data_received(data)
+        while self._offer_ends is not None:
+            data, self._offer_ends = self._head_without_offer() + data[self._offer_ends :], None
+            self.parser = httptools.HttpRequestParser(self)
+            super().data_received(data)
         if self._unparsed > HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers must be at most {HEADER_BYTES} bytes.")
+
+    def _should_upgrade(self) -> bool:
+        """True keeps uvicorn from starting the request, and leads to the method below."""
+        return self.parser.get_method() != b"CONNECT"
+
+    def handle_websocket_upgrade(self) -> None:
+        (self._offer_ends,) = cast(httptools.HttpParserUpgrade, sys.exc_info()[1]).args
+
+    def _head_without_offer(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
 
     def on_headers_complete(self) -> None:
         self._unparsed = 0

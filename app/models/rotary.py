@@ -14,6 +14,7 @@ from ..kernels.interface import Rotary
 
 SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 SPARE_ROWS = 32
+STEP_ROWS = 4096  # of room for one step's `dynamic` rows; a larger step fails, and is run in halves
 
 
 def _parameters(config: Any) -> dict[str, Any]:
@@ -78,9 +79,10 @@ class Rope:
         self.varies = scaling in ("dynamic", "longrope") and context > self._usual
         positions = torch.arange(context)
         halves = [self._rows(positions, min(context, self._usual))]
-        if self.varies:
-            halves.append(self._rows(positions, context))  # for `dynamic`, only room to work in
+        if self.varies and scaling == "longrope":
+            halves.append(self._rows(positions, context))
         if self.varies and scaling == "dynamic":
+            halves.append(halves[0].new_zeros(max(context, STEP_ROWS), *halves[0].shape[1:]))
             for position in range(self._usual, context):
                 halves[0][position] = self._rows(positions[position, None], position + 1)
         # Kernels may read a little past a table's end. Given room for that, they make no copy.

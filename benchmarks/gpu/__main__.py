@@ -26,6 +26,8 @@ if not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} sees no GPU")
 versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))
 print(f"On {torch.cuda.get_device_name()}, with {', '.join(versions)}.\n")
+if arguments.rehearse:
+    print("This is a rehearsal on tiny shapes, so its figures mean nothing.\n")
 print("| Figure | Measured | Goal |\n|---|---|---|")
 with tempfile.TemporaryDirectory() as scratch:
     for row in STAGES[arguments.stage](Bench(Path(scratch), arguments.rehearse)):

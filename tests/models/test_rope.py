@@ -60,3 +60,11 @@ def test_int8_follows_the_length_too_whatever_else_runs(tmp_path, scaling):
     for ids, (first, *_) in zip(prompts, expected, strict=True):
         exact = oracle.logprobs(oracle.reference.__wrapped__(folder), ids, [first["id"]])
         assert first["logprob"] == pytest.approx(float(exact[0, first["id"]]), abs=0.3)
+
+
+def test_dynamic_prompts_that_together_exceed_the_context_share_a_step(tmp_path):
+    prompts = [list(range(260 + i, 300 + i)) for i in range(6)]
+    with serve(saved("dynamic", tmp_path), max_batch_prefill_tokens=512) as client:
+        replies = client.generate(prompts, **OPTIONS)
+        assert replies == [client.generate(ids, **OPTIONS) for ids in prompts]
+        assert not client.metric("tokenmill_failed_batches_total")

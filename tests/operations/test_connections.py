@@ -1,8 +1,10 @@
 """Clients that hang up, stall or crowd in, on raw sockets."""
 
+import http.client
 import json
 import select
 import socket
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -89,3 +91,21 @@ def test_large_bodies_in_flight_are_capped(serve_faulty):
         assert client.canary() == client.usual_answer
         stack.close()
         wait_until(lambda: client.post("/generate", content=content).status_code == 200)
+
+
+@pytest.mark.parametrize("pause", [0, 0.2])
+@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "close, Upgrade"])
+def test_an_offer_of_http2_is_declined_and_the_body_kept(shared, checkpoint, connection, pause):
+    client, request = shared(checkpoint("mistral")), body([5, 6], max_new_tokens=4)
+    content = json.dumps(request).encode()
+    head = (
+        f"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n"
+        f"connection: {connection}\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n\r\n"
+    ).encode()
+    with socket.create_connection(("127.0.0.1", client.base_url.port)) as peer:
+        for _ in range(1 if "close" in connection else 2):
+            for packet in [head, content] if pause else [head + content]:
+                peer.sendall(packet)
+                time.sleep(pause)
+            (reply := http.client.HTTPResponse(peer)).begin()
+            assert json.load(reply) == client.post("/generate", json=request).json()
