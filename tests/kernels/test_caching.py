@@ -39,6 +39,12 @@ def test_a_damaged_file_is_replaced(tmp_path, suffix, damage):
     assert [was_cached(), was_cached()] == [False, True]
 
 
+def test_only_the_first_start_says_that_it_compiles(caplog):
+    caplog.set_level("INFO", "tokenmill")
+    assert [was_cached(), was_cached()] == [False, True]
+    assert caplog.text.count("Compiling CPU kernels") == 1
+
+
 def test_a_full_disk_only_goes_uncached(monkeypatch, caplog):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -13,10 +13,12 @@ from tokenmill.kernels.reference import ReferenceKernels
 
 pytest.importorskip("numba")
 from tokenmill.kernels.cpu import target
+from tokenmill.kernels.cpu.formats import INT8, ROTATED
 from tokenmill.kernels.cpu.recorder import CpuKernels
 
 REFERENCE = ReferenceKernels()
-CPU = CpuKernels(threads=2)
+CPU, BYTES = CpuKernels(2, INT8), CpuKernels(2, ROTATED)
+HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
 rows = st.integers(1, 20)
 
 
@@ -56,16 +58,50 @@ def linear_of(weight):
     return build
 
 
+@given(rows, st.integers(1, 4), st.integers(1, 100))
+def test_rotated_products_are_exact_where_both_sides_rotate_to_bytes(rows, groups, outputs):
+    def unrotated(count):
+        whole = torch.randint(-127, 128, (count, groups, 64)).double()
+        whole[0], whole[-1], whole[..., 0] = 127, -127, 127
+        scales = 2.0 ** torch.randint(-2, 3, (count, groups, 1))
+        return (whole * scales @ HADAMARD.double()).flatten(1)
+
+    x, weight = unrotated(rows), unrotated(outputs)
+    result, expected = run(BYTES, x.float(), linear_of(weight.float())), x @ weight.T
+    assert (result - expected).abs().max() <= 3e-7 * expected.abs().max()
+
+
+@given(rows, st.integers(1, 200), st.integers(1, 100))
+def test_rotated_linear_of_any_shape_and_each_row_as_if_alone(rows, inputs, outputs):
+    weight, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
+
+    def build(kernels):
+        layer = kernels.pack(weight, bias)
+        return lambda x, _: kernels.linear(x[:, :inputs], layer, x[:, inputs:])
+
+    result = run(BYTES, x := torch.randn(rows, inputs + outputs), build)
+    torch.testing.assert_close(result, run(REFERENCE, x, build), atol=0.06, rtol=0.01)
+    assert torch.equal(result[-1:], run(BYTES, x[-1:], build))
+
+
+def test_an_outlier_does_not_drown_its_group():
+    x, weight = torch.randn(4, 64), torch.randn(500, 64)
+    x[:, 5], weight[:, 5] = 100, 0
+    # Rounded as they are, with steps of 100 / 127, the others would give an error of 1.8.
+    assert (run(BYTES, x, linear_of(weight)) - x @ weight.T).std() < 0.9
+
+
 def test_linear_cannot_overflow_and_takes_zero_rows():
     x = torch.tensor([[1e6], [-1e6], [0.0]]).expand(3, 256)
     assert_agree(x, linear_of(torch.full((5, 256), -127.0)), 1e-4)
 
 
+@pytest.mark.parametrize("kernels", [CPU, BYTES])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_non_finite_row_stays_so_and_spoils_no_other(poison):
+def test_a_non_finite_row_stays_so_and_spoils_no_other(kernels, poison):
     x = torch.randn(3, 70)
-    x[1, 33] = poison
-    result = run(CPU, x, linear_of(torch.randn(9, 70)))
+    x[1, 33], x[2] = poison, 0
+    result = run(kernels, x, linear_of(torch.randn(9, 70)))
     assert result.isfinite().sum(1).tolist() == [9, 0, 9]
 
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -77,3 +78,12 @@ def test_too_little_memory_is_named(folder, monkeypatch):
 )
 def test_a_bad_setting_is_named(folder, options, message):
     assert_refused(folder, message, **options)
+
+
+def test_a_slow_load_shows_its_progress(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr("tokenmill.models.sources.weights.PROGRESS_SECONDS", 0)
+    caplog.set_level("INFO", "tokenmill")
+    with serve(checkpoint("llama")):
+        shares = [int(share) for share in re.findall(r"Loaded (\d+)%", caplog.text)]
+    assert shares == sorted(shares)
+    assert shares[0] == 0 < 70 < shares[-1] < 100

@@ -54,7 +54,9 @@ class _HealingCache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            if (result := super().load_overload(signature, context)) is None:
+                logger.info("Compiling CPU kernels for this processor; later starts skip this")
+            return result
         except Exception as error:
             logger.warning("Compiling again: %s is damaged (%r)", self.cache_path, error)
             with suppress(OSError):

@@ -16,9 +16,11 @@ from .caching import Function
 from .instructions import Frame, Instruction, Operation
 from .matmul import matmul
 from .simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
-from .target import AVX2
+from .target import ARM, AVX2
 
-SPINS_BEFORE_YIELD = 256
+# About 50 microseconds. A task that takes longer has most likely lost its core to another process.
+SPINS_BEFORE_NAP = 2000
+NAP_MICROSECONDS = 20
 
 
 @primitive(INT, INT, INT)
@@ -35,17 +37,19 @@ def _peek(builder: Builder, address: Value) -> Value:
 def _pause(builder: Builder) -> None:
     if AVX2:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif ARM:
+        call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))  # `yield` takes no time at all
 
 
 @primitive(VOID)
-def _yield_core(builder: Builder) -> None:
-    call(builder, "sched_yield", I32)
+def _nap(builder: Builder) -> None:
+    call(builder, "usleep", I32, I32(NAP_MICROSECONDS))
 
 
 @kernel
 def _task_count(op: Instruction, frame: Frame) -> int:
     count = frame.rows
-    if op.operation == Operation.MATMUL:
+    if op.panel:
         count = (op.out.width + op.panel - 1) // op.panel
     elif op.operation == Operation.ATTEND:
         count = op.kv_heads * (frame.source_span_count if op.cross else frame.span_count)
@@ -54,10 +58,12 @@ def _task_count(op: Instruction, frame: Frame) -> int:
 
 @kernel
 def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
-    if op.operation == Operation.MATMUL:
+    if op.panel:
         matmul(op, frame, task)
     elif op.operation == Operation.QUANTIZE:
         rows.quantize(op, frame, task)
+    elif op.operation == Operation.QUANTIZE_ROTATED:
+        rows.quantize_rotated(op, frame, task)
     elif op.operation == Operation.NORM:
         rows.norm(op, frame, task)
     elif op.operation == Operation.ACTIVATE:
@@ -91,8 +97,8 @@ def _work(program: Any, frame: Frame, counters: int, thread: int, threads: int) 
         spins = 0
         while _peek(done) < tasks:
             spins += 1
-            if spins > SPINS_BEFORE_YIELD:
-                _yield_core()
+            if spins > SPINS_BEFORE_NAP:
+                _nap()
             else:
                 _pause()
 

@@ -19,6 +19,8 @@ class Operation(IntEnum):
     ROTATE = 4
     STORE = 5
     ATTEND = 6
+    QUANTIZE_ROTATED = 7
+    MATMUL_ROTATED = 8
 
 
 class ActivationKind(IntEnum):

@@ -13,7 +13,7 @@ from ...contracts import Ints
 from ..interface import Batch
 from .attention import CACHE_LINE, SPAN_ROWS, scratch_bytes
 from .instructions import INSTRUCTION, Frame, Operation, row_stride
-from .target import PANEL
+from .target import GROUP, PANEL
 
 
 @dataclass(slots=True)
@@ -110,7 +110,7 @@ class Program:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         rows, width = x.shape
-        arena = self._arena.reserve(rows * self._row_bytes)
+        arena = self._arena.reserve(rows * self._row_bytes + 4 * GROUP)  # groups are read whole
         self._view(rows, 0, width)[:] = x.numpy()
         spans, source_spans, scratch = batch.spans, batch.source_spans, 0
         if self._attends:

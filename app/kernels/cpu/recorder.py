@@ -25,7 +25,7 @@ from ..ranking import Ranking
 from .attention import cell_shorts
 from .caching import compiled
 from .executor import define_executor
-from .formats import FORMATS, INT8
+from .formats import FASTEST, FORMATS, WeightFormat
 from .instructions import ActivationKind, Operation
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
@@ -37,10 +37,11 @@ class CpuKernels(Kernels):
 
     device = torch.device("cpu")
     dtype = torch.float32
-    weight_bytes = INT8.weight_bytes
     step_tokens = 128
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, weights: WeightFormat | None = None) -> None:
+        self._format = weights or FASTEST
+        self.weight_bytes = self._format.weight_bytes
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
         self.description = f"int8 on cpu ({NAME}, {self._threads} threads)"
@@ -50,7 +51,7 @@ class CpuKernels(Kernels):
 
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
         weight = matrix.to_dense()
-        return Linear(INT8.pack(weight), bias, len(weight), INT8.name)
+        return Linear(self._format.pack(weight), bias, len(weight), self._format.name)
 
     def ranking(self, vocabulary: int) -> Ranking:
         return CpuRanking(self._threads) if vocabulary >= LANES else Ranking()

@@ -7,6 +7,7 @@ import numpy as np
 
 from .activations import activated
 from .instructions import Frame, Instruction, round_up, row_address
+from .rotated import ROUNDED_BYTES, round_group
 from .simd import (
     absolute,
     first_lanes,
@@ -56,6 +57,13 @@ def quantize(op: Instruction, frame: Frame, row: int) -> None:
     padded, out = round_up(op.x.width, GROUP), row_address(frame, op.out, row)
     step = to_shorts(row_address(frame, op.x, row), op.x.width, out, padded, np.bool_(False))
     floats_at(out + 2 * padded)[0] = step
+
+
+@kernel
+def quantize_rotated(op: Instruction, frame: Frame, row: int) -> None:
+    x, out = row_address(frame, op.x, row), row_address(frame, op.out, row)
+    for start in range(0, op.x.width, GROUP):
+        round_group(x + 4 * start, op.x.width - start, out + start // GROUP * ROUNDED_BYTES)
 
 
 @kernel

@@ -1,7 +1,9 @@
 """Strict, lazy access to a checkpoint's tensors: each is read when taken, and all must be taken."""
 
 import hashlib
+import logging
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatch
 
@@ -10,6 +12,9 @@ from torch import Tensor
 from ...errors import StartupError
 from ...kernels.interface import Matrix
 
+logger = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5
 # By name: a tensor's shape, and how to read it.
 Readers = Mapping[str, tuple[Sequence[int], Callable[[], Tensor]]]
 # Heads that training adds beside the language model's. They play no part in generating.
@@ -23,6 +28,7 @@ class Weights:
         self._readers = {name.removeprefix("model."): read for name, (_, read) in readers.items()}
         self.count = sum(math.prod(shape) for shape, _ in readers.values())
         self._unused = set(self._readers)
+        self._taken, self._logged_at = 0, time.monotonic()
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
@@ -32,14 +38,21 @@ class Weights:
             raise StartupError(
                 f"the checkpoint lacks the weight {name}, which its config calls for"
             )
-        self._unused.discard(name)
+        self._log_progress()
         tensor = self._readers[name]()
+        self._taken += tensor.numel() if name in self._unused else 0
+        self._unused.discard(name)
         if tensor.shape != shape or not tensor.is_floating_point():
             raise StartupError(
                 f"the weight {name} is {tensor.dtype} {list(tensor.shape)}, "
                 f"but the config calls for floats {list(shape)}"
             )
         return tensor
+
+    def _log_progress(self) -> None:
+        if time.monotonic() - self._logged_at >= PROGRESS_SECONDS:
+            self._logged_at, share = time.monotonic(), 100 * self._taken // self.count
+            logger.info("Loaded %d%% of %.1f billion weights", share, self.count / 1e9)
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         """Take a linear layer's weight. A quantized source overrides this to keep its own form."""

@@ -1,0 +1,143 @@
+"""The rotated format's inner loops: int8 weights times int8 activations, both in groups of 64.
+
+Each group, on both sides, is first multiplied by the Hadamard matrix. That leaves the product as
+it was, and spreads an outlier over its group, so that 8 bits are enough for the activations.
+"""
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from .emit import (
+    GROUP_BYTES,
+    HALVES,
+    PREFETCH_BYTES,
+    SHORTS,
+    Sums,
+    add_pairs,
+    add_scaled,
+    each_height,
+    get,
+    group_scales,
+    offset,
+    put,
+    zeros,
+)
+from .simd import (
+    F32,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INT,
+    INTS,
+    VOID,
+    Builder,
+    Value,
+    call,
+    prefetch,
+    primitive,
+    shuffle,
+    splat,
+)
+from .target import AVX512, BYTE_TILE_ROWS, GROUP, LANES, SDOT, VNNI
+
+# x86 multiplies unsigned bytes by signed ones, so there the weights are stored plus 128.
+WEIGHT_OFFSET = 0 if SDOT else 128
+# A group of activations: its bytes, its float scale, and the int32 that undoes WEIGHT_OFFSET.
+SCALE_AT, CORRECTION_AT, ROUNDED_BYTES = GROUP, GROUP + 4, GROUP + 8
+BYTES = ir.VectorType(I8, 4 * LANES)
+_ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
+
+
+def _hadamard(builder: Builder, group: Value) -> Value:
+    for distance in (1 << level for level in range(GROUP.bit_length() - 1)):
+        partners = shuffle(builder, group, group, [i ^ distance for i in range(GROUP)])
+        signs = group.type([-1.0 if i & distance else 1.0 for i in range(GROUP)])
+        group = call(builder, f"llvm.fmuladd.v{GROUP}f32", group.type, group, signs, partners)
+    return group
+
+
+@primitive(VOID, INT, INT, INT)
+def round_group(builder: Builder, source: Value, count: Value, target: Value) -> None:
+    """Rotate a group of floats and round it to bytes. Those from `count` on are taken as 0."""
+    floats, ints = ir.VectorType(F32, GROUP), ir.VectorType(I32, GROUP)
+
+    def filled(scalar: Value) -> Value:
+        lanes = splat(builder, scalar)
+        return shuffle(builder, lanes, lanes, [0] * GROUP)
+
+    inside = builder.icmp_signed("<", ints([*range(GROUP)]), filled(builder.trunc(count, I32)))
+    group = _hadamard(builder, builder.select(inside, get(builder, floats, source), floats(None)))
+    # Compared as integers, a NaN is the largest of all, and so reaches the scale and the logits.
+    sizes = builder.and_(builder.bitcast(group, ints), ints([0x7FFFFFFF] * GROUP))
+    peak = builder.bitcast(call(builder, f"llvm.vector.reduce.smax.v{GROUP}i32", I32, sizes), F32)
+    scale = builder.fdiv(builder.fadd(peak, F32(1e-18)), F32(127))
+    steps = builder.fmul(group, filled(builder.fdiv(F32(1), scale)))
+    bits = builder.bitcast(builder.fadd(steps, floats([_ROUNDER] * GROUP)), ints)
+    whole = builder.trunc(bits, ir.VectorType(I8, GROUP))
+    total = call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", I32, builder.sext(whole, ints))
+    put(builder, whole, target)
+    put(builder, scale, target, SCALE_AT)
+    put(builder, builder.mul(total, I32(-WEIGHT_OFFSET)), target, CORRECTION_AT)
+
+
+def add_quads(builder: Builder, total: Value, weights: Value, inputs: Value) -> Value:
+    """Add to each lane of `total` the products of that lane's four bytes, exactly."""
+    if VNNI:
+        name = "llvm.x86.avx512.vpdpbusd." + ("512" if AVX512 else "256")  # also AVX-VNNI's name
+        return call(builder, name, INTS, total, weights, inputs)
+    if SDOT:
+        operands = (builder.bitcast(each, BYTES) for each in (weights, inputs))
+        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, total, *operands)
+    weights, inputs = builder.bitcast(weights, SHORTS), builder.bitcast(inputs, SHORTS)
+    byte = SHORTS([8] * 2 * LANES)
+    for pair in ((builder.shl(weights, byte), builder.shl(inputs, byte)), (weights, inputs)):
+        total = add_pairs(builder, total, builder.lshr(pair[0], byte), builder.ashr(pair[1], byte))
+    return total
+
+
+def _dot(builder: Builder, inputs: list[Value], weights: Value) -> Sums:
+    """Integer products of each row's group with one of weights, laid out as [quads, PANEL, 4]."""
+    corrections = [splat(builder, get(builder, I32, row, CORRECTION_AT)) for row in inputs]
+    sums = [[cgutils.alloca_once_value(builder, start) for _ in HALVES] for start in corrections]
+    with cgutils.for_range(builder, I64(GROUP // 4)) as quad:
+        at = offset(builder, weights, (quad.index, 8 * LANES))
+        columns = [get(builder, INTS, at, half * 4 * LANES) for half in HALVES]
+        for line in range(0, 8 * LANES, 64):
+            prefetch(builder, builder.add(at, I64(PREFETCH_BYTES + line)))
+        for row, slots in zip(inputs, sums, strict=True):
+            four = splat(builder, get(builder, I32, offset(builder, row, (quad.index, 4))))
+            for slot, column in zip(slots, columns, strict=True):
+                builder.store(add_quads(builder, builder.load(slot), column, four), slot)
+    return sums
+
+
+@primitive(VOID, *[INT] * 7)
+def rotated_tile(
+    builder: Builder,
+    rows: Value,
+    x: Value,
+    stride: Value,
+    panel: Value,
+    groups: Value,
+    out: Value,
+    out_stride: Value,
+) -> None:
+    """Multiply up to BYTE_TILE_ROWS rows of rounded groups with a panel of rotated weights."""
+    for height in each_height(builder, rows, BYTE_TILE_ROWS):
+        totals = zeros(builder, height, FLOATS)
+        with cgutils.for_range(builder, groups) as group:
+            weights = offset(builder, panel, (group.index, GROUP_BYTES))
+            inputs = [
+                offset(builder, x, (I64(row), stride), (group.index, ROUNDED_BYTES))
+                for row in range(height)
+            ]
+            sums, scales = _dot(builder, inputs, weights), group_scales(builder, weights)
+            for at, row_totals, row_sums in zip(inputs, totals, sums, strict=True):
+                own = splat(builder, get(builder, F32, at, SCALE_AT))
+                both = [builder.fmul(own, scale) for scale in scales]
+                add_scaled(builder, [row_totals], [row_sums], both)
+        for row, slots in enumerate(totals):
+            at = offset(builder, out, (I64(row), out_stride))
+            for half, slot in enumerate(slots):
+                put(builder, builder.load(slot), at, half * 4 * LANES)
