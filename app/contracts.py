@@ -291,6 +291,13 @@ class Started:
     cached_tokens: int
 
 
+@dataclass(frozen=True, slots=True)
+class Reused:
+    """The event of a started job's finding more of its prompt in the prefix cache."""
+
+    cached_tokens: int  # in all
+
+
 @dataclass(slots=True)  # one is made for each token, and a frozen one takes four times as long
 class Progress:
     """The event of one sequence's next tokens, which can no longer change."""
@@ -316,4 +323,4 @@ class Failed:
     error: Exception
 
 
-Event = Started | Progress | Finished | Failed
+Event = Started | Reused | Progress | Finished | Failed

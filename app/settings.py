@@ -70,7 +70,10 @@ class Settings(BaseSettings):
     enforce_eager: bool = _setting(False, "On a GPU, run without CUDA graphs, which is slower.")
     threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
     speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
-        None, "Longest draft of speculation by prompt lookup; 0 or none is off. Default: 7."
+        None, "Longest draft of speculation; 0 or none is off. Default: 7."
+    )
+    draft_model_id: str | None = _setting(
+        None, "Hub id or folder of a small model with the same vocabulary, for speculation."
     )
     generation_defaults: Annotated[dict[str, Any], NoDecode] = _setting(
         {}, "JSON object: the default `parameters`."

@@ -1,6 +1,7 @@
 """Small random checkpoints of every family, with a tokenizer and a chat template like Mistral's."""
 
 import json
+import shutil
 from functools import cache
 
 import torch
@@ -164,3 +165,13 @@ def edit_weights(folder, change):
     path = folder / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(change(weights), path, {"format": "pt"})
+
+
+def blurred(folder, parent):
+    """A copy of a checkpoint that agrees with it on most tokens, to draft for it."""
+
+    def blur(weights):
+        return {name: old * (1 + 0.01 * torch.randn_like(old)) for name, old in weights.items()}
+
+    edit_weights(copy := shutil.copytree(folder, parent / "blurred"), blur)
+    return str(copy)

@@ -38,6 +38,7 @@ class Backend(ABC, Generic[LeaseT]):
     text_is_chat = False  # a plain string is one user turn
     payload_bytes = 0  # raises the default PAYLOAD_LIMIT
     memory: VectorMemory | None = None
+    draft_model: Backend[Any] | None = None  # set by the service, for the engine
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self.checkpoint, self.settings = checkpoint, settings

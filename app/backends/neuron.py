@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..contracts import Limits, Outcome, Request, Row
+from ..errors import StartupError
 from ..runtime.lease import RowLease
 from ..runtime.sampler import choose
 from . import neuron_sdk
@@ -67,6 +68,8 @@ class NeuronBackend(Backend[SlotLease]):
 
     @classmethod
     def preflight(cls, settings: Settings) -> None:
+        if settings.draft_model_id:  # said now, rather than after a long compilation
+            raise StartupError("the neuron backend checks no drafts; leave DRAFT_MODEL_ID unset")
         neuron_sdk.require_sdk()
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:

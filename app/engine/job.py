@@ -3,8 +3,23 @@
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
-from ..contracts import Beams, Event, Failed, Finished, Lease, Move, Outcome, Request, Token
+from ..contracts import (
+    Beams,
+    Event,
+    Failed,
+    Finished,
+    Lease,
+    Limits,
+    Move,
+    Outcome,
+    Request,
+    Reused,
+    Runner,
+    Started,
+    Token,
+)
 from .beam import BeamSearch
 from .drafts import Drafter
 from .search import Search, SingleChoiceSearch
@@ -27,7 +42,8 @@ class Job:
         self.over = False  # finished, failed or cancelled: the scheduler drops it
         self.last_step = 0  # in which it ran
         self.preempted_at: int | None = None  # how many tokens it then had
-        self._masked_rows = 0
+        self.drafting = False
+        self._masked_rows = self._cached_tokens = 0
         self._drafter: Drafter | None = None
         self._prompt_tokens: dict[int, Token] = {}
 
@@ -45,6 +61,10 @@ class Job:
     def has_caught_up(self) -> bool:
         """Whether its output has doubled since it was preempted, which bounds the work redone."""
         return self.preempted_at is None or self.generated > 2 * self.preempted_at
+
+    def start(self, lease: Lease) -> None:
+        self._cached_tokens = lease.cached_tokens
+        self.emit(Started(lease.cached_tokens))
 
     def cancel(self) -> None:
         """End the job. Any thread may call this."""
@@ -66,19 +86,24 @@ class Job:
             self.fail(error)
         return self._masked_rows == len(rows)
 
-    def guess(self, longest: int) -> None:
-        """Set the draft for the next step, of at most `longest` tokens."""
-        self.draft, request, output = (), self.request, self.search.rows[0].ids
-        if longest and output and request.width == 1 and not request.grammar:
-            self._drafter = self._drafter or Drafter(request.source or request.prompt, longest)
-            self.draft = self._drafter.propose(output, request.max_new_tokens - len(output) - 1)
+    def guess(self, limits: Limits, model: Runner | None) -> None:
+        """Set the draft for the next step."""
+        request, row = self.request, self.search.rows[0]
+        if limits.draft_tokens and row.ids and request.width == 1 and not request.grammar:
+            self._drafter = self._drafter or Drafter(request, limits.draft_tokens, model)
+            # A draft model's vocabulary may be padded further.
+            known = takewhile(lambda token: token < limits.vocabulary, self._drafter.propose(row))
+            self.draft, self.drafting = [*known], True
+
+    def stop_drafting(self) -> None:
+        self.draft, self.drafting = (), False
+        if self._drafter:
+            self._drafter.pause()
 
     def advance(self, lease: Lease, outcome: Outcome) -> int:
         """Take in a step's outcome, and return how many draft tokens it confirmed."""
-        if (
-            outcome.prompt_tokens and not self.generated
-        ):  # later, the prompt is only being computed again
-            self._prompt_tokens |= outcome.prompt_tokens
+        if not self.search.rows[0].ids:  # later, the prompt is only being computed again
+            self._note_prompt(lease, outcome)
         if not outcome.candidates:
             lease.commit([Move(place, row) for place, row in enumerate(self.search.rows)])
             return 0
@@ -94,6 +119,13 @@ class Job:
             self.emit(Finished(self.search.completions, self._prompt_tokens))
         if not self._drafter:
             return 0
-        accepted = len(progress[0].tokens) - 1
-        self._drafter.learn(len(self.draft), accepted)
-        return accepted
+        gained = len(progress[0].tokens)
+        if moves and self.drafting:
+            self._drafter.learn(moves[0].row, gained)
+        return gained - 1
+
+    def _note_prompt(self, lease: Lease, outcome: Outcome) -> None:
+        self._prompt_tokens |= outcome.prompt_tokens
+        if lease.cached_tokens > self._cached_tokens and self.preempted_at is None:
+            self._cached_tokens = lease.cached_tokens
+            self.emit(Reused(lease.cached_tokens))

@@ -14,9 +14,9 @@ logger = logging.getLogger(__name__)
 class Engine:
     """The batching loop. Each `step` moves every running job on."""
 
-    def __init__(self, backend: Runner) -> None:
+    def __init__(self, backend: Runner, draft_model: Runner | None = None) -> None:
         self._backend = backend
-        self.scheduler = Scheduler(backend)
+        self.scheduler = Scheduler(backend, draft_model)
 
     @property
     def idle(self) -> bool:

@@ -8,7 +8,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from ..contracts import Lease, Runner, Started
+from ..contracts import Lease, Runner
 from .job import Job
 from .waiting import WaitingJobs
 
@@ -19,8 +19,8 @@ MASK_SECONDS = 0.02  # of a step, for one call's grammar masks; what is left wai
 class Scheduler:
     """The waiting jobs, and the leases of the running ones."""
 
-    def __init__(self, backend: Runner) -> None:
-        self._backend, self._limits = backend, backend.limits
+    def __init__(self, backend: Runner, draft_model: Runner | None = None) -> None:
+        self._backend, self._limits, self._draft_model = backend, backend.limits, draft_model
         self.waiting = WaitingJobs()
         self.running: dict[Job, Lease] = {}  # oldest first
         self.failed_admissions = 0  # in the last `schedule`
@@ -28,7 +28,7 @@ class Scheduler:
 
     def drop_finished(self) -> None:
         for job in [job for job in self.running if job.over]:
-            self.running.pop(job).close()
+            self._release(job)
         self.waiting.drop_cancelled()
 
     def schedule(self) -> dict[Job, int]:
@@ -69,7 +69,7 @@ class Scheduler:
             self.failed_admissions += 1
         else:
             self.running[job] = lease
-            job.emit(Started(lease.cached_tokens))
+            job.start(lease)
         self.waiting.take(job)
         return True
 
@@ -95,9 +95,13 @@ class Scheduler:
 
     def _preempt(self, job: Job) -> None:
         """Send a job back to the queue. It keeps its tokens, and computes them again later."""
-        self.running.pop(job).close()
+        self._release(job)
         job.preempted_at = job.generated
         self.waiting.put_back(job)
+
+    def _release(self, job: Job) -> None:
+        self.running.pop(job).close()
+        job.stop_drafting()
 
     def _choose(self) -> set[Job]:
         """The jobs that fit a step's rows and have their masks. The longest idle go first."""
@@ -124,8 +128,10 @@ class Scheduler:
         drafting = not assured and sum(job.width for job in jobs) <= DRAFTING_ROWS
         batch = {}
         for job in sorted(jobs, key=backlogs.__getitem__):
-            if drafting or job.draft:
-                job.guess(self._limits.draft_tokens if drafting else 0)
+            if drafting:
+                job.guess(self._limits, self._draft_model)
+            elif job.drafting:
+                job.stop_drafting()
             share = max(budget, self._limits.step_tokens // 2, 1) if job is assured else budget
             cost = self.running[job].plan(share, job.draft)
             if cost is None:

@@ -53,8 +53,10 @@ class Worker:
         try:
             backend = self._load()
             warm_up(backend)
+            if draft_model := getattr(backend, "draft_model", None):
+                warm_up(draft_model)
             self.ready.set_result(None)
-            self._serve(backend)
+            self._serve(backend, draft_model)
         except BaseException as error:
             failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
             if not self.ready.done():
@@ -63,8 +65,8 @@ class Worker:
         else:
             self.ended.set_result(None)
 
-    def _serve(self, backend: Runner) -> None:
-        engine = Engine(backend)
+    def _serve(self, backend: Runner, draft_model: Runner | None) -> None:
+        engine = Engine(backend, draft_model)
         while True:
             while engine.idle or not self._inbox.empty():
                 if (jobs := self._inbox.get()) is None:

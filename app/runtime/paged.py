@@ -1,20 +1,24 @@
 """A lease on KV cells. A row is a list of cell numbers, so a fork copies no keys or values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from ..contracts import Ints, Move, Request, Row
 from .cells import NO_CELLS
 from .lease import RowLease
-from .prefix import Node, PrefixCache
+from .prefix import PrefixCache
 
 STRIDE = 32  # cells that a lone row takes at once, while the pool has plenty
 PLENTY = 8192
+WORTH_WAITING = 16  # tokens in common, for a job to sit out the step in which another computes them
 
 
 class CellLease(RowLease):
     """A lease on cells of the KV pool.
+
+    Its first cells belong to the prefix cache. It adds its prompt's as soon as they are computed,
+    and before each chunk it looks for those that other jobs have added.
 
     Cells of abandoned beams stay with the lease until it closes, which spares counting their
     readers. `Request.most_cells` allows for them.
@@ -30,22 +34,24 @@ class CellLease(RowLease):
         """`variant_at` gives the network's variant at a length, unless that is always 0."""
         super().__init__(request, rows)
         self._cache, self._variant_at = cache, variant_at
+        self._prompt = np.array(self.ids_between(rows[0], 0, request.prompt_length), np.int32)
+        self._shares = bool(cache.capacity) and not request.source
+        # The last token always runs, for its logits; scoring the prompt needs those of every token.
+        self._reusable = 0 if request.prompt_logprobs or not self._shares else len(self._prompt) - 1
+        self._claim: Hashable = None
         self._open()
 
     def _open(self) -> None:
         """Start with no cells but those of the longest cached prefix."""
-        request, cache = self.request, self._cache
         self.variant = self._variant_at(self.known) if self._variant_at else 0
-        self._key = request.cache_key, self.variant
+        self._key = self.request.cache_key, self.variant
         self._owned: list[Ints] = [NO_CELLS]
         self._spare = NO_CELLS  # owned, and not yet in any row
         self.source_cells = NO_CELLS
-        # The last token always runs, for its logits; scoring the prompt needs those of every token.
-        reusable = 0 if request.prompt_logprobs else request.prompt_length - 1
-        self._held: Node | None
-        self._held, cached = cache.hold(self._key, self._tokens(reusable))
-        self._table = cached[None]  # [planned_rows, at least computed + planned]
-        self.computed = self.cached_tokens = len(cached)
+        self._table = NO_CELLS[None]  # [planned_rows, at least computed + planned]
+        self._held, self._shared = self._cache.root, 0  # a node, and the positions up to its end
+        self.computed = self.cached_tokens = 0
+        self._adopt()
 
     @property
     def planned_table(self) -> Ints:
@@ -69,7 +75,12 @@ class CellLease(RowLease):
     def plan(self, budget: int, draft: Sequence[int]) -> int | None:
         if draft and self._variant_at and self._variant_at(self.known + len(draft)) != self.variant:
             draft = ()
+        if self.computed < self._reusable:
+            self._drop_claim()
+            self._adopt()
         cost = super().plan(budget, draft)
+        if self.computed < self._reusable and not self._claim_plan():
+            return super().plan(0, ())
         missing = self.computed + self.planned - self._table.shape[1]
         return cost if missing <= 0 or self._lengthen(missing) else None
 
@@ -86,8 +97,11 @@ class CellLease(RowLease):
         return True
 
     def commit(self, moves: Sequence[Move]) -> None:
-        rows = len(self._table)
+        rows, was_in_prompt = len(self._table), self.in_prompt
         super().commit(moves)
+        if was_in_prompt and self._shares:
+            self._drop_claim()
+            self._publish(self._prompt[self._shared : self.computed])
         # Rows fork only once all that is known is computed, so no fork shares an unwritten cell.
         if rows * len(moves) > 1 and not self.in_prompt:
             self._table = self._table[[move.parent if rows > 1 else 0 for move in moves]]
@@ -96,18 +110,52 @@ class CellLease(RowLease):
             self._open()
 
     def close(self) -> None:
-        if self._held is None:
-            return
-        cells = np.concatenate(self._owned)
-        if not self.request.source:
-            length = self.computed
-            if self.request.width > 1:
-                length = min(length, self.request.prompt_length)
-            adopted = self._cache.insert(self._key, self._tokens(length), self._table[0, :length])
-            cells = cells[~np.isin(cells, adopted)]
+        self._drop_claim()
+        if self._shares and self.request.width == 1:
+            ids = self.ids_between(self.rows[0], self._shared, self.computed)
+            self._publish(np.array(ids, np.int32))
         self._cache.release(self._held)
-        self._cache.pool.give_back(cells)
-        self._held = None
+        self._cache.pool.give_back(np.concatenate(self._owned))
+        self._held, self._owned = self._cache.root, [NO_CELLS]
+
+    def _adopt(self) -> None:
+        """Skip those of the prompt's next tokens that are cached, and free their own cells."""
+        start, cache = self.computed, self._cache
+        self._held, cached = cache.hold(self._held, self._key, self._prompt[start : self._reusable])
+        if count := len(cached):
+            unused = np.concatenate([self._table[0, start:], self._spare])
+            cache.pool.give_back(self._disown(unused[:count]))
+            self._table = np.concatenate([self._table[0, :start], cached])[None]
+            self._spare = unused[count:]
+            self.computed = self._shared = start + count
+            self.cached_tokens += count
+
+    def _publish(self, tokens: Ints) -> None:
+        """Give the cache the cells of these computed tokens, which follow those that it has."""
+        if len(tokens):
+            columns = slice(self._shared, self._shared + len(tokens))
+            own = self._disown(self._table[0, columns])
+            self._held, cells = self._cache.insert(self._held, self._key, tokens, own)
+            self._table[:, columns], self._shared = cells, columns.stop
+
+    def _claim_plan(self) -> bool:
+        """Claim the planned tokens. Returns False if another job computes them in this step."""
+        tokens = self._prompt[self.computed : self._reusable][: min(self.planned, WORTH_WAITING)]
+        if len(tokens) == WORTH_WAITING:
+            if (claim := (self._held, self._key, tokens.tobytes())) in self._cache.claims:
+                return False
+            self._cache.claims.add(claim)
+            self._claim = claim
+        return True
+
+    def _drop_claim(self) -> None:
+        self._cache.claims.discard(self._claim)
+        self._claim = None
+
+    def _disown(self, cells: Ints) -> Ints:
+        owned = np.concatenate(self._owned)
+        self._owned = [owned[~np.isin(owned, cells)]]
+        return cells
 
     def _top_up(self, count: int) -> bool:
         if count > len(self._spare):
@@ -117,6 +165,3 @@ class CellLease(RowLease):
             self._owned.append(cells)
             self._spare = np.concatenate([self._spare, cells])
         return True
-
-    def _tokens(self, count: int) -> Ints:
-        return np.array(self.ids_between(self.rows[0], 0, count), dtype=np.int32)

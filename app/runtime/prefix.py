@@ -32,8 +32,9 @@ class PrefixCache:
     def __init__(self, pool: CellPool, capacity: int) -> None:
         self.pool = pool
         self.idle_cells = 0
-        self._capacity = capacity  # of idle cells
-        self._root = Node(None, None, NO_CELLS, NO_CELLS)
+        self.capacity = capacity  # of idle cells; 0 turns sharing off
+        self.root = Node(None, None, NO_CELLS, NO_CELLS)
+        self.claims: set[Hashable] = set()  # the continuations that the next step computes
         # Unread nodes, oldest first. Paths are released leaf first, so the oldest is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
 
@@ -44,9 +45,12 @@ class PrefixCache:
         self._evict(count - self.pool.free)
         return self.pool.take(count)
 
-    def hold(self, scope: Hashable, tokens: Ints) -> tuple[Node, Ints]:
-        """The longest cached prefix and its cells, which stay until `release`."""
-        node, found, cells = self._root, 0, [NO_CELLS]
+    def hold(self, node: Node, scope: Hashable, tokens: Ints) -> tuple[Node, Ints]:
+        """Move a hold down from `node`, over as many of the next tokens as are cached.
+
+        Returns the node that is now held, and the cells passed. They stay until `release`.
+        """
+        found, cells = 0, [NO_CELLS]
         while found < len(tokens) and (child := node.children.get((scope, int(tokens[found])))):
             length = min(len(child.tokens), len(tokens) - found)
             differences = np.flatnonzero(child.tokens[:length] != tokens[found : found + length])
@@ -69,18 +73,17 @@ class PrefixCache:
                 self._idle[node] = None
                 self.idle_cells += len(node.cells)
             node = node.parent
-        self._evict(self.idle_cells - self._capacity)
+        self._evict(self.idle_cells - self.capacity)
 
-    def insert(self, scope: Hashable, tokens: Ints, cells: Ints) -> Ints:
-        """Take over the cells of the tokens that are not cached yet, and return those cells."""
-        node, known = self.hold(scope, tokens)
-        adopted = cells[len(known) :].copy()
-        if len(adopted):
-            leaf = Node(node, scope, tokens[len(known) :].copy(), adopted, readers=1)
+    def insert(self, node: Node, scope: Hashable, tokens: Ints, cells: Ints) -> tuple[Node, Ints]:
+        """As `hold`, but over all the tokens. It takes over their cells, and frees duplicates."""
+        node, known = self.hold(node, scope, tokens)
+        self.pool.give_back(cells[: len(known)])
+        if len(fresh := cells[len(known) :].copy()):
+            leaf = Node(node, scope, tokens[len(known) :].copy(), fresh, readers=1)
             node.children[leaf.key] = leaf
             node = leaf
-        self.release(node)
-        return adopted
+        return node, np.concatenate([known, fresh])
 
     def _split(self, node: Node, length: int) -> Node:
         """Put a new node for the first `length` tokens above `node`, which leases may hold."""

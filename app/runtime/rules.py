@@ -48,6 +48,11 @@ def _matches_after(token: int, ids: Ints, matches: Ints) -> Ints:
     return longer
 
 
+def _continues(row: Row, earlier: Row) -> bool:
+    length = len(earlier.ids)
+    return len(row.ids) >= length and row.tokens[length - 1] is earlier.tokens[-1]
+
+
 class Rules:
     """One job's constraints, in the form that the sampler applies."""
 
@@ -86,6 +91,8 @@ class Rules:
         if not (self._penalized or self._blocking):
             return
         known = len(self._rows[0].ids) if self._rows else 0
+        if known and len(self._rows) == 1 and not _continues(rows[0], self._rows[0]):
+            known = 0  # a draft model's row has been rolled back
         parents = self._parents(rows, known) if known and len(self._rows) > 1 else [0] * len(rows)
         if self._penalized:
             self._see(rows, draft, known, parents)

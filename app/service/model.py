@@ -86,7 +86,15 @@ def load_model(settings: Settings) -> Model:
     defaults = checkpoint_layer(generation)
     if chosen is None:
         chosen = backend_class(name := automatic_backend(checkpoint))
+    draft_model = None
+    if settings.draft_model_id and settings.speculate != 0:
+        from ..backends.draft import load_draft_model
+
+        draft_model = load_draft_model(settings.draft_model_id, checkpoint, pretrained, settings)
     backend = chosen(checkpoint, settings)
+    if draft_model and not backend.limits.draft_tokens:
+        raise StartupError(f"the {name} backend checks no drafts; leave DRAFT_MODEL_ID unset")
+    backend.draft_model = draft_model
     _log_unused(settings, name, backend)
     # A chat fine-tune often names its end of turn in only one of these places.
     named = [pretrained.eos_token_id, getattr(pretrained, "eot_token_id", None)]
@@ -125,7 +133,7 @@ def _decoder_start(generation: Layer) -> int:
 def _log_unused(settings: Settings, name: str, backend: Backend[Any]) -> None:
     limits = backend.limits
     used = {
-        "speculate": limits.draft_tokens,
+        **dict.fromkeys(("speculate", "draft_model_id"), limits.draft_tokens),
         "prefix_cache_tokens": limits.prefix_cache,
         "neuron_": "neuron" in type(backend).__name__.lower(),
         **dict.fromkeys(("memory_", "max_memor", "max_episodes", "database_url"), backend.memory),

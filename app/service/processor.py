@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from ..contracts import Completion, Event, Finished, Progress, Request, Sampling, Started, Token
+from ..contracts import (
+    Completion,
+    Event,
+    Finished,
+    Progress,
+    Request,
+    Reused,
+    Sampling,
+    Started,
+    Token,
+)
 from ..telemetry.latency import JobRecord, LatencyStreamer
 from ..text.arabic import ArabicFilter
 from ..text.detokenizer import Detokenizer
@@ -48,6 +58,9 @@ class OutputProcessor:
         if isinstance(event, Progress):
             latency.put(event.index, len(event.tokens))
             return self._call.stream
+        if isinstance(event, Reused):
+            self.record.cached_tokens = event.cached_tokens
+            return False
         return True
 
     def deltas(self, progress: Progress) -> list[Delta]:

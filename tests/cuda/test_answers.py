@@ -74,6 +74,14 @@ def test_drafts_and_a_cached_prefix(shared, checkpoint):
         assert client.metric("tokenmill_prefix_hit_tokens_total") > 0
 
 
+def test_a_draft_model(shared, checkpoint, tmp_path):
+    folder = checkpoint("mistral")
+    cases = [(PROMPT[:9], {"max_new_tokens": 12} | options) for options in ({}, OPTIONS[1])]
+    with on_card(folder, draft_model_id=tiny.blurred(folder, tmp_path)) as client:
+        assert_alike(shared(folder, quantize="none", speculate=0), client, cases)
+        assert client.metric("tokenmill_accepted_draft_tokens_total") > 2
+
+
 def test_a_prompt_with_rotations_of_its_own(shared, tmp_path):
     folder = tiny.save("llama-dynamic", tmp_path)
     tiny.edit_json(folder / "config.json", max_position_embeddings=20)

@@ -35,9 +35,10 @@ CELLS = 150
 
 
 class Ledger:
-    def __init__(self, step_tokens=9, drafts=3, cached=60):
+    def __init__(self, step_tokens=9, drafts=3, cached=60, errs_every=0):
         self.limits = Limits(200, 199, 5, CELLS, 8, step_tokens, draft_tokens=drafts)
         self.cache, self.contents = PrefixCache(CellPool(CELLS), cached), {}
+        self.errs_every, self.computed = errs_every, 0
 
     def admit(self, request, rows):
         lease = CellLease(request, rows, self.cache)
@@ -53,6 +54,7 @@ class Ledger:
         for lease, cells, history in views:
             for position in range(lease.computed, len(cells)):
                 self.contents[cells[position]] = history[: position + 2]
+                self.computed += 1
         for _, cells, history in views:
             assert [self.contents[cell] for cell in cells] == [
                 history[: i + 2] for i in range(len(cells))
@@ -68,7 +70,10 @@ class Ledger:
             history = [*lease.request.prompt, *row.ids, *lease.draft[:ahead]]
             dice = random.Random(str((row.index, history[-3:], len(history) // 16)))
             scores = sorted((-dice.random() for _ in range(5)), reverse=True)
-            choices.append(Candidates(dice.sample(range(5), 5), scores))
+            ids = dice.sample(range(5), 5)
+            if self.errs_every and len(history) % self.errs_every == 0:
+                ids.reverse()
+            choices.append(Candidates(ids, scores))
         return choices
 
 
@@ -101,14 +106,16 @@ def alone(request):
     return events[-1]
 
 
-@patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2)
+@patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2, WORTH_WAITING=3)
+@patch("tokenmill.engine.drafts.model.logger.exception", pytest.fail)
 @settings(max_examples=40)
 @given(
-    st.lists(st.tuples(requests(), st.integers(0, 30), st.none() | st.integers(0, 9)), max_size=8)
+    st.lists(st.tuples(requests(), st.integers(0, 30), st.none() | st.integers(0, 9)), max_size=8),
+    st.sampled_from([None, 0, 1, 4]),
 )
-def test_no_cell_leaks_or_is_wrongly_shared_and_no_answer_changes(script):
-    ledger, jobs, cancelled = Ledger(), {}, set()
-    engine = Engine(ledger)
+def test_no_cell_leaks_or_is_wrongly_shared_and_no_answer_changes(script, draft_errs_every):
+    ledger, drafting, jobs, cancelled = Ledger(), Ledger(errs_every=draft_errs_every), {}, set()
+    engine = Engine(ledger, None if draft_errs_every is None else drafting)
     for request, steps, victim in script:
         events = []
         jobs[job := Job(request, events.append)] = events
@@ -124,7 +131,41 @@ def test_no_cell_leaks_or_is_wrongly_shared_and_no_answer_changes(script):
         if job not in cancelled:
             assert isinstance(events[-1], Finished)
             assert events[-1] == alone(job.request)
-    assert sorted(ledger.cache.take(CELLS).tolist()) == list(range(CELLS))
+    for model in (ledger, drafting):
+        assert sorted(model.cache.take(CELLS).tolist()) == list(range(CELLS))
+
+
+@patch("tokenmill.runtime.paged.WORTH_WAITING", 4)
+@pytest.mark.parametrize("apart", [0, 1, 3])
+def test_a_common_prefix_is_computed_once_while_its_requests_run(apart):
+    ledger, common = Ledger(step_tokens=10), [2, 3] * 10
+    engine, asked = Engine(ledger), {}
+    for ending in range(4):
+        request = Request([*common, ending, 0], 12)
+        engine.add(Job(request, asked.setdefault(ending, (request, []))[1].append))
+        for _ in range(apart):
+            engine.step()
+    finish(engine)
+    assert [events[-1] for _, events in asked.values()] == [alone(r) for r, _ in asked.values()]
+    own = Ledger(step_tokens=10, cached=0)
+    for request, _ in asked.values():
+        (engine := Engine(own)).add(Job(request, lambda _: None))
+        finish(engine)
+    assert ledger.computed <= own.computed - 3 * len(common)
+
+
+def test_a_failing_draft_model_changes_no_answer(caplog):
+    class Broken(Ledger):
+        def run(self, leases):
+            raise RuntimeError("out of memory")
+
+    request, events, broken = Request([0, 1], 20), [], Broken()
+    engine = Engine(Ledger(), broken)
+    engine.add(Job(request, events.append))
+    finish(engine)
+    assert events[-1] == alone(request)
+    assert caplog.text.count("The draft model failed") == 1
+    assert len(broken.cache.take(CELLS)) == CELLS
 
 
 def ending_order(first, stream_of_others):

@@ -1,13 +1,14 @@
-"""Speculation by prompt lookup: guess that the text goes on as it did the last time."""
+"""Prompt lookup, which guesses that the text goes on as it did the last time."""
 
 from collections.abc import Sequence
 
 MATCH = 3  # tokens that must agree before anything is guessed
 LONGEST_REST = 32  # steps
+FIRST_LENGTH = 2
 
 
-class Drafter:
-    """One job's proposer of drafts, which grow while right and pause ever longer while wrong."""
+class Lookup:
+    """One job's prompt lookup. Its drafts grow while right, and pause ever longer while wrong."""
 
     def __init__(self, prompt: Sequence[int], longest: int) -> None:
         self._history = list(prompt)
@@ -15,7 +16,12 @@ class Drafter:
         self._longest = longest
         self._follows: dict[tuple[int, ...], int] = {}  # where each n-gram last continued
         self._indexed = MATCH
-        self._length, self._rest, self._next_rest = min(2, longest), 0, 0
+        self._length, self._rest, self._next_rest = min(FIRST_LENGTH, longest), 0, 0
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether its last guesses held so far that the reply seems to copy a passage."""
+        return self._length > 2 * FIRST_LENGTH
 
     def propose(self, output: Sequence[int], room: int) -> list[int]:
         if self._rest:

@@ -1,0 +1,58 @@
+"""Loads DRAFT_MODEL_ID, as a second backend with a small pool of its own."""
+
+import logging
+from typing import Any
+
+from ..errors import StartupError, UnsupportedModelError
+from ..models.checkpoint import Checkpoint, open_checkpoint
+from ..models.families import family_of
+from ..settings import Settings
+from .decoder import DecoderBackend
+from .paged import PagedBackend
+from .seq2seq import Seq2SeqBackend
+
+logger = logging.getLogger(__name__)
+
+ROWS = 2  # only so many jobs draft at once
+LONGEST_CONTEXT = 16384  # further on in a longer one, a job has prompt lookup alone
+STEP_TOKENS = 128  # what a stream waits for at a time, while the draft model reads its prompt
+
+
+def load_draft_model(
+    name: str, target: Checkpoint, tokenizer: Any, settings: Settings
+) -> PagedBackend:
+    """Call this before the target is loaded, since on a GPU its pool takes all that is left."""
+    checkpoint = open_checkpoint(name, None, settings.trust_remote_code)
+    config, encoder = checkpoint.config, target.config.is_encoder_decoder
+    _require_same_vocabulary(checkpoint, target, tokenizer)
+    try:
+        family = family_of(config, encoder)
+    except UnsupportedModelError as reason:
+        raise StartupError(
+            f"DRAFT_MODEL_ID {name} cannot draft for {target.name}: {reason}"
+        ) from reason
+    positions = family.positions(config, None) or LONGEST_CONTEXT
+    context = min(positions, settings.max_total_tokens or LONGEST_CONTEXT, LONGEST_CONTEXT)
+    limits = {
+        "max_total_tokens": context,
+        "max_input_tokens": None,
+        "max_batch_size": ROWS,
+        "max_beams": 1,
+        "max_batch_total_tokens": None,
+        "max_batch_prefill_tokens": STEP_TOKENS,
+        "speculate": 0,
+    }
+    kind = Seq2SeqBackend if encoder else DecoderBackend
+    backend = kind(checkpoint, settings.model_copy(update=limits))
+    logger.info("Drafting with %s", name)
+    return backend
+
+
+def _require_same_vocabulary(draft: Checkpoint, target: Checkpoint, tokenizer: Any) -> None:
+    """Each token must have one id in both. The configs may pad to different sizes."""
+    ours, theirs = tokenizer.get_vocab(), draft.load_tokenizer().get_vocab()
+    if different := sorted(ours.items() ^ theirs.items(), key=lambda entry: entry[1]):
+        raise StartupError(
+            f"DRAFT_MODEL_ID {draft.name} has another vocabulary than {target.name}: "
+            f"{len(theirs)} tokens against {len(ours)}, which first differ at id {different[0][1]}"
+        )

@@ -1,0 +1,130 @@
+"""Drafts from a small model with the same vocabulary.
+
+It runs the job's own request, so it obeys the same constraints and makes the same random draws.
+"""
+
+import logging
+import math
+from dataclasses import replace
+from itertools import chain
+
+from ...contracts import Lease, Move, Request, Row, Runner, Token
+from .odds import Odds
+
+logger = logging.getLogger(__name__)
+
+# The least chance that a token and all before it are accepted: to run the draft model for it, and,
+# once it is known, to have the model check it.
+WORTH_DRAFTING, WORTH_CHECKING = 0.4, 0.2
+# Reading this many prompt tokens costs the draft model about what it saves on one new token.
+PROMPT_TOKENS_A_GAIN = 16
+PROBE_EVERY = 16  # steps, while drafts do not pay
+
+
+def can_draft(model: Runner, request: Request) -> bool:
+    """Whether the request is within the draft model's limits, which may be the narrower."""
+    limits, constraints = model.limits, request.constraints
+    named = chain(
+        request.prompt,
+        request.source,
+        request.end_tokens,
+        constraints.logit_bias,
+        constraints.mask_tokens,
+        constraints.mask_first_tokens,
+        constraints.forced_tokens.values(),
+        *constraints.banned_phrases,
+    )
+    return (
+        bool(request.prompt)
+        and len(request.source) <= limits.input_tokens
+        and max(named) < limits.vocabulary
+    )
+
+
+class ModelDrafts:
+    """One job's lease on the draft model. A draft goes on while it is likely to be accepted."""
+
+    def __init__(self, model: Runner, request: Request) -> None:
+        self._model = model
+        self._request = replace(
+            request,
+            embeddings=None,  # they belong to the larger model
+            stops=None,
+            logprobs="final",
+            top_n_tokens=0,
+            prompt_logprobs=False,
+            keep_hidden=False,
+        )
+        self._lease: Lease | None = None
+        self._draft: list[Token] = []  # with a last one that was too unlikely to propose
+        self._odds, self._rest, self._failed = Odds(), 0, False
+
+    def propose(self, row: Row, room: int) -> list[int]:
+        request, limits = self._request, self._model.limits
+        room = min(room, limits.context - len(request.prompt) - len(row.ids))
+        self._draft = []
+        if self._rest or self._failed or room <= 0 or max(row.ids) >= limits.vocabulary:
+            return []
+        try:
+            return self._run_ahead(replace(row, stops=None), room)
+        except Exception:
+            logger.exception("The draft model failed; the request goes on without it")
+            self._failed = True
+            self.close()
+            return []
+
+    def _run_ahead(self, row: Row, room: int) -> list[int]:
+        if not (lease := self._lease_at(row)):
+            return []
+        ids: list[int] = []
+        chance = 1.0
+        while token := self._step(lease, row):
+            self._draft.append(token)
+            row = row.extended(token, 0.0)
+            lease.commit([Move(0, row)])
+            chance *= self._odds.of(_confidence(token))
+            if chance < WORTH_CHECKING or token.id in self._request.end_tokens:
+                break
+            ids.append(token.id)
+            if len(ids) == room or chance * self._odds.overall < WORTH_DRAFTING:
+                break
+        return ids
+
+    def _lease_at(self, row: Row) -> Lease | None:
+        """The lease, moved to the job's row. None if there is no room, or too little to gain."""
+        self._lease = lease = self._lease or self._model.admit(self._request, [row])
+        if lease:
+            lease.commit([Move(0, row)])
+            if lease.backlog > PROMPT_TOKENS_A_GAIN * (self._request.max_new_tokens - len(row.ids)):
+                return None
+        return lease
+
+    def _step(self, lease: Lease, row: Row) -> Token | None:
+        """The next token. A long backlog gives None, and is caught up with a chunk at a time."""
+        if not lease.plan(self._model.limits.step_tokens, ()):
+            return None
+        (outcome,) = self._model.run([lease])
+        if outcome.error:
+            raise outcome.error
+        if outcome.candidates and (choice := outcome.candidates[0][0]).ids:
+            return choice.token(0)
+        lease.commit([Move(0, row)])
+        return None
+
+    def learn(self, row: Row, gained: int) -> None:
+        """Judge the draft by the row's newest tokens, and forget what followed a wrong one."""
+        for guess, token in zip(self._draft, row.ids[-gained:], strict=False):
+            self._odds.learn(_confidence(guess), guess.id == token)
+        if self._draft and self._lease:
+            self._lease.commit([Move(0, row)])
+        unpaid = self._draft and self._odds.overall < WORTH_CHECKING
+        self._rest, self._draft = PROBE_EVERY if unpaid else max(0, self._rest - 1), []
+
+    def close(self) -> None:
+        if self._lease:
+            self._lease.close()
+        self._lease = None
+
+
+def _confidence(token: Token) -> float:
+    return math.exp(token.logprob or 0.0)
