@@ -6,6 +6,8 @@ Usage: python -m benchmarks.compare --peers PYTHON [--chart FILE] [WORKLOAD ...]
 import argparse
 import json
 import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -13,28 +15,31 @@ from benchmarks.server import server_process
 from benchmarks.trials import interleaved, time_workload
 from benchmarks.workloads import WORKLOADS, make_prompts
 
-ENGINES = ("tokenmill", "llama.cpp", "ctranslate2", "openvino", "transformers")
+ENGINES = ("tokenmill", "Q8_0", "Q4_K_M", "Q4_0", "ctranslate2", "openvino", "transformers")
 Times = dict[str, float]
 
 
+@contextmanager
+def peer_process(python: str, name: str, peer: str) -> Iterator[Callable[[int], float]]:
+    """Each peer has a process of its own, since thread pools in one slow each other down."""
+    command, pipe = [python, "-m", "benchmarks.peers", name, peer], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        if not ((answers := process.stdout) and answers.readline()):
+            raise RuntimeError(f"{peer} did not start")
+
+        def time_trial(trial: int) -> float:
+            print(json.dumps(make_prompts(WORKLOADS[name], trial)), file=process.stdin, flush=True)
+            return float(answers.readline())
+
+        yield time_trial
+
+
 def measure(name: str, python: str, trials: int) -> Times:
-    work, pipe = WORKLOADS[name], subprocess.PIPE
-    with (
-        server_process(work.model, speculate=0, prefix_cache_tokens=0) as server,
-        subprocess.Popen(
-            [python, "-m", "benchmarks.peers", name], stdin=pipe, stdout=pipe, text=True
-        ) as peers,
-    ):
-
-        def time_peer(peer: str, trial: int) -> float:
-            assert peers.stdout
-            print(json.dumps([peer, make_prompts(work, trial)]), file=peers.stdin, flush=True)
-            return float(peers.stdout.readline())
-
-        contestants = {peer: partial(time_peer, peer) for peer in work.peers}
-        return interleaved(
-            contestants | {"tokenmill": partial(time_workload, server.url, work)}, trials
-        )
+    work = WORKLOADS[name]
+    with ExitStack() as stack:
+        peers = {peer: stack.enter_context(peer_process(python, name, peer)) for peer in work.peers}
+        server = stack.enter_context(server_process(work.model, speculate=0, prefix_cache_tokens=0))
+        return interleaved(peers | {"tokenmill": partial(time_workload, server.url, work)}, trials)
 
 
 def ratio(times: Times) -> float:

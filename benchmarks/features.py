@@ -16,6 +16,16 @@ from benchmarks.workloads import DECODER, WORKLOADS, prose, tokenizer_of
 
 TRIALS = 9
 TOPICS = ("a lighthouse", "baking bread", "a night train", "bees", "an old map")
+CHATS = (
+    "Why is the sky blue?",
+    "Write a Python function that merges two sorted lists.",
+    "Write a short story about a lighthouse keeper.",
+    "Draft an email that asks my landlord to mend the heating.",
+    "A train covers 180 km in 2.5 hours. What is its average speed? Show the steps.",
+    "Give me five tips for a first job interview.",
+    "What led to the fall of the Western Roman Empire?",
+    "How do I cook lentil soup?",
+)
 
 
 def _tokens(count: int, trial: int) -> list[int]:
@@ -41,6 +51,20 @@ def prefix_cache() -> Figures:
         times = interleaved({"cold": cold, "warm": warm}, TRIALS)
     gain = times["cold"] / times["warm"]
     yield "First token, 1,000 of 1,020 tokens cached", f"{gain:.1f}× sooner", "10×"
+
+
+def shared_prefix() -> Figures:
+    with server_process(DECODER) as server:
+
+        def burst(count: int, trial: int) -> float:
+            common = _tokens(1000, 20 * count + trial)
+            prompts = ([*common, 100 + ending, 200 + ending] for ending in range(count))
+            bodies = [{"inputs": ids, "parameters": {"max_new_tokens": 1}} for ids in prompts]
+            return elapsed(send(server.url, bodies, together=count))
+
+        times = interleaved({"one": partial(burst, 1), "many": partial(burst, 16)}, TRIALS)
+    cost = f"{times['many'] / times['one']:.2f}× the time of one"
+    yield "16 requests at once that share 1,000 tokens", cost, "1.5×"
 
 
 def _copying(trial: int) -> list[dict[str, Any]]:
@@ -84,6 +108,29 @@ def speculation() -> Figures:
             yield f"Speculation, {name}", f"{times['off'] / times['on']:.2f}× the speed", goal
 
 
+def draft_model() -> Figures:
+    crowd = WORKLOADS["crowd-1.7B"]
+    with (
+        server_process(crowd.model, prefix_cache_tokens=0, speculate=0) as plain,
+        server_process(crowd.model, prefix_cache_tokens=0, draft_model_id=DECODER) as drafting,
+    ):
+        for name, style in (("greedy", {}), ("sampled", {"temperature": 0.7, "seed": 1})):
+            seconds, parameters = {plain.url: 0.0, drafting.url: 0.0}, {"max_new_tokens": 128}
+            for chat in CHATS:
+                messages = [{"role": "user", "content": chat}]
+                body = {"inputs": messages, "parameters": parameters | style}
+                samples = {url: send(url, [body]) for url in seconds}
+                if len({str(sample.reply) for (sample,) in samples.values()}) > 1:
+                    raise RuntimeError("the draft model changed a reply")
+                seconds = {url: seconds[url] + elapsed(samples[url]) for url in seconds}
+            gain = seconds[plain.url] / seconds[drafting.url]
+            yield f"135M drafting for 1.7B, {name} chats", f"{gain:.2f}× the speed", "1.5×"
+        timed = {url: partial(time_workload, url, crowd) for url in seconds}
+        times = interleaved(timed, TRIALS)
+        gain = times[plain.url] / times[drafting.url]
+        yield "The same, `crowd-1.7B`", f"{gain:.2f}× the speed", "0.97×"
+
+
 def stall() -> Figures:
     stream = {"prompt": "1, 2, 3,", "max_tokens": 200, "temperature": 0, "stream": True}
     shares = []
@@ -103,4 +150,4 @@ def stall() -> Figures:
 
 
 if __name__ == "__main__":
-    report(prefix_cache, speculation, stall)
+    report(prefix_cache, shared_prefix, speculation, draft_model, stall)

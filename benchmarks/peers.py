@@ -1,6 +1,6 @@
-"""Times other engines in process. Runs in their own environment, driven by `compare`.
+"""Times another engine in process. Runs in the peers' own environment, driven by `compare`.
 
-Usage: python -m benchmarks.peers WORKLOAD, with one JSON line [peer, prompts] for each trial.
+Usage: python -m benchmarks.peers WORKLOAD PEER, with one JSON line of prompts for each trial.
 """
 
 import json
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks.workloads import SEQ2SEQ, WORKLOADS, Prompts, Workload, tokenizer_of
@@ -28,16 +29,16 @@ def converted(name: str, *command: object) -> str:
     return str(path)
 
 
-def gguf_file(load: Workload) -> str:
-    name = f"{load.model.split('/')[1]}.gguf"
-    return converted(name, sys.executable, "-m", "benchmarks.to_gguf", load.model)
+def gguf_file(load: Workload, file_type: str = "Q8_0") -> str:
+    name = f"{load.model.split('/')[1]}-{file_type}.gguf"
+    return converted(name, sys.executable, "-m", "benchmarks.to_gguf", load.model, file_type)
 
 
-def llama_cpp(load: Workload) -> Run:
+def llama_cpp(load: Workload, file_type: str) -> Run:
     import llama_cpp as lib
     import numpy as np
 
-    owner = lib.Llama(gguf_file(load), n_ctx=64, verbose=False)
+    owner = lib.Llama(gguf_file(load, file_type), n_ctx=64, verbose=False)
     params = lib.llama_context_default_params()
     params.n_seq_max, params.n_batch = load.together, 2048
     params.n_ctx = load.together * (load.prompt_tokens + load.new_tokens)
@@ -129,8 +130,8 @@ def transformers(load: Workload) -> Run:
     )
 
 
-PEERS = {
-    "llama.cpp": llama_cpp,
+PEERS: dict[str, Callable[[Workload], Run]] = {
+    **{each: partial(llama_cpp, file_type=each) for each in ("Q8_0", "Q4_K_M", "Q4_0")},
     "ctranslate2": ctranslate2,
     "openvino": openvino,
     "transformers": transformers,
@@ -141,11 +142,12 @@ def main() -> None:
     load = WORKLOADS[sys.argv[1]]
     results = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # some engines print
-    runs = {peer: PEERS[peer](load) for peer in load.peers}
-    for peer, prompts in map(json.loads, sys.stdin):
+    run = PEERS[sys.argv[2]](load)
+    print("ready", file=results)
+    for prompts in map(json.loads, sys.stdin):
         start = time.perf_counter()
         for first in range(0, len(prompts), load.together):
-            runs[peer](prompts[first : first + load.together])
+            run(prompts[first : first + load.together])
         print(time.perf_counter() - start, file=results)
 
 

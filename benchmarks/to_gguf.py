@@ -1,6 +1,6 @@
-"""Write a Llama-architecture hub model with a byte-level BPE tokenizer as a Q8_0 GGUF file.
+"""Write a Llama-architecture hub model with a byte-level BPE tokenizer as a GGUF file.
 
-Usage: python -m benchmarks.to_gguf MODEL OUT.gguf
+Usage: python -m benchmarks.to_gguf MODEL TYPE OUT.gguf, where TYPE is Q8_0, Q4_K_M or the like
 """
 
 import json
@@ -8,17 +8,19 @@ import sys
 from pathlib import Path
 
 import gguf
+import llama_cpp
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-model, out = sys.argv[1:3]
+model, file_type, out = sys.argv[1:4]
 folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
 config = json.loads((folder / "config.json").read_text())
 tokenizer = json.loads((folder / "tokenizer.json").read_text())
 heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
 
-writer = gguf.GGUFWriter(out, "llama")
-writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+unrounded = Path(f"{out}.f16")
+writer = gguf.GGUFWriter(unrounded, "llama")
+writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
 writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 writer.add_context_length(config["max_position_embeddings"])
 writer.add_embedding_length(config["hidden_size"])
@@ -52,11 +54,16 @@ for name, tensor in load_file(folder / "model.safetensors").items():
     # GGUF rotates adjacent pairs of a head's dimensions; the hub layout rotates its two halves.
     if n := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
         tensor = tensor.unflatten(0, (n, 2, -1)).transpose(1, 2).reshape(tensor.shape)
-    kind = gguf.GGMLQuantizationType.Q8_0 if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
-    data = gguf.quants.quantize(tensor.float().numpy(), kind)
-    writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
+    data = tensor.half() if tensor.ndim == 2 else tensor.float()
+    writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data.numpy())
 
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
 writer.close()
+
+params = llama_cpp.llama_model_quantize_default_params()
+params.ftype = gguf.LlamaFileType[f"MOSTLY_{file_type}"]
+failed = llama_cpp.llama_model_quantize(bytes(unrounded), out.encode(), params)
+unrounded.unlink()
+sys.exit(failed)

@@ -8,6 +8,7 @@ from typing import Any
 
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_DECODER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST_DECODER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SEQ2SEQ = "google-t5/t5-small"
 
 Prompts = list[list[int]]
@@ -24,8 +25,11 @@ class Workload:
 
     @property
     def peers(self) -> list[str]:
-        unable = ["llama.cpp"] * (self.beams > 1) + ["openvino"] * (self.model == SEQ2SEQ)
-        every = ("llama.cpp", "ctranslate2", "openvino", "transformers")
+        """The other engines. llama.cpp goes by the type of its file."""
+        if self.model == LARGEST_DECODER:  # large enough that people run it in 4 bits
+            return ["Q8_0", "Q4_K_M", "Q4_0", "openvino"]
+        unable = ["Q8_0"] * (self.beams > 1) + ["openvino"] * (self.model == SEQ2SEQ)
+        every = ("Q8_0", "ctranslate2", "openvino", "transformers")
         return [peer for peer in every if peer not in unable]
 
     @property
@@ -43,6 +47,9 @@ WORKLOADS = {
     "translate-crowd": Workload(SEQ2SEQ, 16, 16, new_tokens=128, beams=5),
     "single-360M": Workload(LARGER_DECODER, 1, 1, new_tokens=128, prompt_tokens=32),
     "crowd-360M": Workload(LARGER_DECODER, 16, 16, new_tokens=64, prompt_tokens=128),
+    "single-1.7B": Workload(LARGEST_DECODER, 1, 1, new_tokens=48, prompt_tokens=32),
+    "crowd-1.7B": Workload(LARGEST_DECODER, 8, 8, new_tokens=32, prompt_tokens=48),
+    "long-1.7B": Workload(LARGEST_DECODER, 1, 1, new_tokens=1, prompt_tokens=512),
 }
 
 
