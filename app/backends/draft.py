@@ -1,15 +1,19 @@
 """Loads DRAFT_MODEL_ID, as a second backend with a small pool of its own."""
 
+from __future__ import annotations
+
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError, UnsupportedModelError
 from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..models.families import family_of
-from ..settings import Settings
 from .decoder import DecoderBackend
 from .paged import PagedBackend
 from .seq2seq import Seq2SeqBackend
+
+if TYPE_CHECKING:
+    from ..settings import Settings
 
 logger = logging.getLogger(__name__)
 
