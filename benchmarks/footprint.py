@@ -10,17 +10,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
-from benchmarks.server import server_process
+from benchmarks.server import ServerProcess, server_process
 from benchmarks.trials import Figures, interleaved, report, time_workload
 from benchmarks.workloads import DECODER, WORKLOADS, Workload, make_prompts
 
-IDLE_SECONDS = 10
+IDLE_SECONDS, SPIN_SECONDS = 10, 120
 
 
 def _peak_megabytes(pid: int) -> float:
@@ -45,6 +46,25 @@ def idle() -> Figures:
         share = process.cpu_percent(IDLE_SECONDS)
         yield "Idle memory", f"{process.memory_info().rss / 1e6:.0f} MB", "1 GB"
         yield "Idle CPU", f"{share:.1f}% of a core", "none"
+
+
+def neighbours() -> Figures:
+    """`single`, while another process keeps each core busy."""
+    spin = f"import time\nwhile time.process_time() < {SPIN_SECONDS}: pass"
+    with ExitStack() as stack:
+        one, two = (stack.enter_context(server_process(DECODER, threads=n)) for n in (1, 2))
+        for _ in os.sched_getaffinity(0):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+
+        def cpu_seconds(server: ServerProcess, trial: int) -> float:
+            times = psutil.Process(server.process.pid).cpu_times
+            before = sum(times()[:2])
+            time_workload(server.url, WORKLOADS["single"], trial)
+            return float(sum(times()[:2]) - before)
+
+        used = interleaved({"one": partial(cpu_seconds, one), "two": partial(cpu_seconds, two)}, 5)
+    share = f"{used['two'] / used['one']:.2f}× the processor time of one"
+    yield "Two threads on contended cores", share, "under 1.5×"
 
 
 def _growth(small: Workload, large: Workload) -> str:
@@ -100,4 +120,4 @@ def batch() -> Figures:
 
 
 if __name__ == "__main__":
-    report(start, idle, growth, batch)
+    report(start, idle, neighbours, growth, batch)

@@ -18,9 +18,10 @@ from .matmul import matmul
 from .simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
 from .target import ARM, AVX2
 
-# About 50 microseconds. A task that takes longer has most likely lost its core to another process.
-SPINS_BEFORE_NAP = 2000
-NAP_MICROSECONDS = 20
+# A thread waits in three ways in turn. It pauses for about 50 microseconds, which is a long task.
+# It then offers its core to other processes, for 10 ms or more. It sleeps only after that, since a
+# virtual machine whose core goes idle may wait milliseconds to get it back.
+PAUSES, YIELDS, NAP_MICROSECONDS = 2000, 50_000, 100
 
 
 @primitive(INT, INT, INT)
@@ -42,8 +43,26 @@ def _pause(builder: Builder) -> None:
 
 
 @primitive(VOID)
+def _yield(builder: Builder) -> None:
+    call(builder, "sched_yield", I32)
+
+
+@primitive(VOID)
 def _nap(builder: Builder) -> None:
     call(builder, "usleep", I32, I32(NAP_MICROSECONDS))
+
+
+@kernel
+def _wait_for(counter: int, count: int) -> None:
+    turns = 0
+    while _peek(counter) < count:
+        turns += 1
+        if turns < PAUSES:
+            _pause()
+        elif turns < PAUSES + YIELDS:
+            _yield()
+        else:
+            _nap()
 
 
 @kernel
@@ -94,13 +113,7 @@ def _work(program: Any, frame: Frame, counters: int, thread: int, threads: int) 
                     finished += 1
         if finished:
             _fetch_add(done, finished)
-        spins = 0
-        while _peek(done) < tasks:
-            spins += 1
-            if spins > SPINS_BEFORE_NAP:
-                _nap()
-            else:
-                _pause()
+        _wait_for(done, tasks)
 
 
 def define_executor(version: int) -> Function:
