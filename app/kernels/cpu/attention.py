@@ -1,8 +1,9 @@
 """Attention through the cell table, over a 16-bit cache.
 
 A cell holds, for one head: an int16 key, an int16 value (each padded to a PANEL), and their two
-float scales. Scores are exact integer products. Sums over keys put position p in lane p % LANES
-and give hidden keys exactly zero weight, so a query's result does not depend on its span.
+float scales. Both products are of integers. Sums over keys put position p in lane p % LANES of
+block p // VALUE_BLOCK, and give hidden keys exactly zero weight, so a query's result does not
+depend on its span.
 """
 
 import numpy as np
@@ -19,14 +20,17 @@ from .simd import (
     larger,
     load,
     prefetch,
+    shorts_at,
     splat,
     store,
+    store_shorts,
 )
 from .target import LANES, PANEL, TILE_ROWS
 from .tiles import key_tile, transpose_keys, value_tile
 
-SPAN_ROWS = 16  # longer spans are cut up; the rows of one piece share each transposed key panel
+SPAN_ROWS = 32  # longer spans are cut up; the rows of one piece share each transposed key panel
 VALUE_BLOCK = 128  # cells whose values stay in the first-level cache while every query reads them
+BLOCK_STEPS = 32700  # what a block's int16 weights add up to, so that no product overflows int32
 CACHE_LINE = 64
 
 
@@ -63,16 +67,27 @@ def store_cell(op: Instruction, frame: Frame, row: int) -> None:
 
 @kernel
 def _softmax(scores: int, value_scales: int, count: int) -> np.float32:
-    """Replace scores by unnormalized weights times the values' scales; return the weights' sum."""
+    """Replace scores by unnormalized weights times the values' scales; return the weights' sum.
+
+    Each block of floats then starts with its weights as int16, and ends with the value of one step.
+    """
     row = floats_at(scores)
-    peak, total = splat(-np.inf), splat(0.0)
-    for i in range(0, count, LANES):
-        peak = larger(peak, load(row, i))
-    peak = splat(lane_max(peak))
-    for i in range(0, count, LANES):
-        weights = exp(load(row, i) - peak)
-        total = total + weights
-        store(row, i, weights * load(floats_at(value_scales), i))
+    peak, other, total = splat(-np.inf), splat(-np.inf), splat(0.0)
+    for i in range(0, count, PANEL):
+        peak, other = larger(peak, load(row, i)), larger(other, load(row, i + LANES))
+    peak = splat(lane_max(larger(peak, other)))
+    for block in range(0, count, VALUE_BLOCK):
+        end, mass = min(block + VALUE_BLOCK, count), splat(0.0)
+        for i in range(block, end, LANES):
+            weights = exp(load(row, i) - peak)
+            scaled = weights * load(floats_at(value_scales), i)
+            total, mass = total + weights, mass + scaled
+            store(row, i, scaled)
+        step = (lane_sum(mass) + np.float32(1e-30)) / np.float32(BLOCK_STEPS)
+        inverse = splat(np.float32(1) / step)
+        for i in range(block, end, LANES):
+            store_shorts(shorts_at(scores + 4 * block), i - block, load(row, i) * inverse)
+        row[end - 1] = step
     result: np.float32 = lane_sum(total)
     return result
 
@@ -102,7 +117,7 @@ def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
     kv_head, span = divmod(task, spans)
     fields = ints_at((frame.source_spans if op.cross else frame.spans) + 20 * span)
     first_row, rows, start, length, position = fields[0], fields[1], fields[2], fields[3], fields[4]
-    skipped = max(0, position + 1 - op.window) // PANEL * PANEL if op.window else 0
+    skipped = max(0, position + 1 - op.window) // VALUE_BLOCK * VALUE_BLOCK if op.window else 0
     position, keys = position - skipped, length - skipped
     group, padded, count = op.heads // op.kv_heads, round_up(op.size, PANEL), round_up(keys, PANEL)
     queries = rows * group
@@ -156,15 +171,17 @@ def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
         store(floats_at(mixed), i, splat(0.0))
     for block in range(0, keys, VALUE_BLOCK):
         for query in range(0, queries, TILE_ROWS):
+            row = scores + query * score_stride
             for column in range(0, padded, PANEL):
                 value_tile(
                     min(TILE_ROWS, queries - query),
-                    scores + query * score_stride + 4 * block,
+                    row + 4 * block,
+                    row + 4 * (min(block + VALUE_BLOCK, count) - 1),
                     score_stride,
                     vectors + 2 * (padded + column),
                     cell_bytes,
                     table + 4 * block,
-                    min(VALUE_BLOCK, keys - block),
+                    min(VALUE_BLOCK, keys + 1 - block) // 2,
                     mixed + query * mixed_stride + 4 * column,
                     mixed_stride,
                 )
@@ -172,5 +189,8 @@ def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
     for query in range(queries):  # no overrun here: the next head belongs to another task
         head, inverse = kv_head * group + query % group, floats_at(scratch)[query]
         result = floats_at(row_address(frame, op.out, first_row + query // group))
-        for i in range(op.size):
-            result[head * op.size + i] = floats_at(mixed)[query * padded + i] * inverse
+        own, whole = floats_at(mixed + query * mixed_stride), op.size // LANES * LANES
+        for i in range(0, whole, LANES):
+            store(result, head * op.size + i, load(own, i) * splat(inverse))
+        for i in range(whole, op.size):
+            result[head * op.size + i] = own[i] * inverse

@@ -26,7 +26,7 @@ from .target import AVX2, AVX512, GROUP, LANES, PANEL, TILE_ROWS, VNNI
 
 SHORTS = ir.VectorType(I16, 2 * LANES)
 GROUP_BYTES = PANEL * (GROUP + 2)  # a byte for each weight, then a bfloat16 scale for each column
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 3072
 HALVES = (0, 1)  # a panel is two vectors wide
 
 Sums = list[list[Value]]  # [row][half] of stack slots, which LLVM turns into registers

@@ -179,5 +179,6 @@ lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(larger)
 
 @primitive(VOID, INT)
 def prefetch(builder: Builder, address: Value) -> None:
+    """Fetch a line into the second-level cache, which has more misses in flight than the first."""
     pointer = builder.inttoptr(address, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))

@@ -45,6 +45,15 @@ from .simd import (
 from .target import GROUP, LANES, PANEL
 
 
+def _add_rows(builder: Builder, sums: Sums, x: Value, stride: Value, columns: list[Value]) -> None:
+    """Add to each row's sums its pair of int16 at `x`, times each column's pair."""
+    for row, slots in enumerate(sums):
+        both = get(builder, I32, offset(builder, x, (I64(row), stride)))
+        spread = builder.bitcast(splat(builder, both), SHORTS)
+        for slot, column in zip(slots, columns, strict=True):
+            builder.store(add_pairs(builder, builder.load(slot), spread, column), slot)
+
+
 def _dot(
     builder: Builder, height: int, x: Value, stride: Value, panel: Value, pairs: Value, element: Any
 ) -> Sums:
@@ -58,11 +67,7 @@ def _dot(
         if element is I8:
             prefetch(builder, builder.add(at, I64(PREFETCH_BYTES)))
             columns = [builder.sext(column, SHORTS) for column in columns]
-        for row, slots in enumerate(sums):
-            both = get(builder, I32, offset(builder, x, (I64(row), stride), (pair.index, 4)))
-            spread = builder.bitcast(splat(builder, both), SHORTS)
-            for slot, column in zip(slots, columns, strict=True):
-                builder.store(add_pairs(builder, builder.load(slot), spread, column), slot)
+        _add_rows(builder, sums, offset(builder, x, (pair.index, 4)), stride, columns)
     return sums
 
 
@@ -120,47 +125,47 @@ def key_tile(
         _write_scaled(builder, totals, offset(builder, x, (pairs, 4)), stride, out, out_stride)
 
 
-@primitive(VOID, *[INT] * 9)
+# x86 interleaves two vectors fastest within each 16 bytes, which gives the columns in this order.
+_ZIPPED = [8 * (i // 4) + i % 4 + 4 * half for half in HALVES for i in range(LANES)]
+
+
+def _paired_cells(builder: Builder, values: Value, cell_bytes: Value, table: Value) -> list[Value]:
+    """A PANEL of int16 from each of two cells, as pairs in the order of _ZIPPED."""
+    cells = [builder.sext(get(builder, I32, table, 4 * side), I64) for side in range(2)]
+    first, second = (get(builder, SHORTS, offset(builder, values, (c, cell_bytes))) for c in cells)
+    picks = [column + side for column in _ZIPPED for side in (0, PANEL)]
+    return [shuffle(builder, first, second, picks[half * PANEL :][:PANEL]) for half in HALVES]
+
+
+@primitive(VOID, *[INT] * 10)
 def value_tile(
     builder: Builder,
     rows: Value,
     weights: Value,
+    steps: Value,
     stride: Value,
     values: Value,
     cell_bytes: Value,
     table: Value,
-    count: Value,
+    pairs: Value,
     out: Value,
     out_stride: Value,
 ) -> None:
-    """Add to `out` a PANEL of int16 from each of `count` cells, weighted by each row of floats."""
+    """Add to `out` a PANEL of int16 from each cell, times each row's int16 weights and its step."""
     for height in each_height(builder, rows):
-        places = [
-            [
-                offset(builder, out, (I64(row), out_stride), (I64(half), 4 * LANES))
-                for half in HALVES
-            ]
-            for row in range(height)
-        ]
-        totals = [
-            [cgutils.alloca_once_value(builder, get(builder, FLOATS, at)) for at in row]
-            for row in places
-        ]
-        with cgutils.for_range(builder, count) as key:
-            cell = builder.sext(get(builder, I32, offset(builder, table, (key.index, 4))), I64)
-            at = offset(builder, values, (cell, cell_bytes))
-            kind = ir.VectorType(I16, LANES)
-            columns = [
-                builder.sitofp(get(builder, kind, at, half * 2 * LANES), FLOATS) for half in HALVES
-            ]
-            for row, slots in enumerate(totals):
-                place = offset(builder, weights, (I64(row), stride), (key.index, 4))
-                weight = splat(builder, get(builder, F32, place))
-                for slot, column in zip(slots, columns, strict=True):
-                    builder.store(fma(builder, weight, column, builder.load(slot)), slot)
-        for slots, row_places in zip(totals, places, strict=True):
-            for slot, at in zip(slots, row_places, strict=True):
-                put(builder, builder.load(slot), at)
+        sums = zeros(builder, height, INTS)
+        with cgutils.for_range(builder, pairs) as pair:
+            cells = offset(builder, table, (pair.index, 8))
+            columns = _paired_cells(builder, values, cell_bytes, cells)
+            _add_rows(builder, sums, offset(builder, weights, (pair.index, 4)), stride, columns)
+        for row, slots in enumerate(sums):
+            step = splat(builder, get(builder, F32, offset(builder, steps, (I64(row), stride))))
+            low, high = map(builder.load, slots)
+            for half in HALVES:
+                picks = [_ZIPPED.index(half * LANES + lane) for lane in range(LANES)]
+                term = builder.sitofp(shuffle(builder, low, high, picks), FLOATS)
+                at = offset(builder, out, (I64(row), out_stride), (I64(half), 4 * LANES))
+                put(builder, fma(builder, term, step, get(builder, FLOATS, at)), at)
 
 
 @primitive(VOID, INT, INT, INT, INT)
