@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --constraint constraints.txt
 SPECS := pyproject.toml constraints.txt
 
-.PHONY: run test test-slow test-neuron-versions lint bench bench-features bench-replicas soak
+.PHONY: run test test-slow test-neuron-versions test-arm lint bench bench-features bench-replicas soak
 .PHONY: test-cuda bench-host gpu-wheels gpu-check gpu-correctness gpu-speed docs constraints
 
 run: .venv/.base
@@ -27,6 +27,12 @@ test-cuda: .venv/.slow-tests
 test-neuron-versions: .venv-neuron/.installed
 	.venv-neuron/bin/pytest tests/backends -k neuron
 
+ARM := $(CURDIR)/build/arm
+test-arm: $(ARM)/site
+	NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES= EXPECTED_TARGET='ARM sdot' PYTHONPATH=$< \
+	    qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/root $(ARM)/root/usr/bin/python3.11 \
+	    -m pytest -m "not slow" tests/kernels/test_cpu.py tests/kernels/test_whole_model.py
+
 # The benchmarks and examples import `tokenmill`, which mypy finds only as a folder of that name.
 lint: .venv/.slow-tests
 	$(BIN)/ruff check
@@ -41,6 +47,7 @@ bench: .venv/.bench .venv-peers/.installed
 
 bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.footprint
@@ -118,6 +125,18 @@ NEURON_TORCH ?= 2.13.0
 	    torch==$(NEURON_TORCH) 'transformers==4.48.*' 'numpy<2'
 	.venv-neuron/bin/pip uninstall --yes numba llvmlite
 	touch $@
+
+# apt keeps its state apart, so nothing is installed on the machine. This torch has no CUDA.
+ARM_APT := apt-get -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::Cache=$(ARM) \
+    -o Dir::State=$(ARM) -o Dir::State::status=/dev/null
+$(ARM)/site:
+	mkdir -p $(ARM)/lists/partial $(ARM)/archives/partial
+	$(ARM_APT) update
+	$(ARM_APT) install --download-only --yes --no-install-recommends python3.11 libstdc++6 libgomp1
+	for package in $(ARM)/archives/*.deb; do dpkg --extract $$package $(ARM)/root; done
+	$(PYTHON) -m pip install --target $@ --only-binary :all: --python-version 3.11 \
+	    $(patsubst %,--platform manylinux%_aarch64,2014 _2_27 _2_28 _2_31 _2_34) \
+	    . torch==2.9.1 pytest hypothesis
 
 # llama-cpp-python compiles for this processor, which takes some minutes.
 .venv-peers/.installed: benchmarks/peers.txt

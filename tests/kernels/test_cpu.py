@@ -12,6 +12,8 @@ from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
 from tokenmill.kernels.reference import ReferenceKernels
 
 pytest.importorskip("numba")
+from llvmlite import binding
+
 from tokenmill.kernels.cpu import target
 from tokenmill.kernels.cpu.formats import INT8, ROTATED
 from tokenmill.kernels.cpu.recorder import CpuKernels
@@ -32,8 +34,9 @@ def assert_agree(x, build, tolerance=1e-5):
     torch.testing.assert_close(run(CPU, x, build), expected, atol=tolerance * scale, rtol=0)
 
 
+@pytest.mark.skipif("EXPECTED_TARGET" not in os.environ, reason="no processor was named")
 def test_the_expected_path_is_compiled():
-    assert os.environ.get("EXPECTED_TARGET", target.NAME) == target.NAME
+    assert os.environ["EXPECTED_TARGET"] == target.NAME
 
 
 @given(rows, st.integers(1, 200), st.integers(1, 100), st.booleans())
@@ -156,12 +159,34 @@ def test_attention(shapes, kv_heads, group, size, kind, reach):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "processor", "features"),
-    [("portable", "generic", ""), ("AVX2", "haswell", "+avx2,+fma")],
+    [
+        ("portable", "generic", ""),
+        ("AVX2", "haswell", "+avx2,+fma"),
+        ("AVX-512", "skylake-avx512", "+avx2,+fma,+avx512f,+avx512bw"),
+        # With AVX-512's features as well, LLVM gives these instructions AVX-512's encoding.
+        ("AVX-VNNI", "haswell", "+avx2,+fma,+avx512f,+avx512vl,+avx512vnni,+avxvnni"),
+    ],
 )
 def test_on_other_processors(name, processor, features):
-    if name == "AVX2" and not target.AVX2:
-        pytest.skip("this processor cannot run AVX2")
+    present = binding.get_host_cpu_features().flatten().split(",")
+    if not {*features.split(",")} <= {*present, "", "+avxvnni"}:
+        pytest.skip(f"this processor cannot run {name}")
     chosen = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
     command = [sys.executable, "-m", "pytest", __file__, "tests/runtime", "-m", "not slow"]
     result = subprocess.run(command, env=os.environ | chosen, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.slow
+def test_a_processor_with_avx_vnni_alone_gets_its_own_encoding():
+    if target.ARM:
+        pytest.skip("Numba compiles for one architecture")
+    program = (
+        "import numba; from tokenmill.kernels.cpu.rotated import rotated_tile\n"
+        "tile = numba.njit('(int64,)')(lambda n: rotated_tile(n, n, n, n, n, n, n))\n"
+        "print(*tile.inspect_asm().values())"
+    )
+    chosen = {"NUMBA_CPU_NAME": "alderlake", "NUMBA_CPU_FEATURES": "+avx2,+fma,+avxvnni"}
+    code = subprocess.check_output([sys.executable, "-c", program], env=os.environ | chosen)
+    assert b"{vex}\tvpdpbusd" in code
+    assert b"zmm" not in code

@@ -4,12 +4,11 @@ import re
 from pydoc_data.topics import topics
 
 import pytest
-import torch
 
+from benchmarks.accuracy import divergences
 from benchmarks.workloads import prose, tokenizer_of
 from tests import oracle
 from tests.serving import CHAT_MODEL, serve, user
-from tokenmill.runtime.scoring import PromptScores
 
 T5, FLAN, GPT2 = "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"
 TEXTS = {
@@ -64,28 +63,17 @@ def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):
     assert "<|" not in reply["generated_text"]
 
 
-def test_int8_divergence_on_real_text(monkeypatch, record_property):
-    ids = tokenizer_of(CHAT_MODEL)(prose(), verbose=False).input_ids[:1536]
-    logits = []
-    score = PromptScores.score
-
-    def keep_logits(scores, rows, to_logits):
-        logits.append(to_logits(rows).clone())
-        score(scores, rows, to_logits)
-
-    monkeypatch.setattr(PromptScores, "score", keep_logits)
-    total = 0.0
-    with serve(CHAT_MODEL) as client:
-        for part in (ids[:512], ids[512:1024], ids[1024:]):
-            logits.clear()
-            client.details(part, max_new_tokens=1, decoder_input_details=True)
-            ours, exact = (
-                torch.cat(logits).log_softmax(1),
-                oracle.logprobs(CHAT_MODEL, part[:1], [*part[1:], 0]),
-            )
-            total += float((exact.exp() * (exact - ours)).sum())
-    record_property("mean KL", total / len(ids))
-    assert 0 < total / len(ids) <= 0.0045
+@pytest.mark.parametrize(
+    ("size", "weights", "tokens"),
+    [
+        ("135M", "rotated int8", 1536),
+        pytest.param("135M", "int8", 4096, marks=slow),
+        *(pytest.param(size, "rotated int8", 4096, marks=slow) for size in ("135M", "360M")),
+    ],
+)
+def test_int8_divergence_on_real_text(size, weights, tokens, record_property):
+    record_property("mean KL", mean := divergences(size, [weights], tokens)[weights])
+    assert 0 < mean <= 0.0035
 
 
 @slow
