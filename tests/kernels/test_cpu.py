@@ -163,13 +163,12 @@ def test_attention(shapes, kv_heads, group, size, kind, reach):
         ("portable", "generic", ""),
         ("AVX2", "haswell", "+avx2,+fma"),
         ("AVX-512", "skylake-avx512", "+avx2,+fma,+avx512f,+avx512bw"),
-        # With AVX-512's features as well, LLVM gives these instructions AVX-512's encoding.
-        ("AVX-VNNI", "haswell", "+avx2,+fma,+avx512f,+avx512vl,+avx512vnni,+avxvnni"),
+        ("AVX-VNNI", "haswell", "+avx2,+fma,+avxvnni"),
     ],
 )
 def test_on_other_processors(name, processor, features):
     present = binding.get_host_cpu_features().flatten().split(",")
-    if not {*features.split(",")} <= {*present, "", "+avxvnni"}:
+    if not {*features.split(",")} <= {*present, ""}:
         pytest.skip(f"this processor cannot run {name}")
     chosen = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
     command = [sys.executable, "-m", "pytest", __file__, "tests/runtime", "-m", "not slow"]
