@@ -42,7 +42,9 @@ def choose_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
     return device, torch.bfloat16 if native_bfloat16 else torch.float16
 
 
-def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kernels:
+def choose_kernels(
+    settings: Settings, float16_overflows: bool = False, wide_activations: bool = False
+) -> Kernels:
     device, dtype = choose_device(settings)
     if dtype == torch.float16 and float16_overflows:
         if settings.dtype == "float16":
@@ -53,12 +55,13 @@ def choose_kernels(settings: Settings, float16_overflows: bool = False) -> Kerne
     if settings.quantize == "none":
         return ReferenceKernels(device, dtype)
     try:
+        from ..kernels.cpu.formats import INT8
         from ..kernels.cpu.recorder import CpuKernels
     except ImportError as error:
         raise StartupError(
             f"the int8 kernels need Numba ({error}); install numba, or set QUANTIZE=none"
         ) from error
-    return CpuKernels(torch.get_num_threads())
+    return CpuKernels(torch.get_num_threads(), INT8 if wide_activations else None)
 
 
 def _cuda_kernels(device: torch.device, dtype: torch.dtype, settings: Settings) -> Kernels:

@@ -41,7 +41,8 @@ class PagedBackend(Backend[CellLease]):
         context, input_tokens = self.lengths(
             family.positions(config, self.settings.max_total_tokens), encoder_decoder
         )
-        loader = self.loader(choose_kernels(self.settings, family.float16_overflows))
+        wide = family.needs_wide_activations(config)
+        loader = self.loader(choose_kernels(self.settings, family.float16_overflows, wide))
         try:
             self.allocate_pool(family.build(config, loader, context), context, input_tokens)
         except torch.OutOfMemoryError as error:

@@ -49,14 +49,13 @@ def test_logits_tokens_and_beams_equal_transformers(checkpoint, variant):
 @pytest.mark.parametrize(
     "variant", ["mistral-window", "qwen3", "phi3", "t5-gated", "mbart", "bart"]
 )
-@pytest.mark.parametrize(("weights", "tolerance"), [("int8", 0.3), ("rotated int8", 0.6)])
-def test_int8_stays_close(checkpoint, variant, weights, tolerance, monkeypatch):
-    """Random weights magnify rounding, and the rotated format rounds both sides to 8 bits."""
+@pytest.mark.parametrize("weights", ["int8", "rotated int8"])
+def test_int8_stays_close(checkpoint, variant, weights, monkeypatch):
     formats = pytest.importorskip("tokenmill.kernels.cpu.formats")
     monkeypatch.setattr("tokenmill.kernels.cpu.recorder.FASTEST", formats.FORMATS[weights])
     with served(checkpoint(variant)) as client:
         assert "int8" in client.get("/info").json()["runtime"]
-        assert_same_logprobs(client, checkpoint(variant), tolerance)
+        assert_same_logprobs(client, checkpoint(variant), 0.3)
 
 
 def test_rmsnorm_is_detected_from_the_weights_and_keeps_its_scales(checkpoint, tmp_path):

@@ -21,6 +21,7 @@ class Family:
     positions: Callable[[Any, int | None], int | None] = lambda c, _: c.max_position_embeddings
     encoder_decoder: bool = False
     float16_overflows: bool = False
+    needs_wide_activations: Callable[[Any], bool] = lambda _: False  # 8 bits are too inexact
 
 
 def family_of(config: Any, encoder_decoder: bool) -> Family:

@@ -112,5 +112,11 @@ def _bucket_of_each_distance(config: Any, causal: bool) -> Tensor:
 
 
 FAMILY = Family(
-    ("t5", "mt5"), check, build, lambda *_: None, encoder_decoder=True, float16_overflows=True
+    ("t5", "mt5"),
+    check,
+    build,
+    lambda *_: None,
+    encoder_decoder=True,
+    float16_overflows=True,
+    needs_wide_activations=lambda config: config.is_gated_act,
 )
