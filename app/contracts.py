@@ -95,7 +95,7 @@ class Request:
     prompt_logprobs: bool = False
     keep_hidden: bool = False
     owner: str = ""  # cached prefixes are never shared between owners
-    variant: Hashable = None  # names the form of the model that runs it, where there are several
+    variant: Hashable = None  # the form of the model that runs it: the name of a LoRA adapter
 
     @property
     def cache_key(self) -> Hashable:

@@ -29,7 +29,6 @@ IGNORED = (
 REFUSED = {
     "rope_scaling": "put it in the checkpoint's config.json",
     "rope_factor": "put it in the checkpoint's config.json",
-    "lora_adapters": "merge the adapter into the checkpoint",
     "kv_cache_dtype": "the cache is always 16 bits wide or more",
     "tokenizer_config_path": "put that file in the checkpoint's folder",
 }

@@ -42,7 +42,9 @@ class Settings(BaseSettings):
     )
 
     model_id: str | None = _setting(
-        None, f"Hub id or folder. Default: {DEFAULT_MODEL}.", "model_id hf_model_dir hf_model_id"
+        None,
+        f"Hub id, folder, GGUF file or `repo:Q4_K_M`. Default: {DEFAULT_MODEL}.",
+        "model_id hf_model_dir hf_model_id",
     )
     revision: str | None = _setting(
         None, "Branch, tag or commit on the hub.", "revision hf_revision hf_model_revision"
@@ -62,10 +64,15 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
         "auto", "Type of the weights on a GPU; auto is bfloat16 where it is native."
     )
-    quantize: Literal["auto", "int8", "none"] = _setting(
+    quantize: Literal["auto", "int8", "int4", "none", "gptq", "awq"] = _setting(
         "auto",
-        "int8 (or s8) or none; auto is none on a GPU, int8 elsewhere. On a CPU, none is float32.",
+        "int8 (or s8), int4 or none. auto keeps a checkpoint's own 4 bits, and is otherwise none "
+        "on a GPU and int8 elsewhere. On a CPU, none is float32. gptq and awq are auto, for such "
+        "a checkpoint.",
         "quantize hf_model_quantize",
+    )
+    lora_adapters: Annotated[dict[str, str], NoDecode] = _setting(
+        {}, "PEFT adapters, separated by commas: `name=folder_or_hub_id`, or a hub id alone."
     )
     enforce_eager: bool = _setting(False, "On a GPU, run without CUDA graphs, which is slower.")
     threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
@@ -195,6 +202,20 @@ class Settings(BaseSettings):
     @classmethod
     def _other_spellings(cls, value: Any) -> Any:
         return {"s8": "int8", "warn": "warning", "trace": "debug"}.get(value.lower(), value.lower())
+
+    @field_validator("lora_adapters", mode="before")
+    @classmethod
+    def _named_adapters(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: str(source) for name, source in value.items()}
+        adapters: dict[str, str] = {}
+        for entry in filter(str.strip, value.split(",") if isinstance(value, str) else value):
+            name, named, source = (part.strip() for part in entry.partition("="))
+            name, source = (name, source) if named else (name.partition("@")[0], name)
+            if not (name and source) or name in adapters:
+                raise ValueError("each adapter needs a name of its own, as name=folder_or_hub_id")
+            adapters[name] = source
+        return adapters
 
     @field_validator("generation_defaults", mode="before")
     @classmethod

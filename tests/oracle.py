@@ -11,7 +11,9 @@ from tests.tiny import model_class
 
 @lru_cache(3)
 def reference(model):
-    return model_class(AutoConfig.from_pretrained(model)).from_pretrained(model).float().eval()
+    config = AutoConfig.from_pretrained(model)
+    capped = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+    return model_class(config).from_pretrained(model, **capped).float().eval()
 
 
 def generate(model, ids, **options):

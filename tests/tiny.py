@@ -38,6 +38,14 @@ _FROM_PAD = {"decoder_start_token_id": PAD, "forced_eos_token_id": EOS}
 _ORIGINAL = {"original_max_position_embeddings": 16}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.5, 2, 3, 4, 5, 6.0]}
+_GEMMA = _DECODER | {"head_dim": 16, "query_pre_attn_scalar": 20, "sliding_window": 7}
+_GEMMA3 = _GEMMA | {
+    "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_EYE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_VISION = {"vision_config": _EYE | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4}
+_GPT2 = {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}
 
 DECODERS = {
     "llama": ("llama", _DECODER),
@@ -64,6 +72,15 @@ DECODERS = {
     "qwen3": ("qwen3", _DECODER | {"head_dim": 16}),
     "phi3": ("phi3", _DECODER | {"partial_rotary_factor": 0.5, "eos_token_id": [EOS, 399]}),
     "phi3-longrope": ("phi3", _DECODER | _ORIGINAL | {"rope_scaling": _LONGROPE}),
+    "smollm3": ("smollm3", _DECODER | {"no_rope_layer_interval": 2}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3-with-vision": ("gemma3", {"text_config": _COMMON | _GEMMA3, **_VISION}),
+    "gpt2": ("gpt2", _GPT2),
+    "gpt2-scaled-by-layer": (
+        "gpt2",
+        _GPT2 | {"scale_attn_by_inverse_layer_idx": True, "n_inner": 70},
+    ),
 }
 SEQ2SEQ = {
     "t5": ("t5", _T5),
@@ -73,12 +90,22 @@ SEQ2SEQ = {
     "mbart": ("mbart", _BART | {"scale_embedding": True}),
     "marian": ("marian", _BART | _FROM_PAD | {"activation_function": "swish"}),
     "m2m_100": ("m2m_100", _BART),
+    "pegasus": ("pegasus", _BART | _FROM_PAD | {"scale_embedding": True}),
 }
-OTHERS = {
-    "gpt2": ("gpt2", {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+# On the transformers backend: those that take our attention, and those whose jobs take turns.
+HOSTED = {
     "gemma": ("gemma", _DECODER | {"head_dim": 12}),
-    "pegasus": ("pegasus", _BART | _FROM_PAD),
+    "mixtral": (
+        "mixtral",
+        _DECODER | {"intermediate_size": 72, "num_local_experts": 4, "sliding_window": 7},
+    ),
+    "granite": ("granite", _DECODER | {"logits_scaling": 2.0, "attention_multiplier": 0.2}),
 }
+IN_TURN = {
+    "gptj": ("gptj", _GPT2 | {"rotary_dim": 4}),
+    "blenderbot": ("blenderbot", _BART | {"encoder_no_repeat_ngram_size": 0}),
+}
+OTHERS = HOSTED | IN_TURN
 VARIANTS = DECODERS | SEQ2SEQ | OTHERS
 # A source and a target, as each of `translators` names them.
 LANGUAGES = {
@@ -126,8 +153,9 @@ def model_class(config):
     return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
 
 
-def save(variant, folder, seed=0, **saving):
+def save(variant, folder, seed=0, changes=None, **saving):
     kind, sizes = VARIANTS[variant]
+    sizes = sizes | (changes or {})
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(_COMMON | sizes)))
     torch.manual_seed(seed)
     model = model_class(config).from_config(config)

@@ -35,6 +35,8 @@ class Backend(ABC, Generic[LeaseT]):
     defaults: Mapping[str, Any] = DECODER_DEFAULTS  # for `parameters`
     description = ""  # where and how the model runs, for the log and /info
     default_model: ClassVar[str | None] = None
+    takes_adapters: ClassVar[bool] = False  # LORA_ADAPTERS, and `Checkpoint.adapter`
+    takes_gguf: ClassVar[bool] = False
     text_is_chat = False  # a plain string is one user turn
     payload_bytes = 0  # raises the default PAYLOAD_LIMIT
     memory: VectorMemory | None = None

@@ -43,15 +43,20 @@ def choose_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
 
 
 def choose_kernels(
-    settings: Settings, float16_overflows: bool = False, wide_activations: bool = False
+    settings: Settings,
+    float16_overflows: bool = False,
+    wide_activations: bool = False,
+    quantized: bool = False,
 ) -> Kernels:
+    """`quantized` says that the checkpoint is, so that a GPU does not widen it to 16 bits."""
     device, dtype = choose_device(settings)
     if dtype == torch.float16 and float16_overflows:
         if settings.dtype == "float16":
             raise StartupError("this model overflows in float16; set DTYPE=bfloat16 or float32")
         dtype = torch.float32
     if device.type == "cuda":
-        return _cuda_kernels(device, dtype, settings)
+        int8 = settings.quantize in ("int8", "int4") or (quantized and settings.quantize != "none")
+        return cuda_kernels(device, dtype, int8, graphs=not settings.enforce_eager)
     if settings.quantize == "none":
         return ReferenceKernels(device, dtype)
     try:
@@ -59,19 +64,18 @@ def choose_kernels(
         from ..kernels.cpu.recorder import CpuKernels
     except ImportError as error:
         raise StartupError(
-            f"the int8 kernels need Numba ({error}); install numba, or set QUANTIZE=none"
+            f"the fast CPU kernels need Numba ({error}); install numba, or set QUANTIZE=none"
         ) from error
     return CpuKernels(torch.get_num_threads(), INT8 if wide_activations else None)
 
 
-def _cuda_kernels(device: torch.device, dtype: torch.dtype, settings: Settings) -> Kernels:
-    int8 = settings.quantize == "int8"
+def cuda_kernels(device: torch.device, dtype: torch.dtype, int8: bool, graphs: bool) -> Kernels:
     try:
         from ..kernels.cuda.kernels import CudaKernels
     except ImportError as error:
         logger.warning("Using the slower reference kernels, since Triton is missing: %s", error)
         return ReferenceKernels(device, dtype, int8)
-    return CudaKernels(device, dtype, int8, graphs=not settings.enforce_eager)
+    return CudaKernels(device, dtype, int8, graphs)
 
 
 def free_bytes(device: torch.device) -> int:

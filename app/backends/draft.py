@@ -37,7 +37,7 @@ def load_draft_model(
         ) from reason
     positions = family.positions(config, None) or LONGEST_CONTEXT
     context = min(positions, settings.max_total_tokens or LONGEST_CONTEXT, LONGEST_CONTEXT)
-    limits = {
+    limits: dict[str, Any] = {
         "max_total_tokens": context,
         "max_input_tokens": None,
         "max_batch_size": ROWS,
@@ -45,6 +45,7 @@ def load_draft_model(
         "max_batch_total_tokens": None,
         "max_batch_prefill_tokens": STEP_TOKENS,
         "speculate": 0,
+        "lora_adapters": {},
     }
     kind = Seq2SeqBackend if encoder else DecoderBackend
     backend = kind(checkpoint, settings.model_copy(update=limits))

@@ -12,7 +12,6 @@ from ..contracts import Lease, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
 from ..memory.initial import initial_state, learning_rates
 from ..memory.rules import VectorMemory
-from ..models.sources import open_weights
 from .base import Backend
 from .decoder import DecoderBackend
 from .registry import own_backend
@@ -30,6 +29,7 @@ EXPORTED_EPISODE_BYTES = 410
 class MemoryBackend(Backend[Lease]):
     """A causal backend plus `memory`, through which the memory's hook reads and writes."""
 
+    takes_adapters = takes_gguf = True
     defaults = {  # noqa: RUF012
         "do_sample": True,
         "temperature": 0.7,
@@ -50,7 +50,7 @@ class MemoryBackend(Backend[Lease]):
         tokens = torch.arange(self.limits.vocabulary).split(4096)
         norms = torch.cat([self._model.embed(part.tolist()).norm(dim=1) for part in tokens])
         cap = settings.memory_max_norm * float(norms.mean())
-        fingerprint = open_weights(checkpoint.folder).fingerprint()
+        fingerprint = checkpoint.open_weights().fingerprint()
         self.memory = VectorMemory(initial, self._model.embed, fingerprint, cap, **rates)
         episodes = settings.max_episodes * EXPORTED_EPISODE_BYTES
         self.payload_bytes = 2 * initial.matrix.nbytes + episodes
@@ -74,7 +74,8 @@ def _causal_model(
         try:
             return DecoderBackend(checkpoint, settings)
         except ModelTooLargeError:
-            if settings.device not in ("auto", "cuda") or torch.cuda.device_count() < 2:
+            several = settings.device in ("auto", "cuda") and torch.cuda.device_count() > 1
+            if checkpoint.gguf_file or not several:
                 raise
             logger.info("The model is too large for one GPU; transformers will spread it")
     from .transformers import TransformersBackend

@@ -76,6 +76,10 @@ class NeuronBackend(Backend[SlotLease]):
         super().__init__(checkpoint, settings)
         config = checkpoint.config
         neuron_sdk.check_model(config)
+        if checkpoint.adapter:
+            raise StartupError("the neuron backend takes no LoRA adapters; merge this one first")
+        if settings.quantize == "int4":
+            raise StartupError("the neuron backend has no QUANTIZE=int4; use int8 or none")
         context, input_tokens = self.lengths(config.max_position_embeddings)
         if not settings.max_total_tokens:
             context = min(context, max(DEFAULT_POSITIONS, (settings.max_input_tokens or 0) + 1))

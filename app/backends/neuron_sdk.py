@@ -18,7 +18,6 @@ from platformdirs import user_cache_path
 from ..errors import StartupError
 from ..models.loader import head_size, require_model_type
 from ..models.rotary import rope_scaling
-from ..models.sources import open_weights
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
@@ -76,6 +75,7 @@ def check_model(config: Any) -> None:
         (head_size(config) * config.num_attention_heads != config.hidden_size, "head_dim"),
         (rope_scaling(config) not in _SCALINGS[config.model_type], "RoPE scaling"),
         (getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False), "biases"),
+        (getattr(config, "quantization_config", None), "quantization_config"),
     ):
         if wrong:
             raise StartupError(f"the Neuron SDK does not implement this model's {what}")
@@ -96,9 +96,7 @@ def plan(checkpoint: Checkpoint, settings: Settings, positions: int) -> Plan:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     width = 4 if chosen.amp == "f32" else 2
     cache = 2 * config.num_hidden_layers * kv_heads * head_size(config) * positions * chosen.slots
-    needed = (
-        open_weights(checkpoint.folder).count * (1 if chosen.quantized else width) + cache * width
-    )
+    needed = checkpoint.open_weights().count * (1 if chosen.quantized else width) + cache * width
     for wrong, message in (
         (longest > positions, f"NEURON_BUCKETS has {longest}, but there are {positions} positions"),
         (

@@ -1,7 +1,7 @@
 """What the backends on our own networks share: a pool of KV cells and one mixed forward pass."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,12 +10,14 @@ import torch
 
 from ..contracts import Limits, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
-from ..kernels.interface import Kernels
+from ..kernels.interface import Batch, Kernels
+from ..kernels.matrices import INT4_BYTES
 from ..kernels.transfers import Transfers
+from ..models.adapters import Adapter, open_adapters
 from ..models.families import family_of
 from ..models.loader import Loader
 from ..models.network import Network
-from ..models.sources import open_weights
+from ..models.sources import Weights
 from ..runtime.cells import CellPool
 from ..runtime.packing import pack
 from ..runtime.paged import CellLease
@@ -34,6 +36,9 @@ CPU_CACHE_BYTES = 256 << 20
 class PagedBackend(Backend[CellLease]):
     """A backend that runs all jobs in one forward pass of a `Network`, over a pool of KV cells."""
 
+    takes_adapters = takes_gguf = True
+    _adapter_numbers: Mapping[Hashable, int] = {}  # by `Request.variant`
+
     def load_family(self, encoder_decoder: bool) -> None:
         """Build the checkpoint's network from its family, and allocate the pool."""
         config = self.checkpoint.config
@@ -41,26 +46,42 @@ class PagedBackend(Backend[CellLease]):
         context, input_tokens = self.lengths(
             family.positions(config, self.settings.max_total_tokens), encoder_decoder
         )
-        wide = family.needs_wide_activations(config)
-        loader = self.loader(choose_kernels(self.settings, family.float16_overflows, wide))
+        wide, weights = family.needs_wide_activations(config), self.checkpoint.open_weights()
+        kernels = choose_kernels(self.settings, family.float16_overflows, wide, weights.quantized)
+        loader = self.loader(kernels, weights, family.prefixes)
         try:
-            self.allocate_pool(family.build(config, loader, context), context, input_tokens)
+            network = family.build(config, loader, context)
+            loader.finish(family.leftovers)
+            self.allocate_pool(network, context, input_tokens)
         except torch.OutOfMemoryError as error:
             raise ModelTooLargeError(
                 f"the weights and one step do not fit on {loader.kernels.device}; set "
-                "QUANTIZE=int8, or lower MAX_BATCH_PREFILL_TOKENS or MAX_BATCH_SIZE"
+                "QUANTIZE=int8 or int4, or lower MAX_BATCH_PREFILL_TOKENS or MAX_BATCH_SIZE"
             ) from error
 
-    def loader(self, kernels: Kernels) -> Loader:
-        weights = open_weights(self.checkpoint.folder)
-        needed, free = weights.count * kernels.weight_bytes, free_bytes(kernels.device)
-        if needed > free:
+    def loader(
+        self, kernels: Kernels, weights: Weights | None = None, prefixes: Sequence[str] = ()
+    ) -> Loader:
+        weights, quantize = weights or self.checkpoint.open_weights(), self.settings.quantize
+        narrow = {"int4": weights.count, "int8": 0, "none": 0}.get(quantize, weights.int4_count)
+        needed = narrow * INT4_BYTES + (weights.count - narrow) * kernels.weight_bytes
+        if needed > (free := free_bytes(kernels.device)):
             raise ModelTooLargeError(
                 f"the weights need {needed / 1e9:.1f} GB, and {kernels.device} has "
                 f"{max(free, 0) / 1e9:.1f} GB free; choose a smaller model or a larger machine, "
-                "QUANTIZE=int8, or BACKEND=transformers to span several GPUs"
+                "QUANTIZE=int8 or int4, or BACKEND=transformers to span several GPUs"
             )
-        return Loader(weights, kernels)
+        return Loader(weights, kernels, quantize, self.open_adapters(), prefixes)
+
+    def open_adapters(self) -> list[Adapter]:
+        """Read the adapters, in the order of the numbers that their jobs will have, from 1."""
+        adapters = open_adapters(self.checkpoint.adapter, self.settings.lora_adapters)
+        self._adapter_numbers = {name: number for number, name in enumerate(adapters, 1)}
+        return [*adapters.values()]
+
+    def adapter_of(self, request: Request) -> int:
+        """0 is none. A draft model has none of the larger model's adapters."""
+        return self._adapter_numbers.get(request.variant, 0)
 
     def allocate_pool(self, network: Network, context: int, input_tokens: int) -> None:
         """Size the pool around a loaded network, and state the limits."""
@@ -105,6 +126,7 @@ class PagedBackend(Backend[CellLease]):
         variant = partial(self.network.variant, request.prompt_length)
         steady = not (variant(0) or variant(self.limits.context))  # a variant never goes back to 0
         lease = CellLease(request, rows, self.cache, None if steady else variant)
+        lease.adapter = self.adapter_of(request)
         if lease.reserve():
             return lease
         lease.close()
@@ -123,15 +145,22 @@ class PagedBackend(Backend[CellLease]):
         output_rows = transfers.put(layout.output_rows, np.int64)
         hidden = network.forward(packed, transfers)
         for place, scores in scored.items():
-            scores.score(hidden[layout.first_rows[place] :], partial(network.logits, batch=batch))
+            logits_of = partial(self._prompt_logits, batch, leases[place].adapter)
+            scores.score(hidden[layout.first_rows[place] :], logits_of)
         if len(layout.output_rows) < len(hidden):
             hidden = hidden[output_rows.tensor]
+            if batch.adapters is not None:
+                batch = replace(batch, adapters=batch.adapters[output_rows.array])
         choice.rank(network.logits(hidden, batch) if len(hidden) else hidden, hidden, self._ranking)
         transfers.receive()
         outcomes = choice.outcomes()
         for place, scores in scored.items():
             outcomes[place].prompt_tokens = scores.tokens()
         return outcomes
+
+    def _prompt_logits(self, batch: Batch, adapter: int, hidden: torch.Tensor) -> torch.Tensor:
+        adapters = np.full(len(hidden), adapter, np.int32) if adapter else None
+        return self.network.logits(hidden, replace(batch, adapters=adapters))
 
     def cell_usage(self) -> tuple[int, int]:
         pool, idle = self.cache.pool, self.cache.idle_cells

@@ -49,6 +49,8 @@ def own_backend(checkpoint: Checkpoint) -> str:
     try:
         family_of(config, config.is_encoder_decoder)
     except UnsupportedModelError as reason:
+        if checkpoint.gguf_file:
+            raise
         logger.info("Running on transformers, since our own networks do not apply: %s", reason)
         return "transformers"
     return "seq2seq" if config.is_encoder_decoder else "decoder"

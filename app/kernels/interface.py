@@ -6,17 +6,18 @@ one-token *cells*, and attention reads them through a table of cell numbers.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ..contracts import Ints
+from .matrices import Matrix
 from .ranking import Ranking
 from .transfers import Transfers
 
-ActivationName = Literal["silu", "relu", "gelu", "gelu_tanh"]
+ActivationName = Literal["silu", "relu", "gelu", "gelu_tanh", "softcap"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,22 +33,8 @@ class Batch:
     table: Ints
     spans: Ints  # [spans, 4]
     source_spans: Ints  # [spans, 4]: the encoder's cells, for cross-attention
-
-
-class Matrix(Protocol):
-    """A layer's weights as their source holds them, [outputs, inputs]. A plain tensor is one."""
-
-    def to_dense(self) -> Tensor: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Stacked:
-    """Matrices with the same inputs, one below the other."""
-
-    parts: Sequence[Matrix]
-
-    def to_dense(self) -> Tensor:
-        return torch.cat([part.to_dense() for part in self.parts])
+    # [rows]: the number of each row's LoRA adapter, where 0 is none. None is all zeros.
+    adapters: Ints | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +44,28 @@ class Linear:
     weight: Tensor
     bias: Tensor | None
     outputs: int
+    inputs: int
     format: str = "dense"  # names the layout of `weight`, and so the product that reads it
     scales: Tensor | None = None  # for a format that keeps them apart from `weight`
+    order: Tensor | None = None  # int32: the input that each of the weight's columns multiplies
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What a LoRA adapter adds to a layer's output, from `column` on: `x @ down.T @ up.T`."""
+
+    down: Tensor  # A: [rank, inputs]
+    up: Tensor  # B, times the adapter's scaling: [outputs, rank]
+    column: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class LowRank:
+    """The updates of all adapters to one layer, packed for the kernels that run them."""
+
+    down: Tensor
+    others: Sequence[Tensor]  # whatever else those kernels keep
+    ranks: int  # the most that one product with `down` gives
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +84,7 @@ class Activation:
 
     name: ActivationName
     gated: bool  # the input is [gate, up], and the output half as wide
+    cap: float = 0.0  # of `softcap`, which is cap * tanh(x / cap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +108,7 @@ class Attention:
     window: int = 0  # keys that a query sees, itself included; 0 is all
     # float32 [heads, 2 * reach + 1], by key position minus query position, clamped to the reach.
     bias: Tensor | None = None
+    softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 leaves them
 
 
 # One layer's cells: [kv_heads, cells, ...], in the layout of the kernels that made it.
@@ -119,16 +128,21 @@ class StepBounds:
 class Kernels(ABC):
     """The operations of one kind of device.
 
-    No operation changes its input, except that `linear` may add into `residual`. Inputs may be
-    column slices of other activations.
+    No operation changes its input, except that `linear` may add into `residual`, and
+    `add_low_rank` adds into `y`. Inputs may be column slices of other activations.
     """
 
     device: torch.device
     dtype: torch.dtype  # of activations
-    description: str
-    weight_bytes: float  # for each packed weight
+    weight_bytes: float  # for each packed weight that is not `Int4`
+    int4 = False  # some layer has been packed in 4 bits
     step_tokens = 512  # prompt tokens in a step: enough to run efficiently, few enough to stream
     attention_share = 0.0  # of a GPU's free memory, where attention takes more with more keys
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The weights' format and the device, for the log and /info."""
 
     @abstractmethod
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
@@ -139,13 +153,29 @@ class Kernels(ABC):
         return self.pack(matrix, bias)
 
     @abstractmethod
+    def pack_updates(self, adapters: Sequence[Sequence[Update]], outputs: int) -> LowRank:
+        """Pack what adapters 1, 2 and so on add to a layer with that many outputs."""
+
+    @abstractmethod
     def new_cache(self, cells: int, attention: Attention) -> Cache: ...
+
+    def cell_bytes(self, attention: Attention) -> int:
+        """What one token's keys and values take in such a layer's cache."""
+        return self.new_cache(2, attention).nbytes - self.new_cache(1, attention).nbytes
 
     @abstractmethod
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def add_low_rank(self, y: Tensor, x: Tensor, updates: LowRank, batch: Batch) -> None:
+        """Add each row's own adapter's update to `y`, a layer's whole output for the input `x`."""
+
+    @abstractmethod
+    def concatenate(self, left: Tensor, right: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """Normalize, and then add the residual."""
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...

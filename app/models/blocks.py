@@ -4,37 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from ..kernels.interface import (
-    Activation,
-    Attention,
-    Batch,
-    Cache,
-    Kernels,
-    Linear,
-    Norm,
-    Part,
-    Rotary,
-)
-
-
-@dataclass(frozen=True, slots=True)
-class Pass:
-    """What every block needs during one forward pass."""
-
-    kernels: Kernels
-    caches: Sequence[Cache]
-    batch: Batch
+from ..kernels.interface import Activation, Attention, Norm, Part, Rotary
+from .layers import Embedding, Pass, Projection
 
 
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
     """The branch that stores its rows' keys and values, and attends to their history."""
 
-    qkv: Linear
-    out: Linear
+    qkv: Projection
+    out: Projection
     attention: Attention
     cache: int
     rotary: Rotary | None = None
@@ -44,7 +25,7 @@ class SelfAttention:
         kernels, attention, cache = run.kernels, self.attention, run.caches[self.cache]
         queries = attention.heads * attention.head_size
         keys = attention.kv_heads * attention.head_size
-        qkv = kernels.linear(x, self.qkv)
+        qkv = self.qkv(run, x)
         qk, values = qkv[:, : queries + keys], qkv[:, queries + keys :]
         if self.head_norm:
             qk = kernels.norm(qk, self.head_norm)
@@ -60,18 +41,18 @@ class SelfAttention:
 class CrossAttention:
     """The branch that attends to the encoder's output."""
 
-    query: Linear
-    key_value: Linear
-    out: Linear
+    query: Projection
+    key_value: Projection
+    out: Projection
     attention: Attention
     cache: int
 
     def store_source(self, run: Pass, encoded: Tensor) -> None:
-        pairs, half = run.kernels.linear(encoded, self.key_value), self.key_value.outputs // 2
+        pairs, half = self.key_value(run, encoded), self.key_value.outputs // 2
         run.kernels.store(pairs[:, :half], pairs[:, half:], run.caches[self.cache], run.batch)
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
-        queries = run.kernels.linear(x, self.query)
+        queries = self.query(run, x)
         return run.kernels.attend(queries, run.caches[self.cache], self.attention, run.batch)
 
 
@@ -79,12 +60,12 @@ class CrossAttention:
 class FeedForward:
     """The branch that widens each row, activates it, and narrows it again."""
 
-    up: Linear
-    out: Linear
+    up: Projection
+    out: Projection
     activation: Activation
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
-        return run.kernels.activate(run.kernels.linear(x, self.up), self.activation)
+        return run.kernels.activate(self.up(run, x), self.activation)
 
 
 # Calling a branch does all but its `out` layer, so that its block can add the residual in that.
@@ -109,7 +90,7 @@ class PreNorm:
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
         inner = self.branch(run, run.kernels.norm(x, self.norm))
-        return run.kernels.linear(inner, self.branch.out, residual=x)
+        return self.branch.out(run, inner, residual=x)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,21 +101,21 @@ class PostNorm:
     branch: Branch
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
-        total = run.kernels.linear(self.branch(run, x), self.branch.out, residual=x)
+        total = self.branch.out(run, self.branch(run, x), residual=x)
         return run.kernels.norm(total, self.norm)
 
 
 @dataclass(frozen=True, slots=True)
-class Embedding:
-    """The tables of token vectors and, if the model has them, of position vectors."""
+class SandwichNorm:
+    """The block `x + after(branch(before(x)))`."""
 
-    tokens: Tensor  # [vocabulary, hidden]
-    scale: float = 1.0
-    positions: Tensor | None = None  # [context, hidden]
+    before: Norm
+    after: Norm
+    branch: Branch
 
-    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        x = self.tokens.index_select(0, ids).to(dtype)
-        return x if self.scale == 1 else x * self.scale
+    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+        inner = self.branch(run, run.kernels.norm(x, self.before))
+        return run.kernels.norm(self.branch.out(run, inner), self.after, residual=x)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,22 @@
-"""A checkpoint: a model's folder, with its configs and its tokenizer."""
+"""A checkpoint: whatever MODEL_ID names, as a config, a tokenizer and a source of weights."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
 from ..errors import StartupError
-from .hub import fetch
+from .adapters import read_adapter_config
+from .hub import ADAPTER_CONFIG, fetch, fetch_gguf
+from .sources import Weights, gguf
+from .sources.packed import PackedWeights, packing_of
+from .sources.safetensors import has_weights, read_files, weight_files
+
+# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
+_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,16 +28,31 @@ class Checkpoint:
     config: Any  # a transformers config
     generation: dict[str, Any]  # generation_config.json, or config.json where there is none
     trust_remote_code: bool = False
+    adapter: Path | None = None  # the folder of a LoRA adapter that belongs to the model
+    gguf_file: gguf.GgufFile | None = None  # in the folder, in place of transformers' files
 
     @property
     def commit(self) -> str | None:
-        return self.folder.name if self.folder.parent.name == "snapshots" else None
+        folder = self.adapter or self.folder
+        return folder.name if folder.parent.name == "snapshots" else None
+
+    def open_weights(self) -> Weights:
+        if self.gguf_file:
+            return gguf.GgufWeights(self.gguf_file, self.config)
+        readers, packing = read_files(weight_files(self.folder)), packing_of(self.config)
+        return PackedWeights(readers, packing) if packing else Weights(readers)
 
     def load_tokenizer(self) -> Any:
+        """The adapter's, if it was saved with one, since that may have another chat template."""
+        own = self.adapter if self.adapter and any(self.adapter.glob("tokenizer.*")) else None
         try:
+            if self.gguf_file and not own:
+                return gguf.tokenizer_of(self.gguf_file)
             tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=self.trust_remote_code
+                own or self.folder, config=self.config, trust_remote_code=self.trust_remote_code
             )
+        except StartupError:
+            raise
         except Exception as error:
             raise StartupError(f"cannot read the tokenizer of {self.name}: {error}") from error
         # Without its files, transformers 5 quietly builds a tokenizer of special tokens alone.
@@ -41,21 +64,82 @@ class Checkpoint:
 def open_checkpoint(
     name: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = fetch(name, revision, trust_remote_code)
-    if not (folder / "config.json").exists():
-        raise StartupError(f"{name} has no config.json; MODEL_ID must be a transformers checkpoint")
+    found = _locate(name, revision, trust_remote_code)
+    if not isinstance(found, Path) or not (found / ADAPTER_CONFIG).exists():
+        return _open(name, found, trust_remote_code)
+    if has_weights(found):
+        return replace(_open(name, found, trust_remote_code), adapter=found)
+    config = read_adapter_config(found)
+    if not (base := config.get("base_model_name_or_path")):
+        raise StartupError(f"{found / ADAPTER_CONFIG} has no base_model_name_or_path")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        generation = json.loads((folder / "config.json").read_bytes())
-        if (separate := folder / "generation_config.json").exists():
-            token_ids = {key: generation[key] for key in generation if key.endswith("_token_id")}
-            generation = token_ids | json.loads(separate.read_bytes())
+        opened = _open(
+            base, _locate(base, config.get("revision"), trust_remote_code), trust_remote_code
+        )
+    except StartupError as error:
+        raise StartupError(
+            f"the adapter {name} is for the model {base}, which did not open: {error}. To use "
+            "another copy, name that as MODEL_ID and the adapter in LORA_ADAPTERS"
+        ) from error
+    generation = opened.generation | _read_json(found / "generation_config.json")
+    return replace(opened, name=name, generation=generation, adapter=found)
+
+
+def _locate(name: str, revision: str | None, with_code: bool) -> Path | list[Path]:
+    """A folder of transformers' files or of PEFT's, or the parts of a GGUF file."""
+    if (path := Path(name).expanduser()).is_file():
+        if path.suffix in (".safetensors", ".bin", ".json"):
+            raise StartupError(f"{name} is one of a model's files; MODEL_ID must be their folder")
+        return gguf.parts_beside(path)
+    place, _, wanted = (name, "", "") if path.is_dir() else name.partition(":")
+    if (folder := Path(place).expanduser()).is_dir():
+        if _is_model(folder) and not wanted:
+            return folder
+        chosen = gguf.choose_parts((each.name for each in folder.glob("*")), wanted, place)
+        return gguf.parts_beside(folder / chosen[0]) if chosen else folder
+    if wanted:
+        return fetch_gguf(place, revision, wanted)
+    if name.lower().endswith(".gguf"):
+        raise StartupError(f"there is no file {name}; for one on the hub, set MODEL_ID=repo:TYPE")
+    folder = fetch(name, revision, with_code)
+    return folder if _is_model(folder) else fetch_gguf(name, revision, "") or folder
+
+
+def _is_model(folder: Path) -> bool:
+    return has_weights(folder) or (folder / ADAPTER_CONFIG).exists()
+
+
+def _open(name: str, found: Path | Sequence[Path], trust_remote_code: bool) -> Checkpoint:
+    if not isinstance(found, Path):
+        file = gguf.read_gguf(found)
+        config, generation = gguf.config_of(file), {"eos_token_id": gguf.end_tokens(file)}
+        return Checkpoint(name, file.path.parent, config, generation, gguf_file=file)
+    if not (found / "config.json").exists():
+        raise StartupError(
+            f"{name} has no config.json; MODEL_ID must be a transformers checkpoint, a PEFT "
+            "adapter or a GGUF file"
+        )
+    try:
+        config = AutoConfig.from_pretrained(found, trust_remote_code=trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise StartupError(
                 f"{name} brings its own code; read it, then set TRUST_REMOTE_CODE=true"
             ) from error
         raise StartupError(f"cannot read the config of {name}: {error}") from error
-    return Checkpoint(name, folder, config, generation, trust_remote_code)
+    generation = _read_json(found / "config.json")
+    if (separate := found / "generation_config.json").exists():
+        token_ids = {key: generation[key] for key in generation if key.endswith("_token_id")}
+        generation = token_ids | _read_json(separate)
+    for file_name, method in _QUANTIZATION_FILES.items():
+        if (found / file_name).exists() and not getattr(config, "quantization_config", None):
+            config.quantization_config = {"quant_method": method} | _read_json(found / file_name)
+    return Checkpoint(name, found, config, generation, trust_remote_code)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"cannot read the config {path}: {error}") from error

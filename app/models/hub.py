@@ -1,9 +1,10 @@
 """A model's files from the hub, or from its cache: those that transformers would take, no more."""
 
+import glob
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import list_repo_files, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -13,9 +14,12 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..errors import StartupError
-from .sources.safetensors import shards_of, weight_files, weight_names
+from .sources.gguf import choose_parts, parts_beside
+from .sources.safetensors import has_weights, shards_of, weight_names
 
 MEMORY_FILES = ("memory_buffer.pt", "surprise_state.pt")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL = ("*.json", "*.txt", "*.model", "*.model.v?", "*.spm", "*.jinja", "*.tiktoken", "*.codes")
 _TEMPLATES = "additional_chat_templates/*.jinja"
 
@@ -37,38 +41,88 @@ def fetch(name: str, revision: str | None, with_code: bool) -> Path:
         raise _explained(error, name, revision) from error
 
 
-def _download(name: str, revision: str | None, with_code: bool) -> Path:
-    def take(*patterns: str, **options: Any) -> Path:
-        options |= {"revision": revision, "allow_patterns": [*patterns], "tqdm_class": _PatientBar}
-        return Path(snapshot_download(name, **options))
+def fetch_adapter(name: str, revision: str | None) -> Path:
+    """As `fetch`, for an entry of LORA_ADAPTERS."""
+    try:
+        return _download_adapter(name, _take(name, revision, ADAPTER_CONFIG))
+    except Exception as error:
+        if config := _cached_file(name, revision, ADAPTER_CONFIG):
+            return config.parent
+        raise _explained(error, name, revision, "LORA_ADAPTERS") from error
 
+
+def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
+    """The parts of the one GGUF file whose name ends in `wanted`. No other is downloaded."""
+    try:
+        parts = choose_parts(list_repo_files(name, revision=revision), wanted, name)
+        if not parts:
+            return []
+        folder = _take(name, revision, *map(glob.escape, parts))
+    except StartupError:
+        raise
+    except Exception as error:
+        try:
+            folder = _snapshot(name, revision)
+            names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+            parts = choose_parts(names, wanted, name)
+        except (OSError, ValueError, StartupError):
+            raise _explained(error, name, revision) from error
+    return parts_beside(folder / parts[0]) if parts else []
+
+
+def _snapshot(name: str, revision: str | None) -> Path:
+    """The folder of whichever of a model's files are in the cache."""
+    return Path(
+        snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True)
+    )
+
+
+def _take(name: str, revision: str | None, *patterns: str, **options: Any) -> Path:
+    options |= {"revision": revision, "allow_patterns": [*patterns], "tqdm_class": _PatientBar}
+    return Path(snapshot_download(name, **options))
+
+
+def _download(name: str, revision: str | None, with_code: bool) -> Path:
+    code = ["*.py"] if with_code else []
     # In a pattern, `*` matches a slash too.
-    folder = take(*_SMALL, *MEMORY_FILES, *(["*.py"] if with_code else []), ignore_patterns="*/*")
+    folder = _take(name, revision, *_SMALL, *MEMORY_FILES, *code, ignore_patterns="*/*")
+    _download_adapter(name, folder)
     if not (folder / "config.json").exists():
         return folder
-    revision = folder.name  # the commit, so that all files are of one version
     for weights in weight_names(folder):
         index = folder / (weights if weights.endswith(".json") else f"{weights}.index.json")
         files = shards_of(index) if index.exists() else [weights]
-        take(*files, _TEMPLATES)
+        _take(name, folder.name, *files, _TEMPLATES)  # by commit, so that all are of one version
         if all((folder / file).exists() for file in files):
             break
     return folder
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _download_adapter(name: str, folder: Path) -> Path:
+    for weights in ADAPTER_WEIGHTS if (folder / ADAPTER_CONFIG).exists() else ():
+        if (_take(name, folder.name, weights) / weights).exists():
+            break
+    return folder
+
+
+def _cached_file(name: str, revision: str | None, file: str) -> Path | None:
     try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-        return (
-            Path(config).parent
-            if isinstance(config, str) and weight_files(Path(config).parent)
-            else None
-        )
-    except (StartupError, ValueError):
+        found = try_to_load_from_cache(name, file, revision=revision)
+    except ValueError:
         return None
+    return Path(found) if isinstance(found, str) else None
 
 
-def _explained(error: Exception, name: str, revision: str | None) -> StartupError:
+def _cached(name: str, revision: str | None) -> Path | None:
+    if adapter := _cached_file(name, revision, ADAPTER_CONFIG):
+        return adapter.parent
+    config = _cached_file(name, revision, "config.json")
+    return config.parent if config and has_weights(config.parent) else None
+
+
+def _explained(
+    error: Exception, name: str, revision: str | None, setting: str = "MODEL_ID"
+) -> StartupError:
     if isinstance(error, GatedRepoError):
         return StartupError(
             f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
@@ -77,11 +131,11 @@ def _explained(error: Exception, name: str, revision: str | None) -> StartupErro
         return StartupError(f"{name} has no revision {revision!r}; check REVISION")
     if isinstance(error, RepositoryNotFoundError | HFValidationError):
         return StartupError(
-            f"{name} is neither a folder nor a model on the hub; check MODEL_ID, "
+            f"{name} is neither a folder nor a model on the hub; check {setting}, "
             "and set HF_TOKEN if the model is private"
         )
     reason = str(error.__cause__ or error).strip().partition("\n")[0]
     return StartupError(
-        f"cannot download {name} ({reason}); check MODEL_ID, HF_TOKEN and the network, "
-        "or point MODEL_ID at a folder"
+        f"cannot download {name} ({reason}); check {setting}, HF_TOKEN and the network, "
+        f"or point {setting} at a folder"
     )

@@ -1,14 +1,17 @@
 """The loader, which turns named weights into the parts of a network, one tensor at a time."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import UnsupportedModelError
-from ..kernels.interface import ActivationName, Kernels, Linear, Matrix, Stacked
+from ..kernels.interface import ActivationName, Kernels, Linear, LowRank, Norm, Update
+from ..kernels.matrices import Int4, Matrix, Stacked, row_runs, stack, stack_together, to_int4
+from .adapters import Adapter
+from .layers import Embedding, Head, Projection, TableUpdates
 from .sources import Weights
 
 _ACTIVATIONS: Mapping[str, ActivationName] = {
@@ -39,34 +42,145 @@ def require_model_type(config: Any, model_types: tuple[str, ...]) -> None:
         raise UnsupportedModelError(
             f"model_type {config.model_type!r} is not one of {', '.join(model_types)}"
         )
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedModelError("quantization_config is not implemented")
 
 
-@dataclass(frozen=True, slots=True)
 class Loader:
-    """A source of weights, and the kernels that are to run them."""
+    """A source of weights, the adapters to go over them, and the kernels that are to run them.
 
-    weights: Weights
-    kernels: Kernels
+    Layers go by their names in transformers, less "model." and the family's `prefixes`.
+    """
 
-    def linear(self, prefix: str, inputs: int, bias: bool = False, **outputs: int) -> Linear:
+    def __init__(
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        quantize: str = "auto",
+        adapters: Sequence[Adapter] = (),
+        prefixes: Sequence[str] = (),
+    ) -> None:
+        self.weights, self.kernels, self._quantize = weights, kernels, quantize
+        weights.shorten_names(prefixes)
+        self._adapters = [adapter.shortened(["model.", *prefixes]) for adapter in adapters]
+
+    def linear(self, prefix: str, inputs: int, bias: bool = False, **outputs: int) -> Projection:
         """One layer that does the work of those named, side by side, with these output widths."""
-        weights, widths = self.weights, {f"{prefix}.{name}": n for name, n in outputs.items()}
-        parts = [weights.matrix(f"{name}.weight", n, inputs) for name, n in widths.items()]
-        biases = [weights.take(f"{name}.bias", n) for name, n in widths.items() if bias]
-        matrix: Matrix = parts[0] if len(parts) == 1 else Stacked(parts)
-        return self.kernels.pack(matrix, torch.cat(biases) if bias else None)
+        widths = {f"{prefix}.{name}": width for name, width in outputs.items()}
+        matrices = {
+            name: self.weights.matrix(f"{name}.weight", n, inputs) for name, n in widths.items()
+        }
+        return self._projection(matrices, bias)
+
+    def transposed_linear(self, name: str, inputs: int, outputs: int) -> Projection:
+        """A layer with a bias, whose weight is stored as [inputs, outputs] unless it is packed."""
+        weights, weight = self.weights, f"{name}.weight"
+        if weights.is_packed(weight):
+            return self._projection({name: weights.matrix(weight, outputs, inputs)}, bias=True)
+        return self._projection(
+            {name: weights.take(weight, inputs, outputs).T.contiguous()}, bias=True
+        )
+
+    def ends(
+        self,
+        table: str,
+        shape: tuple[int, int],
+        tied: bool,
+        scale: float = 1.0,
+        softcap: float = 0.0,
+    ) -> tuple[Embedding, Head]:
+        """A decoder's first layer and its last. If they are tied, either weight may be stored."""
+        tokens, head = f"{table}.weight", "lm_head.weight"
+        if tied:
+            tokens, head = self.weights.first(tokens, head), self.weights.first(head, tokens)
+        output = self.head(head, shape, softcap=softcap)
+        return self.adapted(self.embedding(tokens, shape, scale), table), output
+
+    def head(
+        self, name: str, shape: tuple[int, int], bias: Tensor | None = None, softcap: float = 0.0
+    ) -> Head:
+        """The output layer, from the weight of that name. QUANTIZE=int4 leaves it wider."""
+        matrix = self.weights.matrix(name, *shape)
+        self._compare_copies("lm_head", matrix)
+        product = self.kernels.pack_head(self._widened(matrix), bias)
+        return Head(product, self._updates({"lm_head": matrix}), softcap)
+
+    def embedding(self, name: str, shape: tuple[int, int], scale: float = 1.0) -> Embedding:
+        """The table of that name. One that is quantized stays so on a CPU."""
+        table, kernels = self.weights.table(name, *shape), self.kernels
+        if isinstance(table, Tensor):
+            table = self._smallest(table)
+        elif kernels.device.type != "cpu":
+            runs = [table[rows].to_dense().to(kernels.dtype) for rows in row_runs(table)]
+            table = torch.cat(runs).to(kernels.device)
+        return Embedding(table, scale)
+
+    def adapted(self, embedding: Embedding, layer: str) -> Embedding:
+        """An embedding with what adapters add to it where it goes by that name."""
+        self._compare_copies(layer, embedding.tokens)
+        vocabulary, width = embedding.tokens.shape
+        updates = [adapter.take(layer, width, vocabulary) for adapter in self._adapters]
+        if not (found := {n: each for n, each in enumerate(updates, 1) if each}):
+            return embedding
+        down = torch.cat([each.down.T for each in found.values()], dim=1)
+        up = torch.cat([each.up.T for each in found.values()])
+        owners = torch.tensor([n for n, each in found.items() for _ in each.down])
+        placed = self.placed(down), self.placed(up), owners.to(self.kernels.device)
+        return replace(embedding, updates=TableUpdates(*placed))
+
+    def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
+        scale, bias = self.row(f"{name}.weight", width), self.row(f"{name}.bias", width)
+        return Norm(scale, epsilon, bias, centered=True)
 
     def row(self, name: str, width: int) -> Tensor:
         """A vector, as float32 [1, width]."""
         return self.placed(self.weights.take(name, width)[None])
 
     def table(self, name: str, *shape: int) -> Tensor:
-        """A lookup table, in whichever is smaller of its own type and the activations'."""
-        table = self.weights.take(name, *shape)
-        dtype = min(table.dtype, self.kernels.dtype, key=lambda kind: kind.itemsize)
-        return table.to(self.kernels.device, dtype, copy=True)
+        """A table of position vectors."""
+        return self._smallest(self.weights.take(name, *shape))
 
     def placed(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.kernels.device, torch.float32, copy=True)
+
+    def finish(self, leftovers: Sequence[str]) -> None:
+        """Refuse weights that nothing took, except those that match a pattern in `leftovers`."""
+        self.weights.finish(*leftovers)
+        for adapter in self._adapters:
+            adapter.finish(leftovers)
+
+    def _smallest(self, table: Tensor) -> Tensor:
+        """A lookup table, in whichever is smaller of its own type and the activations'."""
+        dtype = min(table.dtype, self.kernels.dtype, key=lambda kind: kind.itemsize)
+        return table.to(self.kernels.device, dtype, copy=True)
+
+    def _widened(self, matrix: Matrix) -> Matrix:
+        """Keep the kernels from seeing that a matrix has 4 bits, if more were asked for."""
+        return Stacked([matrix]) if self._quantize in ("none", "int8") else matrix
+
+    def _projection(self, matrices: Mapping[str, Matrix], bias: bool) -> Projection:
+        runs: list[dict[str, Matrix]] = []
+        for name, matrix in matrices.items():
+            matrix = self._widened(matrix)
+            if self._quantize == "int4" and not isinstance(matrix, Int4):
+                matrix = to_int4(matrix, self.kernels.device)
+            if not (runs and stack_together(next(iter(runs[-1].values())), matrix)):
+                runs.append({})
+            runs[-1][name] = matrix
+        return Projection([self._product(run, bias) for run in runs], self._updates(matrices))
+
+    def _product(self, run: Mapping[str, Matrix], bias: bool) -> Linear:
+        biases = [self.weights.take(f"{n}.bias", each.shape[0]) for n, each in run.items() if bias]
+        return self.kernels.pack(stack([*run.values()]), torch.cat(biases) if bias else None)
+
+    def _updates(self, matrices: Mapping[str, Matrix]) -> LowRank | None:
+        found: list[list[Update]] = [[] for _ in self._adapters]
+        column = 0
+        for name, matrix in matrices.items():
+            for adapter, updates in zip(self._adapters, found, strict=True):
+                if update := adapter.take(name, *matrix.shape):
+                    updates.append(replace(update, column=column))
+            column += matrix.shape[0]
+        return self.kernels.pack_updates(found, column) if any(found) else None
+
+    def _compare_copies(self, layer: str, matrix: Matrix) -> None:
+        for adapter in self._adapters:
+            adapter.compare_copy(layer, matrix, self.weights.quantized)

@@ -47,7 +47,7 @@ class Network(Protocol):
         """
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """[rows, vocabulary], for some of the rows of the last pass."""
+        """[rows, vocabulary], for some of the last pass's rows, which have `batch.adapters`."""
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         """Float32 [tokens, width]: the vectors that could be given in place of these ids."""

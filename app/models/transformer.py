@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Batch, Cache, Forward, Kernels, Linear, StepBounds
+from ..kernels.interface import Batch, Cache, Forward, Kernels, StepBounds
 from ..kernels.transfers import Transfers
-from .blocks import CrossAttention, Pass, SelfAttention, Stack, parts_of
+from .blocks import CrossAttention, SelfAttention, Stack, parts_of
+from .layers import Head, Pass
 from .network import Packed
 from .rotary import Rope
 
@@ -25,23 +26,22 @@ class Transformer:
         self,
         kernels: Kernels,
         decoder: Stack,
-        head: Linear,
+        head: Head,
         encoder: Stack | None = None,
         rope: Rope | None = None,
     ) -> None:
         self.kernels = kernels = kernels.checked(parts_of([decoder, encoder]))
         self.decoder, self.encoder = decoder, encoder
-        self.vocabulary, self.width = head.outputs, decoder.embedding.tokens.shape[1]
+        self.vocabulary, self.width = head.product.outputs, decoder.embedding.tokens.shape[1]
         self.has_encoder, self._rope = encoder is not None, rope
         self._attentions = [b.attention for b in decoder.branches if isinstance(b, SelfAttention)]
         self._caches: list[Cache] = []
         self._passes: dict[str, Forward] = {}
-        self._logits = kernels.capture(lambda hidden, _: kernels.logits(hidden, head))
+        self._logits = kernels.capture(lambda hidden, batch: head(Pass(kernels, (), batch), hidden))
 
     @property
     def cell_bytes(self) -> int:
-        new = self.kernels.new_cache
-        return sum(new(2, each).nbytes - new(1, each).nbytes for each in self._attentions)
+        return sum(map(self.kernels.cell_bytes, self._attentions))
 
     def allocate(self, cells: int, bounds: StepBounds) -> None:
         self._passes, self._caches = {}, []  # their memory is needed for the new ones
@@ -82,12 +82,15 @@ class Transformer:
             rotations = None if made is None else transfers.put(made)
         ids, positions = transfers.put(packed.ids, np.int64), transfers.put(packed.batch.positions)
         given = [(first, transfers.put(vectors)) for first, vectors in packed.embeddings]
+        adapted = stack.embedding.updates and batch.adapters is not None
+        adapters = transfers.put(batch.adapters) if adapted else None
         batch = self.kernels.stage(batch, transfers)
 
         def run() -> Tensor:
             if rope and rotations:
                 rope.write_rows(rotations.tensor)
-            x = stack.embedding.look_up(ids.tensor, self.kernels.dtype)
+            owners = adapters.tensor if adapters else None
+            x = stack.embedding.look_up(ids.tensor, self.kernels.dtype, owners)
             for first, vectors in given:
                 x[first : first + len(vectors.array)] = vectors.tensor
             if (table := stack.embedding.positions) is not None:

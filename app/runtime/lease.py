@@ -18,6 +18,7 @@ class RowLease(Lease):
     """
 
     divisible = True  # whether a backlog can be computed over several steps
+    adapter = 0  # the backend's number for the job's LoRA adapter, or 0
 
     def __init__(self, request: Request, rows: Sequence[Row]) -> None:
         self.request, self.rows = request, rows

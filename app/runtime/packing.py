@@ -1,6 +1,7 @@
 """Packing: the planned work of many leases side by side, as the rows of one forward pass."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, Layout]:
                 new.append(lease)
         if lease.variant:
             variants.append((slice(first, len(ids)), lease.variant))
-    batch = _batch(np.concatenate(tables), spans, source_spans)
+    batch = _with_adapters(_batch(np.concatenate(tables), spans, source_spans), leases, first_rows)
     packed = Packed(ids, batch, embeddings, _sources(new) if new else None, variants)
     return packed, Layout(first_rows, outputs)
 
@@ -63,7 +64,15 @@ def _sources(leases: Sequence[CellLease]) -> Packed:
         length = len(lease.pending_source)
         spans += len(ids), length, len(ids), length
         ids += lease.pending_source
-    return Packed(ids, _batch(np.concatenate([lease.source_cells for lease in leases]), spans, []))
+    batch = _batch(np.concatenate([lease.source_cells for lease in leases]), spans, [])
+    return Packed(ids, _with_adapters(batch, leases, spans[::4]))
+
+
+def _with_adapters(batch: Batch, leases: Sequence[CellLease], first_rows: list[int]) -> Batch:
+    if not any(adapters := [lease.adapter for lease in leases]):
+        return batch
+    rows = np.diff([*first_rows, len(batch.positions)])
+    return replace(batch, adapters=np.array(adapters, np.int32).repeat(rows))
 
 
 def _batch(table: Ints, spans: list[int], source_spans: list[int]) -> Batch:

@@ -31,6 +31,7 @@ def check_call(model: Model, call: Call, merged: Parameters) -> None:
     beams = merged.num_beams or 1
     returned, best_of = merged.num_return_sequences or 1, merged.best_of or 1
     _check_support(model, merged)
+    _check_adapter(model, merged.adapter_id)
     _check_sizes(model, merged, len(call.prompts), max(beams, returned, best_of))
     if best_of > 1:
         if not merged.do_sample:
@@ -73,11 +74,19 @@ def _check_streamable(call: Call, merged: Parameters) -> None:
             raise InvalidRequestError.about(message)
 
 
+def _check_adapter(model: Model, asked: str | None) -> None:
+    if asked is not None and asked not in (known := model.settings.lora_adapters):
+        raise InvalidRequestError.about(
+            "{adapter_id} must be one of LORA_ADAPTERS ({known}), got {asked!r}",
+            known=", ".join(known) or "there are none",
+            asked=asked,
+        )
+
+
 def _check_support(model: Model, merged: Parameters) -> None:
     limits, forgetful = model.backend.limits, model.backend.memory is None
     for field, refused in (
         ("watermark", merged.watermark),
-        ("adapter_id", merged.adapter_id is not None),
         ("num_beams", (merged.num_beams or 1) > 1 and limits.beams == 1),
         ("num_return_sequences", (merged.num_return_sequences or 1) > 1 and limits.beams == 1),
         ("best_of", (merged.best_of or 1) > 1 and limits.beams == 1),

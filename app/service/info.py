@@ -33,6 +33,7 @@ class Info(BaseModel):
     backend: str = Field(description="The backend's name.")
     runtime: str = Field(description="Where and how the model runs.")
     features: Features = Field(description="What the model and backend can do.")
+    adapters: list[str] = Field(description="The names that `adapter_id` takes.")
     default_parameters: dict[str, Any] = Field(description="What a request without any gets.")
     max_concurrent_requests: int = Field(description="Running plus waiting.")
     max_input_tokens: int = Field(description="In a prompt.")
@@ -71,6 +72,7 @@ def describe_model(model: Model, payload_limit: int) -> Info:
             embeddings=limits.embedding_width > 0,
             prefill_logprobs=limits.prompt_logprobs,
         ),
+        adapters=[*settings.lora_adapters],
         default_parameters=merge(Parameters(), model.default_sources()).given(),
         max_concurrent_requests=settings.max_concurrent_requests,
         max_input_tokens=limits.input_tokens,

@@ -86,6 +86,7 @@ def load_model(settings: Settings) -> Model:
     defaults = checkpoint_layer(generation)
     if chosen is None:
         chosen = backend_class(name := automatic_backend(checkpoint))
+    _require_support(chosen, name, checkpoint, settings)
     draft_model = None
     if settings.draft_model_id and settings.speculate != 0:
         from ..backends.draft import load_draft_model
@@ -103,6 +104,8 @@ def load_model(settings: Settings) -> Model:
     encoder = backend.limits.encoder
     languages = Languages.of(pretrained) if encoder else Languages({}, {}, None, None)
     warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]
+    if checkpoint.adapter and not chosen.takes_adapters:  # a plug-in may apply it by itself
+        warnings.append("The backend may ignore the LoRA adapter that lies beside the weights.")
     for warning in warnings:
         logger.warning("%s", warning)
     tokenizer = Tokenizer(pretrained, [*ends, *languages.codes.values()])
@@ -121,6 +124,24 @@ def load_model(settings: Settings) -> Model:
         defaults,
         warnings,
     )
+
+
+def _require_support(
+    backend: type[Backend[Any]], name: str, checkpoint: Checkpoint, settings: Settings
+) -> None:
+    if checkpoint.gguf_file and not backend.takes_gguf:
+        raise StartupError(f"the {name} backend reads no GGUF files; leave BACKEND unset")
+    stored = getattr(checkpoint.config, "quantization_config", None) or {}
+    if settings.quantize in ("gptq", "awq") and settings.quantize != stored.get("quant_method"):
+        raise StartupError(
+            f"QUANTIZE is {settings.quantize}, and {checkpoint.name} is no such checkpoint; "
+            "to quantize it while it loads, use int4 or int8"
+        )
+    apart = checkpoint.adapter not in (None, checkpoint.folder)
+    if (settings.lora_adapters or apart) and not backend.takes_adapters:
+        raise StartupError(f"the {name} backend takes no LoRA adapters; merge one into the model")
+    if clashes := settings.lora_adapters.keys() & {*settings.served_model_name, checkpoint.name}:
+        raise StartupError(f"LORA_ADAPTERS has {min(clashes)}, which is the model's own name")
 
 
 def _decoder_start(generation: Layer) -> int:

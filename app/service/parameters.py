@@ -160,7 +160,7 @@ class Parameters(Strict, ChatParameters, CommonParameters, LengthParameters):
     return_full_text: bool | None = option("Put a text prompt in front of the reply.")
 
     watermark: bool | None = option("TGI's; only false is accepted.")
-    adapter_id: str | None = option("TGI's; only null is accepted.", max_length=256)
+    adapter_id: str | None = option("The name of one of LORA_ADAPTERS.", max_length=256)
 
     clean_up_tokenization_spaces: bool | None = option("A pipeline's; true only gives a warning.")
 

@@ -39,6 +39,7 @@ def build_request(
         logprobs=resolved.logprobs,
         top_n_tokens=resolved.top_n_tokens,
         prompt_logprobs=resolved.prompt_logprobs,
+        variant=resolved.merged.adapter_id,
     )
     _check_size(request, model.backend.limits)
     return request

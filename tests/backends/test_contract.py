@@ -19,9 +19,10 @@ BACKENDS = {
     "seq2seq": ("t5", {"quantize": "none"}),
     "seq2seq-int8": ("m2m_100", {}),
     "memory": ("mistral", {"backend": "memory"}),
-    "memory-on-transformers": ("gpt2", {"backend": "memory"}),
-    "transformers": ("gpt2", {}),
-    "transformers-seq2seq": ("pegasus", {}),
+    "memory-on-transformers": ("gemma", {"backend": "memory"}),
+    "transformers": ("mixtral", {}),
+    "transformers-in-turn": ("gptj", {}),
+    "transformers-seq2seq": ("blenderbot", {}),
     "neuron": ("mistral", {}),
     "plug-in": ("mistral", {"backend": "examples.plain_backend:PlainBackend"}),
 }
@@ -30,7 +31,8 @@ ON_GPU = {
     "decoder-cuda": ("mistral", _CUDA),
     "seq2seq-cuda": ("t5", _CUDA | {"max_input_tokens": 200}),
     "memory-cuda": ("mistral", _CUDA | {"backend": "memory"}),
-    "transformers-cuda": ("gpt2", _CUDA),
+    "transformers-cuda": ("gemma", _CUDA),
+    "transformers-in-turn-cuda": ("gptj", _CUDA),
 }
 GREEDY = {"temperature": 0, "no_repeat_ngram_size": 0}
 PROMPT = [tiny.BOS, *range(270, 290)]

@@ -116,7 +116,7 @@ def test_products(dtype, int8, rows, outputs, inputs):
     )
     for bias in (None, torch.randn(outputs)):
         layer = kernels.pack(torch.randn(outputs, inputs), bias)
-        wanted = x @ groups.dense_weight(layer, inputs).float().cpu().T
+        wanted = x @ groups.dense_weight(layer).float().cpu().T
         wanted += 0 if bias is None else layer.bias.float().cpu()
         assert_near(kernels.linear(there, layer), wanted)
         assert_near(kernels.linear(there, layer, residual_there.clone()), wanted + residual)
@@ -125,7 +125,7 @@ def test_products(dtype, int8, rows, outputs, inputs):
 def test_int8_is_within_half_a_step_of_each_groups_largest_weight():
     weight = torch.randn(3, 300) * torch.tensor([1e-4, 1, 0]).repeat_interleave(128)[:300]
     layer = cuda_kernels("float16", int8=True).pack(weight, None)
-    errors = (groups.dense_weight(layer, 300).cpu() - weight).abs().split(128, dim=1)
+    errors = (groups.dense_weight(layer).cpu() - weight).abs().split(128, dim=1)
     for error, group in zip(errors, weight.split(128, dim=1), strict=True):
         assert (error <= group.abs().amax(1, keepdim=True) / 253).all()
 

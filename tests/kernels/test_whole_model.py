@@ -1,4 +1,4 @@
-"""A real model in each weight format, whichever of them this processor would choose."""
+"""A real model in each 8-bit format, whichever of them this processor would choose."""
 
 import pytest
 
@@ -9,7 +9,7 @@ pytest.importorskip("numba")
 from tokenmill.kernels.cpu import formats, recorder
 
 
-@pytest.mark.parametrize("name", formats.FORMATS)
+@pytest.mark.parametrize("name", ["int8", "rotated int8"])
 def test_the_answer_is_right_and_the_same_in_company(name, monkeypatch):
     monkeypatch.setattr(recorder, "FASTEST", formats.FORMATS[name])
     options = {"max_new_tokens": 2, "details": True}

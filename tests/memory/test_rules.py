@@ -55,7 +55,7 @@ def assert_relatively_close(ours, expected):
 
 
 @pytest.mark.parametrize("rule", ["ema", "surprise"])
-@pytest.mark.parametrize("variant", ["llama", "gpt2"])
+@pytest.mark.parametrize("variant", ["llama", "gemma", "gptj"])
 def test_two_turns_equal_the_plain_version(start, tmp_path, variant, rule):
     folder = tmp_path / "model"
     matrix, momentum = memory_checkpoint(variant, folder)

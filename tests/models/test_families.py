@@ -7,31 +7,8 @@ import pytest
 import torch
 
 from tests import oracle, tiny
-from tests.serving import serve
+from tests.models.logits import PROMPT, assert_same_logprobs, served
 from tokenmill.models import families
-
-PROMPT = [tiny.BOS, *range(260, 300), tiny.EOS]
-
-
-def assert_same_logprobs(client, model, tolerance):
-    """Over the whole vocabulary, for a prompt in several chunks and then for decode steps."""
-    body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "logprobs": tiny.VOCABULARY}
-    body |= {"ignore_eos": True, "skip_special_tokens": False}
-    details = client.details(PROMPT, num_beams=1, max_new_tokens=6, ignore_eos=True)
-    output = [token["id"] for token in details["tokens"]]
-    expected = oracle.logprobs(model, PROMPT, output)
-    raw = client.ok("/v1/completions", body)["choices"][0]["logprobs"]
-    chosen = expected[range(6), output].tolist()
-    assert raw["token_logprobs"] == pytest.approx(chosen, abs=tolerance)
-    pieces = [client.llm.model.tokenizer.token_text(token) for token in range(300, 400)]
-    for position, top in enumerate(raw["top_logprobs"]):
-        # The token that starts a seq2seq reply is listed as it reads there, without its space.
-        ours = [top[piece] if piece in top else top[piece.lstrip()] for piece in pieces]
-        assert ours == pytest.approx(expected[position, 300:].tolist(), abs=tolerance)
-
-
-def served(folder, **options):
-    return serve(folder, max_batch_prefill_tokens=17, max_top_n_tokens=tiny.VOCABULARY, **options)
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -47,7 +24,8 @@ def test_logits_tokens_and_beams_equal_transformers(checkpoint, variant):
 
 
 @pytest.mark.parametrize(
-    "variant", ["mistral-window", "qwen3", "phi3", "t5-gated", "mbart", "bart"]
+    "variant",
+    ["mistral-window", "qwen3", "phi3", "t5-gated", "mbart", "bart", "gemma2", "gemma3", "gpt2"],
 )
 @pytest.mark.parametrize("weights", ["int8", "rotated int8"])
 def test_int8_stays_close(checkpoint, variant, weights, monkeypatch):

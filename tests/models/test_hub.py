@@ -19,9 +19,8 @@ from tests.serving import serve
 COMMIT = "b" * 40
 LOAD = """
 from tokenmill.models.checkpoint import open_checkpoint
-from tokenmill.models.sources import open_weights
 checkpoint = open_checkpoint("ours/tiny")
-print(open_weights(checkpoint.folder).fingerprint())
+print(checkpoint.open_weights().fingerprint())
 print(sorted(checkpoint.load_tokenizer().chat_template))
 """
 FILL = """

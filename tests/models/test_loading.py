@@ -6,18 +6,13 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.models.logits import assert_refused
 from tests.serving import serve
-from tokenmill.errors import StartupError
 
 
 @pytest.fixture
 def folder(checkpoint, tmp_path):
     return shutil.copytree(checkpoint("mistral"), tmp_path / "model")
-
-
-def assert_refused(folder, message, **options):
-    with pytest.raises(StartupError, match=message), serve(folder, **options):
-        pass
 
 
 def test_sharded_and_bin_checkpoints_load(small, folder, tmp_path):

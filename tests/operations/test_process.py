@@ -53,7 +53,7 @@ def failure_of(*flags, **variables):
 def test_a_busy_port_and_a_bad_setting():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "choose another PORT" in failure_of("--port", taken.getsockname()[1])
-    assert "`QUANTIZE`" in failure_of(QUANTIZE="awq")
+    assert "`QUANTIZE`" in failure_of(QUANTIZE="eetq")
 
 
 @contextmanager

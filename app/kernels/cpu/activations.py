@@ -38,6 +38,13 @@ def _normal_cdf(x: Vector) -> Vector:
 
 
 @kernel
+def softcap(x: Vector, cap: Vector) -> Vector:
+    """cap * tanh(x / cap)."""
+    grown = exp(splat(2.0) * x / cap)
+    return cap * (grown - splat(1.0)) / (grown + splat(1.0))
+
+
+@kernel
 def activated(x: Vector, activation_kind: int) -> Vector:
     if activation_kind == ActivationKind.RELU:
         return larger(x, splat(0.0))

@@ -8,7 +8,7 @@ depend on its span.
 
 import numpy as np
 
-from .activations import exp
+from .activations import exp, softcap
 from .instructions import Frame, Instruction, round_up, row_address
 from .rows import to_shorts
 from .simd import (
@@ -96,8 +96,11 @@ def _softmax(scores: int, value_scales: int, count: int) -> np.float32:
 def _bias_and_mask(
     op: Instruction, scores: int, head: int, position: int, keys: int, count: int
 ) -> None:
-    """Add the position bias, and hide unseen keys. Positions count from the first score."""
+    """Cap scores, add the position bias, and hide unseen keys. Positions count from the first."""
     row = floats_at(scores)
+    if op.cap:
+        for i in range(0, count, LANES):
+            store(row, i, softcap(load(row, i), splat(op.cap)))
     if op.bias:  # each head's table is padded with LANES copies of its two ends
         reach = op.reach + LANES
         table = floats_at(op.bias + 4 * head * (2 * reach + 1))

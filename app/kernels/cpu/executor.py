@@ -14,6 +14,7 @@ from . import attention, rows
 from .attention import CACHE_LINE
 from .caching import Function
 from .instructions import Frame, Instruction, Operation
+from .low_rank import add_low_rank
 from .matmul import matmul
 from .simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
 from .target import ARM, AVX2
@@ -72,6 +73,8 @@ def _task_count(op: Instruction, frame: Frame) -> int:
         count = (op.out.width + op.panel - 1) // op.panel
     elif op.operation == Operation.ATTEND:
         count = op.kv_heads * (frame.source_span_count if op.cross else frame.span_count)
+    elif op.operation == Operation.LOW_RANK:
+        count = frame.adapter_tile_count
     return count
 
 
@@ -83,6 +86,12 @@ def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
         rows.quantize(op, frame, task)
     elif op.operation == Operation.QUANTIZE_ROTATED:
         rows.quantize_rotated(op, frame, task)
+    elif op.operation == Operation.QUANTIZE_BLOCKS:
+        rows.quantize_blocks(op, frame, task)
+    elif op.operation == Operation.GATHER:
+        rows.gather(op, frame, task)
+    elif op.operation == Operation.CONCATENATE:
+        rows.concatenate(op, frame, task)
     elif op.operation == Operation.NORM:
         rows.norm(op, frame, task)
     elif op.operation == Operation.ACTIVATE:
@@ -91,6 +100,8 @@ def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
         rows.rotate(op, frame, task)
     elif op.operation == Operation.STORE:
         attention.store_cell(op, frame, task)
+    elif op.operation == Operation.LOW_RANK:
+        add_low_rank(op, frame, task, frame.scratch + thread * frame.scratch_bytes)
     else:
         attention.attend(op, frame, task, frame.scratch + thread * frame.scratch_bytes)
 
@@ -121,8 +132,8 @@ def define_executor(version: int) -> Function:
         if version:
             for thread in numba.prange(threads):
                 frame = Frame(
-                    fields[0], fields[1], fields[2], fields[3], fields[4], fields[5],
-                    fields[6], fields[7], fields[8], fields[9], fields[10],
+                    fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6],
+                    fields[7], fields[8], fields[9], fields[10], fields[11], fields[12],
                 )  # fmt: skip
                 _work(program, frame, counters, numba.int64(thread), threads)
 

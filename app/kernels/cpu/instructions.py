@@ -21,6 +21,11 @@ class Operation(IntEnum):
     ATTEND = 6
     QUANTIZE_ROTATED = 7
     MATMUL_ROTATED = 8
+    QUANTIZE_BLOCKS = 9
+    MATMUL_INT4 = 10
+    GATHER = 11
+    CONCATENATE = 12
+    LOW_RANK = 13
 
 
 class ActivationKind(IntEnum):
@@ -30,17 +35,18 @@ class ActivationKind(IntEnum):
     RELU = 1
     GELU = 2
     GELU_TANH = 3
+    SOFTCAP = 4
 
 
 # An activation's rows lie at: arena + rows * buffer + column + row * stride, all in bytes.
 OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
 # Fields that an operation does not use are 0. `weight`, `bias` and `cache` are addresses.
 _WHOLE = "operation weight bias size centered activation_kind gated half cache cells heads kv_heads"
-_WHOLE += " causal cross window reach panel"
+_WHOLE += " causal cross window reach panel rotated"
 INSTRUCTION = np.dtype(
     [(name, OPERAND) for name in ("x", "y", "out")]
     + [(name, "i8") for name in _WHOLE.split()]
-    + [("epsilon", "f4"), ("scale", "f4")],
+    + [("epsilon", "f4"), ("scale", "f4"), ("cap", "f4")],
     align=True,
 )
 Instruction: TypeAlias = Any
@@ -59,6 +65,8 @@ class Frame(NamedTuple):
     span_count: int
     source_spans: int
     source_span_count: int
+    adapter_tiles: int
+    adapter_tile_count: int
     scratch: int
     scratch_bytes: int  # for each thread
 

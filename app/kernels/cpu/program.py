@@ -13,7 +13,10 @@ from ...contracts import Ints
 from ..interface import Batch
 from .attention import CACHE_LINE, SPAN_ROWS, scratch_bytes
 from .instructions import INSTRUCTION, Frame, Operation, row_stride
+from .low_rank import adapter_tiles, low_rank_scratch_bytes
 from .target import GROUP, PANEL
+
+_NO_TILES = np.empty(0, np.int32)
 
 
 @dataclass(slots=True)
@@ -104,6 +107,9 @@ class Program:
         self._causal = bool(attends[attends["cross"] == 0]["causal"].all())
         self._queries = SPAN_ROWS * int((attends["heads"] // attends["kv_heads"]).max(initial=0))
         self._head_size = int(attends["size"].max(initial=0))
+        updates = self._code[self._code["operation"] == Operation.LOW_RANK]
+        sizes = zip(updates["x"]["width"].tolist(), updates["size"].tolist(), strict=True)
+        self._update_scratch = max((low_rank_scratch_bytes(*each) for each in sizes), default=0)
         self._arena, self._scratch, self._counters = Buffer(), Buffer(), Buffer()
         self._counter_bytes = len(steps) * (threads + 1) * CACHE_LINE
         self._counters.reserve(self._counter_bytes)
@@ -117,6 +123,9 @@ class Program:
             spans, source_spans = _cut(spans, self._causal), _cut(source_spans, causal=False)
             keys = max(batch.spans[:, 3].max(), batch.source_spans[:, 3].max(initial=0))
             scratch = scratch_bytes(self._queries, self._head_size, int(keys))
+        tiles = _NO_TILES
+        if self._update_scratch and batch.adapters is not None:
+            tiles, scratch = adapter_tiles(batch.adapters), max(scratch, self._update_scratch)
         frame = Frame(
             rows,
             arena,
@@ -127,6 +136,8 @@ class Program:
             len(spans),
             source_spans.ctypes.data,
             len(source_spans),
+            tiles.ctypes.data,
+            len(tiles),
             self._scratch.reserve(scratch * self._threads),
             scratch,
         )

@@ -4,6 +4,8 @@ A decode step is hundreds of small operations, and calling each from Python woul
 the arithmetic. So the operations only record themselves, once, and `capture` replays the record.
 """
 
+from collections.abc import Sequence
+
 import numba
 import torch
 from torch import Tensor
@@ -17,23 +19,26 @@ from ..interface import (
     Forward,
     Kernels,
     Linear,
-    Matrix,
+    LowRank,
     Norm,
     Rotary,
+    Update,
 )
+from ..matrices import Int4, Matrix
 from ..ranking import Ranking
 from .attention import cell_shorts
 from .caching import compiled
 from .executor import define_executor
-from .formats import FASTEST, FORMATS, WeightFormat
+from .formats import FASTEST, FORMATS, INT4, ROTATED_INT4, WeightFormat
 from .instructions import ActivationKind, Operation
+from .low_rank import pack_updates
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
 from .target import LANES, NAME, PANEL
 
 
 class CpuKernels(Kernels):
-    """The int8 operations, each of which adds an instruction to the pass being recorded."""
+    """The quantized operations, each of which adds an instruction to the pass being recorded."""
 
     device = torch.device("cpu")
     dtype = torch.float32
@@ -44,14 +49,22 @@ class CpuKernels(Kernels):
         self.weight_bytes = self._format.weight_bytes
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
-        self.description = f"int8 on cpu ({NAME}, {self._threads} threads)"
         self._execute = compiled(define_executor)
         self._steps: list[Step] = []
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # id: the original and its padded copy
 
+    @property
+    def description(self) -> str:
+        return f"{'int4' if self.int4 else 'int8'} on cpu ({NAME}, {self._threads} threads)"
+
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
-        weight = matrix.to_dense()
-        return Linear(self._format.pack(weight), bias, len(weight), self._format.name)
+        (outputs, inputs), layout, order = matrix.shape, self._format, None
+        if isinstance(matrix, Int4):
+            self.int4, layout, order = True, ROTATED_INT4 if matrix.rotated else INT4, matrix.order
+        return Linear(layout.pack(matrix), bias, outputs, inputs, layout.name, order=order)
+
+    def pack_updates(self, adapters: Sequence[Sequence[Update]], outputs: int) -> LowRank:
+        return pack_updates(adapters)
 
     def ranking(self, vocabulary: int) -> Ranking:
         return CpuRanking(self._threads) if vocabulary >= LANES else Ranking()
@@ -75,7 +88,10 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         layout, groups = FORMATS[layer.format], layer.weight.shape[1]
-        rounded = self._record(layout.quantize, {"x": x}, layout.quantized_width(groups))
+        if layer.order is not None:
+            x = self._record(Operation.GATHER, {"x": x}, layer.inputs, weight=layer.order)
+        width = layout.quantized_width(groups)
+        rounded = self._record(layout.quantize, {"x": x}, width, rotated=layout.rotated)
         operands = {"x": rounded} if residual is None else {"x": rounded, "y": residual}
         return self._record(
             layout.multiply,
@@ -87,10 +103,19 @@ class CpuKernels(Kernels):
             panel=layout.panel,
         )
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def add_low_rank(self, y: Tensor, x: Tensor, updates: LowRank, batch: Batch) -> None:
+        self._record(
+            Operation.LOW_RANK, {"x": x, "y": y}, 0, weight=updates.down, size=updates.ranks
+        )
+
+    def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
+        width = left.shape[1] + right.shape[1]
+        return self._record(Operation.CONCATENATE, {"x": left, "y": right}, width)
+
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._record(
             Operation.NORM,
-            {"x": x},
+            {"x": x} if residual is None else {"x": x, "y": residual},
             x.shape[1],
             weight=self._padded(norm.scale),
             bias=self._padded(norm.bias),
@@ -108,6 +133,7 @@ class CpuKernels(Kernels):
             width,
             activation_kind=activation_kind,
             gated=activation.gated,
+            cap=activation.cap,
         )
 
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
@@ -147,6 +173,7 @@ class CpuKernels(Kernels):
             causal=attention.causal,
             cross=attention.cross,
             window=attention.window,
+            cap=attention.softcap,
             bias=0 if bias is None else pad(bias, (LANES, LANES), mode="replicate").contiguous(),
             reach=0 if bias is None else bias.shape[1] // 2,
         )

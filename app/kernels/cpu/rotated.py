@@ -49,7 +49,8 @@ BYTES = ir.VectorType(I8, 4 * LANES)
 _ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 
 
-def _hadamard(builder: Builder, group: Value) -> Value:
+def hadamard(builder: Builder, group: Value) -> Value:
+    """A group of floats times the Hadamard matrix of ones and minus ones."""
     for distance in (1 << level for level in range(GROUP.bit_length() - 1)):
         partners = shuffle(builder, group, group, [i ^ distance for i in range(GROUP)])
         signs = group.type([-1.0 if i & distance else 1.0 for i in range(GROUP)])
@@ -57,25 +58,37 @@ def _hadamard(builder: Builder, group: Value) -> Value:
     return group
 
 
+def _filled(builder: Builder, scalar: Value, count: int) -> Value:
+    lanes = splat(builder, scalar)
+    return shuffle(builder, lanes, lanes, [0] * count)
+
+
+def first_floats(builder: Builder, source: Value, count: Value) -> Value:
+    """A group of floats, with zeros from `count` on."""
+    floats, limit = ir.VectorType(F32, GROUP), _filled(builder, builder.trunc(count, I32), GROUP)
+    inside = builder.icmp_signed("<", limit.type([*range(GROUP)]), limit)
+    return builder.select(inside, get(builder, floats, source), floats(None))
+
+
+def to_bytes(builder: Builder, floats: Value) -> tuple[Value, Value, Value]:
+    """Round floats to int8. Returns those, the value of one step, and their sum."""
+    count = floats.type.count
+    ints = ir.VectorType(I32, count)
+    # Compared as integers, a NaN is the largest of all, and so reaches the scale and the logits.
+    sizes = builder.and_(builder.bitcast(floats, ints), ints([0x7FFFFFFF] * count))
+    peak = builder.bitcast(call(builder, f"llvm.vector.reduce.smax.v{count}i32", I32, sizes), F32)
+    scale = builder.fdiv(builder.fadd(peak, F32(1e-18)), F32(127))
+    steps = builder.fmul(floats, _filled(builder, builder.fdiv(F32(1), scale), count))
+    bits = builder.bitcast(builder.fadd(steps, floats.type([_ROUNDER] * count)), ints)
+    whole = builder.trunc(bits, ir.VectorType(I8, count))
+    total = call(builder, f"llvm.vector.reduce.add.v{count}i32", I32, builder.sext(whole, ints))
+    return whole, scale, total
+
+
 @primitive(VOID, INT, INT, INT)
 def round_group(builder: Builder, source: Value, count: Value, target: Value) -> None:
     """Rotate a group of floats and round it to bytes. Those from `count` on are taken as 0."""
-    floats, ints = ir.VectorType(F32, GROUP), ir.VectorType(I32, GROUP)
-
-    def filled(scalar: Value) -> Value:
-        lanes = splat(builder, scalar)
-        return shuffle(builder, lanes, lanes, [0] * GROUP)
-
-    inside = builder.icmp_signed("<", ints([*range(GROUP)]), filled(builder.trunc(count, I32)))
-    group = _hadamard(builder, builder.select(inside, get(builder, floats, source), floats(None)))
-    # Compared as integers, a NaN is the largest of all, and so reaches the scale and the logits.
-    sizes = builder.and_(builder.bitcast(group, ints), ints([0x7FFFFFFF] * GROUP))
-    peak = builder.bitcast(call(builder, f"llvm.vector.reduce.smax.v{GROUP}i32", I32, sizes), F32)
-    scale = builder.fdiv(builder.fadd(peak, F32(1e-18)), F32(127))
-    steps = builder.fmul(group, filled(builder.fdiv(F32(1), scale)))
-    bits = builder.bitcast(builder.fadd(steps, floats([_ROUNDER] * GROUP)), ints)
-    whole = builder.trunc(bits, ir.VectorType(I8, GROUP))
-    total = call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", I32, builder.sext(whole, ints))
+    whole, scale, total = to_bytes(builder, hadamard(builder, first_floats(builder, source, count)))
     put(builder, whole, target)
     put(builder, scale, target, SCALE_AT)
     put(builder, builder.mul(total, I32(-WEIGHT_OFFSET)), target, CORRECTION_AT)

@@ -5,8 +5,9 @@ They run in whole vectors, overrunning into a row's padding or into columns that
 
 import numpy as np
 
-from .activations import activated
-from .instructions import Frame, Instruction, round_up, row_address
+from .activations import activated, softcap
+from .instructions import ActivationKind, Frame, Instruction, round_up, row_address
+from .nibbles import ROUNDED_BLOCK_BYTES, round_blocks, round_rotated_blocks
 from .rotated import ROUNDED_BYTES, round_group
 from .simd import (
     absolute,
@@ -67,7 +68,35 @@ def quantize_rotated(op: Instruction, frame: Frame, row: int) -> None:
 
 
 @kernel
+def quantize_blocks(op: Instruction, frame: Frame, row: int) -> None:
+    x, out = row_address(frame, op.x, row), row_address(frame, op.out, row)
+    for start in range(0, op.x.width, GROUP):
+        target = out + start // GROUP * 2 * ROUNDED_BLOCK_BYTES
+        if op.rotated:
+            round_rotated_blocks(x + 4 * start, op.x.width - start, target)
+        else:
+            round_blocks(x + 4 * start, op.x.width - start, target)
+
+
+@kernel
+def gather(op: Instruction, frame: Frame, row: int) -> None:
+    x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
+    for i in range(op.out.width):
+        out[i] = x[ints_at(op.weight)[i]]
+
+
+@kernel
+def concatenate(op: Instruction, frame: Frame, row: int) -> None:
+    x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
+    for i in range(0, op.x.width, LANES):
+        store(out, i, load(x, i))
+    for i in range(0, op.y.width, LANES):
+        store(out, op.x.width + i, load(floats_at(row_address(frame, op.y, row)), i))
+
+
+@kernel
 def norm(op: Instruction, frame: Frame, row: int) -> None:
+    """`op.y` is the residual."""
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for start in range(0, op.x.width, op.size):
         end = start + op.size
@@ -82,14 +111,21 @@ def norm(op: Instruction, frame: Frame, row: int) -> None:
         inverse = splat(1 / np.sqrt(lane_sum(squares) / op.size + op.epsilon))
         for i in range(start, end, LANES):
             part = (load(x, i) - mean) * inverse * load(floats_at(op.weight), i)
-            store(out, i, part + load(floats_at(op.bias), i) if op.bias else part)
+            if op.bias:
+                part = part + load(floats_at(op.bias), i)
+            if op.y.width:
+                part = part + load(floats_at(row_address(frame, op.y, row)), i)
+            store(out, i, part)
 
 
 @kernel
 def activate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for i in range(0, op.out.width, LANES):
-        part = activated(load(x, i), op.activation_kind)
+        if op.activation_kind == ActivationKind.SOFTCAP:
+            part = softcap(load(x, i), splat(op.cap))
+        else:
+            part = activated(load(x, i), op.activation_kind)
         store(out, i, part * load(x, op.out.width + i) if op.gated else part)
 
 

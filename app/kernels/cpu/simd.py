@@ -45,7 +45,7 @@ class _VectorModel(models.PrimitiveModel):
 
 VECTOR, FLOAT, INT, VOID = _VectorType(f"float32x{LANES}"), types.float32, types.int64, types.void
 FLOAT_POINTER, SHORT_POINTER = types.CPointer(FLOAT), types.CPointer(types.int16)
-INT_POINTER = types.CPointer(types.int32)
+INT_POINTER, LONG_POINTER = types.CPointer(types.int32), types.CPointer(INT)
 
 
 def kernel(function: Function) -> Function:
@@ -106,6 +106,7 @@ def _lanewise(name: str, arity: int = 1) -> Any:
 floats_at = _pointer_to(FLOAT_POINTER, F32)
 shorts_at = _pointer_to(SHORT_POINTER, I16)
 ints_at = _pointer_to(INT_POINTER, I32)
+longs_at = _pointer_to(LONG_POINTER, I64)
 absolute, rounded, fma = _lanewise("fabs"), _lanewise("rint"), _lanewise("fmuladd", 3)
 
 for _operator, _emit in (

@@ -104,26 +104,32 @@ def weight_tile(
         _write_scaled(builder, totals, row_scales, stride, out, out_stride)
 
 
-@primitive(VOID, *[INT] * 7)
-def key_tile(
-    builder: Builder,
-    rows: Value,
-    x: Value,
-    stride: Value,
-    panel: Value,
-    pairs: Value,
-    out: Value,
-    out_stride: Value,
-) -> None:
-    """As `weight_tile`, for a panel of int16 keys that is followed by their float scales."""
-    for height in each_height(builder, rows):
-        totals = zeros(builder, height, FLOATS)
-        sums = _dot(builder, height, x, stride, panel, pairs, I16)
-        end = offset(builder, panel, (pairs, 4 * PANEL))
-        scales = [get(builder, FLOATS, end, half * 4 * LANES) for half in HALVES]
-        add_scaled(builder, totals, sums, scales)
-        _write_scaled(builder, totals, offset(builder, x, (pairs, 4)), stride, out, out_stride)
+def _scaled_panel_tile(element: Any) -> Any:
+    """As `weight_tile`, for a panel of `pairs` integers that is followed by their float scales."""
 
+    @primitive(VOID, *[INT] * 7)
+    def tile(
+        builder: Builder,
+        rows: Value,
+        x: Value,
+        stride: Value,
+        panel: Value,
+        pairs: Value,
+        out: Value,
+        out_stride: Value,
+    ) -> None:
+        for height in each_height(builder, rows):
+            totals = zeros(builder, height, FLOATS)
+            sums = _dot(builder, height, x, stride, panel, pairs, element)
+            end = offset(builder, panel, (pairs, 2 * PANEL * element.width // 8))
+            scales = [get(builder, FLOATS, end, half * 4 * LANES) for half in HALVES]
+            add_scaled(builder, totals, sums, scales)
+            _write_scaled(builder, totals, offset(builder, x, (pairs, 4)), stride, out, out_stride)
+
+    return tile
+
+
+key_tile, update_tile = _scaled_panel_tile(I16), _scaled_panel_tile(I8)
 
 # x86 interleaves two vectors fastest within each 16 bytes, which gives the columns in this order.
 _ZIPPED = [8 * (i // 4) + i % 4 + 4 * half for half in HALVES for i in range(LANES)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..interface import Attention, Cache
 from .layout import MOST_PARTS, TALL_ROWS, TILE_FIELDS, Tiles
+from .rows import softcap
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _JOINED_COLUMNS = 128
@@ -31,6 +32,7 @@ def attention_kernel(
     size: tl.constexpr,
     causal: tl.constexpr,
     reach: tl.constexpr,
+    cap: tl.constexpr,
     split: tl.constexpr,
     block_queries: tl.constexpr,
     block_keys: tl.constexpr,
@@ -75,6 +77,8 @@ def attention_kernel(
             at = head_cache + cell[:, None] * (2 * size) + column
             stored = (key < high)[:, None] & (column < size)
             scores = tl.dot(q, tl.trans(tl.load(at, stored, 0.0)), input_precision="ieee") * scale
+            if cap > 0:
+                scores = softcap(scores, cap)
             distance = key[None, :] - (first_position + row)[:, None]
             if reach > 0:
                 near = tl.minimum(tl.maximum(distance, -reach), reach)
@@ -170,6 +174,7 @@ def attend(
             size=size,
             causal=attention.causal,
             reach=0 if attention.bias is None else attention.bias.shape[1] // 2,
+            cap=attention.softcap,
             split=split,
             block_queries=16 if split else height,
             block_keys=block_keys,

@@ -11,6 +11,27 @@ _GROUP = tl.constexpr(GROUP)
 _EXPANDED_ROWS = 16
 
 
+@triton.jit
+def finish_product(
+    total: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    row: tl.tensor,  # [n, 1]
+    output: tl.tensor,  # [1, n]
+    rows: int,
+    outputs: tl.constexpr,
+    adds: tl.constexpr,
+) -> None:
+    """Add the bias to a program's sums, and the residual if `adds`, and store them."""
+    if bias is not None:
+        total += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)
+    target, inside = out + row * out_stride + output, (row < rows) & (output < outputs)
+    if adds:
+        total += tl.load(target, inside, 0.0).to(tl.float32)
+    tl.store(target, total.to(out.dtype.element_ty), inside)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def product_kernel(
     x: tl.tensor,
@@ -40,20 +61,19 @@ def product_kernel(
         right = tl.load(weight + output * padded + at[:, None], real, 0).to(left.dtype)
         scale = tl.load(scales + start // _GROUP * outputs + output, real, 0.0)
         total += tl.dot(left, right, input_precision="ieee") * scale
-    if bias is not None:
-        total += tl.load(bias + output, real, 0.0).to(tl.float32)
-    target, inside = out + row * out_stride + output, (row < rows) & real
-    if adds:
-        total += tl.load(target, inside, 0.0).to(tl.float32)
-    tl.store(target, total.to(out.dtype.element_ty), inside)
+    finish_product(total, bias, out, out_stride, row, output, rows, outputs, adds)
+
+
+def product_blocks(rows: int, tensor_cores: bool) -> tuple[int, int]:
+    """The rows and the outputs of one program."""
+    # With few rows the weights' bandwidth is the limit, and narrow blocks make enough programs.
+    return (16, 32) if rows <= 32 or not tensor_cores else (64, 64)
 
 
 def product(x: Tensor, layer: Linear, residual: Tensor | None, tensor_cores: bool) -> Tensor:
     (rows, inputs), outputs = x.shape, layer.outputs
     out = x.new_empty((rows, outputs)) if residual is None else residual
-    # With few rows the weights' bandwidth is the limit, and narrow blocks make enough programs.
-    few = rows <= 32 or not tensor_cores
-    block_rows, block_outputs = (16, 32) if few else (64, 64)
+    block_rows, block_outputs = product_blocks(rows, tensor_cores)
     product_kernel[triton.cdiv(rows, block_rows), triton.cdiv(outputs, block_outputs)](
         x,
         layer.weight,
@@ -69,7 +89,7 @@ def product(x: Tensor, layer: Linear, residual: Tensor | None, tensor_cores: boo
         block_rows,
         block_outputs,
         GROUP if tensor_cores else 32,
-        num_stages=4 if few else 3,
+        num_stages=4 if block_rows == 16 else 3,
     )
     return out
 

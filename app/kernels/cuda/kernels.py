@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..groups import INT8_GROUPS, ROTATED_INT4_BLOCKS
 from ..interface import (
     Activation,
     Attention,
@@ -20,10 +21,11 @@ from ..interface import (
     Rotary,
     StepBounds,
 )
+from ..matrices import hadamard, rotate
 from ..reference import ReferenceKernels
 from ..transfers import Transfers
 from . import attention as attending
-from . import int8, rows
+from . import int4, int8, rows
 from .layout import TiledBatch
 from .self_check import check_parts
 from .steps import SIZES, Steps, staged
@@ -40,21 +42,30 @@ class CudaKernels(ReferenceKernels):
         self, device: torch.device, dtype: torch.dtype, int8: bool = False, graphs: bool = True
     ) -> None:
         super().__init__(device, dtype, int8)
-        self.description += " (Triton, graphs)" if graphs else " (Triton)"
-        self._graphs = graphs
+        self._graphs, self._rotation = graphs, self._placed(hadamard())
         # Triton has them for 16-bit products from Ampere on, and otherwise multiplies in registers.
         self._tensor_cores = (
             dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
         )
-        # With more rows, it pays to expand int8 weights for cuBLAS.
-        self.most_int8_rows = SIZES[-1] if self._tensor_cores else 32
+        # With more rows, it pays to expand quantized weights for cuBLAS.
+        self.most_quantized_rows = SIZES[-1] if self._tensor_cores else 32
+
+    @property
+    def description(self) -> str:
+        return super().description + (" (Triton, graphs)" if self._graphs else " (Triton)")
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         weight, bias = layer.weight, layer.bias
+        if layer.order is not None:
+            x = x.index_select(1, layer.order)
+        if layer.format == ROTATED_INT4_BLOCKS:
+            x = rotate(x, self._rotation)
         if layer.scales is not None:
-            if len(x) <= self.most_int8_rows:
-                return int8.product(x, layer, residual, self._tensor_cores)
-            weight = int8.expanded(x, layer)
+            quantized = int8 if layer.format == INT8_GROUPS else int4
+            if len(x) <= self.most_quantized_rows:
+                result: Tensor = quantized.product(x, layer, residual, self._tensor_cores)
+                return result
+            weight = quantized.expanded(x, layer)
         if residual is None:
             return torch.nn.functional.linear(x, weight, bias)
         return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
@@ -66,8 +77,8 @@ class CudaKernels(ReferenceKernels):
         logits = torch.mm(hidden, head.weight.T, out_dtype=torch.float32)
         return logits if head.bias is None else logits.add_(head.bias)
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rows.normalize(x, norm)
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return rows.normalize(x, norm, residual)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return rows.activate(x, activation)
@@ -101,5 +112,7 @@ class CudaKernels(ReferenceKernels):
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
             logger.warning("Using the reference kernels: the fast ones failed a check (%s)", reason)
-            return ReferenceKernels(self.device, self.dtype, self.int8)
+            reference = ReferenceKernels(self.device, self.dtype, self.int8)
+            reference.int4 = self.int4
+            return reference
         return self

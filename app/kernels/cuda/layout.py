@@ -48,7 +48,7 @@ def _sections(size: int) -> tuple[list[tuple[slice, tuple[int, ...]]], int]:
     """Each section's place and shape, and where the table starts."""
     short = min(size * MOST_PARTS, size + SPARE_PARTS)
     tiles = [(short, TILE_FIELDS), (size // (SHORT_ROWS + 1), TILE_FIELDS), (size, 2)]
-    shapes: list[tuple[int, ...]] = [(size,), (size,), *tiles, *tiles]
+    shapes: list[tuple[int, ...]] = [(size,), (size,), (size,), *tiles, *tiles]
     sections, start = [], 0
     for shape in shapes:
         sections.append((slice(start, end := start + math.prod(shape)), shape))
@@ -63,9 +63,12 @@ def header_length(size: int) -> int:
 
 def views(numbers: Any, size: int) -> TiledBatch:
     sections, start = _sections(size)
-    positions, cells, *tiles = [numbers[place].reshape(shape) for place, shape in sections]
+    positions, cells, adapters, *tiles = [
+        numbers[place].reshape(shape) for place, shape in sections
+    ]
     own, source = Tiles(*tiles[:3]), Tiles(*tiles[3:])
-    return TiledBatch(positions, cells, numbers[start:], _NO_SPANS, _NO_SPANS, own, source)
+    table = numbers[start:]
+    return TiledBatch(positions, cells, table, _NO_SPANS, _NO_SPANS, own, source, adapters=adapters)
 
 
 def laid_out(batch: Batch, size: int) -> Ints:
@@ -74,6 +77,8 @@ def laid_out(batch: Batch, size: int) -> Ints:
     target, rows = views(numbers, size), len(batch.positions)
     target.positions[:rows] = batch.positions
     target.cells[:rows], target.cells[rows:] = batch.cells, NO_CELL
+    if batch.adapters is not None and target.adapters is not None:
+        target.adapters[:rows] = batch.adapters
     for spans, tiles in ((batch.spans, target.tiles), (batch.source_spans, target.source_tiles)):
         if len(spans) and (tall := spans[:, 1] > SHORT_ROWS).any():
             cut, spans = _cut(spans[tall], TALL_ROWS), spans[~tall]

@@ -20,8 +20,10 @@ def norm_kernel(
     x: tl.tensor,
     scale: tl.tensor,  # [groups, size]
     bias: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     stride: int,
+    residual_stride: int,
     vectors: int,  # rows times groups
     epsilon: float,
     groups: tl.constexpr,
@@ -39,10 +41,12 @@ def norm_kernel(
     y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] / size + epsilon) * tl.load(scale + place, inside, 0.0)
     if bias is not None:
         y += tl.load(bias + place, inside, 0.0)
+    if residual is not None:
+        y += tl.load(residual + vector // groups * residual_stride + place, inside, 0.0)
     tl.store(out + vector * size + column, y.to(out.dtype.element_ty), inside)
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     out, (groups, size) = x.new_empty(x.shape), norm.scale.shape
     vectors, block_size = len(x) * groups, triton.next_power_of_2(size)
     block_vectors = max(1, _BLOCK // block_size)
@@ -50,8 +54,10 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
         x,
         norm.scale,
         norm.bias,
+        residual,
         out,
         x.stride(0),
+        0 if residual is None else residual.stride(0),
         vectors,
         norm.epsilon,
         groups,
@@ -64,6 +70,12 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     return out
 
 
+@triton.jit
+def softcap(x: tl.tensor, cap: tl.constexpr) -> tl.tensor:
+    """cap * tanh(x / cap)."""
+    return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def activation_kernel(
     x: tl.tensor,
@@ -73,6 +85,7 @@ def activation_kernel(
     width: tl.constexpr,  # of the output
     name: tl.constexpr,
     gated: tl.constexpr,
+    cap: tl.constexpr,
     block_rows: tl.constexpr,
     block_columns: tl.constexpr,
 ) -> None:
@@ -86,6 +99,8 @@ def activation_kernel(
         y = tl.where(y < 0, 0.0, y)  # `maximum` would hide a NaN
     elif name == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif name == "softcap":
+        y = softcap(y, cap)
     else:  # (1 + tanh(z)) / 2 is sigmoid(2z)
         tl.static_assert(name == "gelu_tanh")
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
@@ -105,6 +120,7 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
         width,
         activation.name,
         activation.gated,
+        activation.cap,
         block_rows,
         block_columns,
     )

@@ -43,7 +43,7 @@ def check_parts(kernels: CudaKernels, parts: Iterable[Part]) -> None:
             for rotary in rotaries or [None]:
                 _compare(kernels, "attention", _attention(part, rotary))
         elif isinstance(part, Linear):
-            for rows in (3, 33, kernels.most_int8_rows + 1) if kernels.int8 else (3,):
+            for rows in (3,) if part.scales is None else (3, 33, kernels.most_quantized_rows + 1):
                 _compare(kernels, "product", _product(part, rows))
     _compare(kernels, "output layer", _logits)
 
@@ -70,7 +70,11 @@ def _compare(fast: Kernels, name: str, trial: Trial) -> None:
 
 
 def _norm(norm: Norm) -> Trial:
-    return lambda kernels, random: kernels.norm(random(5, norm.scale.numel()), norm)
+    def trial(kernels: Kernels, random: Random) -> Tensor:
+        plain = kernels.norm(x := random(5, norm.scale.numel()), norm)
+        return torch.cat([plain, kernels.norm(x, norm, residual=x)])
+
+    return trial
 
 
 def _activation(activation: Activation) -> Trial:
@@ -80,7 +84,7 @@ def _activation(activation: Activation) -> Trial:
 def _product(layer: Linear, rows: int) -> Trial:
     def trial(kernels: Kernels, random: Random) -> Tensor:
         own = layer if layer.bias is None else replace(layer, bias=layer.bias.to(kernels.dtype))
-        plain = kernels.linear(x := random(rows, layer.weight.shape[1]), own)
+        plain = kernels.linear(x := random(rows, layer.inputs), own)
         return torch.cat([plain, kernels.linear(x, own, residual=plain.clone())])
 
     return trial
@@ -91,9 +95,10 @@ def _logits(kernels: Kernels, random: Random) -> Tensor:
 
 
 def _attention(attention: Attention, rotary: Rotary | None) -> Trial:
-    # Scores of deviation 1, so that a wrong scale shows.
+    # Scores of deviation 1, so that a wrong scale shows, and a cap that they reach.
     size, window = attention.head_size, min(attention.window, _WINDOW)
-    attention = replace(attention, scale=size**-0.5, window=window)
+    cap = min(attention.softcap, 2.0)
+    attention = replace(attention, scale=size**-0.5, window=window, softcap=cap)
     width, pair = attention.heads * size, attention.kv_heads * size
     host = _trial_batch(len(rotary.table) if rotary else 1)
     rows = len(host.positions)

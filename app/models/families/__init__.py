@@ -8,6 +8,7 @@ from typing import Any
 
 from ..loader import Loader, require_model_type
 from ..network import Network
+from ..sources.packed import packing_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,8 @@ class Family:
     encoder_decoder: bool = False
     float16_overflows: bool = False
     needs_wide_activations: Callable[[Any], bool] = lambda _: False  # 8 bits are too inexact
+    prefixes: tuple[str, ...] = ()  # of weights' names, which only some checkpoints have
+    leftovers: tuple[str, ...] = ()  # patterns for the stored weights that it has no use for
 
 
 def family_of(config: Any, encoder_decoder: bool) -> Family:
@@ -34,6 +37,7 @@ def family_of(config: Any, encoder_decoder: bool) -> Family:
         if module.FAMILY.encoder_decoder == encoder_decoder
     }
     require_model_type(config, tuple(families))
+    packing_of(config)
     family = families[config.model_type]
     family.check(config)
     return family

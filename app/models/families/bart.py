@@ -1,4 +1,4 @@
-"""BART, mBART, Marian and M2M100 (NLLB): one network, which differs by config."""
+"""BART, mBART, Marian, M2M100 (NLLB) and Pegasus: one network, which differs by config."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,19 +12,19 @@ from ..blocks import (
     Block,
     Branch,
     CrossAttention,
-    Embedding,
     FeedForward,
     PostNorm,
     PreNorm,
     SelfAttention,
     Stack,
 )
+from ..layers import Embedding
 from ..loader import Loader, activation_named
 from ..transformer import Transformer
 from . import Family
 
 _LEARNED_POSITIONS = ("bart", "mbart")
-_NORM_BEFORE = ("mbart", "m2m_100")
+_NORM_BEFORE = ("mbart", "m2m_100", "pegasus")
 _TIED = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
@@ -42,27 +42,25 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
         side: weights.first(f"{side}.embed_tokens.weight", *_TIED, "lm_head.weight")
         for side in ("encoder", "decoder")
     }
-    tables = {name: load.table(name, *shape) for name in set(names.values())}
+    scale = config.d_model**0.5 if config.scale_embedding else 1
+    tables = {name: load.embedding(name, shape, scale) for name in set(names.values())}
     head = weights.first("lm_head.weight", *(_TIED if config.tie_word_embeddings else ()))
     bias = None
     if "final_logits_bias" in weights:
         bias = weights.take("final_logits_bias", 1, config.vocab_size)[0]
-    network = Transformer(
+    return Transformer(
         load.kernels,
         _stack(config, load, "decoder", tables[names["decoder"]]),
-        load.kernels.pack_head(weights.matrix(head, *shape), bias),
+        load.head(head, shape, bias),
         _stack(config, load, "encoder", tables[names["encoder"]]),
     )
-    weights.finish(*_TIED, "*coder.version", "*coder.embed_positions.weight*")
-    return network
 
 
 def _norm(load: Loader, name: str, width: int) -> Norm:
     # Some checkpoints were trained with RMSNorm throughout, and only their weights' names say so.
     if f"{name}.scale" in load.weights:
         return Norm(load.row(f"{name}.scale", width), 1e-6)
-    scale, bias = load.row(f"{name}.weight", width), load.row(f"{name}.bias", width)
-    return Norm(scale, 1e-5, bias, centered=True)
+    return load.layer_norm(name, width, 1e-5)
 
 
 def _positions(config: Any, load: Loader, side: str) -> Tensor:
@@ -71,14 +69,14 @@ def _positions(config: Any, load: Loader, side: str) -> Tensor:
         return load.table(f"{side}.embed_positions.weight", count + 2, width)[2:]
     half = width // 2
     first, steps = (
-        (0, half) if config.model_type == "marian" else (config.pad_token_id + 1, half - 1)
+        (config.pad_token_id + 1, half - 1) if config.model_type == "m2m_100" else (0, half)
     )
     frequencies = 10000.0 ** -(torch.arange(half, dtype=torch.float64) / steps)
     angles = torch.outer(torch.arange(first, first + count, dtype=torch.float64), frequencies)
     return load.placed(torch.cat([angles.sin(), angles.cos()], dim=1))
 
 
-def _stack(config: Any, load: Loader, side: str, tokens: Tensor) -> Stack:
+def _stack(config: Any, load: Loader, side: str, embedding: Embedding) -> Stack:
     width, heads, decoding = config.d_model, config.decoder_attention_heads, side == "decoder"
     inner = getattr(config, f"{side}_ffn_dim")
     attention = Attention(heads, heads, width // heads, (width // heads) ** -0.5, causal=decoding)
@@ -111,14 +109,19 @@ def _stack(config: Any, load: Loader, side: str, tokens: Tensor) -> Stack:
         )
         blocks += [kind(_norm(load, f"{block}.{n}_layer_norm", width), p) for n, p in parts.items()]
     learned = config.model_type in _LEARNED_POSITIONS
+    embedding = load.adapted(embedding, f"{side}.embed_tokens")
     return Stack(
-        Embedding(
-            tokens, width**0.5 if config.scale_embedding else 1, _positions(config, load, side)
-        ),
+        replace(embedding, positions=_positions(config, load, side)),
         blocks,
         first_norm=_norm(load, f"{side}.layernorm_embedding", width) if learned else None,
         last_norm=_norm(load, f"{side}.layer_norm", width) if kind is PreNorm else None,
     )
 
 
-FAMILY = Family(("bart", "mbart", "marian", "m2m_100"), check, build, encoder_decoder=True)
+FAMILY = Family(
+    ("bart", "mbart", "marian", "m2m_100", "pegasus"),
+    check,
+    build,
+    encoder_decoder=True,
+    leftovers=(*_TIED, "*coder.version", "*coder.embed_positions.weight*"),
+)

@@ -1,11 +1,11 @@
-"""Llama, Mistral, Qwen2, Qwen3 and Phi-3: one network, which differs by config."""
+"""Llama, Mistral, Qwen2, Qwen3, Phi-3 and SmolLM3: one network, which differs by config."""
 
 from typing import Any
 
 import torch
 
 from ...kernels.interface import Activation, Attention, Norm, Rotary
-from ..blocks import Block, Embedding, FeedForward, PreNorm, SelfAttention, Stack
+from ..blocks import Block, FeedForward, PreNorm, SelfAttention, Stack
 from ..loader import Loader, activation_named, head_size
 from ..rotary import Rope, rope_scaling, scaled_context
 from ..transformer import Transformer
@@ -35,18 +35,9 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
                 norm(f"{at}.post_attention_layernorm"), feed_forward(config, load, f"{at}.mlp")
             ),
         ]
-    tokens, head = "embed_tokens.weight", "lm_head.weight"
-    if config.tie_word_embeddings:
-        tokens, head = load.weights.first(tokens, head), load.weights.first(head, tokens)
-    embedding = Embedding(load.table(tokens, vocabulary, width))
-    network = Transformer(
-        load.kernels,
-        Stack(embedding, blocks, last_norm=norm("norm")),
-        load.kernels.pack_head(load.weights.matrix(head, vocabulary, width), None),
-        rope=rope,
-    )
-    load.weights.finish("*rotary_emb.inv_freq")
-    return network
+    embedding, head = load.ends("embed_tokens", (vocabulary, width), config.tie_word_embeddings)
+    stack = Stack(embedding, blocks, last_norm=norm("norm"))
+    return Transformer(load.kernels, stack, head, rope=rope)
 
 
 def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
@@ -59,13 +50,14 @@ def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> Sel
     if family == "qwen3":
         query, key = (load.row(f"{at}.{name}_norm.weight", size) for name in "qk")
         head_norm = Norm(torch.cat([query] * heads + [key] * kv_heads), config.rms_norm_eps)
-    bias = family in ("llama", "qwen3") and config.attention_bias
+    bias = family in ("llama", "qwen3", "smollm3") and config.attention_bias
+    turned = family != "smollm3" or config.no_rope_layers[layer]  # in which 1 is a layer with RoPE
     return SelfAttention(
         load.linear(at, config.hidden_size, bias or family == "qwen2", **parts),
         load.linear(at, heads * size, bias, o_proj=config.hidden_size),
         Attention(heads, kv_heads, size, scale=size**-0.5, window=_window(config, layer)),
         layer,
-        rotary,
+        rotary if turned else None,
         head_norm,
     )
 
@@ -80,6 +72,8 @@ def _window(config: Any, layer: int) -> int:
             kinds[layer] == "sliding_attention" if kinds else layer >= config.max_window_layers
         )
         sliding = sliding and config.use_sliding_window
+    elif config.model_type == "smollm3":
+        sliding = config.layer_types[layer] == "sliding_attention"
     return (config.sliding_window or 0) if sliding else 0
 
 
@@ -87,7 +81,7 @@ def feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
     width, inner = config.hidden_size, config.intermediate_size
     fused = config.model_type == "phi3"
     parts = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
-    bias = config.model_type == "llama" and config.mlp_bias
+    bias = config.model_type in ("llama", "smollm3") and config.mlp_bias
     return FeedForward(
         load.linear(at, width, bias, **parts),
         load.linear(at, inner, bias, down_proj=width),
@@ -95,4 +89,10 @@ def feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
     )
 
 
-FAMILY = Family(("llama", "mistral", "qwen2", "qwen3", "phi3"), check, build, scaled_context)
+FAMILY = Family(
+    ("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3"),
+    check,
+    build,
+    scaled_context,
+    leftovers=("*rotary_emb.inv_freq",),
+)

@@ -12,12 +12,12 @@ from ..blocks import (
     Block,
     Branch,
     CrossAttention,
-    Embedding,
     FeedForward,
     PreNorm,
     SelfAttention,
     Stack,
 )
+from ..layers import Embedding
 from ..loader import Loader, activation_named
 from ..transformer import Transformer
 from . import Family
@@ -31,19 +31,17 @@ def check(config: Any) -> None:
 
 def build(config: Any, load: Loader, context: int) -> Transformer:
     shape = (config.vocab_size, config.d_model)
-    embedding = Embedding(load.table(load.weights.first(*_TIED), *shape))
+    embedding = load.embedding(load.weights.first(*_TIED), shape)
     head = load.weights.first("lm_head.weight", *(_TIED if config.tie_word_embeddings else ()))
     # The original T5 shrinks its output before the tied head; later versions do not.
     original = config.model_type == "t5" and config.tie_word_embeddings
     gain = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", original) else 1.0
-    network = Transformer(
+    return Transformer(
         load.kernels,
         _stack(config, load, "decoder", embedding, gain),
-        load.kernels.pack_head(load.weights.matrix(head, *shape), None),
+        load.head(head, shape),
         _stack(config, load, "encoder", embedding, 1.0),
     )
-    load.weights.finish(*_TIED, "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.*")
-    return network
 
 
 def _stack(config: Any, load: Loader, side: str, embedding: Embedding, gain: float) -> Stack:
@@ -92,6 +90,7 @@ def _stack(config: Any, load: Loader, side: str, embedding: Embedding, gain: flo
             )
         )
         blocks += [PreNorm(norm(f"{block}.{i}.layer_norm"), part) for i, part in enumerate(parts)]
+    embedding = load.adapted(embedding, f"{side}.embed_tokens")
     return Stack(embedding, blocks, last_norm=norm(f"{side}.final_layer_norm", gain))
 
 
@@ -119,4 +118,5 @@ FAMILY = Family(
     encoder_decoder=True,
     float16_overflows=True,
     needs_wide_activations=lambda config: config.is_gated_act,
+    leftovers=(*_TIED, "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.*"),
 )

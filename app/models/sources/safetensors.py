@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...errors import StartupError
-from .weights import Readers, Weights
+from .weights import Readers
 
 
 def weight_names(folder: Path) -> list[str]:
@@ -40,9 +41,16 @@ def weight_files(folder: Path) -> list[Path]:
     raise StartupError(f"{folder} {problem or 'has no ' + ' or '.join(names)}")
 
 
-def open_weights(folder: Path) -> Weights:
+def has_weights(folder: Path) -> bool:
+    try:
+        return bool(weight_files(folder))
+    except (StartupError, OSError, ValueError):
+        return False
+
+
+def read_files(paths: Sequence[Path]) -> Readers:
     readers: Readers = {}
-    for path in weight_files(folder):
+    for path in paths:
         try:
             readers = {**readers, **_readers_of(path)}
         except Exception as error:
@@ -50,7 +58,7 @@ def open_weights(folder: Path) -> Weights:
             raise StartupError(
                 f"cannot read {path} ({reason}); if it is cut short, delete it and download again"
             ) from error
-    return Weights(readers)
+    return readers
 
 
 def _readers_of(path: Path) -> Readers:

@@ -1,8 +1,8 @@
 """OpenAI's request bodies as the service's calls."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from ...api import AsyncLLM
 from ...errors import InvalidRequestError, NotFoundError
 from ...service.calls import Call, Dialect
 from ...service.defaults import NEUTRAL_SAMPLING
@@ -30,14 +30,19 @@ _FIELD_NAMES = {
 }
 
 
-def check_model(asked: str | None, served: Sequence[str], checkpoint: str) -> None:
+def adapter_named(asked: str | None, llm: AsyncLLM) -> str | None:
+    """The adapter that a body's `model` names, or None if it names the model itself."""
+    adapters, served, checkpoint = llm.info.adapters, llm.model.served_names, llm.model.name
+    if asked in adapters:
+        return asked
     names = (*_ANY_MODEL, *served, checkpoint, checkpoint.rstrip("/").rpartition("/")[2])
     if asked and asked not in names and "://" not in asked:
         raise NotFoundError.about(
-            "{model} must be {served!r} or absent, got {asked!r}",
-            served=served[0],
+            "{model} must be {served} or absent, got {asked!r}",
+            served=", ".join(map(repr, [served[0], *adapters])),
             asked=asked[:100],
         )
+    return None
 
 
 def field_names(body: ChatBody | CompletionBody) -> dict[str, str]:
@@ -51,7 +56,7 @@ def field_names(body: ChatBody | CompletionBody) -> dict[str, str]:
     }
 
 
-def chat_call(body: ChatBody) -> Call:
+def chat_call(body: ChatBody, adapter: str | None = None) -> Call:
     if body.functions:
         raise InvalidRequestError.about("{functions} is not supported; send {tools}")
     if body.top_logprobs and not body.logprobs:
@@ -60,6 +65,7 @@ def chat_call(body: ChatBody) -> Call:
     variables = {"reasoning_effort": body.reasoning_effort, "documents": body.documents}
     variables = {name: value for name, value in variables.items() if value}
     values = {name: getattr(body, name) for name in ChatParameters.model_fields} | {
+        "adapter_id": adapter,
         "details": body.logprobs,
         "top_n_tokens": body.top_logprobs,
         "chat_template_kwargs": variables | (body.chat_template_kwargs or {}),
@@ -68,11 +74,12 @@ def chat_call(body: ChatBody) -> Call:
     return Call([conversation(body.messages)], parameters, bool(body.stream), dialect)
 
 
-def completion_call(body: CompletionBody) -> Call:
+def completion_call(body: CompletionBody, adapter: str | None = None) -> Call:
     _refuse("suffix", body.suffix)
     _refuse("prompt_embeds", body.prompt_embeds)
     scored = body.logprobs is not None
     values = {
+        "adapter_id": adapter,
         "details": scored,
         "top_n_tokens": body.logprobs,
         "decoder_input_details": scored and body.echo,

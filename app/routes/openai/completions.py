@@ -13,7 +13,7 @@ from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
 from ..events import EVENTS, event_stream
-from .calls import chat_call, check_model, completion_call, field_names
+from .calls import adapter_named, chat_call, completion_call, field_names
 from .replies import CompletionWriter
 from .schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
 
@@ -35,8 +35,9 @@ async def completions(body: CompletionBody, request: Request, llm: LlmDependency
 
 @router.get("/v1/models", responses=documented(401, 403, 503, openai=True))
 async def models(llm: LlmDependency) -> ModelList:
-    """The one model that is served, under each of its names."""
-    return ModelList(object="list", data=[_card(llm, name) for name in llm.model.served_names])
+    """The model that is served, under each of its names, and its LoRA adapters."""
+    names = [*llm.model.served_names, *llm.info.adapters]
+    return ModelList(object="list", data=[_card(llm, name) for name in names])
 
 
 @router.get("/v1/models/{model:path}", responses=documented(401, 403, 404, 503, openai=True))
@@ -44,31 +45,38 @@ async def model(
     model: Annotated[str, Path(description="One of the served names.", examples=["default"])],
     llm: LlmDependency,
 ) -> ModelCard:
-    """The model, if it is served under this name."""
+    """The model or the adapter that is served under this name."""
     names = llm.model.served_names
-    check_model(model, names, llm.model.name)
-    return _card(llm, model if model in names else names[0])
+    return _card(llm, model if adapter_named(model, llm) or model in names else names[0])
 
 
 def _card(llm: AsyncLLM, name: str) -> ModelCard:
     root, context = llm.model.name, llm.info.max_total_tokens
+    parent = llm.model.served_names[0] if name in llm.info.adapters else None
     return ModelCard(
-        id=name, object="model", created=0, owned_by="tokenmill", root=root, max_model_len=context
+        id=name,
+        object="model",
+        created=0,
+        owned_by="tokenmill",
+        root=root,
+        parent=parent,
+        max_model_len=context,
     )
 
 
 async def complete(body: ChatBody | CompletionBody, request: Request, llm: AsyncLLM) -> Response:
     llm.lifecycle.check_ready()
-    check_model(body.model, llm.model.served_names, llm.model.name)
-    call = on_behalf_of(
-        request, chat_call(body) if isinstance(body, ChatBody) else completion_call(body)
+    adapter = adapter_named(body.model, llm)
+    call = (
+        chat_call(body, adapter) if isinstance(body, ChatBody) else completion_call(body, adapter)
     )
+    call = on_behalf_of(request, call)
     request.state.field_names = field_names(body)
     if call.parameters.decoder_input_details and llm.info.features.seq2seq:
         raise InvalidRequestError.about(
             "{echo} with {logprobs} is not supported by a seq2seq model"
         )
-    writer = CompletionWriter(body, call, llm.model.served_names[0], llm.model.tokenizer)
+    writer = CompletionWriter(body, call, adapter or llm.model.served_names[0], llm.model.tokenizer)
     if call.stream:
         return await event_stream(request, _events(llm, call, writer), {})
     async with llm.submit(call) as updates:

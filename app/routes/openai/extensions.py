@@ -11,7 +11,8 @@ from .schema import Options, ResponseFormat, StructuredOutputs
 _REFUSED: dict[str, Any] = {
     **dict.fromkeys(("grammar", "guided_grammar", "structural_tag", "guided_whitespace_pattern")),
     **dict.fromkeys(("prompt_logprobs", "allowed_token_ids", "logits_processors", "chat_template")),
-    **dict.fromkeys(("lora", "lora_request", "audio", "web_search_options", "n_predict")),
+    **dict.fromkeys(("lora", "lora_request", "adapter_id")),
+    **dict.fromkeys(("audio", "web_search_options", "n_predict")),
     "function_call": "none",
     **dict.fromkeys(("echo", "add_special_tokens", "return_tokens_as_token_ids"), False),
     **dict.fromkeys(

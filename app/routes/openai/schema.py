@@ -67,7 +67,7 @@ class StructuredOutputs(Strict):
 class Options(Lenient, CommonParameters):
     """What chats and text completions have in common, where OpenAI's ranges differ from ours."""
 
-    model: str | None = option("The served model's name; `tgi`, `dummy` and `default` do too.")
+    model: str | None = option("An adapter's name, or the model's; `tgi` and `default` do too.")
     max_tokens: int | None = option("Default: 16, or in a chat the context.", ge=0, le=LARGEST)
     temperature: float | None = option("Divides the logits; 0 is greedy. Default: 1.", ge=0, le=2)
     top_p: float | None = option("Sample among the likeliest with this mass.", ge=0, le=1)
@@ -239,6 +239,7 @@ class ModelCard(BaseModel):
     created: int = Field(description="Always 0.")
     owned_by: str = Field(description="Always `tokenmill`.")
     root: str = Field(description="The checkpoint.")
+    parent: str | None = Field(description="For a LoRA adapter, the model that it adapts.")
     max_model_len: int = Field(description="The context.")
 
 
@@ -246,4 +247,4 @@ class ModelList(BaseModel):
     """The served models."""
 
     object: Literal["list"] = Field(description="What this is.")
-    data: list[ModelCard] = Field(description="The model, under each of its names.")
+    data: list[ModelCard] = Field(description="The model under each name, and its adapters.")

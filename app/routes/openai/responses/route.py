@@ -13,7 +13,7 @@ from ...bodies import is_large, json_response, json_router
 from ...dependencies import LlmDependency, on_behalf_of
 from ...errors import documented
 from ...events import EVENTS, event_stream
-from ..calls import chat_call, check_model
+from ..calls import adapter_named, chat_call
 from .chat import FIELD_NAMES, chat_body
 from .schema import ModelResponse, ResponseBody
 from .writer import ResponseWriter
@@ -27,12 +27,12 @@ router = json_router("openai", generates=True)
 async def responses(body: ResponseBody, request: Request, llm: LlmDependency) -> Response:
     """Answer a conversation with reasoning, a message or tool calls. Nothing is stored."""
     llm.lifecycle.check_ready()
-    check_model(body.model, llm.model.served_names, llm.model.name)
+    adapter = adapter_named(body.model, llm)
     request.state.field_names = FIELD_NAMES
     large = await is_large(request)
     chat = await llm.workers.run(request.state.owner, partial(chat_body, body), large)
-    call = on_behalf_of(request, chat_call(chat))
-    writer = ResponseWriter(body, llm.model.served_names[0])
+    call = on_behalf_of(request, chat_call(chat, adapter))
+    writer = ResponseWriter(body, adapter or llm.model.served_names[0])
     if call.stream:
         return await event_stream(request, _events(llm, call, writer), {})
     async with llm.submit(call) as updates:

@@ -1,7 +1,7 @@
 """Gemma 1, as the one file that a new decoder family takes."""
 
 from tokenmill.kernels.interface import Activation, Attention, Norm
-from tokenmill.models.blocks import Embedding, FeedForward, PreNorm, SelfAttention, Stack
+from tokenmill.models.blocks import FeedForward, PreNorm, SelfAttention, Stack
 from tokenmill.models.families import Family
 from tokenmill.models.rotary import Rope, rope_scaling
 from tokenmill.models.transformer import Transformer
@@ -32,9 +32,9 @@ def build(config, load, context):
         )
         blocks.append(PreNorm(norm(f"{at}.input_layernorm"), attention))
         blocks.append(PreNorm(norm(f"{at}.post_attention_layernorm"), feed_forward))
-    tokens = load.table("embed_tokens.weight", config.vocab_size, width)
-    stack = Stack(Embedding(tokens, width**0.5), blocks, last_norm=norm("norm"))
-    return Transformer(load.kernels, stack, load.kernels.pack_head(tokens, None), rope=rope)
+    embedding, head = load.ends("embed_tokens", (config.vocab_size, width), True, width**0.5)
+    stack = Stack(embedding, blocks, last_norm=norm("norm"))
+    return Transformer(load.kernels, stack, head, rope=rope)
 
 
 FAMILY = Family(("gemma",), rope_scaling, build)

@@ -1,0 +1,163 @@
+"""LoRA adapters, read from the folders that PEFT saves."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import StartupError
+from ..kernels.interface import Update
+from ..kernels.matrices import Matrix, row_runs
+from .hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, fetch_adapter
+from .sources.safetensors import read_files
+from .sources.weights import shortened, unexplained
+
+# Keys of the config that we follow, or that only matter while training or to choose layers.
+# Any other one that is set makes a variant of LoRA, with other arithmetic.
+_PLAIN_KEYS = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path"),
+    *("revision", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "eva_config"),
+    *("fan_in_fan_out", "init_lora_weights", "inference_mode", "megatron_core", "runtime_config"),
+    *("qalora_group_size", "ensure_weight_tying", "merge_weights", "unsloth_fixed"),
+}
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the rest change the base model
+_MERGE = "merge it into its model with PEFT's merge_and_unload, and serve that"
+_TENSOR = re.compile(
+    r"(?:base_model\.model\.)?(?P<layer>.+?)\.(?:"
+    r"lora_(?:embedding_)?(?P<side>[AB])(?:\.default)?(?:\.weight)?|(?:base_layer\.)?weight)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """An adapter's tensors, by the name of the layer that each belongs to. All must be taken."""
+
+    name: str
+    updates: dict[str, Update]  # an embedding's `down` is [rank, vocabulary]
+    # PEFT saves an embedding or a head too, since training may have added tokens to it.
+    base_copies: dict[str, Tensor]
+
+    def shortened(self, prefixes: Sequence[str]) -> "Adapter":
+        """The adapter with these prefixes dropped from its layers' names."""
+        updates = {shortened(name, prefixes): each for name, each in self.updates.items()}
+        copies = {shortened(name, prefixes): each for name, each in self.base_copies.items()}
+        return Adapter(self.name, updates, copies)
+
+    def take(self, layer: str, outputs: int, inputs: int) -> Update | None:
+        if (update := self.updates.pop(layer, None)) is None:
+            return None
+        if (shape := [len(update.up), update.down.shape[1]]) != [outputs, inputs]:
+            raise StartupError(
+                f"the adapter {self.name} is for another model: its {layer} is of shape {shape}, "
+                f"and this model's {[outputs, inputs]}"
+            )
+        return update
+
+    def compare_copy(self, layer: str, matrix: Matrix, quantized: bool) -> None:
+        """Refuse a saved copy of this layer unless it is the model's own, but for rounding."""
+        if (copy := self.base_copies.pop(layer, None)) is None:
+            return
+
+        def is_near(rows: slice) -> bool:
+            own, saved = matrix[rows].to_dense().float().cpu(), copy[rows].float()
+            most = (0.3 if quantized else 0.01) * own.norm(dim=1) + 1e-4
+            return bool(((saved - own).norm(dim=1) <= most).all())
+
+        if [*copy.shape] != [*matrix.shape] or not all(map(is_near, row_runs(matrix))):
+            raise StartupError(
+                f"the adapter {self.name} brings a {layer} of its own, as when tokens were added, "
+                f"which is not supported; {_MERGE}"
+            )
+
+    def finish(self, leftovers: Sequence[str]) -> None:
+        """Refuse what nothing took, except layers that match a pattern in `leftovers`."""
+        if layers := unexplained([*self.updates, *self.base_copies], leftovers):
+            raise StartupError(
+                f"the adapter {self.name} changes {layers[0]}, which this model lacks or cannot "
+                f"adapt; check that it is for this model, or {_MERGE}"
+            )
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+    except FileNotFoundError as error:
+        raise StartupError(f"{folder} has no {ADAPTER_CONFIG}, so it is no PEFT adapter") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"cannot read {folder / ADAPTER_CONFIG}: {error}") from error
+
+
+def open_adapters(own: Path | None, named: Mapping[str, str]) -> dict[str | None, Adapter]:
+    """The adapters of LORA_ADAPTERS by name. The checkpoint's own has the name None."""
+    adapters: dict[str | None, Adapter] = {None: _read(str(own), own)} if own else {}
+    for name, source in named.items():
+        adapters[name] = _read(name, _locate(source))
+    return adapters
+
+
+def _locate(source: str) -> Path:
+    """The folder that a path or a hub id names. The id may end in `@revision`."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    if folder.exists() or source.startswith(("/", ".", "~")):
+        raise StartupError(f"LORA_ADAPTERS names {source}, which is not an adapter's folder")
+    repository, _, revision = source.partition("@")
+    return fetch_adapter(repository, revision or None)
+
+
+def _read(name: str, folder: Path) -> Adapter:
+    config = read_adapter_config(folder)
+    _require_plain_lora(name, config)
+    if not (files := [folder / each for each in ADAPTER_WEIGHTS if (folder / each).exists()]):
+        raise StartupError(f"{folder} has no {' or '.join(ADAPTER_WEIGHTS)}")
+    found: dict[str | None, dict[str, Tensor]] = {"A": {}, "B": {}, None: {}}
+    for key, (_, read) in read_files(files[:1]).items():
+        if not (parts := _TENSOR.fullmatch(key)):
+            raise StartupError(f"the adapter {name} has the weight {key}, which plain LoRA lacks")
+        found[parts["side"]][parts["layer"]] = tensor = read()
+        if not tensor.isfinite().all():
+            raise StartupError(f"the weight {key} of the adapter {name} is not finite")
+    downs, ups = found["A"], found["B"]
+    if not downs:
+        raise StartupError(f"{files[0]} has no LoRA weights; save the adapter again")
+    for layer in downs.keys() | ups.keys():
+        down, up = downs.get(layer), ups.get(layer)
+        if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1]:
+            raise StartupError(f"the adapter {name} has no matching A and B for {layer}")
+    updates = {
+        layer: Update(down.float(), ups[layer].float() * _scaling(name, config, layer, len(down)))
+        for layer, down in downs.items()
+    }
+    return Adapter(name, updates, found[None])
+
+
+def _require_plain_lora(name: str, config: Mapping[str, Any]) -> None:
+    unsupported = [
+        key for key, value in config.items() if key not in _PLAIN_KEYS and value and value != "none"
+    ]
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        unsupported.insert(0, "init_lora_weights")
+    if config.get("peft_type") != "LORA":
+        unsupported.insert(0, "peft_type")
+    if unsupported:
+        key = unsupported[0]
+        raise StartupError(
+            f"the adapter {name} has {key}={json.dumps(config.get(key))[:100]}"
+            f"{' (DoRA)' * (key == 'use_dora')}, which is not supported; {_MERGE}"
+        )
+
+
+def _scaling(name: str, config: Mapping[str, Any], layer: str, rank: int) -> float:
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        matching = (value for key, value in patterns if re.match(rf"(.*\.)?({key})$", layer))
+        alpha = float(next(matching, config["lora_alpha"]))
+    except (KeyError, TypeError, ValueError, re.error) as error:
+        raise StartupError(f"the adapter {name} has no usable lora_alpha: {error!r}") from error
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

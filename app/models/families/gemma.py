@@ -1,0 +1,128 @@
+"""Gemma 2 and Gemma 3. Of a Gemma 3 that also reads images, only the language model is built."""
+
+from typing import Any
+
+import torch
+from transformers import LlamaConfig
+
+from ...errors import UnsupportedModelError
+from ...kernels.interface import Activation, Attention, Norm
+from ..blocks import Block, FeedForward, SandwichNorm, SelfAttention, Stack
+from ..loader import Loader, activation_named
+from ..rotary import Rope, rope_scaling, scaled_context
+from ..transformer import Transformer
+from . import Family
+
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+
+
+def _layer_types(config: Any) -> list[str]:
+    period = 2 if config.model_type == "gemma2" else getattr(config, "sliding_window_pattern", 6)
+    return getattr(config, "layer_types", None) or [
+        _LOCAL if (layer + 1) % period else _GLOBAL for layer in range(config.num_hidden_layers)
+    ]
+
+
+def _rope_config(config: Any, layer_type: str) -> Any:
+    """A config with the one RoPE of these layers. Gemma 3's local layers have their own."""
+    if config.model_type == "gemma2":
+        return config
+    if by_type := getattr(config, "rope_parameters", None):
+        scaling = dict(by_type[layer_type])
+        theta = scaling.pop("rope_theta")
+    elif layer_type == _LOCAL:
+        theta, scaling = config.rope_local_base_freq, None
+    else:
+        theta, scaling = config.rope_theta, config.rope_scaling
+    sizes = {"hidden_size": config.head_dim, "num_attention_heads": 1}
+    sizes["max_position_embeddings"] = config.max_position_embeddings
+    return LlamaConfig(**sizes, rope_theta=theta, rope_scaling=scaling)
+
+
+def check(whole: Any) -> None:
+    config = whole.get_text_config()
+    activation_named(config.hidden_activation)
+    if getattr(config, "use_bidirectional_attention", False):
+        raise UnsupportedModelError("bidirectional attention is not implemented")
+    for layer_type in (_LOCAL, _GLOBAL):
+        if (scaling := rope_scaling(_rope_config(config, layer_type))) in ("dynamic", "longrope"):
+            raise UnsupportedModelError(
+                f"the RoPE scaling {scaling!r} is not implemented for Gemma"
+            )
+
+
+def positions(whole: Any, wanted: int | None) -> int:
+    return scaled_context(_rope_config(whole.get_text_config(), _GLOBAL), wanted)
+
+
+def build(whole: Any, load: Loader, context: int) -> Transformer:
+    config = whole.get_text_config()
+    width, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
+    heads, kv_heads, bias = (
+        config.num_attention_heads,
+        config.num_key_value_heads,
+        config.attention_bias,
+    )
+    second, layer_types = config.model_type == "gemma2", _layer_types(config)
+    rotaries = {
+        kind: Rope(_rope_config(config, kind), size, context, load.kernels.device).rotary
+        for kind in ([_GLOBAL] if second else set(layer_types))
+    }
+    parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
+
+    def norm(name: str) -> Norm:
+        return Norm(1 + load.row(f"{name}.weight", width), config.rms_norm_eps)
+
+    def head_norm(at: str) -> Norm:
+        query, key = (1 + load.row(f"{at}.{name}_norm.weight", size) for name in "qk")
+        return Norm(torch.cat([query] * heads + [key] * kv_heads), config.rms_norm_eps)
+
+    blocks: list[Block] = []
+    for layer, kind in enumerate(layer_types):
+        at = f"layers.{layer}"
+        shape = Attention(
+            heads,
+            kv_heads,
+            size,
+            scale=config.query_pre_attn_scalar**-0.5,
+            window=(config.sliding_window or 0) if kind == _LOCAL else 0,
+            softcap=(config.attn_logit_softcapping or 0.0) if second else 0.0,
+        )
+        attention = SelfAttention(
+            load.linear(f"{at}.self_attn", width, bias, **parts),
+            load.linear(f"{at}.self_attn", heads * size, bias, o_proj=width),
+            shape,
+            layer,
+            rotaries[_GLOBAL if second else kind],
+            None if second else head_norm(f"{at}.self_attn"),
+        )
+        feed_forward = FeedForward(
+            load.linear(f"{at}.mlp", width, gate_proj=inner, up_proj=inner),
+            load.linear(f"{at}.mlp", inner, down_proj=width),
+            Activation(activation_named(config.hidden_activation), gated=True),
+        )
+        for before, branch, after in (
+            ("input", attention, "post_attention"),
+            ("pre_feedforward", feed_forward, "post_feedforward"),
+        ):
+            norms = norm(f"{at}.{before}_layernorm"), norm(f"{at}.{after}_layernorm")
+            blocks.append(SandwichNorm(*norms, branch))
+    embedding, head = load.ends(
+        "embed_tokens",
+        (config.vocab_size, width),
+        getattr(whole, "tie_word_embeddings", True),
+        scale=width**0.5,
+        softcap=config.final_logit_softcapping or 0.0,
+    )
+    return Transformer(load.kernels, Stack(embedding, blocks, last_norm=norm("norm")), head)
+
+
+FAMILY = Family(
+    ("gemma2", "gemma3", "gemma3_text"),
+    check,
+    build,
+    positions,
+    float16_overflows=True,
+    prefixes=("language_model.", "model."),
+    leftovers=("vision_tower.*", "multi_modal_projector.*", "*rotary_emb*inv_freq"),
+)

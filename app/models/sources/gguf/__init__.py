@@ -1,0 +1,17 @@
+"""GGUF, llama.cpp's format: one file, or a few, with a model's config, tokenizer and weights."""
+
+from .config import config_of
+from .file import GgufFile, choose_parts, parts_beside, read_gguf
+from .tokenizer import end_tokens, tokenizer_of
+from .weights import GgufWeights
+
+__all__ = [
+    "GgufFile",
+    "GgufWeights",
+    "choose_parts",
+    "config_of",
+    "end_tokens",
+    "parts_beside",
+    "read_gguf",
+    "tokenizer_of",
+]

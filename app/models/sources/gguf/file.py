@@ -1,0 +1,126 @@
+"""Finds the parts of a GGUF file, and reads their headers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFReader
+from numpy.typing import NDArray
+
+from ....errors import StartupError
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """Where a tensor lies, and in what form."""
+
+    path: Path
+    start: int
+    size: int  # in bytes
+    kind: GGMLQuantizationType
+    shape: tuple[int, ...]  # as torch has it, which is the file's reversed
+
+    def read(self) -> NDArray[np.uint8]:
+        """[rows, bytes]. A copy, since a mapping's pages would count as this process's memory."""
+        data = np.fromfile(self.path, np.uint8, self.size, offset=self.start)
+        return data.reshape(*self.shape[:-1], -1)
+
+
+@dataclass(frozen=True, slots=True)
+class GgufFile:
+    """The metadata of a GGUF file, and the tensors of all its parts."""
+
+    path: Path
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, StoredTensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.require("general.architecture"))
+
+    def require(self, key: str) -> Any:
+        if key not in self.metadata:
+            raise StartupError(f"{self.path.name} lacks the key {key}; convert the model again")
+        return self.metadata[key]
+
+
+def choose_parts(names: Iterable[str], wanted: str, place: str) -> list[str]:
+    """The parts of the one model among these files whose name ends in `wanted`, such as Q4_K_M.
+
+    With no type wanted and no GGUF file among them, there are none.
+    """
+    models: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.lower().endswith(".gguf") and "mmproj" not in name.lower():  # a vision encoder
+            models.setdefault(_PART.sub("", name), []).append(name)
+    ending = re.escape(wanted.lower().removesuffix(".gguf"))
+    matching = [
+        n for n in models if not wanted or re.search(rf"(^|[-./]){ending}\.gguf$", n.lower())
+    ]
+    if len(matching) == 1:
+        return models[matching[0]]
+    if not (models or wanted):
+        return []
+    if not models:
+        raise StartupError(f"{place} has no GGUF files")
+    problem = "several GGUF files" if matching else f"no GGUF file of type {wanted}"
+    raise StartupError(
+        f"{place} has {problem}; name one as MODEL_ID={place}:TYPE, with the end of one of these "
+        f"names: {', '.join(matching or models)}"
+    )
+
+
+def parts_beside(path: Path) -> list[Path]:
+    """All parts of the file that this is one part of, in order."""
+    if not (numbered := _PART.search(path.name)):
+        return [path]
+    count = int(numbered[2])
+    names = [_PART.sub(f"-{number:05}-of-{count:05}", path.name) for number in range(1, count + 1)]
+    if missing := [name for name in names if not path.with_name(name).exists()]:
+        raise StartupError(f"{path.parent} lacks {missing[0]}; download all {count} parts")
+    return [path.with_name(name) for name in names]
+
+
+def read_gguf(parts: Sequence[Path]) -> GgufFile:
+    first, *others = map(_read_part, parts)
+    if (count := first.metadata.get("split.count") or 1) != len(parts):
+        raise StartupError(
+            f"{first.path} is one of {count} parts; keep them together, under their own names"
+        )
+    tensors = {name: each for part in (first, *others) for name, each in part.tensors.items()}
+    return GgufFile(first.path, first.metadata, tensors)
+
+
+def _read_part(path: Path) -> GgufFile:
+    try:
+        reader = GGUFReader(path)
+        metadata = {key: field.contents() for key, field in reader.fields.items()}
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        if "magic" in reason:
+            raise StartupError(
+                f"{path} is not a GGUF file; it may be a web page, a Git LFS pointer or an older "
+                "GGML file"
+            ) from error
+        if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", reason):
+            raise StartupError(
+                f"{path} has tensors of type {unknown[1]}, which the gguf package does not "
+                "know; choose a file of another type, or upgrade that package"
+            ) from error
+        raise StartupError(
+            f"cannot read {path} ({reason}); if it is cut short, delete it and download again"
+        ) from error
+    if reader.byte_order != "I":
+        raise StartupError(f"{path} is in another byte order than this machine's")
+    tensors = {
+        each.name: StoredTensor(
+            path, each.data_offset, each.n_bytes, each.tensor_type, (*each.shape.tolist(),)[::-1]
+        )
+        for each in reader.tensors
+    }
+    return GgufFile(path, metadata, tensors)
