@@ -44,6 +44,7 @@ lint: .venv/.slow-tests
 
 bench: .venv/.bench .venv-peers/.installed
 	$(BIN)/python -m benchmarks.compare --peers .venv-peers/bin/python --chart docs/speed.png
+	$(BIN)/python -m benchmarks.formats
 
 bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.features

@@ -1,9 +1,11 @@
 """How far each CPU weight format strays from transformers in float32, on English prose.
 
-Usage: python -m benchmarks.accuracy
+Usage: python -m benchmarks.accuracy [SIZE ...]. The Q4_K_M files are those that `compare` makes.
 """
 
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -12,15 +14,17 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.direct import step_times
+from benchmarks.peers import CACHE
 from benchmarks.workloads import prose, tokenizer_of
 from tokenmill.backends.base import Backend
 from tokenmill.contracts import Request
-from tokenmill.kernels.cpu.formats import FORMATS
+from tokenmill.kernels.cpu.formats import FASTEST, FORMATS
 from tokenmill.runtime.scoring import PromptScores
 from tokenmill.service.model import load_model
 from tokenmill.settings import Settings
 
 PASSAGE = 512  # tokens
+COLUMNS = ("int8", "rotated int8", "int4", "Q4_K_M")
 
 
 def _logprobs(backend: Backend[Any], ids: list[int]) -> Tensor:
@@ -36,6 +40,21 @@ def _logprobs(backend: Backend[Any], ids: list[int]) -> Tensor:
     return torch.cat(logits)[: len(ids) - 1].log_softmax(1)
 
 
+def _gguf_file(model: str) -> Path:
+    return CACHE / f"{model.partition('/')[2]}-Q4_K_M.gguf"
+
+
+def _load(model: str, weights: str) -> Backend[Any]:
+    settings = Settings(
+        model_id=str(_gguf_file(model)) if weights == "Q4_K_M" else model,
+        device="cpu",
+        quantize="int4" if weights == "int4" else "auto",
+    )
+    int8 = FORMATS[weights] if weights.endswith("int8") else FASTEST
+    with patch("tokenmill.kernels.cpu.recorder.FASTEST", int8):
+        return load_model(settings).backend
+
+
 @torch.inference_mode()
 def divergences(size: str, formats: Sequence[str], tokens: int = 4096) -> dict[str, float]:
     """Each format's mean KL divergence, for the SmolLM2 of this size."""
@@ -47,8 +66,7 @@ def divergences(size: str, formats: Sequence[str], tokens: int = 4096) -> dict[s
     del oracle
     means = dict.fromkeys(formats, 0.0)
     for weights in formats:
-        with patch("tokenmill.kernels.cpu.recorder.FASTEST", FORMATS[weights]):
-            backend = load_model(Settings(model_id=name, device="cpu")).backend
+        backend = _load(name, weights)
         for passage, expected in zip(passages, exact, strict=True):
             terms = expected.exp() * (expected - _logprobs(backend, passage))
             means[weights] += float(terms.sum(1).mean()) / len(passages)
@@ -56,7 +74,9 @@ def divergences(size: str, formats: Sequence[str], tokens: int = 4096) -> dict[s
 
 
 if __name__ == "__main__":
-    print("| Model |", " | ".join(FORMATS), "|\n" + "|---" * (len(FORMATS) + 1) + "|")
-    for size in ("135M", "360M", "1.7B"):
-        cells = [f"{mean:.4f}" for mean in divergences(size, [*FORMATS]).values()]
+    print("| Model |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
+    for size in sys.argv[1:] or ("135M", "360M", "1.7B"):
+        has_file = _gguf_file(f"/SmolLM2-{size}-Instruct").exists()
+        means = divergences(size, COLUMNS if has_file else COLUMNS[:-1])
+        cells = [f"{means[column]:.4f}" if column in means else "" for column in COLUMNS]
         print(f"| SmolLM2-{size} |", " | ".join(cells), "|", flush=True)

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.peers import gguf_file
 from benchmarks.server import server_process
 from benchmarks.trials import interleaved, time_workload
 from benchmarks.workloads import WORKLOADS, make_prompts
@@ -38,7 +39,8 @@ def measure(name: str, python: str, trials: int) -> Times:
     work = WORKLOADS[name]
     with ExitStack() as stack:
         peers = {peer: stack.enter_context(peer_process(python, name, peer)) for peer in work.peers}
-        server = stack.enter_context(server_process(work.model, speculate=0, prefix_cache_tokens=0))
+        model = gguf_file(work, work.gguf_type) if work.gguf_type else work.model
+        server = stack.enter_context(server_process(model, speculate=0, prefix_cache_tokens=0))
         return interleaved(peers | {"tokenmill": partial(time_workload, server.url, work)}, trials)
 
 

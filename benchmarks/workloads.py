@@ -1,7 +1,7 @@
 """The workloads on which tokenmill is compared with other engines."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pydoc_data.topics import topics
 from typing import Any
@@ -22,10 +22,13 @@ class Workload:
     new_tokens: int  # exact for a decoder, an upper limit for seq2seq
     prompt_tokens: int = 0  # 0: whole sentences
     beams: int = 1
+    gguf_type: str = ""  # if given, tokenmill serves llama.cpp's file of this type
 
     @property
     def peers(self) -> list[str]:
         """The other engines. llama.cpp goes by the type of its file."""
+        if self.gguf_type:
+            return [self.gguf_type]
         if self.model == LARGEST_DECODER:  # large enough that people run it in 4 bits
             return ["Q8_0", "Q4_K_M", "Q4_0", "openvino"]
         unable = ["Q8_0"] * (self.beams > 1) + ["openvino"] * (self.model == SEQ2SEQ)
@@ -50,6 +53,10 @@ WORKLOADS = {
     "single-1.7B": Workload(LARGEST_DECODER, 1, 1, new_tokens=48, prompt_tokens=32),
     "crowd-1.7B": Workload(LARGEST_DECODER, 8, 8, new_tokens=32, prompt_tokens=48),
     "long-1.7B": Workload(LARGEST_DECODER, 1, 1, new_tokens=1, prompt_tokens=512),
+}
+WORKLOADS |= {
+    f"{name}-Q4_K_M": replace(WORKLOADS[f"{name}-1.7B"], gguf_type="Q4_K_M")
+    for name in ("single", "crowd", "long")
 }
 
 

@@ -1,12 +1,14 @@
 """The kernels in plain torch: the oracle for the others, and the unquantized CPU path."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..contracts import Ints
 from . import groups
 from .interface import (
     Activation,
@@ -23,6 +25,7 @@ from .interface import (
 )
 from .matrices import Int4, Matrix
 
+KEYS_AT_ONCE = 8192  # bounds the copy of the cache that one call of attention gets
 ACTIVATIONS: Mapping[ActivationName, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "relu": functional.relu,
@@ -135,15 +138,26 @@ class ReferenceKernels(Kernels):
         cache[:, torch.as_tensor(batch.cells, device=self.device)] = pairs.permute(2, 0, 1, 3)
 
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
-        table = torch.as_tensor(batch.table, device=self.device)
-        heads = queries.unflatten(1, (attention.heads, -1)).transpose(0, 1)  # [heads, rows, size]
+        heads = queries.unflatten(1, (attention.heads, -1))
         mixed = torch.empty_like(heads)
-        spans = batch.source_spans if attention.cross else batch.spans
-        for first, rows, start, length in spans.tolist():
-            keys, values = cache[:, table[start : start + length]].unbind(2)
-            own, mask = heads[:, first : first + rows], self._mask(attention, rows, length)
-            mixed[:, first : first + rows] = _mix(own, keys, values, mask, attention)
-        return mixed.transpose(0, 1).flatten(1)
+        for spans in _alike(batch.source_spans if attention.cross else batch.spans):
+            (first, rows, start, length), longest = spans.T[:, :, None], int(spans[:, 3].max())
+            # Each span's keys end together. A shorter one repeats its first key, which is hidden.
+            places = np.arange(longest) - longest + length
+            cells, own, padding = (
+                torch.as_tensor(each, device=self.device)
+                for each in (
+                    batch.table[start + places.clip(0)],
+                    first + np.arange(rows[0, 0]),
+                    places[:, None, None] < 0,
+                )
+            )
+            pairs = cache.index_select(1, cells.flatten()).unflatten(1, cells.shape)
+            keys, values = pairs.transpose(0, 1).unbind(3)
+            mask = self._mask(attention, own.shape[1], longest).masked_fill(padding, -torch.inf)
+            result = _mix(heads[own].transpose(1, 2), keys, values, mask, attention)
+            mixed[own] = result.transpose(1, 2)
+        return mixed.flatten(1)
 
     def _mask(self, attention: Attention, rows: int, keys: int) -> Tensor:
         """What is added to a span's scores: [1, heads or 1, rows, keys]."""
@@ -161,14 +175,25 @@ class ReferenceKernels(Kernels):
         return mask[None].to(self.dtype)
 
 
+def _alike(spans: Ints) -> Iterator[Ints]:
+    """Groups of spans that have as many rows and about as many keys, to attend in one call."""
+    kinds: dict[tuple[int, int], list[int]] = {}
+    for place, (_, rows, _, keys) in enumerate(spans.tolist()):
+        kinds.setdefault((rows, keys.bit_length()), []).append(place)
+    for (_, bits), places in kinds.items():
+        count = max(1, KEYS_AT_ONCE >> bits)
+        yield from (spans[places[i : i + count]] for i in range(0, len(places), count))
+
+
 def _mix(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention
 ) -> Tensor:
-    """One span's attention. The operands are [heads or KV heads, rows or keys, size]."""
+    """Attention proper. The operands are [spans, heads or KV heads, rows or keys, size]."""
     if not (cap := attention.softcap):
         return functional.scaled_dot_product_attention(
-            queries[None], keys[None], values[None], mask, scale=attention.scale, enable_gqa=True
-        )[0]
-    scores = queries.unflatten(0, (len(keys), -1)) @ keys[:, None].mT * attention.scale
-    shares = ((scores.float() / cap).tanh() * cap + mask).softmax(-1).to(values.dtype)
-    return torch.matmul(shares, values[:, None]).flatten(0, 1)
+            queries, keys, values, mask, scale=attention.scale, enable_gqa=True
+        )
+    group = attention.heads // attention.kv_heads
+    keys, values = (each.repeat_interleave(group, dim=1) for each in (keys, values))
+    scores = (queries @ keys.mT).float() * (attention.scale / cap)
+    return torch.matmul((scores.tanh() * cap + mask).softmax(-1).to(values.dtype), values)

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from ..errors import UnsupportedModelError
 from ..kernels.interface import Attention, Batch, Cache, Forward, Kernels, StepBounds
@@ -84,7 +85,18 @@ def host(model: Any, kernels: Kernels, context: int) -> "HostedNetwork":
         raise UnsupportedModelError(
             f"a trial failed with {type(error).__name__}: {reason}"
         ) from error
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and layer.weight.is_cpu:
+            layer.forward = partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign,assignment]
     return network
+
+
+def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """A linear layer. For a crowd's few rows, BLAS is up to twice as fast with the weight first."""
+    if not 8 <= x.numel() // x.shape[-1] <= 48:
+        return linear(x, weight, bias)
+    y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+    return y if bias is None else y.add_(bias)
 
 
 def _require_plain_attention(model: Any) -> None:

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 
 import pytest
+from gguf import GGMLQuantizationType
 
-from tests import tiny
+from tests import gguf_files, packed_files, tiny
 from tests.serving import serve, together
 
 pytestmark = pytest.mark.gpu
@@ -15,7 +16,9 @@ SMALL = {"max_batch_size": 4, "max_batch_prefill_tokens": 24, "max_batch_total_t
 SMALL["max_input_tokens"] = 30
 ON_A_GPU = "tests.cuda.pretend" not in sys.modules
 VARIANTS = (
-    [*tiny.DECODERS, *tiny.SEQ2SEQ] if ON_A_GPU else ["qwen2", "qwen3", "phi3", "t5-gated", "bart"]
+    [*tiny.DECODERS, *tiny.SEQ2SEQ]
+    if ON_A_GPU
+    else ["qwen2", "qwen3", "phi3", "gemma2", "t5-gated", "bart"]
 )
 PROMPT = [*range(270, 300)]
 OPTIONS = [
@@ -111,6 +114,35 @@ def test_narrow_weights_stay_near(shared, checkpoint, quantize, tolerance):
     _, expected = scored(shared(checkpoint("llama-tied-biased"), quantize="none"))
     with on_card(checkpoint("llama-tied-biased"), dtype="float16", quantize=quantize) as client:
         assert scored(client)[1] == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("source", ["gptq", "gguf"])
+def test_4_bit_checkpoints(shared, tmp_path, source):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+    folder, model = (
+        tiny.save("llama", tmp_path / "source", changes=sizes),
+        tmp_path / f"model.{source}",
+    )
+    if source == "gptq":
+        floats = packed_files.write(folder, model, desc_act=True)
+    else:
+        floats = gguf_files.write(folder, model, lambda _: GGMLQuantizationType.Q4_1)
+    with on_card(model) as client:
+        assert client.get("/info").json()["runtime"].startswith("int4")
+        assert_alike(shared(floats, quantize="none"), client, [(PROMPT, {})])
+
+
+@pytest.mark.parametrize("variant", ["mistral", "t5"])
+def test_adapters(shared, checkpoint, tmp_path, variant):
+    adapters = pytest.importorskip("tests.adapters", reason="needs PEFT")
+    adapters.save(checkpoint(variant), tmp_path / "a")
+    adapters.save(checkpoint(variant), tmp_path / "b", target_modules=["embed_tokens", "lm_head"])
+    listed = f"a={tmp_path / 'a'},b={tmp_path / 'b'}"
+    cases = [(PROMPT[:9], {"adapter_id": name}) for name in ("a", None, "b")]
+    with on_card(checkpoint(variant), lora_adapters=listed) as client:
+        assert_alike(
+            shared(checkpoint(variant), quantize="none", lora_adapters=listed), client, cases
+        )
 
 
 @pytest.mark.pretend

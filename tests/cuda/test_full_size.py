@@ -16,6 +16,7 @@ from tokenmill.contracts import Beams, Constraints, Failed, Request, Sampling
 from tokenmill.engine.job import Job
 from tokenmill.engine.loop import Engine
 from tokenmill.errors import StartupError
+from tokenmill.models.checkpoint import Checkpoint
 from tokenmill.models.sources import Weights
 
 pytestmark = pytest.mark.pretend
@@ -33,6 +34,7 @@ QWEN = transformers.Qwen2Config(
 QWEN3 = transformers.Qwen3Config(
     num_hidden_layers=1, num_key_value_heads=8, intermediate_size=12288
 )
+GEMMA = transformers.Gemma2Config(num_hidden_layers=1)
 T5 = transformers.T5Config(num_layers=1, decoder_start_token_id=0)
 BART = transformers.BartConfig(encoder_layers=1, decoder_layers=1)
 SHARED_BYTES = {(7, 5): 64 << 10, (8, 0): 163 << 10, (8, 6): 99 << 10, (9, 0): 227 << 10}
@@ -47,7 +49,7 @@ def served(tmp_path, monkeypatch):
         with torch.device("meta"):
             tensors = tiny.model_class(config).from_config(config).bfloat16().state_dict()
         readers = {name: (each.shape, each.detach) for name, each in tensors.items()}
-        monkeypatch.setattr("tokenmill.backends.paged.open_weights", lambda _: Weights(readers))
+        monkeypatch.setattr(Checkpoint, "open_weights", lambda _: Weights(readers))
         config.save_pretrained(tmp_path)
         tiny.tokenizer().save_pretrained(tmp_path)
         (tmp_path / "model.safetensors").touch()
@@ -136,8 +138,9 @@ def test_the_encoder_is_a_graph_too(card, served):
         (MISTRAL, A10G, "int8", 100_000),
         (QWEN, A10G, "none", 100_000),
         (MISTRAL, T4, "int8", 45_000),
+        (MISTRAL, T4, "int4", 60_000),
     ],
-    ids=["mistral", "mistral in int8", "qwen", "mistral in int8 on a T4"],
+    ids=["mistral", "mistral in int8", "qwen", "mistral in int8 on a T4", "and in int4"],
 )
 def test_the_worst_step_fits_beside_a_useful_pool(
     card, served, config, kind, quantize, least_cells, record_property
@@ -165,12 +168,13 @@ def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served
     ("config", "settings"),
     [
         (MISTRAL, {"quantize": "int8"}),
+        (GEMMA, {"quantize": "int4"}),
         (QWEN3, {}),
         (QWEN3, {"dtype": "float32"}),
         (T5, {}),
         (BART, {"dtype": "float16"}),
     ],
-    ids=["mistral", "qwen3", "qwen3 in float32", "t5", "bart"],
+    ids=["mistral", "gemma in int4", "qwen3", "qwen3 in float32", "t5", "bart"],
 )
 def test_no_kernel_spills(card, served, capability, config, settings):
     from tests.cuda.pretend.kernels import spilled_bytes

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.cases import batch_of
+from tests.kernels.cases import batch_of, int4_matrix, ints, random_updates, rows_only, with_updates
 from tokenmill.kernels import groups
 from tokenmill.kernels.cuda.layout import laid_out, views
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
@@ -57,6 +57,7 @@ def test_norm(kernels, rows, count, size, centered):
     norm = Norm(torch.randn(count, size), 0.1, bias, centered)
     x, there = both(kernels, rows, count * size)
     assert_near(kernels.norm(there, on_card(norm)), REFERENCE.norm(x, norm))
+    assert_near(kernels.norm(there, on_card(norm), there), REFERENCE.norm(x, norm) + x)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(19, 70), (2, 2054)])
@@ -65,6 +66,11 @@ def test_norm(kernels, rows, count, size, centered):
 def test_activation(kernels, name, gated, rows, width):
     activation, (x, there) = Activation(name, gated), both(kernels, rows, width, deviation=3)
     assert_near(kernels.activate(there, activation), REFERENCE.activate(x, activation))
+
+
+def test_softcap(kernels):
+    x, there = both(kernels, 3, 70, deviation=9)
+    assert_near(kernels.activate(there, Activation("softcap", False, 5.0)), 5 * (x / 5).tanh())
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "half"), [(3, 1, 10, 5), (14, 2, 80, 12)])
@@ -83,13 +89,20 @@ def test_rotation_stores_in_its_own_cells_and_padding_in_none(kernels, heads, kv
     "attention",
     [
         Attention(6, 2, 20, 0.2),
-        Attention(2, 1, 20, 0.2, window=20),
+        Attention(2, 1, 20, 0.2, window=20, softcap=1.5),
         Attention(2, 2, 10, 0.3, causal=False, bias=torch.linspace(-2, 2, 18).view(2, 9)),
         Attention(2, 2, 10, 0.3, bias=torch.linspace(-2, 2, 18).view(2, 9)),
         Attention(1, 1, 160, 0.1, causal=False, cross=True),
         Attention(17, 1, 8, 0.4),
     ],
-    ids=["grouped", "window", "biased encoder", "biased decoder", "wide cross", "many heads"],
+    ids=[
+        "grouped",
+        "capped window",
+        "biased encoder",
+        "biased decoder",
+        "wide cross",
+        "many heads",
+    ],
 )
 def test_attention(kernels, attention):
     tall = [(17, 17)] if attention.heads > 16 else [(17, 17), (67, 90)]
@@ -120,6 +133,26 @@ def test_products(dtype, int8, rows, outputs, inputs):
         wanted += 0 if bias is None else layer.bias.float().cpu()
         assert_near(kernels.linear(there, layer), wanted)
         assert_near(kernels.linear(there, layer, residual_there.clone()), wanted + residual)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "blocks", "kind"),
+    [(1, 5, 1, "plain"), (17, 70, 9, "rotated"), (65, 33, 4, "reordered"), (513, 9, 5, "plain")],
+)
+def test_int4_products(kernels, rows, outputs, blocks, kind):
+    matrix, bias = int4_matrix(outputs, blocks, kind), torch.randn(outputs).to(kernels.dtype)
+    (x, there), (residual, added) = both(kernels, rows, matrix.inputs), both(kernels, rows, outputs)
+    layer, wanted = kernels.pack(matrix, bias), x @ matrix.to_dense().T + bias
+    assert_near(kernels.linear(there, layer), wanted)
+    assert_near(kernels.linear(there, layer, added.clone()), wanted + residual)
+
+
+def test_each_row_gets_its_own_adapters_update(kernels):
+    adapters, updates = [2, 0, 1, 3, 2], random_updates(40, [30, 9, 11], [4, 1, 17])
+    (x, there), (y, result) = both(kernels, 5, 40), both(kernels, 5, 50)
+    batch = tiled(replace(rows_only(5), adapters=ints(adapters)), 0)
+    kernels.add_low_rank(result, there, kernels.pack_updates(updates, 50), batch)
+    assert_near(result, with_updates(y, x, adapters, updates))
 
 
 def test_int8_is_within_half_a_step_of_each_groups_largest_weight():

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from tokenmill.kernels.interface import Batch
+from tokenmill.kernels.interface import Batch, Update
+from tokenmill.kernels.matrices import Int4
 
 
 def ints(values):
@@ -13,6 +14,42 @@ def ints(values):
 def rows_only(rows):
     nothing = ints([]).reshape(0, 4)
     return Batch(ints(range(rows)), ints(range(rows)), ints([]), nothing, nothing)
+
+
+def int4_matrix(outputs, blocks, kind):
+    """Random 4-bit weights, which are "plain", "rotated" or "reordered"."""
+    blocks += blocks % 2 * (kind == "rotated")
+    codes = torch.randint(16, (outputs, blocks, 32), dtype=torch.uint8)
+    scales, offsets = (torch.randn(2, outputs, blocks) / 16).half().float()
+    scales[0, 0] = 2.0**-20  # which float16 holds only as a subnormal
+    order = torch.randperm(32 * blocks).int() if kind == "reordered" else None
+    inputs = 32 * blocks - 7 * (kind == "rotated")
+    return Int4(codes, scales, offsets, inputs, order, kind == "rotated")
+
+
+def random_updates(inputs, widths, ranks):
+    """For each adapter, an update of its rank to every other one of a layer's parts."""
+    columns = np.cumsum([0, *widths]).tolist()
+    return [
+        [
+            Update(
+                torch.randn(rank, inputs) / inputs**0.5,
+                torch.randn(width, rank) / rank**0.5,
+                column,
+            )
+            for width, column in [*zip(widths, columns, strict=False)][number % 2 :: 2]
+        ]
+        for number, rank in enumerate(ranks)
+    ]
+
+
+def with_updates(y, x, adapters, updates):
+    """What adapters make of a layer's output, one row and one update at a time."""
+    y = y.clone()
+    for row, adapter in enumerate(adapters):
+        for each in updates[adapter - 1] if adapter else ():
+            y[row, each.column : each.column + len(each.up)] += each.up @ (each.down @ x[row])
+    return y
 
 
 def batch_of(shapes):

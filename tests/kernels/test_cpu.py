@@ -1,13 +1,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.kernels.cases import attend, rows_only
+from tests.kernels.cases import attend, int4_matrix, ints, random_updates, rows_only, with_updates
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
 from tokenmill.kernels.reference import ReferenceKernels
 
@@ -87,6 +88,54 @@ def test_rotated_linear_of_any_shape_and_each_row_as_if_alone(rows, inputs, outp
     assert torch.equal(result[-1:], run(BYTES, x[-1:], build))
 
 
+@given(rows, st.integers(1, 7), st.integers(1, 100), st.sampled_from(["plain", "reordered"]))
+def test_int4_products_are_exact_where_the_activations_are_bytes(rows, blocks, outputs, kind):
+    matrix, whole = int4_matrix(outputs, blocks, kind), torch.randint(-127, 128, (rows, blocks, 32))
+    whole[0], whole[-1], whole[..., 0], matrix.codes[-1] = 127, -127, 127, 15
+    x = (whole * 2.0 ** torch.randint(-2, 3, (rows, blocks, 1))).flatten(1)
+    x = x if matrix.order is None else x[:, matrix.order.argsort()]
+    expected = x.double() @ matrix.to_dense().double().T
+    assert (run(CPU, x, linear_of(matrix)) - expected).abs().max() <= 1e-5 * x.abs().sum(1).max()
+
+
+@given(rows, st.integers(1, 7), st.integers(1, 100), st.sampled_from(["plain", "rotated"]))
+def test_int4_of_any_shape_and_each_row_as_if_alone(rows, blocks, outputs, kind):
+    matrix = int4_matrix(outputs, blocks, kind)
+    x, dense = torch.randn(rows, matrix.inputs), matrix.to_dense()
+    result = run(CPU, x, linear_of(matrix))
+    assert ((result - x @ dense.T).abs() < 0.04 * dense.norm(dim=1)).all()
+    assert torch.equal(result[-1:], run(CPU, x[-1:], linear_of(matrix)))
+    torch.testing.assert_close(run(REFERENCE, x, linear_of(matrix)), x @ dense.T)
+
+
+@given(
+    adapters=st.lists(st.integers(0, 3), min_size=1, max_size=30),
+    inputs=st.integers(1, 150),
+    widths=st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    ranks=st.lists(st.integers(1, 70), min_size=3, max_size=3),
+)
+def test_each_row_gets_its_own_adapters_update(adapters, inputs, widths, ranks):
+    updates, outputs = random_updates(inputs, widths, ranks), sum(widths)
+
+    def adapt(kernels, both, adapters):
+        packed = kernels.pack_updates(updates, outputs)
+
+        def forward(x, batch):
+            y = kernels.concatenate(x[:, :1], x[:, 1:outputs])
+            kernels.add_low_rank(y, x[:, outputs:], packed, batch)
+            return y
+
+        return kernels.capture(forward)(
+            both, replace(rows_only(len(both)), adapters=ints(adapters))
+        )
+
+    both = torch.randn(len(adapters), outputs + inputs)
+    expected = with_updates(both[:, :outputs], both[:, outputs:], adapters, updates)
+    torch.testing.assert_close(adapt(REFERENCE, both, adapters), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(result := adapt(CPU, both, adapters), expected, atol=0.08, rtol=0)
+    assert torch.equal(result[-1:], adapt(CPU, both[-1:], adapters[-1:]))
+
+
 def test_an_outlier_does_not_drown_its_group():
     x, weight = torch.randn(4, 64), torch.randn(500, 64)
     x[:, 5], weight[:, 5] = 100, 0
@@ -99,12 +148,12 @@ def test_linear_cannot_overflow_and_takes_zero_rows():
     assert_agree(x, linear_of(torch.full((5, 256), -127.0)), 1e-4)
 
 
-@pytest.mark.parametrize("kernels", [CPU, BYTES])
+@pytest.mark.parametrize(("kernels", "int4"), [(CPU, False), (BYTES, False), (CPU, True)])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_non_finite_row_stays_so_and_spoils_no_other(kernels, poison):
-    x = torch.randn(3, 70)
+def test_a_non_finite_row_stays_so_and_spoils_no_other(kernels, int4, poison):
+    x = torch.randn(3, 96)
     x[1, 33], x[2] = poison, 0
-    result = run(kernels, x, linear_of(torch.randn(9, 70)))
+    result = run(kernels, x, linear_of(int4_matrix(9, 3, "plain") if int4 else torch.randn(9, 96)))
     assert result.isfinite().sum(1).tolist() == [9, 0, 9]
 
 
@@ -112,7 +161,9 @@ def test_a_non_finite_row_stays_so_and_spoils_no_other(kernels, poison):
 def test_norm(rows, groups, width, centered):
     bias = torch.randn(groups, width) if centered else None
     norm = Norm(torch.randn(groups, width), 1e-3, bias, centered)
-    assert_agree(torch.randn(rows, groups * width), lambda k: lambda x, _: k.norm(x, norm), 1e-4)
+    x = torch.randn(rows, groups * width)
+    assert_agree(x, lambda k: lambda x, _: k.norm(x, norm), 1e-4)
+    assert_agree(x, lambda k: lambda x, _: k.norm(x, norm, residual=x), 1e-4)
 
 
 @given(
@@ -122,6 +173,11 @@ def test_activate(rows, width, name, gated):
     x = torch.randn(rows, 2 * width) * torch.logspace(0, 2, rows)[:, None]
     for part in (x, x[:1]):
         assert_agree(part, lambda k: lambda x, _: k.activate(x, Activation(name, gated)))
+
+
+def test_softcap():
+    x = torch.randn(9, 70) * torch.logspace(-2, 6, 9)[:, None]
+    assert_agree(x, lambda k: lambda x, _: k.activate(x, Activation("softcap", False, 30.0)), 1e-6)
 
 
 @given(rows, st.integers(1, 4), st.integers(1, 40), st.integers(0, 9))
@@ -136,7 +192,7 @@ def test_rotate(rows, heads, half, unturned):
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 5),
     size=st.sampled_from([2, 8, 20, 64, 80, 128]),
-    kind=st.sampled_from(["causal", "window", "both ways", "cross"]),
+    kind=st.sampled_from(["causal", "window", "capped", "both ways", "cross"]),
     reach=st.sampled_from([0, 3, 40]),
 )
 def test_attention(shapes, kv_heads, group, size, kind, reach):
@@ -146,7 +202,8 @@ def test_attention(shapes, kv_heads, group, size, kind, reach):
         kv_heads,
         size,
         scale=size**-0.5,
-        causal=kind in ("causal", "window"),
+        causal=kind in ("causal", "window", "capped"),
+        softcap=1.5 * (kind == "capped"),
         cross=cross,
         window=37 * (kind == "window"),
         bias=torch.randn(heads, 2 * reach + 1) if reach and not cross else None,

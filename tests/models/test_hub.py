@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import pytest
 from transformers import AutoTokenizer
 
-from tests import tiny
+from tests import adapters, gguf_files, tiny
 from tests.serving import serve
 
 COMMIT = "b" * 40
@@ -72,6 +72,12 @@ def hub(folder):
         server.shutdown()
 
 
+def run(program, url, cache, **variables):
+    variables |= {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(cache)}
+    command = [sys.executable, "-c", program]
+    return subprocess.check_output(command, env=os.environ | variables, text=True)
+
+
 @pytest.mark.slow
 def test_shards_of_any_name_load_online_and_from_the_cache_that_transformers_filled(tmp_path):
     folder = tiny.save("mistral", tmp_path / "model", max_shard_size="100KB")
@@ -84,17 +90,35 @@ def test_shards_of_any_name_load_online_and_from_the_cache_that_transformers_fil
     for name in ("params.json", "consolidated.safetensors", "pytorch_model.bin"):
         (folder / name).write_text("{}")
 
-    def run(program, cache, **variables):
-        variables |= {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / cache)}
-        command = [sys.executable, "-c", program]
-        return subprocess.check_output(command, env=os.environ | variables, text=True)
-
     with hub(folder) as (url, sent):
-        online = run(LOAD, "ours")
+        online = run(LOAD, url, tmp_path / "ours")
         assert not {"consolidated.safetensors", "pytorch_model.bin"} & set(sent)
-        run(FILL, "theirs")
+        run(FILL, url, tmp_path / "theirs")
     assert "['default', 'tool_use']" in online
-    assert run(LOAD, "theirs", HF_HUB_OFFLINE="1") == online
+    assert run(LOAD, url, tmp_path / "theirs", HF_HUB_OFFLINE="1") == online
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gguf", "adapter"])
+def test_only_what_is_named_is_downloaded_and_then_opens_offline(checkpoint, tmp_path, kind):
+    (folder := tmp_path / "repository").mkdir()
+    if kind == "gguf":
+        gguf_files.write(checkpoint("mistral"), folder / "t-F32.gguf", split_max_tensors=11)
+        program = 'print(open_checkpoint("ours/tiny:f32").open_weights().fingerprint())'
+        wanted = {"t-F32-00001-of-00002.gguf", "t-F32-00002-of-00002.gguf"}
+    else:
+        adapters.save(checkpoint("mistral"), folder)
+        program = """print(*open_adapters(None, {"a": "ours/tiny@main"})["a"].updates)
+print(open_checkpoint("ours/tiny").adapter.name)"""
+        wanted = {"adapter_config.json", "adapter_model.safetensors"}
+    for name in ("t-BF32.gguf", "mmproj-F32.gguf", "adapter_model.bin", "optimizer.pt"):
+        (folder / name).write_text(name)
+    imports = "from tokenmill.models.checkpoint import open_checkpoint\n"
+    imports += "from tokenmill.models.adapters import open_adapters\n"
+    with hub(folder) as (url, sent):
+        online = run(imports + program, url, tmp_path / "cache")
+    assert set(sent) - {""} == wanted
+    assert run(imports + program, url, tmp_path / "cache", HF_HUB_OFFLINE="1") == online != ""
 
 
 def test_a_sentencepiece_model_alone_is_a_tokenizer(translator, tmp_path):

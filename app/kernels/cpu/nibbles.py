@@ -81,7 +81,9 @@ def _add_products(builder: Builder, total: Value, codes: Value, inputs: Value) -
         return add_quads(builder, total, codes, inputs)
     name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
     operands = (builder.bitcast(each, BYTES) for each in (codes, inputs))
-    return builder.add(total, call(builder, name, SHORTS, *operands))
+    total = builder.add(total, call(builder, name, SHORTS, *operands))
+    # An empty instruction, or else LLVM makes all products before it adds any, and spills them.
+    return builder.asm(ir.FunctionType(SHORTS, [SHORTS]), "", "=v,0", [total], side_effect=True)
 
 
 def _dot(builder: Builder, inputs: list[Value], weights: Value) -> list[list[Value]]:

@@ -1,0 +1,93 @@
+"""What users' files cost: a GGUF file's memory, LoRA adapters, and the transformers backend.
+
+Usage: python -m benchmarks.formats [MEASUREMENT ...], after `compare` has made the GGUF files.
+"""
+
+import json
+import re
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from benchmarks.peers import gguf_file
+from benchmarks.server import ServerProcess, server_process
+from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
+from benchmarks.workloads import DECODER, WORKLOADS, make_prompts
+
+PLAIN = {"speculate": 0, "prefix_cache_tokens": 0}
+
+
+def _megabytes(server: ServerProcess, field: str) -> float:
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
+
+
+def gguf_memory() -> Figures:
+    """The idle server is one of the smallest model, less that model's file."""
+    small = gguf_file(WORKLOADS["single"])
+    with server_process(small, **PLAIN) as server:
+        idle = _megabytes(server, "VmRSS") - Path(small).stat().st_size / 1e6
+    path = gguf_file(WORKLOADS["single-Q4_K_M"], "Q4_K_M")
+    size = Path(path).stat().st_size / 1e6
+    with server_process(path, **PLAIN) as server:
+        peaks = {"loaded": _megabytes(server, "VmHWM")}
+        for name in ("single", "long", "crowd"):
+            time_workload(server.url, WORKLOADS[f"{name}-Q4_K_M"], 0)
+        peaks["after its workloads"] = _megabytes(server, "VmHWM")
+    for when, peak in peaks.items():
+        measured = f"{peak:.0f} MB: {idle:.0f} idle, and {(peak - idle) / size:.2f}× the file"
+        yield f"Peak memory with a {size:.0f} MB Q4_K_M file, {when}", measured, "1.4×"
+
+
+def _save_adapter(model: torch.nn.Module, folder: Path, rank: int) -> Path:
+    """A random adapter on every linear layer but the last, as PEFT would save it."""
+    tensors = {}
+    for name, layer in model.named_modules(prefix="base_model.model"):
+        if isinstance(layer, torch.nn.Linear) and not name.endswith("lm_head"):
+            tensors[f"{name}.lora_A.weight"] = 0.02 * torch.randn(rank, layer.in_features)
+            tensors[f"{name}.lora_B.weight"] = 0.02 * torch.randn(layer.out_features, rank)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def adapters() -> Figures:
+    work, model = WORKLOADS["crowd"], AutoModelForCausalLM.from_pretrained(DECODER)
+
+    def spread(trial: int) -> float:
+        bodies = [
+            {"inputs": ids, "parameters": work.parameters | {"adapter_id": str(place % 4)}}
+            for place, ids in enumerate(make_prompts(work, trial))
+        ]
+        return elapsed(send(adapted.url, bodies, work.together))
+
+    with tempfile.TemporaryDirectory() as folder:
+        listed = ",".join(f"{n}={_save_adapter(model, Path(folder, str(n)), 16)}" for n in range(4))
+        with (
+            server_process(DECODER, **PLAIN) as plain,
+            server_process(DECODER, lora_adapters=listed, **PLAIN) as adapted,
+        ):
+            base = partial(time_workload, plain.url, work)
+            times = interleaved({"base": base, "spread": spread}, 7)
+    share = times["base"] / times["spread"]
+    yield "`crowd` over four rank-16 adapters", f"{share:.0%} of the base's speed", "85%"
+
+
+def hosted() -> Figures:
+    crowd = WORKLOADS["crowd"]
+    with server_process(DECODER, backend="transformers", **PLAIN) as server:
+        one = partial(time_workload, server.url, replace(crowd, prompts=1, together=1))
+        times = interleaved({"one": one, "all": partial(time_workload, server.url, crowd)}, 3)
+    gain = crowd.prompts * times["one"] / times["all"]
+    yield "`crowd` on the `transformers` backend", f"{gain:.1f}× one client's throughput", "4×"
+
+
+if __name__ == "__main__":
+    report(gguf_memory, adapters, hosted)
