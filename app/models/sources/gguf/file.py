@@ -49,6 +49,15 @@ class GgufFile:
         return self.metadata[key]
 
 
+class _Reader(GGUFReader):
+    """The package's reader, without two `np.memmap`s for each token, which are slow to make."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if self.byte_order != "I" or override_order:
+            return super()._get(offset, dtype, count, override_order)
+        return np.frombuffer(self.data, dtype, int(count), offset)
+
+
 def choose_parts(names: Iterable[str], wanted: str, place: str) -> list[str]:
     """The parts of the one model among these files whose name ends in `wanted`, such as Q4_K_M.
 
@@ -98,7 +107,7 @@ def read_gguf(parts: Sequence[Path]) -> GgufFile:
 
 def _read_part(path: Path) -> GgufFile:
     try:
-        reader = GGUFReader(path)
+        reader = _Reader(path)
         metadata = {key: field.contents() for key, field in reader.fields.items()}
     except Exception as error:
         reason = str(error).partition("\n")[0]
