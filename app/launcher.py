@@ -1,5 +1,6 @@
 """A server process's settings: its flags, its environment and its mounted model."""
 
+import glob
 import ipaddress
 import logging
 import os
@@ -48,7 +49,7 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     # Docker, Kubernetes and some shells set HOSTNAME to the machine's name.
     if "hostname" not in flags and not _is_address(variables.get("hostname", "")):
         settings = settings.model_copy(update={"hostname": settings.default_hostname})
-    mounted = [path for path in MOUNTED_MODELS if os.path.exists(path / "config.json")]  # noqa: PTH110
+    mounted = [path for path in MOUNTED_MODELS if _holds_a_model(path)]
     if mounted and not settings.model_id:
         settings = settings.model_copy(update={"model_id": str(mounted[0])})
     configure_logging(settings.log_level, settings.json_output)
@@ -56,6 +57,11 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _heed_foreign_names(variables | flags)
     return settings
+
+
+def _holds_a_model(folder: Path) -> bool:
+    patterns = ("config.json", "adapter_config.json", "*.gguf")
+    return any(glob.glob(each, root_dir=folder) for each in patterns)  # noqa: PTH207  # it never raises
 
 
 def _is_address(text: str) -> bool:

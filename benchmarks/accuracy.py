@@ -1,6 +1,6 @@
 """How far each CPU weight format strays from transformers in float32, on English prose.
 
-Usage: python -m benchmarks.accuracy [SIZE ...]. The Q4_K_M files are those that `compare` makes.
+Usage: python -m benchmarks.accuracy [MODEL ...]. The Q4_K_M files are those that `compare` makes.
 """
 
 import sys
@@ -24,6 +24,8 @@ from tokenmill.service.model import load_model
 from tokenmill.settings import Settings
 
 PASSAGE = 512  # tokens
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MODELS |= {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 COLUMNS = ("int8", "rotated int8", "int4", "Q4_K_M")
 
 
@@ -56,9 +58,9 @@ def _load(model: str, weights: str) -> Backend[Any]:
 
 
 @torch.inference_mode()
-def divergences(size: str, formats: Sequence[str], tokens: int = 4096) -> dict[str, float]:
-    """Each format's mean KL divergence, for the SmolLM2 of this size."""
-    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+def divergences(model: str, formats: Sequence[str], tokens: int = 4096) -> dict[str, float]:
+    """Each format's mean KL divergence, for one of MODELS."""
+    name = MODELS[model]
     ids = tokenizer_of(name)(prose(), verbose=False).input_ids
     passages = [ids[start : start + PASSAGE] for start in range(0, tokens, PASSAGE)]
     oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -75,8 +77,7 @@ def divergences(size: str, formats: Sequence[str], tokens: int = 4096) -> dict[s
 
 if __name__ == "__main__":
     print("| Model |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
-    for size in sys.argv[1:] or ("135M", "360M", "1.7B"):
-        has_file = _gguf_file(f"/SmolLM2-{size}-Instruct").exists()
-        means = divergences(size, COLUMNS if has_file else COLUMNS[:-1])
+    for model in sys.argv[1:] or MODELS:
+        means = divergences(model, COLUMNS if _gguf_file(MODELS[model]).exists() else COLUMNS[:-1])
         cells = [f"{means[column]:.4f}" if column in means else "" for column in COLUMNS]
-        print(f"| SmolLM2-{size} |", " | ".join(cells), "|", flush=True)
+        print(f"| {MODELS[model]} |", " | ".join(cells), "|", flush=True)

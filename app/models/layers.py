@@ -48,6 +48,7 @@ class Head:
 
     product: Linear
     updates: LowRank | None = None
+    divisors: Tensor | None = None  # [hidden]: `Transformer` divides the input by these first
     softcap: float = 0.0
 
     def __call__(self, run: Pass, hidden: Tensor) -> Tensor:

@@ -85,23 +85,33 @@ class Loader:
         shape: tuple[int, int],
         tied: bool,
         scale: float = 1.0,
-        softcap: float = 0.0,
+        gains: Tensor | None = None,
     ) -> tuple[Embedding, Head]:
         """A decoder's first layer and its last. If they are tied, either weight may be stored."""
         tokens, head = f"{table}.weight", "lm_head.weight"
         if tied:
             tokens, head = self.weights.first(tokens, head), self.weights.first(head, tokens)
-        output = self.head(head, shape, softcap=softcap)
+        output = self.head(head, shape, gains=gains)
         return self.adapted(self.embedding(tokens, shape, scale), table), output
 
     def head(
-        self, name: str, shape: tuple[int, int], bias: Tensor | None = None, softcap: float = 0.0
+        self,
+        name: str,
+        shape: tuple[int, int],
+        bias: Tensor | None = None,
+        gains: Tensor | None = None,
     ) -> Head:
-        """The output layer, from the weight of that name. QUANTIZE=int4 leaves it wider."""
+        """The output layer, from the weight of that name. QUANTIZE=int4 leaves it wider.
+
+        Each column is multiplied by its gain, if there are any, and its input divided by it.
+        """
         matrix = self.weights.matrix(name, *shape)
         self._compare_copies("lm_head", matrix)
+        if gains is not None:
+            matrix = matrix.to_dense() * gains
         product = self.kernels.pack_head(self._widened(matrix), bias)
-        return Head(product, self._updates({"lm_head": matrix}), softcap)
+        divisors = None if gains is None else self._smallest(gains)
+        return Head(product, self._updates({"lm_head": matrix}, gains), divisors)
 
     def embedding(self, name: str, shape: tuple[int, int], scale: float = 1.0) -> Embedding:
         """The table of that name. One that is quantized stays so on a CPU."""
@@ -171,13 +181,16 @@ class Loader:
         biases = [self.weights.take(f"{n}.bias", each.shape[0]) for n, each in run.items() if bias]
         return self.kernels.pack(stack([*run.values()]), torch.cat(biases) if bias else None)
 
-    def _updates(self, matrices: Mapping[str, Matrix]) -> LowRank | None:
+    def _updates(
+        self, matrices: Mapping[str, Matrix], gains: Tensor | None = None
+    ) -> LowRank | None:
         found: list[list[Update]] = [[] for _ in self._adapters]
         column = 0
         for name, matrix in matrices.items():
             for adapter, updates in zip(self._adapters, found, strict=True):
                 if update := adapter.take(name, *matrix.shape):
-                    updates.append(replace(update, column=column))
+                    down = update.down if gains is None else update.down * gains
+                    updates.append(Update(down, update.up, column))
             column += matrix.shape[0]
         return self.kernels.pack_updates(found, column) if any(found) else None
 

@@ -37,6 +37,7 @@ class Transformer:
         self._attentions = [b.attention for b in decoder.branches if isinstance(b, SelfAttention)]
         self._caches: list[Cache] = []
         self._passes: dict[str, Forward] = {}
+        self._divisors = head.divisors
         self._logits = kernels.capture(lambda hidden, batch: head(Pass(kernels, (), batch), hidden))
 
     @property
@@ -65,7 +66,7 @@ class Transformer:
         return decode()
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._logits(hidden, batch)
+        return self._logits(hidden if self._divisors is None else hidden / self._divisors, batch)
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         places = torch.from_numpy(np.array(ids, np.int64)).to(self.kernels.device)

@@ -64,6 +64,7 @@ def test_adapters_and_the_base_match_peft_side_by_side(
         *[(name, "all-linear") for name in ("t5-gated", "bart", "phi3", "gpt2", "gptj")],
         *[(name, "all-linear") for name in ("gemma3-with-vision", "blenderbot")],
         *[(name, ["embed_tokens", "lm_head"]) for name in ("gemma2", "mbart", "gemma")],
+        ("gpt2", ["wte", "lm_head"]),
     ],
 )
 def test_other_families_match_peft(checkpoint, tmp_path, variant, targets):

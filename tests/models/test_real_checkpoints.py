@@ -68,6 +68,7 @@ def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):
     [
         ("135M", "rotated int8", 1536),
         pytest.param("135M", "int8", 4096, marks=slow),
+        pytest.param("distilgpt2", "rotated int8", 1024, marks=slow),
         *(pytest.param(size, "rotated int8", 4096, marks=slow) for size in ("135M", "360M")),
     ],
 )

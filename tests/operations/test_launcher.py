@@ -40,10 +40,11 @@ def test_an_inherited_hostname_is_ignored(load):
     assert load("--hostname localhost").hostname == "localhost"
 
 
-def test_a_mounted_model_is_the_default(load, tmp_path, monkeypatch):
+@pytest.mark.parametrize("file", ["config.json", "adapter_config.json", "model.gguf"])
+def test_a_mounted_model_is_the_default(load, tmp_path, monkeypatch, file):
     monkeypatch.setattr(launcher, "MOUNTED_MODELS", [tmp_path])
     assert load().model_id is None
-    (tmp_path / "config.json").touch()
+    (tmp_path / file).touch()
     assert (load().model_id, load(HF_MODEL_ID="a").model_id) == (str(tmp_path), "a")
 
 

@@ -1,5 +1,6 @@
 """Gemma 2 and Gemma 3. Of a Gemma 3 that also reads images, only the language model is built."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -112,8 +113,8 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
         (config.vocab_size, width),
         getattr(whole, "tie_word_embeddings", True),
         scale=width**0.5,
-        softcap=config.final_logit_softcapping or 0.0,
     )
+    head = replace(head, softcap=config.final_logit_softcapping or 0.0)
     return Transformer(load.kernels, Stack(embedding, blocks, last_norm=norm("norm")), head)
 
 

@@ -43,7 +43,12 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
             PreNorm(norm(f"{at}.ln_1"), attention),
             PreNorm(norm(f"{at}.ln_2"), feed_forward),
         ]
-    embedding, head = load.ends("wte", (config.vocab_size, width), config.tie_word_embeddings)
+    # A few dimensions of the last hidden state are hundreds of times the rest, and would magnify
+    # the rounding of their weights. The norm's scale tells which. Powers of two divide exactly.
+    sizes = load.weights.take("ln_f.weight", width).float().abs()
+    gains = (sizes / sizes.median().clamp(min=1e-6)).clamp(1, 64).log2().round().exp2()
+    shape, tied = (config.vocab_size, width), config.tie_word_embeddings
+    embedding, head = load.ends("wte", shape, tied, gains=gains)
     embedding = replace(embedding, positions=load.table("wpe.weight", config.n_positions, width))
     return Transformer(load.kernels, Stack(embedding, blocks, last_norm=norm("ln_f")), head)
 
