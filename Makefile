@@ -20,7 +20,8 @@ GPU_TESTS := tests/cuda tests/backends/test_contract.py
 TOO_SLOW_TO_INTERPRET := (seq2seq-cuda or memory-cuda)
 PRETEND := tests.cuda.pretend
 test-cuda: .venv/.slow-tests
-	$(BIN)/pytest -p $(PRETEND) -m "gpu or pretend" $(GPU_TESTS) -k "not $(TOO_SLOW_TO_INTERPRET)"
+	$(BIN)/pytest -n 2 -p $(PRETEND) -m "gpu or pretend" $(GPU_TESTS) \
+	    -k "not $(TOO_SLOW_TO_INTERPRET)"
 	$(BIN)/python -m $(PRETEND) benchmarks.gpu correctness --rehearse $(PRETEND)
 	$(BIN)/python -m $(PRETEND) benchmarks.gpu speed --rehearse '$(PRETEND) --shapes'
 

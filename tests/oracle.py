@@ -7,13 +7,15 @@ import torch
 from transformers import AutoConfig
 
 from tests.tiny import model_class
+from tokenmill.models.pretrained import LOADING
 
 
 @lru_cache(3)
 def reference(model):
     config = AutoConfig.from_pretrained(model)
     capped = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
-    return model_class(config).from_pretrained(model, **capped).float().eval()
+    with LOADING:
+        return model_class(config).from_pretrained(model, **capped).float().eval()
 
 
 def generate(model, ids, **options):

@@ -28,7 +28,8 @@ def write(folder, target, method="gptq", bits=4, group_size=32, desc_act=False, 
             group = torch.arange(inputs) // (inputs if group_size == -1 else group_size)
             group = group[torch.randperm(inputs)] if desc_act else group
             shape, top = (int(group.max()) + 1, outputs), 2**bits - 1
-            scales = ((1 + torch.rand(shape)) / top).half()
+            # Of few digits, so that a 4-bit block's offset is exact in float16.
+            scales = (torch.randint(64, 128, shape) / 64 / 2**bits).half()
             zeros = torch.randint(top // 3, 2 * top // 3, shape)
             zeros[:, 1] = 0
             codes = (weight.T / scales[group] + zeros[group]).round().clamp(0, top)

@@ -102,7 +102,10 @@ HOSTED = {
     "granite": ("granite", _DECODER | {"logits_scaling": 2.0, "attention_multiplier": 0.2}),
 }
 IN_TURN = {
-    "gptj": ("gptj", _GPT2 | {"rotary_dim": 4}),
+    "gpt_neo": (
+        "gpt_neo",
+        _DECODER | {"attention_types": [[["global", "local"], 1]], "window_size": 7},
+    ),
     "blenderbot": ("blenderbot", _BART | {"encoder_no_repeat_ngram_size": 0}),
 }
 OTHERS = HOSTED | IN_TURN

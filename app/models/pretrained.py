@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,6 +26,9 @@ from .sources.packed import packing_of
 
 logger = logging.getLogger(__name__)
 
+# transformers patches its own classes while it loads, and two loads at once leave them patched.
+LOADING = threading.Lock()
+
 
 def load_pretrained(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, spread: bool
@@ -34,7 +38,7 @@ def load_pretrained(
     kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     options: dict[str, Any] = {"torch_dtype" if transformers.__version__ < "5" else "dtype": dtype}
     try:
-        with _without_adapter(checkpoint.folder) as folder:
+        with LOADING, _without_adapter(checkpoint.folder) as folder:
             model, report = kind.from_pretrained(
                 folder,
                 trust_remote_code=checkpoint.trust_remote_code,

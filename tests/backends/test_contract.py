@@ -21,7 +21,7 @@ BACKENDS = {
     "memory": ("mistral", {"backend": "memory"}),
     "memory-on-transformers": ("gemma", {"backend": "memory"}),
     "transformers": ("mixtral", {}),
-    "transformers-in-turn": ("gptj", {}),
+    "transformers-in-turn": ("gpt_neo", {}),
     "transformers-seq2seq": ("blenderbot", {}),
     "neuron": ("mistral", {}),
     "plug-in": ("mistral", {"backend": "examples.plain_backend:PlainBackend"}),
@@ -32,7 +32,7 @@ ON_GPU = {
     "seq2seq-cuda": ("t5", _CUDA | {"max_input_tokens": 200}),
     "memory-cuda": ("mistral", _CUDA | {"backend": "memory"}),
     "transformers-cuda": ("gemma", _CUDA),
-    "transformers-in-turn-cuda": ("gptj", _CUDA),
+    "transformers-in-turn-cuda": ("gpt_neo", _CUDA),
 }
 GREEDY = {"temperature": 0, "no_repeat_ngram_size": 0}
 PROMPT = [tiny.BOS, *range(270, 290)]

@@ -8,6 +8,7 @@ import transformers
 from tests import tiny
 from tests.models.logits import assert_same_logprobs, served
 from tests.serving import together
+from tokenmill import LLM
 
 _EXPERTS = {"intermediate_size": 72, "moe_intermediate_size": 16, "num_experts_per_tok": 2}
 _LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 6}
@@ -40,6 +41,12 @@ def test_each_model_is_batched_or_says_why_not_and_is_right(tmp_path, caplog, ki
     assert reason is None or reason in caplog.text
 
 
+@pytest.mark.parametrize("variant", tiny.OTHERS)
+def test_the_other_tests_models_take_the_path_that_they_stand_for(checkpoint, variant):
+    with LLM(str(checkpoint(variant))) as llm:
+        assert llm.info.runtime.endswith("(batched)" if variant in tiny.HOSTED else "in turn)")
+
+
 def test_a_model_that_mixes_rows_outside_attention_fails_its_trial(checkpoint, monkeypatch, caplog):
     caplog.set_level("INFO", "tokenmill")
     layer = transformers.models.gemma.modeling_gemma.GemmaMLP
@@ -48,6 +55,15 @@ def test_a_model_that_mixes_rows_outside_attention_fails_its_trial(checkpoint, m
     with served(checkpoint("gemma")) as client:
         assert client.get("/info").json()["runtime"].endswith("(jobs in turn)")
     assert "its logits were off" in caplog.text
+
+
+def test_models_that_start_at_once_keep_their_tied_weights(checkpoint):
+    def answer(folder):
+        with LLM(str(folder), backend="transformers") as llm:
+            return llm.generate("the rain", max_new_tokens=4, do_sample=False).generated_text
+
+    folder = checkpoint("gemma")
+    assert together(*[partial(answer, folder)] * 4) == [answer(folder)] * 4
 
 
 def test_a_crowd_shares_steps_and_the_prefix_cache(shared, checkpoint, monkeypatch):

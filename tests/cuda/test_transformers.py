@@ -13,7 +13,7 @@ pytestmark = pytest.mark.pretend
 def test_only_a_model_that_needs_it_is_spread_and_offloading_is_told(
     checkpoint, monkeypatch, caplog, free, device_map
 ):
-    folder, load, asked = checkpoint("gptj"), AutoModelForCausalLM.from_pretrained, []
+    folder, load, asked = checkpoint("gpt_neo"), AutoModelForCausalLM.from_pretrained, []
 
     def placed(*arguments, device_map, **options):
         model, report = load(*arguments, **options)

@@ -21,7 +21,7 @@ def plain_turn(folder, ids, rule, matrix, momentum):
     def read(matrix, query):
         return (matrix @ query / tiny.WIDTH**0.5).softmax(0) @ matrix
 
-    first, ids, output = read(matrix, embed.weight[ids[-1]]).detach(), list(ids), []
+    first, ids, output = read(matrix, embed(torch.tensor(ids[-1]))).detach(), list(ids), []
     for _ in range(8):
         with torch.no_grad():
             x = torch.cat([first[None], embed(torch.tensor(ids))])
@@ -55,7 +55,7 @@ def assert_relatively_close(ours, expected):
 
 
 @pytest.mark.parametrize("rule", ["ema", "surprise"])
-@pytest.mark.parametrize("variant", ["llama", "gemma", "gptj"])
+@pytest.mark.parametrize("variant", ["llama", "gemma", "gpt_neo"])
 def test_two_turns_equal_the_plain_version(start, tmp_path, variant, rule):
     folder = tmp_path / "model"
     matrix, momentum = memory_checkpoint(variant, folder)

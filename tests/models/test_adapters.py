@@ -61,7 +61,7 @@ def test_adapters_and_the_base_match_peft_side_by_side(
 @pytest.mark.parametrize(
     ("variant", "targets"),
     [
-        *[(name, "all-linear") for name in ("t5-gated", "bart", "phi3", "gpt2", "gptj")],
+        *[(name, "all-linear") for name in ("t5-gated", "bart", "phi3", "gpt2", "gpt_neo")],
         *[(name, "all-linear") for name in ("gemma3-with-vision", "blenderbot")],
         *[(name, ["embed_tokens", "lm_head"]) for name in ("gemma2", "mbart", "gemma")],
         ("gpt2", ["wte", "lm_head"]),

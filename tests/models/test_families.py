@@ -33,7 +33,8 @@ def test_int8_stays_close(checkpoint, variant, weights, monkeypatch):
     monkeypatch.setattr("tokenmill.kernels.cpu.recorder.FASTEST", formats.FORMATS[weights])
     with served(checkpoint(variant)) as client:
         assert "int8" in client.get("/info").json()["runtime"]
-        assert_same_logprobs(client, checkpoint(variant), 0.3)
+        # Rounding is relative, and the random Gemmas' logits are spread twice as wide.
+        assert_same_logprobs(client, checkpoint(variant), 0.6 if "gemma" in variant else 0.3)
 
 
 def test_rmsnorm_is_detected_from_the_weights_and_keeps_its_scales(checkpoint, tmp_path):

@@ -89,5 +89,5 @@ def test_a_switch_does_not_take_the_file_that_follows_it(monkeypatch):
 
 def test_settings_that_a_backend_does_not_use_are_logged(checkpoint, caplog):
     unused = {"speculate": 3, "prefix_cache_tokens": 99, "max_episodes": 5}
-    with serve(checkpoint("gptj"), **unused):
+    with serve(checkpoint("gpt_neo"), **unused):
         assert "has no use for SPECULATE, MAX_EPISODES, PREFIX_CACHE_TOKENS" in caplog.text

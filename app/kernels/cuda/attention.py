@@ -148,7 +148,7 @@ def attend(
     if not tensor_cores:
         height, block_keys = 16, 16
     elif block_size > 128:
-        height, block_keys = 32, 32
+        height, block_keys = 32, 16
     else:
         height, block_keys = TALL_ROWS, 64
 

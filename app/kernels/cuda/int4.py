@@ -58,7 +58,7 @@ def int4_product_kernel(
     output = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
     total = tl.zeros([block_rows, block_outputs], tl.float32)
     for first in range(0, blocks, count):
-        at = (first * _BLOCK + tl.arange(0, count * _BLOCK))[None, :]
+        at = tl.arange(0, count * _BLOCK)[None, :] + first * _BLOCK
         left = tl.load(x + row * stride + at, (row < rows) & (at < inputs), 0.0)
         right = _weights(nibbles, lines, output, first, blocks, outputs, count).to(left.dtype)
         total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
