@@ -25,7 +25,7 @@ from ..errors import (
     TokenmillError,
     UnavailableError,
 )
-from ..machine import release_memory
+from ..machine import release_memory, trim_heap
 from ..service import tokens
 from ..service.bridge import Bridge
 from ..service.calls import Call
@@ -236,6 +236,7 @@ class AsyncLLM:
 
     async def _start(self) -> None:
         await self._bridge.start()
+        trim_heap()  # of the tensors that loading converted
         assert self._generator
         try:  # defaults that no request could run with are the operator's mistake
             await self._generator.check(Parameters())
