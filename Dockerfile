@@ -57,7 +57,7 @@ FROM base AS cuda
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir --constraint constraints.txt \
-        "$(echo tokenmill-*.whl)[cuda,otlp,parquet,postgres]"
+        "$(echo tokenmill-*.whl)[cuda,otlp,parquet,postgres,spreadsheets]"
 ENV DEVICE=cuda NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 
@@ -67,5 +67,5 @@ ARG TORCH_FLAGS="--index-url https://download.pytorch.org/whl/cpu"
 # hadolint ignore=DL3013,SC2086
 RUN pip install --no-cache-dir --constraint constraints.txt --no-deps ${TORCH_FLAGS} torch \
     && pip install --no-cache-dir --constraint constraints.txt \
-        "$(echo tokenmill-*.whl)[otlp,parquet,postgres]"
+        "$(echo tokenmill-*.whl)[otlp,parquet,postgres,spreadsheets]"
 USER 1000

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +54,11 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 
 def _batch(arguments: argparse.Namespace) -> int:
+    from .batch.job import BatchJob
     from .batch.run import run_batch
 
-    settings = load_settings(_flags(arguments))
-    job = run_batch(
-        settings, arguments.input, arguments.output, arguments.column, arguments.parameters
-    )
-    return 1 if asyncio.run(job) else 0
+    job = BatchJob(**{each.name: getattr(arguments, each.name) for each in fields(BatchJob)})
+    return 1 if asyncio.run(run_batch(load_settings(_flags(arguments)), job)) else 0
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -70,12 +69,22 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _add_batch(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "input", type=Path, metavar="IN", help=".jsonl, .json, .csv, .tsv, .parquet, or plain lines"
-    )
-    add("output", type=Path, metavar="OUT", help="JSON Lines; an unfinished one is continued")
-    add("--column", help="the field with text or conversations; found by itself when obvious")
+    add("source", type=Path, metavar="IN", help="a table, a workbook, JSON, Arrow or plain lines")
+    add("target", type=Path, metavar="OUT", help="JSON Lines; an unfinished one is continued")
     add("--parameters", default="{}", metavar="JSON", help="as for /generate")
+    add("--ignore-row-parameters", action="store_true", help="a row's `parameters` is only data")
+    add("--export", type=Path, metavar="FILE", help="also write .csv, .xlsx or .parquet")
+    add("--resume-anyway", action="store_true", help="though the model or parameters have changed")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--column", help="the field with text or conversations; found by itself when obvious")
+    add("--template", help="a prompt made of fields, such as 'Translate: {English}'")
+    table = parser.add_argument_group("reading", "What a file does not say itself")
+    table.add_argument("--encoding", help="such as utf-8, cp1256 or shift_jis")
+    table.add_argument("--delimiter", help="one character, or `tab`, or `none` for one column")
+    table.add_argument("--sheet", help="of a workbook that has several")
+    add = table.add_mutually_exclusive_group().add_argument
+    add("--header", type=_positive, metavar="LINE", help="the line or row with the column names")
+    add("--no-header", action="store_true", help="the columns are column_1, column_2 and so on")
     _add_settings(parser)
     parser.set_defaults(run=_batch)
 

@@ -151,6 +151,7 @@ class Settings(BaseSettings):
     max_reply_tokens: Count = _setting(
         500_000, "Tokens in one reply, counting all sequences, alternatives and repeated prompts."
     )
+    max_document_characters: Count = _setting(500_000, "Characters in one request with `split`.")
     max_stop_sequences: int = _setting(32, "Stop strings in one request.", ge=0)
     max_top_n_tokens: int = _setting(20, "Highest `top_n_tokens` and `top_logprobs`.", ge=0)
     payload_limit: Count | None = _setting(

@@ -21,6 +21,7 @@ _UNLIMITED = dict.fromkeys(
         "max_client_batch_size",
         "max_request_rows",
         "max_reply_tokens",
+        "max_document_characters",
         "max_memory_queue",
     ),
     LARGEST,

@@ -190,6 +190,11 @@ class AsyncLLM:
         async with self.submit(call) as updates:
             return ReplyWriter(updates).generations(await updates.replies())
 
+    async def check(self, parameters: Parameters) -> None:
+        """Raise if no prompt could run with these parameters."""
+        await self.start()
+        await self._ready_generator().check(parameters)
+
     async def row_runner(
         self, parameters: Parameters
     ) -> Callable[[Any], Coroutine[Any, Any, Generation | TokenmillError]]:
@@ -197,8 +202,7 @@ class AsyncLLM:
 
         That returns the error of a bad row, and raises one that is no fault of the row's.
         """
-        await self.start()
-        await self._ready_generator().check(parameters)
+        await self.check(parameters)
         places = asyncio.Semaphore(rows_at_once(self.settings))
 
         async def run(row: Any) -> Generation | TokenmillError:

@@ -1,124 +1,79 @@
-"""Reads a dataset row by row, in the format that its name says."""
+"""Opens a dataset in the format that its name says."""
 
-import json
-import re
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, TextIO
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TextIO
 
 from ..errors import DatasetError
-from .rows import Row, named, open_text, undecoded
-from .tables import read_table
+from . import columnar, workbooks
+from .delimited import DELIMITERS, has_columns, read_delimited
+from .job import BatchJob
+from .rows import Dataset, Row, named
+from .text_files import json_rows, line_rows, open_text
 
-BLOCK = 1 << 16
-LONGEST_ITEM = 1 << 26
-_SPACE = re.compile(r"\s*")
+_JSON = (".json", ".jsonl", ".ndjson")
+_DELIMITED = {".csv": DELIMITERS, ".tsv": "\t" + DELIMITERS, ".tab": "\t" + DELIMITERS}
+_NOT_READ = (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz", ".docx", ".doc", ".pdf", ".rtf")
 
 
-def read_rows(path: Path, column: str | None) -> Iterator[Row]:
-    kind = path.suffix.lower()
+@contextmanager
+def open_dataset(job: BatchJob) -> Iterator[Dataset]:
+    with ExitStack() as files:
+        with _explained(job):
+            dataset = _open(job, files)
+        yield replace(dataset, rows=_rows(job, dataset))
+
+
+def _open(job: BatchJob, files: ExitStack) -> Dataset:
+    path, zipped = job.source, job.source.suffix.lower() == ".gz"
+    kind = (path.with_suffix("") if zipped else path).suffix.lower()
+    if kind in _NOT_READ or (zipped and kind in (*columnar.SUFFIXES, *workbooks.SUFFIXES)):
+        raise DatasetError(f"{path} is an archive or a formatted document; unpack it or save as text")
+    if path.is_dir() or kind in columnar.SUFFIXES:
+        _refuse(job, "encoding", "delimiter", "sheet", "header", "no_header")
+        shards = columnar.dataset_files(path) if path.is_dir() else [path]
+        return Dataset(columnar.columnar_rows(shards))
+    if kind in workbooks.SUFFIXES:
+        _refuse(job, "encoding", "delimiter")
+        return workbooks.read_workbook(job)
+    _refuse(job, "sheet")
+    file = files.enter_context(open_text(job))
+    dataset = _from_text(job, file, kind)
+    encoding = file.encoding.removesuffix("-sig")
+    return replace(dataset, decisions=[f"the encoding {encoding}", *dataset.decisions])
+
+
+def _from_text(job: BatchJob, file: TextIO, kind: str) -> Dataset:
+    if kind in _JSON:
+        _refuse(job, "delimiter", "header", "no_header")
+        return Dataset(json_rows(file, job, document=kind == ".json"))
+    if kind in _DELIMITED:
+        return read_delimited(job, file, _DELIMITED[kind])
+    other_columns = [name for name in job.asked_columns if not named(["inputs"], [name])]
+    if job.delimiter or job.header or other_columns or has_columns(file):
+        return read_delimited(job, file, "\t")
+    return Dataset(line_rows(file), ["one prompt on each line"])
+
+
+def _refuse(job: BatchJob, *options: str) -> None:
+    for option in options:
+        if getattr(job, option):
+            raise DatasetError(f"--{option.replace('_', '-')} does not apply to {job.source}")
+
+
+def _rows(job: BatchJob, dataset: Dataset) -> Iterator[Row]:
+    with _explained(job):
+        yield from dataset.rows
+
+
+@contextmanager
+def _explained(job: BatchJob) -> Iterator[None]:
     try:
-        if kind == ".parquet":
-            yield from _parquet(path)
-        elif kind in (".csv", ".tsv", ".tab"):
-            yield from read_table(path, column)
-        else:
-            with open_text(path) as file:
-                if kind in (".json", ".jsonl", ".ndjson"):
-                    yield from _json(file, column, kind == ".json")
-                else:
-                    yield from _lines(file)
-    except OSError as error:
-        raise DatasetError(f"cannot read {path}: {error.strerror or error}") from error
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DatasetError(f"cannot read {job.source}: {cause}") from error
     except UnicodeError as error:
-        raise DatasetError(f"{path} is damaged ({error}); save it again as UTF-8") from error
-
-
-def _lines(file: TextIO) -> Iterator[Row]:
-    for line, text in enumerate(file, 1):
-        if text.strip():
-            yield undecoded(line, text) or Row(line, {"inputs": text.strip()})
-
-
-def _item(line: int, value: Any) -> Row:
-    return Row(line, value if isinstance(value, dict) else {"inputs": value})
-
-
-def _json(file: TextIO, column: str | None, document: bool) -> Iterator[Row]:
-    """Read an array, JSON Lines, or an object around an array, whichever suffix the file has."""
-    first = next((text for text in iter(lambda: file.readline(BLOCK), "") if text.strip()), "")
-    more = any(text.strip() for text in iter(lambda: file.readline(BLOCK), ""))
-    file.seek(0)
-    whole_line = first.rstrip().endswith(("}", "]", '"')) and first.endswith(("\n", "\r"))
-    if first.strip() != "[" and ((whole_line and more) or not document):
-        yield from _json_lines(file)
-    elif first.lstrip().startswith("["):
-        yield from _array(file)
-    elif first:
-        yield from _object(file, column)
-
-
-def _json_lines(file: TextIO) -> Iterator[Row]:
-    for line, text in enumerate(file, 1):
-        try:
-            if text.strip():
-                yield undecoded(line, text) or _item(line, json.loads(text.lstrip("\ufeff")))
-        except (ValueError, RecursionError) as error:
-            yield Row(line, {"raw": text.strip()}, f"this line is not valid JSON: {_cause(error)}")
-
-
-def _object(file: TextIO, column: str | None) -> Iterator[Row]:
-    try:
-        value = json.load(file)
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"the file is not valid JSON: {error}") from error
-    lists = [v for v in value.values() if isinstance(v, list)] if isinstance(value, dict) else []
-    items = lists[0] if len(lists) == 1 and not named(value, column) else [value]
-    yield from (_item(place, item) for place, item in enumerate(items, 1))
-
-
-def _array(file: TextIO) -> Iterator[Row]:
-    """Read a JSON array one item at a time. It ends at an error, past which items run together."""
-    text, at, place, decode = "", 0, 1, json.JSONDecoder().raw_decode
-
-    def skip(at: int) -> int:
-        return next(_SPACE.finditer(text, at)).end()
-
-    while True:
-        try:
-            mark = skip(at)
-            start = skip(mark + 1)
-            if text[mark : mark + 1] == "]" or text[start : start + 1] == "]":
-                if text[start:].strip("] \t\r\n") or file.read(BLOCK).strip():
-                    yield Row(place, error="the JSON goes on after its array; use one, or .jsonl")
-                return
-            if text[mark : mark + 1] != ("," if place > 1 else "["):
-                raise ValueError("Expecting ',' or ']'")
-            value, end = decode(text, start)
-            if end == len(text):  # a number may go on in the next block
-                raise ValueError("Expecting ']'")
-        except (ValueError, RecursionError) as error:
-            if len(text) - at < LONGEST_ITEM and (more := file.read(max(BLOCK, len(text) - at))):
-                text, at = text[at:] + more, 0
-                continue
-            yield Row(place, error=f"the JSON cannot be read from this item on: {_cause(error)}")
-            return
-        yield undecoded(place, text[start:end]) or _item(place, value)
-        at, place = end, place + 1
-
-
-def _cause(error: Exception) -> str:
-    return str(getattr(error, "msg", error))
-
-
-def _parquet(path: Path) -> Iterator[Row]:
-    try:
-        from pyarrow import ArrowException, parquet
-    except ImportError as error:
-        raise DatasetError("Parquet needs the `parquet` extra: pip install '.[parquet]'") from error
-    try:
-        with parquet.ParquetFile(path, buffer_size=BLOCK, pre_buffer=False) as file:
-            rows = (row for part in file.iter_batches(256) for row in part.to_pylist())
-            yield from (Row(place, fields) for place, fields in enumerate(rows, 1))
-    except ArrowException as error:
-        raise DatasetError(f"cannot read {path} as Parquet: {error}") from error
+        raise DatasetError(f"{job.source} is damaged ({error}); save it again as UTF-8") from error

@@ -1,8 +1,9 @@
 """The output file: one line for each row, in order, so that the file itself says how far it got."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,9 +12,40 @@ from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
 
 from ..errors import DatasetError
+from .job import BatchJob
+from .layouts import is_openai_request
 from .rows import Row
 
 _ADDED = ("generated_text", "details", "error", "line")
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What a line of the output says, in our form or in OpenAI's."""
+
+    fields: dict[str, Any]  # the row's own
+    text: str | None
+    was_cut: bool
+    warnings: Sequence[str]
+    error: str | None
+
+
+def outcome_of(line: dict[str, Any]) -> Outcome:
+    if "error" not in line or isinstance(line["error"], str):
+        fields = {name: value for name, value in line.items() if name not in _ADDED}
+        details = line.get("details", {})
+        was_cut, warnings = details.get("finish_reason") == "length", details.get("warnings", ())
+        return Outcome(fields, line.get("generated_text"), was_cut, warnings, line.get("error"))
+    body = line["response"]["body"]
+    choices = body.get("choices", [])
+    texts = [each["message"]["content"] if "message" in each else each["text"] for each in choices]
+    return Outcome(
+        {"custom_id": line.get("custom_id")},
+        texts[0] if texts else None,
+        any(each["finish_reason"] == "length" for each in choices),
+        body.get("warnings") or (),
+        line["error"] and line["error"]["message"],
+    )
 
 
 def _encoded(fields: dict[str, Any]) -> bytes:
@@ -23,8 +55,10 @@ def _encoded(fields: dict[str, Any]) -> bytes:
     return json.dumps(fields, ensure_ascii=False, default=plain).encode(errors="backslashreplace")
 
 
-def _opening(row: Row) -> bytes:
+def _opening(row: Row, job: BatchJob) -> bytes:
     """How a row's line starts. Its own fields stay, under another name if ours would hide them."""
+    if is_openai_request(row, job):
+        return _encoded({"custom_id": row.fields["custom_id"]})[:-1] + b", "
     fields = {}
     for name, value in row.fields.items():
         kept = name
@@ -35,48 +69,59 @@ def _opening(row: Row) -> bytes:
 
 
 class Results:
-    """An output file, with a count of its rows and of their failures."""
+    """An output file, with counts of its rows and of what went wrong in them."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.rows = self.failures = 0
+    def __init__(self, file: BinaryIO, job: BatchJob) -> None:
+        self._file, self._job = file, job
+        self.rows = self.failures = self.cut = self.warned = 0
 
     def remaining(self, rows: Iterator[Row]) -> Iterator[Row]:
         """Skip the rows that are done. Only half a line of our own is ever removed."""
         self._file.seek(end := 0)
         for line in self._file:
             row = next(rows, None)
-            opening = _opening(row) if row else b"\0"
+            opening = _opening(row, self._job) if row else b"\0"
             added = line[len(opening) :]
-            ours = added.startswith((b'"generated_text"', b'"error"'))
             if row and not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
                 self._file.truncate(end)
                 return chain([row], rows)
-            if not (line.startswith(opening) and ours):
+            if not (line.startswith(opening) and (outcome := _ours(added))):
                 raise DatasetError(
                     f"line {self.rows + 1} of {self._file.name} is not a result for this input; "
                     "choose another output file"
                 )
             end += len(line)
-            self._count(added.startswith(b'"error"'))
+            self._count(outcome)
         return rows
 
     def add(self, row: Row, added: dict[str, Any]) -> None:
-        self._file.write(_opening(row) + _encoded(added)[1:] + b"\n")
+        self._file.write(_opening(row, self._job) + _encoded(added)[1:] + b"\n")
         self._file.flush()
-        self._count("error" in added)
+        self._count(outcome_of(added))
 
-    def _count(self, failed: bool) -> None:
-        self.rows, self.failures = self.rows + 1, self.failures + failed
+    def _count(self, outcome: Outcome) -> None:
+        self.rows += 1
+        self.failures += outcome.error is not None
+        self.cut += outcome.was_cut
+        self.warned += bool(outcome.warnings)
+
+
+def _ours(added: bytes) -> Outcome | None:
+    """What the end of a line says, if it is what we add to a row."""
+    if added.startswith((b'"generated_text"', b'"error"', b'"response"')):
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            return outcome_of(json.loads(b"{" + added))
+    return None
 
 
 @contextmanager
-def open_results(path: Path) -> Iterator[Results]:
+def open_results(job: BatchJob) -> Iterator[Results]:
+    path = job.target
     lock = Path(f"{path.resolve()}.lock")
     try:
         with FileLock(lock, timeout=0), path.open("a+b") as file:
             try:
-                yield Results(file)
+                yield Results(file, job)
             finally:
                 with suppress(OSError):  # Windows removes it on release instead
                     lock.unlink()

@@ -1,11 +1,11 @@
-"""What every reader yields, and how the column with the prompts is found."""
+"""What every reader yields, and how a column is found by its name."""
 
-import json
+import importlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TextIO
+from types import ModuleType
+from typing import Any
 
 from ..errors import DatasetError
 
@@ -20,43 +20,42 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class Row:
     """One record of a dataset, or the reason why it cannot be read."""
 
-    line: int  # where it starts; in a JSON array or Parquet, its place
+    line: int  # where it starts; in a JSON array, Arrow or Parquet, its place
     fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    text_column: str | None = None  # of a table that has text in only one
 
 
-def open_text(path: Path) -> TextIO:
-    """Open a text file. Invalid bytes become lone surrogates, and spoil only their own row."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start == b"PK\x03\x04" or start[:2] == b"\x1f\x8b":
-        raise DatasetError(f"{path} is an archive or a workbook; unpack it, or save it as CSV")
-    encoding = json.detect_encoding(start)
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    return path.open(encoding=encoding, errors=errors, newline="")
+@dataclass(slots=True)
+class Dataset:
+    """A file's rows, and what was decided in order to read them."""
+
+    rows: Iterable[Row]
+    decisions: Sequence[str] = ()
+    advice: str = ""  # for when the prompt's column is not found
 
 
 def undecoded(line: int, text: str) -> Row | None:
     if _UNDECODED.search(text):
-        return Row(line, error="this row is not in UTF-8; save the file with the UTF-8 encoding")
+        return Row(
+            line,
+            error="this row is in another encoding than the file's start; save the file as UTF-8, "
+            "or give --encoding",
+        )
     return None
 
 
-def named(names: Collection[str], column: str | None) -> str | None:
-    """`column`, or else the first obvious one, in any letter case."""
-    if column in names:
-        return column
+def named(names: Collection[str], wanted: Sequence[str]) -> str | None:
+    """The first of the wanted names that is among these, in any letter case."""
     folded = {name.strip().casefold(): name for name in reversed(list(names))}
-    wanted = OBVIOUS_COLUMNS if column is None else [column.strip().casefold()]
-    return next((folded[name] for name in wanted if name in folded), None)
+    found = (name if name in names else folded.get(name.strip().casefold()) for name in wanted)
+    return next(filter(None, found), None)
 
 
-def prompt_column(fields: dict[str, Any], column: str | None) -> str | None:
-    """The prompt's field: the one that `named` finds, or else the only one with text."""
-    possible = [name for name, value in fields.items() if isinstance(value, str | list)]
-    return named(fields, column) or (possible[0] if not column and len(possible) == 1 else None)
-
-
-def no_column(names: Collection[str], column: str | None) -> str:
-    problem = f"there is no column {column!r}" if column else "no column is obviously the prompt"
-    return f"{problem}; choose with --column among {', '.join(map(repr, list(names)[:20]))}"
+def optional_library(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DatasetError(
+            f"this file needs the `{extra}` extra: pip install 'tokenmill[{extra}]'"
+        ) from error

@@ -1,91 +1,154 @@
-"""Reads CSV and TSV as spreadsheets save them: any usual delimiter, and titles above the header."""
+"""Tables, from a text file or a sheet: which row is the header, and the rows below it."""
 
-import csv
-from collections import deque
-from collections.abc import Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
+from typing import Any
 
 from ..errors import DatasetError
-from .rows import Row, named, open_text, undecoded
+from .job import BatchJob
+from .rows import OBVIOUS_COLUMNS, Dataset, Row, named, undecoded
 
-DELIMITERS = ",;\t|"
-LINES_TO_HEADER = 30
-LONGEST_CELL = 1 << 25
-
-
-def read_table(path: Path, column: str | None) -> Iterator[Row]:
-    csv.field_size_limit(LONGEST_CELL)
-    with open_text(path) as file:
-        top = list(islice(file, LINES_TO_HEADER))
-        order = "\t" + DELIMITERS if path.suffix.lower() in (".tsv", ".tab") else DELIMITERS
-        if not any(map(str.strip, top)):
-            return
-        place, delimiter, header = _find_header(top, order, column)
-        names = [cell.strip() for cell in header]
-        if twice := sorted({name for name in names if name and names.count(name) > 1}):
-            raise DatasetError(f"the header of {path} has the column {twice[0]!r} twice")
-        for line, cells in _records(chain(top[place + 1 :], file), place + 2, delimiter):
-            if cells is None:
-                yield Row(line, error='this row has a quote (") that is not closed or not doubled')
-            elif any(map(str.strip, cells)):
-                yield undecoded(line, "".join(cells)) or _row(line, names, cells)
+TOP_ROWS = 50  # among which the header is sought
+HEADER_FLAGS = "give the header's line with --header, or --no-header if there is none"
+_NAME = re.compile(r"[^\d\W].{0,63}(?<![.!?:…。！？؟])|[#%].{0,63}")
+_WORDS_IN_A_NAME = 6
 
 
-def _find_header(top: list[str], order: str, column: str | None) -> tuple[int, str, list[str]]:
-    """The first line that names the prompt's column; failing that, the first of the widest."""
-    splits = [
-        (place, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-        for place, line in enumerate(top)
-        for delimiter in order
-        if line.strip() and not line.lower().startswith(("sep=", "#"))
-    ]
-    if naming := [split for split in splits if named(split[2], column)]:
-        return min(naming, key=lambda split: (split[0], -len(split[2])))
-    if not splits:
-        raise DatasetError("the table has no header")
-    filled = max(splits, key=lambda split: sum(bool(cell.strip()) for cell in split[2]))
-    first = max((split for split in splits if split[0] == splits[0][0]), key=lambda s: len(s[2]))
-    return first if len(first[2]) > 1 or len(filled[2]) == 1 else filled
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row of a table's cells. None stands for one whose quotes make it unreadable."""
+
+    line: int
+    cells: Sequence[Any] | None
+    is_prose: bool = False  # a space follows each delimiter, as it does a sentence's commas
+
+    @property
+    def texts(self) -> list[str]:
+        return [str(cell).strip() for cell in self.cells or ()]
+
+    @property
+    def filled(self) -> list[str]:
+        return [text for text in self.texts if text]
+
+    @property
+    def has_names(self) -> bool:
+        """Whether each of its cells could name a column, being no number and no sentence."""
+        fitting = [_NAME.fullmatch(t) and len(t.split()) <= _WORDS_IN_A_NAME for t in self.filled]
+        return bool(fitting) and all(fitting)
+
+    def names_the_prompt(self, job: BatchJob) -> bool:
+        asked = job.asked_columns
+        if asked:
+            return all(named(self.filled, [name]) for name in asked)
+        return named(self.filled, OBVIOUS_COLUMNS) is not None
 
 
-def _records(
-    lines: Iterable[str], number: int, delimiter: str
-) -> Iterator[tuple[int, list[str] | None]]:
-    """Each record with its line number. A bad quote spoils one line, and the rest are reread."""
-    source, again = iter(lines), deque[str]()
-
-    def feed(taken: list[str]) -> Iterator[str]:
-        while (line := again.popleft() if again else next(source, None)) is not None:
-            taken.append(line)
-            yield line
-
-    while True:
-        taken: list[str] = []
-        cells: list[str] | None
-        try:
-            reader = csv.reader(
-                feed(taken), delimiter=delimiter, strict=True, skipinitialspace=True
-            )
-            cells = next(reader, [])
-        except csv.Error:
-            again.extendleft(reversed(taken[1:]))
-            del taken[1:]
-            # Many programs write TSV with no quoting at all.
-            cells = taken[0].rstrip("\r\n").split("\t") if delimiter == "\t" else None
-        if not taken:
-            return
-        yield number, cells
-        number += len(taken)
+def read_table(job: BatchJob, records: Iterator[Record], decisions: Sequence[str]) -> Dataset:
+    records = (record for record in records if record.filled or record.cells is None)
+    if job.header:
+        records = (record for record in records if record.line >= job.header)
+    if not (top := list(islice(records, TOP_ROWS))):
+        return Dataset(())
+    if job.no_header:
+        names, decision = [""] * max(len(record.texts) for record in top), "no header"
+    else:
+        header = top[0] if job.header else find_header(job, top)
+        if job.header and header.line != job.header:
+            raise DatasetError(f"line {job.header} of {job.source} is empty, and so no header")
+        names, top = header.texts, top[top.index(header) + 1 :]
+        decision = f"the header on line {header.line} ({', '.join(map(repr, header.filled[:8]))})"
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise DatasetError(f"the header of {job.source} has the column {twice[0]!r} twice")
+    rows = _rows(names, top, records)
+    return Dataset(rows, [*decisions, decision], f"If the header is wrong, {HEADER_FLAGS}")
 
 
-def _row(line: int, names: list[str], cells: list[str]) -> Row:
-    fields = {
-        name or f"column_{place}": cell
-        for place, (name, cell) in enumerate(zip(names, cells + [""] * len(names), strict=False), 1)
-        if name or cell.strip()
+def usual_width(top: Iterable[Record]) -> int:
+    """The number of cells that most of these records have, and of two such numbers the higher."""
+    counts = Counter(len(record.texts) for record in top)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def find_header(job: BatchJob, top: Sequence[Record]) -> Record:
+    """The first row of the table, below any title. Raises unless it is clearly a header."""
+    width = usual_width(top)
+    table = [each for each in top if not _is_title(each, top, width, job)] or [*top]
+    first, below = table[0], [each for each in top if each.line > table[0].line]
+    if first.names_the_prompt(job):
+        return first
+    for place, other in enumerate(below):
+        if not other.names_the_prompt(job):
+            continue
+        above, rest = [first, *below][place], below[place + 1 :]
+        apart = other.line > above.line + 1
+        if job.asked_columns and (apart or other.has_names):
+            return other
+        if other.has_names and width == 1 and not any(each.has_names for each in rest[:1]):
+            if apart or not place:
+                return other
+        elif other.has_names and apart:
+            if not first.has_names:  # labels and their values, such as a report's date
+                return other
+            raise _unclear(job, f"line {first.line} or line {other.line} could be the header")
+    if not (first.has_names or (width > 1 and job.asked_columns)):
+        raise _unclear(job, f"line {first.line} looks like data rather than a header")
+    if width == 1 and not job.asked_columns and not _heads_a_column(first, below):
+        raise _unclear(job, f"line {first.line}, {first.filled[0]!r}, could be a header or data")
+    return first
+
+
+def _is_title(record: Record, top: Sequence[Record], width: int, job: BatchJob) -> bool:
+    texts, filled = record.texts, record.filled
+    if not filled or (texts[0].startswith("# ") and not record.names_the_prompt(job)):
+        return True
+    fullest = max(len(each.filled) for each in top)
+    if len(filled) == 1 and (texts[0] or width > 2):  # pandas leaves its index without a name
+        return width > 1 and fullest > 1
+    if record.names_the_prompt(job):
+        return False
+    tidy = any(len(each.texts) > 1 and not each.is_prose for each in top)
+    return len(texts) < width or 2 * len(filled) < fullest or (record.is_prose and tidy)
+
+
+def _heads_a_column(first: Record, below: Sequence[Record]) -> bool:
+    """Whether the first cell of a lone column is a name, rather than one more text."""
+    words = first.filled[0].split()
+    if below and below[0].line > first.line + 1 and below[0].has_names:  # it may be a title
+        return False
+    if len(words) > 1:
+        return named(words, OBVIOUS_COLUMNS) is not None
+    single_words = [each for each in below if each.has_names and " " not in each.filled[0]]
+    return 2 * len(single_words) < len(below)
+
+
+def _unclear(job: BatchJob, reason: str) -> DatasetError:
+    return DatasetError(f"{job.source}: {reason}; {HEADER_FLAGS}")
+
+
+def _rows(header: Sequence[str], top: Sequence[Record], rest: Iterator[Record]) -> Iterator[Row]:
+    names = [name or f"column_{place}" for place, name in enumerate(header, 1)]
+    with_text = {
+        name
+        for record in top
+        for name, cell in zip(names, record.cells or (), strict=False)
+        if isinstance(cell, str) and cell.strip()
     }
-    if any(map(str.strip, cells[len(names) :])):
+    for record in chain(top, rest):
+        row = _row(record, header, names)
+        row.text_column = next(iter(with_text)) if len(with_text) == 1 else None
+        yield row
+
+
+def _row(record: Record, header: Sequence[str], names: Sequence[str]) -> Row:
+    line, cells, texts = record.line, record.cells, record.texts
+    if cells is None:
+        return Row(line, error='this row has a quote (") that is not closed or not doubled')
+    padded = zip(names, header, [*cells, *[""] * len(names)], strict=False)
+    fields = {name: cell for name, given, cell in padded if given or str(cell).strip()}
+    if any(texts[len(names) :]):
         reason = f"this row has {len(cells)} cells, and the header {len(names)}; quote its text"
         return Row(line, fields, reason)
-    return Row(line, fields)
+    return undecoded(line, "".join(texts)) or Row(line, fields)

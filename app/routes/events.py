@@ -1,12 +1,12 @@
-"""Server-sent events."""
+"""Responses that stream server-sent events."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic_core import to_json
 
+from ..sse import event
 from .errors import error_body
 
 _EVENT = {"type": "object", "properties": {"data": {"type": "string"}}, "required": ["data"]}
@@ -14,19 +14,6 @@ EVENTS: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {"schema": _EVENT}}}
 }
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-
-
-def event(content: Any, name: str = "") -> bytes:
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + json_line(content) + b"\n\n"
-
-
-def json_line(content: Any) -> bytes:
-    line = to_json(content, inf_nan_mode="null")
-    if line.isascii():
-        return line
-    # Clients that split lines as Python does would also split at these three.
-    line = line.replace(b"\xc2\x85", b"\\u0085")
-    return line.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
 
 
 async def event_stream(

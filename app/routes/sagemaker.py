@@ -12,7 +12,7 @@ from .dependencies import LlmDependency
 from .errors import ErrorBody, OpenAIErrorBody, documented
 from .events import EVENTS
 from .openai.completions import complete
-from .openai.schema import ChatBody, Completion, CompletionBody
+from ..openai.schema import ChatBody, Completion, CompletionBody
 from .tgi.generate import answer
 
 router = json_router("generate", generates=True)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -13,6 +13,7 @@ from ..engine.worker import Worker
 from .processor import OutputProcessor
 
 Inbox = asyncio.Queue[tuple[int, list[Event]]]  # a prompt's place in its call, and a step's events
+Submit = Callable[[Mapping[int, OutputProcessor]], None]  # starts a job for each, by its place
 
 STOP_SECONDS = 5  # to wait for a step that is under way; the thread ends after it in any case
 
@@ -48,16 +49,21 @@ class Bridge:
         return "the engine is stuck", None
 
     @contextmanager
-    def running(self, processors: Sequence[OutputProcessor]) -> Iterator[Inbox]:
-        """Submit a job for each processor, and cancel whatever is left of them on the way out."""
+    def running(self) -> Iterator[tuple[Inbox, Submit]]:
+        """Open one call's channel. Whatever is left of its jobs is cancelled on the way out."""
         inbox: Inbox = asyncio.Queue()
-        jobs = [
-            Job(processor.request, partial(self._emit, inbox, place, processor), call=inbox)
-            for place, processor in enumerate(processors)
-        ]
-        self.worker.submit(jobs)
+        jobs: list[Job] = []
+
+        def submit(processors: Mapping[int, OutputProcessor]) -> None:
+            new = [
+                Job(processor.request, partial(self._emit, inbox, place, processor), call=inbox)
+                for place, processor in processors.items()
+            ]
+            jobs[:] = [*(job for job in jobs if not job.over), *new]
+            self.worker.submit(new)
+
         try:
-            yield inbox
+            yield inbox, submit
         finally:
             for job in jobs:
                 job.cancel()

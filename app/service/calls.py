@@ -69,6 +69,18 @@ class MemoryReport:
 
 
 @dataclass(frozen=True, slots=True)
+class DocumentPart:
+    """One part of a text that was split, with its output."""
+
+    start: int
+    end: int
+    source: str
+    text: str
+    finish_reason: FinishReason
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Reply:
     """The result of one prompt."""
 
@@ -79,6 +91,7 @@ class Reply:
     record: JobRecord
     memory: MemoryReport | None = None
     warnings: Sequence[str] = ()  # what was lost or not enforced
+    parts: Sequence[DocumentPart] = ()  # with `split`
 
     @property
     def size(self) -> int:

@@ -41,6 +41,8 @@ def check_call(model: Model, call: Call, merged: Parameters) -> None:
         at_most("num_return_sequences", returned, beams, "num_beams", "without sampling, {field}")
     if call.stream:
         _check_streamable(call, merged)
+    if merged.split:
+        _check_splittable(merged)
 
 
 def _check_sizes(model: Model, merged: Parameters, prompts: int, width: int) -> None:
@@ -72,6 +74,18 @@ def _check_streamable(call: Call, merged: Parameters) -> None:
     ):
         if refused:
             raise InvalidRequestError.about(message)
+
+
+def _check_splittable(merged: Parameters) -> None:
+    for field, refused in (
+        ("num_return_sequences", (merged.num_return_sequences or 1) > 1),
+        ("best_of", (merged.best_of or 1) > 1),
+        ("decoder_input_details", merged.decoder_input_details),
+        ("tools", merged.tools),
+        ("memory_id", merged.memory_id),
+    ):
+        if refused:
+            raise InvalidRequestError.about("{field} cannot be combined with {split}", field)
 
 
 def _check_adapter(model: Model, asked: str | None) -> None:

@@ -91,19 +91,19 @@ def merge(own: Parameters, defaults: Sequence[Layer]) -> Parameters:
         )
     merged: dict[str, Any] = {}
     for layer in reversed(defaults):
-        merged = _overridden(merged, layer)
+        merged = overridden(merged, layer)
     if own.grammar or (own.tools and own.tool_choice != "none"):
         # valid JSON repeats itself, and ends when it is whole
         for name in ("no_repeat_ngram_size", "min_new_tokens", "min_length"):
             merged.pop(name, None)
-    merged = _overridden(merged, given)
+    merged = overridden(merged, given)
     merged["do_sample"], merged["num_beams"] = _method([given, *defaults])
     if merged["do_sample"] and merged.get("temperature") == 0:  # a default that was overruled
         del merged["temperature"]
     return Parameters.model_construct(**merged)
 
 
-def _overridden(lower: Layer, upper: Layer) -> dict[str, Any]:
+def overridden(lower: Layer, upper: Layer) -> dict[str, Any]:
     beaten = {name for rivals in _RIVALS if rivals & upper.keys() for name in rivals}
     merged = {name: value for name, value in lower.items() if name not in beaten} | dict(upper)
     if (name := "chat_template_kwargs") in lower and name in upper:

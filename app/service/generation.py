@@ -1,20 +1,24 @@
 """Generation: the steps that take one call through the engine."""
 
+import asyncio
 import logging
+from collections import deque
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 from ..contracts import Event, Failed, Finished, Progress
 from ..errors import GenerationError, TokenmillError
-from ..telemetry.latency import LatencyStreamer
+from ..telemetry.latency import CallRecord, LatencyStreamer
 from ..telemetry.metrics import Metrics
 from ..text.transcript import Piece
 from .bridge import Bridge
 from .calls import Call, Update
+from .documents import for_part, split_documents
 from .grammars import Grammars, TextRules
 from .hooks import Hook, OpenHook
+from .joiner import Joiner
 from .model import Model
 from .parameters import Parameters
 from .processor import OutputProcessor
@@ -41,11 +45,18 @@ class Generator:
 
     async def run(self, updates: Updates) -> None:
         """Resolve, encode and submit a call, then pass on what the engine says."""
+        resolved = await self._resolve(updates.call)
+        run = self._run_documents if resolved.merged.split else self._run_prompts
+        await run(updates, resolved)
+
+    async def check(self, parameters: Parameters) -> None:
+        """Raise if no prompt could run with these parameters."""
+        resolved = await self._resolve(Call([[0]], parameters))
+        await self.grammars.rules("", resolved, [EncodedPrompt([0])])
+
+    async def _run_prompts(self, updates: Updates, resolved: Resolved) -> None:
         call = updates.call
-        resolved = await self._resolve(call)
-        async with (
-            self.open_hook(call, resolved) if self.open_hook else nullcontext(Hook()) as hook
-        ):
+        async with self._hook(call, resolved) as hook:
             prompts = await self._encode(call, resolved, hook)
             most, context = self.model.settings.max_reply_tokens, self.model.backend.limits.context
             resolved = within_reply_limit(call, resolved, prompts, most, context)
@@ -53,7 +64,8 @@ class Generator:
             resolved = replace(resolved, warnings=[*resolved.warnings, *rules.warnings])
             processors = [self._processor(call, resolved, each, rules, hook) for each in prompts]
             call.exchange.jobs += [processor.record for processor in processors]
-            with self.bridge.running(processors) as inbox:
+            with self.bridge.running() as (inbox, submit):
+                submit(dict(enumerate(processors)))
                 updates.accept(resolved)
                 unfinished = len(processors)
                 while unfinished:
@@ -63,10 +75,40 @@ class Generator:
                     if update.deltas or update.reply or update.prefill:
                         updates.put(update)
 
-    async def check(self, parameters: Parameters) -> None:
-        """Raise if no prompt could run with these parameters."""
-        resolved = await self._resolve(Call([[0]], parameters))
-        await self.grammars.rules("", resolved, [EncodedPrompt([0])])
+    async def _run_documents(self, updates: Updates, resolved: Resolved) -> None:
+        """Run the parts in order, enough at once to fill the engine, and join their replies."""
+        model, whole = self.model, updates.call
+        split = partial(split_documents, model, whole, resolved)
+        documents = await self.workers.run(whole.owner, split)
+        joiner = Joiner(whole, documents, model.settings.max_reply_tokens)
+        parts = [part for document in documents for part in document.prompts]
+        waiting, running = deque(enumerate(parts)), dict[int, OutputProcessor]()
+        rows = min(2 * model.backend.limits.rows, model.settings.max_request_rows)
+        call = replace(whole, prompts=parts[:1], stream=False)
+        first = await self._encode(call, resolved, Hook())
+        rules = await self.grammars.rules(call.owner, resolved, first)
+        resolved = replace(resolved, warnings=[*resolved.warnings, *rules.warnings])
+        async with self._hook(call, resolved) as hook:
+            with self.bridge.running() as (inbox, submit):
+                while waiting or running:
+                    while waiting and len(running) < max(1, rows // resolved.width):
+                        place, part = waiting.popleft()
+                        # A part's latencies count from when it is queued, not from the call's start.
+                        one = replace(call, prompts=[part], exchange=CallRecord())
+                        (prompt,) = await self._encode(one, resolved, hook)
+                        own = for_part(model, resolved, len(prompt))
+                        running[place] = self._processor(one, own, prompt, rules, hook)
+                        submit({place: running[place]})
+                        updates.accept(resolved)
+                        await asyncio.sleep(0)  # other calls go on meanwhile
+                    place, events = await inbox.get()
+                    update = await self._update(place, running.pop(place), events, hook)
+                    assert update.reply  # a part is not streamed
+                    for joined in joiner.add(place, update.reply, resolved.warnings):
+                        updates.put(joined)
+
+    def _hook(self, call: Call, resolved: Resolved) -> AbstractAsyncContextManager[Hook]:
+        return self.open_hook(call, resolved) if self.open_hook else nullcontext(Hook())
 
     async def _resolve(self, call: Call) -> Resolved:
         own = {**self.model.operator_defaults, **call.parameters.given()}

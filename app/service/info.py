@@ -39,6 +39,7 @@ class Info(BaseModel):
     max_input_tokens: int = Field(description="In a prompt.")
     max_total_tokens: int = Field(description="Prompt plus output; for seq2seq, output alone.")
     max_client_batch_size: int = Field(description="Prompts in a request.")
+    max_document_characters: int = Field(description="In a request with `split`.")
     max_beams: int = Field(description="1 if the backend has no beam search.")
     max_best_of: int = Field(description="Highest `best_of`.")
     max_stop_sequences: int = Field(description="In a request.")
@@ -78,6 +79,7 @@ def describe_model(model: Model, payload_limit: int) -> Info:
         max_input_tokens=limits.input_tokens,
         max_total_tokens=limits.context,
         max_client_batch_size=settings.max_client_batch_size,
+        max_document_characters=settings.max_document_characters,
         max_beams=min(settings.max_beams, limits.beams),
         max_best_of=min(settings.max_best_of, limits.beams),
         max_stop_sequences=settings.max_stop_sequences,

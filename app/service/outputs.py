@@ -85,6 +85,17 @@ class MemoryDetails(BaseModel):
     episodes: list[str] = Field(description="What was recalled into the prompt, best first.")
 
 
+class PartDetails(BaseModel):
+    """One sentence or chunk of a text that was split."""
+
+    start: int = Field(description="Where it starts in the text, in Unicode characters.")
+    end: int = Field(description="Where it ends.")
+    source: str = Field(description="The text between the two.")
+    generated_text: str = Field(description="What stands for it in the reply.")
+    finish_reason: FinishReason = Field(description="Why that ended.")
+    warnings: list[str] = Field(description="Whatever was lost of this part.")
+
+
 class Ending(BaseModel):
     """How a sequence ended."""
 
@@ -116,6 +127,7 @@ class Additions(BaseModel):
         "Best first, with beams or several sequences."
     )
     memory: MemoryDetails | None = if_given("On the memory backend.")
+    parts: list[PartDetails] | None = if_given("With `split`, in the text's order.")
 
 
 class Details(Additions, TokenDetails):

@@ -69,7 +69,9 @@ class LengthParameters(BaseModel):
         "No end token before prompt and output have this many.", ge=0, le=LARGEST
     )
     truncate: int | None = option(
-        "Cut the prompt to N tokens, keeping its special ones.", ge=1, le=LARGEST
+        "Cut the prompt to N tokens, keeping its special ones; with `split`, a part's size.",
+        ge=1,
+        le=LARGEST,
     )
     truncate_side: Literal["left", "right"] | None = option("Which end is cut; `left` by default.")
     truncation: bool | Truncation | None = option(
@@ -88,6 +90,14 @@ class CommonParameters(BaseModel):
 
     One that is named like a field of `contracts.Sampling`, `Constraints` or `Beams` fills it.
     """
+
+    prefix: str | None = option(
+        "Text put before each input, or each part of one; `truncate` never cuts it.",
+        max_length=10_000,
+    )
+    split: Literal["sentences", "chunks"] | None = option(
+        "Run a long text in parts, and join the outputs in its layout."
+    )
 
     ignore_eos: bool | None = option("Carry on past the model's end tokens.")
     forced_bos_token: TokenName | None = option(

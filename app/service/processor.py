@@ -25,6 +25,7 @@ from .calls import Answer, Call, Delta, Reply
 from .model import Model
 from .prompts import EncodedPrompt
 from .resolve import Resolved
+from .translation import dropped_text
 
 
 class OutputProcessor:
@@ -96,6 +97,9 @@ class OutputProcessor:
             warnings.append("The output ended before its tool calls were finished.")
         elif any(each.reasoning and not each.text for each in cut):
             warnings.append("The output ended within its reasoning, before any answer.")
+        elif not cut and dropped_text(self._model, self.request.source, len(answers[0].pieces)):
+            advice = "" if self._resolved.merged.split == "sentences" else '; set `split` to "sentences"'
+            warnings.append(f"The translation is so short that it may lack some of the text{advice}.")
         return warnings
 
     def _cut_warnings(self) -> list[str]:
@@ -109,7 +113,7 @@ class OutputProcessor:
             return [
                 f"The output was cut at {limit} tokens, which is all that the context had left."
             ]
-        if self.request.source or resolved.grammar:
+        if self.request.source or resolved.grammar or resolved.merged.split:
             return [f"The output was cut at its limit of {limit} tokens, and may be incomplete."]
         return []
 

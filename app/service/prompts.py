@@ -1,7 +1,8 @@
 """Prompt encoding: each form of prompt becomes checked token ids or vectors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 from pydantic_core import to_json
@@ -17,6 +18,7 @@ from .checks import check_ids
 from .model import Model
 
 LONGEST_CHAT = 5_000_000  # characters; a template reads all of them, whatever is cut later
+MOST_SEARCHED = 20_000  # characters, for those that the tokenizer lacks
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,7 @@ class PromptOptions:
     truncate: int | None = None
     keep_start: bool = False  # when truncating
     chat: ChatOptions = field(default_factory=ChatOptions)
+    prefix: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,7 @@ class PromptText:
     continues: bool  # the reply goes on from it, so its first space is kept
     warnings: Sequence[str] = ()
     layout: Layout = field(default_factory=Layout)
+    is_chat: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +72,30 @@ def characters(prompt: Prompt) -> int:
     return prompt.size if isinstance(prompt, np.ndarray) else len(prompt)
 
 
-def prompt_text(model: Model, prompt: str | Conversation, options: PromptOptions) -> PromptText:
+def own_text(prompt: Prompt, field: str) -> str:
+    """The text that `split` and `prefix` act on: a string, or a conversation's last message."""
+    if isinstance(prompt, Conversation) and prompt.messages[-1].role == "user":
+        return prompt.messages[-1].content
+    if not isinstance(prompt, str):
+        raise InvalidRequestError.about(
+            "{field} needs {inputs} to be text, or a conversation that ends with the user", field
+        )
+    return prompt
+
+
+def with_own_text(prompt: Prompt, text: str) -> str | Conversation:
+    if not isinstance(prompt, Conversation):
+        return text
+    return Conversation([*prompt.messages[:-1], replace(prompt.messages[-1], content=text)])
+
+
+def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptText:
     tokenizer, chat, encoder = model.tokenizer, options.chat, model.backend.limits.encoder
+    if options.prefix:
+        prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix"))
+    assert isinstance(prompt, str | Conversation)
     if isinstance(prompt, str) and not model.backend.text_is_chat:
-        return PromptText(prompt, *options.frame, continues=not encoder)
+        return PromptText(prompt, *options.frame, continues=not encoder, is_chat=False)
     size = characters(prompt) + len(to_json(chat.variables))
     if size > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
         raise ContextLengthError.about(
@@ -93,15 +117,15 @@ def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPromp
     limits = model.backend.limits
     if not characters(prompt):
         raise InvalidRequestError.about("{inputs} cannot be empty")
-    if isinstance(prompt, np.ndarray):
+    if isinstance(prompt, str | Conversation) or options.prefix:
+        encoded = _encode_text(model, prompt_text(model, prompt, options), options)
+    elif isinstance(prompt, np.ndarray):
         _check_embeddings(model, prompt)
         kept, warnings = _kept(len(prompt), options.truncate, options)
         encoded = EncodedPrompt([], prompt[kept], warnings=warnings)
-    elif isinstance(prompt, list):
+    else:
         kept, warnings = _kept(len(prompt), options.truncate, options)
         encoded = EncodedPrompt(prompt[kept], None, not limits.encoder, warnings=warnings)
-    else:
-        encoded = _encode_text(model, prompt_text(model, prompt, options), options)
     if options.chat.tools and not encoded.layout.calls:
         raise InvalidRequestError.about("{tools} need {inputs} to be a conversation")
     if not len(encoded):
@@ -124,15 +148,40 @@ def _encode_text(model: Model, prompt: PromptText, options: PromptOptions) -> En
         before = after = ()  # they would leave no room for the text
     room = options.truncate and options.truncate - len(before) - len(after)
     kept, cut = _kept(len(ids), room, options)
-    ids, warnings = ids[kept], [*prompt.warnings, *cut]
-    unknown = tokenizer.pretrained.unk_token_id
-    if (count := ids.count(unknown)) and tokenizer.token_text(unknown) not in prompt.text:
-        warnings.append(
-            f"The tokenizer lacks some characters of the prompt, so the model read {count} "
-            "unknown tokens in their place."
-        )
+    ids = _with_prefix(tokenizer, ids[kept], prompt, options) if cut else ids
+    warnings = [*prompt.warnings, *cut, *_unknown_characters(tokenizer, prompt.text, ids, options)]
     ids = [*before, *ids, *after]
     return EncodedPrompt(ids, None, prompt.continues, warnings=warnings, layout=prompt.layout)
+
+
+def _with_prefix(
+    tokenizer: Tokenizer, kept: list[int], prompt: PromptText, options: PromptOptions
+) -> list[int]:
+    """What truncation kept, starting with the prefix. In a chat, that cannot be put back."""
+    if not (prefix := options.prefix.rstrip()):
+        return kept
+    ids = tokenizer.encode(prefix, add_special_tokens=False)
+    if prompt.is_chat and prefix.lstrip() in tokenizer.decode(kept):
+        return kept
+    if prompt.is_chat or len(ids) >= len(kept):
+        raise ContextLengthError.about("{truncate} would cut {prefix}; raise it, or set {split}")
+    return kept if options.keep_start else [*ids, *kept[len(ids) :]]
+
+
+def _unknown_characters(
+    tokenizer: Tokenizer, text: str, ids: list[int], options: PromptOptions
+) -> list[str]:
+    unknown = tokenizer.pretrained.unk_token_id
+    if not (count := ids.count(unknown)) or tokenizer.token_text(unknown) in text:
+        return []
+    read = text[:MOST_SEARCHED] if options.keep_start else text[-MOST_SEARCHED:]
+    rare_first = sorted(set(unescaped(read)), key=lambda each: (each.isalnum() and each.isascii(), each))
+    lacking = (each for each in rare_first[:200] if unknown in tokenizer.encode(each, False))
+    named = " ".join(islice(lacking, 10))
+    return [
+        f"The tokenizer lacks some characters of the prompt{named and f' ({named})'}, so the "
+        f"model read {count} unknown tokens in their place."
+    ]
 
 
 def _kept(length: int, room: int | None, options: PromptOptions) -> tuple[slice, list[str]]:
@@ -165,7 +214,7 @@ def _tokenize(model: Model, text: str, options: PromptOptions) -> list[int]:
 def _too_long(model: Model, amount: str) -> ContextLengthError:
     return ContextLengthError.about(
         "{inputs} must have at most {most} tokens (MAX_INPUT_TOKENS), got {amount}; "
-        "shorten it or set {truncate}",
+        "shorten it, set {truncate}, or run it in parts with {split}",
         most=model.backend.limits.input_tokens,
         amount=amount,
     )

@@ -11,7 +11,7 @@ from ..text.parts import fold
 from ..text.responses.calls import ToolCall
 from ..text.transcript import Piece
 from . import outputs
-from .calls import Answer, Call, Dialect, Reply
+from .calls import Answer, Call, Dialect, DocumentPart, Reply
 from .updates import Updates
 
 DIALECT = Dialect(unstreamable="samples")  # a frame does not say which sequence it belongs to
@@ -99,7 +99,7 @@ class ReplyWriter:
 
     def _additions(self, reply: Reply, echo: str) -> dict[str, Any]:
         merged, sequences = self._resolved.merged, None
-        if merged.num_beams != 1 or merged.num_return_sequences:
+        if (merged.num_beams != 1 or merged.num_return_sequences) and not reply.parts:
             sequences = [
                 outputs.ScoredSequence(
                     generated_text=echo + answer.text,
@@ -115,6 +115,7 @@ class ReplyWriter:
             "timings": _timings(reply),
             "sequences": sequences,
             "memory": memory_details(reply),
+            "parts": [_part(part) for part in reply.parts] or None,
         }
 
 
@@ -136,6 +137,17 @@ def tool_calls(calls: Sequence[ToolCall]) -> list[outputs.ToolCall] | None:
 
 def _chat_parts(answer: Answer) -> dict[str, Any]:
     return {"reasoning": answer.reasoning or None, "tool_calls": tool_calls(answer.tool_calls)}
+
+
+def _part(part: DocumentPart) -> outputs.PartDetails:
+    return outputs.PartDetails(
+        start=part.start,
+        end=part.end,
+        source=part.source,
+        generated_text=part.text,
+        finish_reason=part.finish_reason,
+        warnings=list(part.warnings),
+    )
 
 
 def _token(piece: Piece) -> outputs.Token:

@@ -122,9 +122,8 @@ def prompt_options(
         answer_has_grammar=merged.grammar is not None,
     )
     check_options(model.tokenizer, chat)
-    return PromptOptions(
-        way.frame if add_special_tokens else ((), ()), truncate, side == "right", chat
-    )
+    frame = way.frame if add_special_tokens else ((), ())
+    return PromptOptions(frame, truncate, side == "right", chat, merged.prefix or "")
 
 
 def _unheeded(model: Model, call: Call, merged: Parameters, way: Direction) -> list[str]:
@@ -134,7 +133,7 @@ def _unheeded(model: Model, call: Call, merged: Parameters, way: Direction) -> l
     if not (isinstance(first, Conversation) or (text and model.backend.text_is_chat)):
         names += ["chat_template_kwargs", "continue_final_message", "add_generation_prompt"]
         names += ["separate_reasoning"]
-    if not (text and call.dialect.add_special_tokens):
+    if not ((text and call.dialect.add_special_tokens) or merged.split):
         names += ["src_lang", "tgt_lang"] if model.languages.target_tags else ["src_lang"]
     given = [name for name in names if getattr(call.parameters, name)]
     warnings = [f"`{name}` has no effect on a prompt of this form." for name in given]

@@ -1,4 +1,4 @@
-"""`src_lang` and `tgt_lang`, as the tokens that each kind of translator wants."""
+"""Translators: the tokens that each kind wants for its languages, and the sign of a lost text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from ..errors import InvalidRequestError
 from .model import Model
 from .parameters import Parameters
+
+# A translation that has less than this share of its source's tokens has skipped some of it.
+LEAST_SHARE = 0.5
+LEAST_JUDGED = 32  # tokens; in a shorter source, the task's own words count for too much
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +33,8 @@ def direction(model: Model, merged: Parameters) -> Direction:
     elif languages.codes:
         warnings.append(f"No `src_lang` was given, so the text was read as {languages.source}.")
     elif source and source != languages.source and not languages.target_tags:
-        _token("src_lang", source, {languages.source: 0} if languages.source else {})
+        if languages.source or not merged.split:  # whose rules are all that it then chooses
+            _token("src_lang", source, {languages.source: 0} if languages.source else {})
     if target and languages.codes:
         code = _token("tgt_lang", target, languages.codes)
         # The first mBART starts its decoder with the code. The others put it after their start.
@@ -45,6 +50,15 @@ def direction(model: Model, merged: Parameters) -> Direction:
     ):
         warnings.append("No `tgt_lang` was given, so the model chose the language itself.")
     return Direction((before, after), start, first, warnings)
+
+
+def dropped_text(model: Model, source: Sequence[int], output_tokens: int) -> bool:
+    """Whether this is a translation, and far shorter than a whole one would be."""
+    if len(source) < LEAST_JUDGED or output_tokens > LEAST_SHARE * len(source):
+        return False
+    languages = model.languages
+    is_translator = bool(languages.source or languages.target or languages.target_tags)
+    return is_translator or "translate" in model.tokenizer.decode(source[:3]).lower()  # T5's task
 
 
 def _token(field: str, code: str, known: Mapping[str, int]) -> int:

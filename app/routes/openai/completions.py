@@ -13,9 +13,9 @@ from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
 from ..events import EVENTS, event_stream
-from .calls import adapter_named, chat_call, completion_call, field_names
-from .replies import CompletionWriter
-from .schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
+from ...openai.calls import adapter_named, chat_call, completion_call, field_names
+from ...openai.replies import CompletionWriter
+from ...openai.schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
 
 router = json_router("openai", generates=True)
 _REPLIES = documented(openai=True) | EVENTS

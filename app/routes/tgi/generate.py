@@ -16,7 +16,8 @@ from ...service.workers import LARGE_REPLY
 from ..bodies import is_large, json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
-from ..events import EVENTS, event, event_stream
+from ...sse import event
+from ..events import EVENTS, event_stream
 
 router = json_router("generate", generates=True)
 

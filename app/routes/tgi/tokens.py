@@ -12,8 +12,8 @@ from ...validation import Strict, option
 from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency
 from ..errors import documented
-from ..openai.calls import chat_call
-from ..openai.schema import ChatBody
+from ...openai.calls import chat_call
+from ...openai.schema import ChatBody
 
 router = json_router("tokens")
 

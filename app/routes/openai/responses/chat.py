@@ -6,7 +6,7 @@ from typing import Any
 from ....errors import InvalidRequestError
 from ....service.parameters import CommonParameters
 from ....validation import validated
-from ..schema import ChatBody
+from ....openai.schema import ChatBody
 from .schema import (
     InputCall,
     InputCallOutput,

@@ -13,7 +13,7 @@ from ...bodies import is_large, json_response, json_router
 from ...dependencies import LlmDependency, on_behalf_of
 from ...errors import documented
 from ...events import EVENTS, event_stream
-from ..calls import adapter_named, chat_call
+from ....openai.calls import adapter_named, chat_call
 from .chat import FIELD_NAMES, chat_body
 from .schema import ModelResponse, ResponseBody
 from .writer import ResponseWriter

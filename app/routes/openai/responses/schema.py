@@ -9,7 +9,7 @@ from ....service.outputs import MemoryDetails, if_given
 from ....service.parameters import LARGEST, CommonParameters
 from ....service.tools import MOST_TOOLS, CalledFunction, Function, ToolName
 from ....validation import Items, option
-from ..schema import Lenient
+from ....openai.schema import Lenient
 
 
 def _string_or_not(value: Any) -> str:

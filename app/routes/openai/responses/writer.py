@@ -8,8 +8,8 @@ from typing import Any
 from ....service.calls import Reply
 from ....service.replies import memory_details, new_call_id
 from ....text.parts import Part
-from ...events import event
-from ..replies import finish_reason
+from ....sse import event
+from ....openai.replies import finish_reason
 from .schema import ModelResponse, OutputItem, OutputText, ResponseBody, ResponseUsage, Status
 
 # For each type of item: how its id starts, and the name of its text's events.

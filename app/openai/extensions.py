@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ...errors import InvalidRequestError
-from ...service.parameters import GrammarSpec
+from ..errors import InvalidRequestError
+from ..service.parameters import GrammarSpec
 from .schema import Options, ResponseFormat, StructuredOutputs
 
 # These change the output on vLLM, llama.cpp or OpenAI. Each has the value at which it does not.

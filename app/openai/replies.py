@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from ... import __version__
-from ...contracts import FinishReason
-from ...service.calls import Call, Delta, Reply, Update
-from ...service.replies import memory_details, new_call_id
-from ...text.parts import Part, fold
-from ...text.tokenizer import Tokenizer
-from ...text.transcript import Piece, parts_of
-from ..events import event, json_line
+from .. import __version__
+from ..contracts import FinishReason
+from ..service.calls import Call, Delta, Reply, Update
+from ..service.replies import memory_details, new_call_id
+from ..text.parts import Part, fold
+from ..text.tokenizer import Tokenizer
+from ..text.transcript import Piece, parts_of
+from ..sse import event, json_line
 from . import schema as wire
 from .logprobs import chat_logprobs, prompt_offsets, text_logprobs
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ...api import AsyncLLM
-from ...errors import InvalidRequestError, NotFoundError
-from ...service.calls import Call, Dialect
-from ...service.defaults import NEUTRAL_SAMPLING
-from ...service.inputs import conversation, to_prompts
-from ...service.parameters import CommonParameters, Parameters
-from ...service.tools import ChatParameters
+from ..api import AsyncLLM
+from ..errors import InvalidRequestError, NotFoundError
+from ..service.calls import Call, Dialect
+from ..service.defaults import NEUTRAL_SAMPLING
+from ..service.inputs import conversation, to_prompts
+from ..service.parameters import CommonParameters, Parameters
+from ..service.tools import ChatParameters
 from .extensions import check_unknown_keys, grammar_of
 from .schema import ChatBody, CompletionBody, Options
 

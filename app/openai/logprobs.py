@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...text.tokenizer import Tokenizer
-from ...text.transcript import Piece
+from ..text.tokenizer import Tokenizer
+from ..text.transcript import Piece
 from . import schema as wire
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity

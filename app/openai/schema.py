@@ -6,17 +6,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ...service.inputs import Messages, TextInputs
-from ...service.outputs import MemoryDetails, if_given
-from ...service.parameters import (
+from ..service.inputs import Messages, TextInputs
+from ..service.outputs import MemoryDetails, if_given
+from ..service.parameters import (
     LARGEST,
     BannedStrings,
     CommonParameters,
     Parameters,
     TokenId,
 )
-from ...service.tools import ChatParameters
-from ...validation import Items, Strict, option
+from ..service.tools import ChatParameters
+from ..validation import Items, Strict, option
 
 MaybeStop = Annotated[str, Field(max_length=256)]  # an empty one counts as absent
 FinishReason = Literal["stop", "length", "tool_calls"]

@@ -1,0 +1,101 @@
+"""CSV and its kin, as spreadsheets save them: with any usual delimiter, or with none."""
+
+import csv
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import TextIO
+
+from ..errors import DatasetError
+from .job import BatchJob
+from .rows import Dataset
+from .tables import TOP_ROWS, Record, read_table, usual_width
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"  # the csv module needs one, and no text has this
+LONGEST_CELL = 1 << 25
+_BY_NAME = {"tab": "\t", r"\t": "\t", "none": NO_DELIMITER}
+
+
+def read_delimited(job: BatchJob, file: TextIO, candidates: str) -> Dataset:
+    """`candidates` are the delimiters that the file's suffix allows, the likeliest first."""
+    csv.field_size_limit(LONGEST_CELL)
+    top = list(islice(file, TOP_ROWS))
+    stated = top[0].strip('"\r\n')[4:5] if top and top[0].lstrip('"')[:4].lower() == "sep=" else ""
+    if stated:  # Excel's own hint
+        top[0] = "\n"
+    delimiter = _given(job) or stated or _likeliest(job, top, candidates)
+    said = "one column" if delimiter == NO_DELIMITER else f"the delimiter {delimiter!r}"
+    dataset = read_table(job, _records(chain(top, file), delimiter), [said])
+    if dataset.advice and not job.delimiter:
+        dataset.advice += f". It was read with {said}, which --delimiter changes"
+    return dataset
+
+
+def has_columns(file: TextIO) -> bool:
+    """Whether a file of no known kind is a table with tabs, as Excel's "Unicode Text" is."""
+    top = [each for each in _records(islice(file, TOP_ROWS), "\t") if each.filled]
+    file.seek(0)
+    return len(top) > 1 and usual_width(top) > 1 and any(each.has_names for each in top[:5])
+
+
+def _given(job: BatchJob) -> str | None:
+    delimiter = _BY_NAME.get(job.delimiter or "", job.delimiter)
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise DatasetError(f"--delimiter must be one character, tab or none; got {delimiter!r}")
+    return delimiter
+
+
+def _likeliest(job: BatchJob, top: Sequence[str], candidates: str) -> str:
+    """The delimiter under which the top is most like a table, or none if it is a lone column."""
+
+    def likeness(delimiter: str) -> tuple[bool, bool, float, int]:
+        records = [each for each in _records(top, delimiter) if each.filled]
+        records = [each for each in records if each.line >= (job.header or 0)]
+        width = usual_width(records)
+        alike = [each for each in records if len(each.texts) == width]
+        named = any(
+            len(each.texts) > 1 and each.names_the_prompt(job) and not job.no_header
+            for each in records
+            if job.asked_columns or each.has_names or each is records[0]
+        )
+        # Commas in a lone column's sentences make cells too, but never in its header.
+        is_table = width > 1 and not (
+            all(each.is_prose for each in alike) and (job.no_header or records[0] not in alike)
+        )
+        if width > 1 and not (is_table or named or job.no_header):
+            is_table = not records[0].names_the_prompt(job)  # it is then refused for its header
+        return named, is_table, len(alike) / len(records or [0]), width
+
+    best = max(candidates, key=likeness)
+    return best if any(likeness(best)[:2]) else NO_DELIMITER
+
+
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    """Each record with its line number. A bad quote spoils one line, and the rest are reread."""
+    source, again, number = iter(lines), deque[str](), 1
+
+    def feed(taken: list[str]) -> Iterator[str]:
+        while (line := again.popleft() if again else next(source, None)) is not None:
+            taken.append(line)
+            yield line
+
+    while True:
+        taken: list[str] = []
+        cells: list[str] | None
+        try:
+            reader = csv.reader(
+                feed(taken), delimiter=delimiter, strict=True, skipinitialspace=delimiter != " "
+            )
+            cells = next(reader, [])
+        except csv.Error:
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            # Many programs write TSV, or a lone column, with no quoting at all.
+            unquoted = delimiter in ("\t", NO_DELIMITER)
+            cells = taken[0].rstrip("\r\n").split(delimiter) if unquoted else None
+        if not taken:
+            return
+        is_prose = taken[0].count(delimiter) == taken[0].count(f"{delimiter} ") > 0
+        yield Record(number, cells, is_prose)
+        number += len(taken)

@@ -1,0 +1,143 @@
+"""`--export`: the finished results as a table, in which text stays text."""
+
+import csv
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..errors import DatasetError
+from .job import BatchJob
+from .results import Outcome, outcome_of
+from .rows import optional_library
+
+Table = Iterator[dict[str, Any]]
+Kinds = dict[str, set[type]]  # of each column's values
+
+_OURS = ("generated_text", "finish_reason", "warnings", "error")
+_LIBRARIES = {".xlsx": ("xlsxwriter", "spreadsheets"), ".parquet": ("pyarrow.parquet", "parquet")}
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠](?![\d.,]+$)|=")
+_EXACT = 10**15  # a spreadsheet rounds numbers of more digits
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1 << 20, 1 << 14, 32_767
+
+
+def check_export(job: BatchJob) -> None:
+    """Raise now what would otherwise stop the export after the whole run."""
+    if not (path := job.export):
+        return
+    if path.suffix.lower() not in _WRITERS:
+        raise DatasetError(f"--export must end in {', '.join(_WRITERS)}; got {path}")
+    if path.resolve() in (job.source.resolve(), job.target.resolve()):
+        raise DatasetError("--export must be another file than IN and OUT")
+    if not path.resolve().parent.is_dir():
+        raise DatasetError(f"--export: there is no folder {path.parent}")
+    if library := _LIBRARIES.get(path.suffix.lower()):
+        optional_library(*library)
+
+
+def export(results: Path, path: Path) -> None:
+    """Write the table whole, or leave `path` as it was."""
+    kinds: Kinds = {}
+    for row in _table(results):
+        for name, value in row.items():
+            kinds.setdefault(name, set()).update(() if value is None else [type(value)])
+    kinds = dict(sorted(kinds.items(), key=lambda column: column[0] in _OURS))
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    try:
+        _WRITERS[path.suffix.lower()](unfinished, kinds, _table(results))
+        unfinished.replace(path)
+    except OSError as error:
+        raise DatasetError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _table(results: Path) -> Table:
+    with results.open("rb") as file:
+        for line in file:
+            outcome = outcome_of(json.loads(line))
+            yield _own_columns(outcome) | {
+                "generated_text": outcome.text,
+                "finish_reason": "length" if outcome.was_cut else None,
+                "warnings": " ".join(outcome.warnings) or None,
+                "error": outcome.error,
+            }
+
+
+def _own_columns(outcome: Outcome) -> dict[str, Any]:
+    columns = {}
+    for name, value in outcome.fields.items():
+        kept = name
+        while kept in _OURS or (kept != name and kept in outcome.fields):
+            kept = f"input_{kept}"
+        columns[_text(kept)] = value
+    return columns
+
+
+def _text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else text.encode(errors="backslashreplace").decode()
+
+
+def _write_csv(path: Path, kinds: Kinds, table: Table) -> None:
+    def inert(value: Any) -> str:
+        text = _text(value)
+        return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) else text
+
+    # The byte-order mark tells Excel that this is UTF-8. Where it expects semicolons, only the
+    # quotes keep one in a text from starting a cell.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer.writerow(map(inert, kinds))
+        writer.writerows([inert(row.get(name)) for name in kinds] for row in table)
+
+
+def _write_xlsx(path: Path, kinds: Kinds, table: Table) -> None:
+    xlsxwriter = optional_library(*_LIBRARIES[".xlsx"])
+    with path.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as book:
+        sheet, as_text = book.add_worksheet("results"), book.add_format({"num_format": "@"})
+
+        def write(row: int, column: int, value: Any) -> None:
+            text = _text(value)
+            if row >= _SHEET_ROWS or column >= _SHEET_COLUMNS or len(text) > _CELL_CHARACTERS:
+                raise DatasetError(
+                    f"row {row} does not fit a workbook, which has {_SHEET_ROWS} rows and "
+                    f"{_CELL_CHARACTERS} characters in a cell; export as .csv or .parquet"
+                )
+            if isinstance(value, int | float) and math.isfinite(value) and abs(value) < _EXACT:
+                sheet.write(row, column, value)
+            elif text.startswith("<r>") and text.endswith("</r>"):  # xlsxwriter takes it for XML
+                sheet.write_rich_string(row, column, text[0], text[1], text[2:], as_text)
+            elif text:
+                sheet.write_string(row, column, text, as_text)
+
+        for column, name in enumerate(kinds):
+            write(0, column, name)
+        for number, row in enumerate(table, 1):
+            for column, name in enumerate(kinds):
+                write(number, column, row.get(name))
+
+
+def _write_parquet(path: Path, kinds: Kinds, table: Table) -> None:
+    """A column of mixed or nested values becomes text, with those as JSON."""
+    arrow, parquet = optional_library("pyarrow", "parquet"), optional_library(*_LIBRARIES[".parquet"])
+    types = {bool: arrow.bool_(), int: arrow.int64(), float: arrow.float64()}
+    plain = {n: types[k] for n, each in kinds.items() for k in types if each == {k}}
+    schema = arrow.schema([(name, plain.get(name, arrow.string())) for name in kinds])
+    with parquet.ParquetWriter(path, schema) as writer:
+        while rows := list(islice(table, 1024)):
+            stored = [
+                {n: v if n in plain or v is None else _text(v) for n, v in row.items()}
+                for row in rows
+            ]
+            writer.write_table(arrow.Table.from_pylist(stored, schema))
+
+
+_WRITERS: dict[str, Callable[[Path, Kinds, Table], None]] = {
+    ".csv": _write_csv,
+    ".xlsx": _write_xlsx,
+    ".parquet": _write_parquet,
+}

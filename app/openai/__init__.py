@@ -1,0 +1,1 @@
+"""OpenAI's bodies and replies, which its routes and its batch files share."""

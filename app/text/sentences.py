@@ -1,0 +1,99 @@
+"""A document's sentences, and its chunks, each of a size that a model can read."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+
+import regex
+import sentencex
+
+from .paragraphs import Span, paragraphs, trimmed
+
+TokenCount = Callable[[str], int]
+
+# sentencex takes quadratic time on Chinese, so it reads this many characters at once.
+_WINDOW = 2000
+_CHARACTERS_A_TOKEN = 8  # no more text than this is tried for one part
+_LINE_BREAK = regex.compile(r"[\r\n\v\f\x85\u2028\u2029][\s>]*")
+_UNQUOTED = str.maketrans(dict.fromkeys('"“”„«»「」', "_"))
+_NOT_PROSE = regex.compile(r"\P{L}*|<?(?:https?://|www\.)\S+")
+# Arabic abbreviates titles to one letter, which sentencex takes for the end of a sentence.
+_ARABIC_TITLE = regex.compile(r"(?<=(?<![\p{L}\p{M}])\p{Arabic}\.\s*)")
+# Where a sentence that is too long may be cut, the best first.
+_CUTS = (
+    regex.compile(r"[;:.!?؛؟](?=\s)|[；：。！？]|\s[–—-](?=\s)"),
+    regex.compile(r"[,،](?=\s)|[，、]"),
+    regex.compile(r"\S(?=\s)"),
+    regex.compile(r"\X"),
+)
+# NLLB's codes for the languages whose rules sentencex has under a code that starts otherwise.
+_TWO_LETTERS = {"ben": "bn", "bul": "bg", "jpn": "ja", "kan": "kn", "kaz": "kk", "mal": "ml"}
+_TWO_LETTERS |= {"mar": "mr", "pol": "pl", "por": "pt", "slk": "sk", "spa": "es"}
+
+
+def sentences(text: str, language: str, count: TokenCount, most: int) -> Iterator[Span]:
+    """Each sentence that has words. One of over `most` tokens comes as several clauses."""
+    code = _TWO_LETTERS.get(language[:3], language[:2])
+    for paragraph in paragraphs(text):
+        line = _LINE_BREAK.sub(lambda found: " " * len(found[0]), text[slice(*paragraph)])
+        for start, end in pairwise(_boundaries(line, code)):
+            for clause in _clauses(line, trimmed(line, start, end), count, most):
+                if not _NOT_PROSE.fullmatch(line, *clause):
+                    yield Span(paragraph.start + clause.start, paragraph.start + clause.end)
+
+
+def chunks(text: str, spans: Iterable[Span], count: TokenCount, most: int) -> Iterator[Span]:
+    """Runs of as many of these sentences as fit, with whatever lies between them."""
+    listed, first = list(spans), 0
+    ends = [span.end for span in listed]
+    while first < len(listed):
+        start = listed[first].start
+        near = ends[first : bisect_right(ends, start + _CHARACTERS_A_TOKEN * most)]
+        first += max(1, _how_many_fit(text, start, near, count, most))
+        yield Span(start, ends[first - 1])
+
+
+def _boundaries(line: str, language: str) -> list[int]:
+    """Where each sentence starts, and then where the last one ends."""
+    starts, at = [0], 0
+    while at < len(line):
+        found = [at + start for start in _starts(line[at : at + _WINDOW], language)]
+        starts += [start for start in found if not _ARABIC_TITLE.match(line, start)]
+        # The window may have cut its last sentence, which is therefore read again.
+        at = found[-1] if found and at + _WINDOW < len(line) else at + _WINDOW
+    return [*starts, len(line)]
+
+
+def _starts(window: str, language: str) -> list[int]:
+    """sentencex keeps a quotation whole, and a translator would drop most of a long one."""
+
+    def found_in(text: str) -> list[int]:
+        return [each["start_index"] for each in sentencex.get_sentence_boundaries(language, text)]
+
+    starts = set(found_in(window))
+    if (unquoted := window.translate(_UNQUOTED)) != window:
+        starts.update(s for s in found_in(unquoted) if "_" not in unquoted[max(s - 2, 0) : s + 1])
+    return sorted(starts - {0})
+
+
+def _clauses(text: str, sentence: Span, count: TokenCount, most: int) -> Iterator[Span]:
+    start, end = sentence
+    while start < end:
+        reach = min(end, start + _CHARACTERS_A_TOKEN * most)
+        if reach == end and count(text[start:end]) <= most:
+            yield Span(start, end)
+            return
+        cut = start + 1
+        for pattern in _CUTS:
+            ends = [found.end() for found in pattern.finditer(text, start, reach)]
+            if fitting := _how_many_fit(text, start, ends, count, most):
+                cut = ends[fitting - 1]
+                break
+        yield trimmed(text, start, cut)
+        start = cut
+        while start < end and text[start].isspace():
+            start += 1
+
+
+def _how_many_fit(text: str, start: int, ends: Sequence[int], count: TokenCount, most: int) -> int:
+    return bisect_left(ends, True, key=lambda end: count(text[start:end]) > most)
