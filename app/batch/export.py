@@ -123,7 +123,10 @@ def _write_xlsx(path: Path, kinds: Kinds, table: Table) -> None:
 
 def _write_parquet(path: Path, kinds: Kinds, table: Table) -> None:
     """A column of mixed or nested values becomes text, with those as JSON."""
-    arrow, parquet = optional_library("pyarrow", "parquet"), optional_library(*_LIBRARIES[".parquet"])
+    arrow, parquet = (
+        optional_library("pyarrow", "parquet"),
+        optional_library(*_LIBRARIES[".parquet"]),
+    )
     types = {bool: arrow.bool_(), int: arrow.int64(), float: arrow.float64()}
     plain = {n: types[k] for n, each in kinds.items() for k in types if each == {k}}
     schema = arrow.schema([(name, plain.get(name, arrow.string())) for name in kinds])

@@ -30,7 +30,9 @@ def _open(job: BatchJob, files: ExitStack) -> Dataset:
     path, zipped = job.source, job.source.suffix.lower() == ".gz"
     kind = (path.with_suffix("") if zipped else path).suffix.lower()
     if kind in _NOT_READ or (zipped and kind in (*columnar.SUFFIXES, *workbooks.SUFFIXES)):
-        raise DatasetError(f"{path} is an archive or a formatted document; unpack it or save as text")
+        raise DatasetError(
+            f"{path} is an archive or a formatted document; unpack it or save as text"
+        )
     if path.is_dir() or kind in columnar.SUFFIXES:
         _refuse(job, "encoding", "delimiter", "sheet", "header", "no_header")
         shards = columnar.dataset_files(path) if path.is_dir() else [path]

@@ -80,7 +80,9 @@ def _survey(job: BatchJob) -> int:
             except InvalidRequestError as error:
                 faults.append(str(error))
         if faults and not origins:
-            raise DatasetError(". ".join(filter(None, (f"{job.source}: {faults[0]}", dataset.advice))))
+            raise DatasetError(
+                ". ".join(filter(None, (f"{job.source}: {faults[0]}", dataset.advice)))
+            )
         decisions = [*dataset.decisions, *(f"prompts from {each}" for each in islice(origins, 3))]
         logger.info("Reading %s with %s", job.source, ", ".join(decisions) or "no readable row")
         return sum(1 for _ in chain(first, rows))

@@ -52,7 +52,9 @@ class RowRunner:
             prefix = check_json((parameters.prefix or "") + prompt.prefix)
             parameters = parameters.model_copy(update={"prefix": prefix})
         elif parameters.split and inputs and self._job.template and not prompt.prefix:
-            raise InvalidRequestError("with `split`, --template must be some text and then one field")
+            raise InvalidRequestError(
+                "with `split`, --template must be some text and then one field"
+            )
         elif prompt.prefix:
             inputs = prompt.prefix + inputs
         call, several = call_from(inputs, parameters)
@@ -95,7 +97,9 @@ class RowRunner:
         llm = self._llm
         adapter = adapter_named(body.model, llm) if self._info.adapters else None
         call = (
-            chat_call(body, adapter) if isinstance(body, ChatBody) else completion_call(body, adapter)
+            chat_call(body, adapter)
+            if isinstance(body, ChatBody)
+            else completion_call(body, adapter)
         )
         call = replace(call, parameters=self._over_the_flags(call.parameters))
         _, replies = await self._replies(call)

@@ -14,7 +14,7 @@ from .rows import OBVIOUS_COLUMNS, Dataset, Row, named, undecoded
 TOP_ROWS = 50  # among which the header is sought
 HEADER_FLAGS = "give the header's line with --header, or --no-header if there is none"
 _NAME = re.compile(r"[^\d\W].{0,63}(?<![.!?:…。！？؟])|[#%].{0,63}")
-_WORDS_IN_A_NAME = 6
+_WORDS_IN_A_NAME, _TITLE_LINES = 6, 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,10 @@ class Record:
     @property
     def has_names(self) -> bool:
         """Whether each of its cells could name a column, being no number and no sentence."""
-        fitting = [_NAME.fullmatch(t) and len(t.split()) <= _WORDS_IN_A_NAME for t in self.filled]
+        cells = self.filled
+        if len(cells) > 1:  # where "No." and "Done?" are names
+            cells = [cell if " " in cell else cell.rstrip(".?") for cell in cells]
+        fitting = [_NAME.fullmatch(c) and len(c.split()) <= _WORDS_IN_A_NAME for c in cells]
         return bool(fitting) and all(fitting)
 
     def names_the_prompt(self, job: BatchJob) -> bool:
@@ -86,8 +89,9 @@ def find_header(job: BatchJob, top: Sequence[Record]) -> Record:
         apart = other.line > above.line + 1
         if job.asked_columns and (apart or other.has_names):
             return other
-        if other.has_names and width == 1 and not any(each.has_names for each in rest[:1]):
-            if apart or not place:
+        if other.has_names and width == 1:
+            under_one_line = not place and not any(each.has_names for each in rest[:1])
+            if under_one_line or (apart and place < _TITLE_LINES):
                 return other
         elif other.has_names and apart:
             if not first.has_names:  # labels and their values, such as a report's date

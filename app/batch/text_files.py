@@ -93,7 +93,9 @@ def _object(file: TextIO, job: BatchJob) -> Iterator[Row]:
         raise DatasetError(f"the file is not valid JSON: {error}") from error
     lists = [v for v in value.values() if isinstance(v, list)] if isinstance(value, dict) else []
     wrapped = len(lists) == 1 and not named(value, job.asked_columns or OBVIOUS_COLUMNS)
-    yield from (_item(place, item) for place, item in enumerate(lists[0] if wrapped else [value], 1))
+    yield from (
+        _item(place, item) for place, item in enumerate(lists[0] if wrapped else [value], 1)
+    )
 
 
 def _array(file: TextIO) -> Iterator[Row]:

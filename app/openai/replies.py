@@ -11,10 +11,10 @@ from .. import __version__
 from ..contracts import FinishReason
 from ..service.calls import Call, Delta, Reply, Update
 from ..service.replies import memory_details, new_call_id
+from ..sse import event, json_line
 from ..text.parts import Part, fold
 from ..text.tokenizer import Tokenizer
 from ..text.transcript import Piece, parts_of
-from ..sse import event, json_line
 from . import schema as wire
 from .logprobs import chat_logprobs, prompt_offsets, text_logprobs
 

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
+from anyio.lowlevel import checkpoint_if_cancelled
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
@@ -28,6 +29,8 @@ async def event_stream(
         try:
             async for chunk in chunks:
                 yield chunk
+                # Starlette cancels only a stream that is waiting, which a busy one never is.
+                await checkpoint_if_cancelled()
         except Exception as error:
             yield event(error_body(request.scope, error)[1])
 

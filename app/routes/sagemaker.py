@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import Body, Depends, Request, Response
 from pydantic import ConfigDict, Discriminator, RootModel, Tag
 
+from ..openai.schema import ChatBody, Completion, CompletionBody
 from ..service.inputs import GenerateBody
 from ..service.outputs import Generation
 from .bodies import json_router
@@ -12,7 +13,6 @@ from .dependencies import LlmDependency
 from .errors import ErrorBody, OpenAIErrorBody, documented
 from .events import EVENTS
 from .openai.completions import complete
-from ..openai.schema import ChatBody, Completion, CompletionBody
 from .tgi.generate import answer
 
 router = json_router("generate", generates=True)

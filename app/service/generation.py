@@ -93,7 +93,7 @@ class Generator:
                 while waiting or running:
                     while waiting and len(running) < max(1, rows // resolved.width):
                         place, part = waiting.popleft()
-                        # A part's latencies count from when it is queued, not from the call's start.
+                        # A part's latencies count from now, not from the call's arrival.
                         one = replace(call, prompts=[part], exchange=CallRecord())
                         (prompt,) = await self._encode(one, resolved, hook)
                         own = for_part(model, resolved, len(prompt))

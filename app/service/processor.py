@@ -98,8 +98,12 @@ class OutputProcessor:
         elif any(each.reasoning and not each.text for each in cut):
             warnings.append("The output ended within its reasoning, before any answer.")
         elif not cut and dropped_text(self._model, self.request.source, len(answers[0].pieces)):
-            advice = "" if self._resolved.merged.split == "sentences" else '; set `split` to "sentences"'
-            warnings.append(f"The translation is so short that it may lack some of the text{advice}.")
+            advice = (
+                "" if self._resolved.merged.split == "sentences" else '; set `split` to "sentences"'
+            )
+            warnings.append(
+                f"The translation is so short that it may lack some of the text{advice}."
+            )
         return warnings
 
     def _cut_warnings(self) -> list[str]:

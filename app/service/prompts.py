@@ -175,7 +175,9 @@ def _unknown_characters(
     if not (count := ids.count(unknown)) or tokenizer.token_text(unknown) in text:
         return []
     read = text[:MOST_SEARCHED] if options.keep_start else text[-MOST_SEARCHED:]
-    rare_first = sorted(set(unescaped(read)), key=lambda each: (each.isalnum() and each.isascii(), each))
+    rare_first = sorted(
+        set(unescaped(read)), key=lambda each: (each.isalnum() and each.isascii(), each)
+    )
     lacking = (each for each in rare_first[:200] if unknown in tokenizer.encode(each, False))
     named = " ".join(islice(lacking, 10))
     return [

@@ -32,9 +32,10 @@ def direction(model: Model, merged: Parameters) -> Direction:
         before, after = ([t if t in model.end_tokens else code for t in s] for s in (before, after))
     elif languages.codes:
         warnings.append(f"No `src_lang` was given, so the text was read as {languages.source}.")
+    elif merged.split and not languages.source:
+        pass  # `src_lang` then only chooses the rules for sentences
     elif source and source != languages.source and not languages.target_tags:
-        if languages.source or not merged.split:  # whose rules are all that it then chooses
-            _token("src_lang", source, {languages.source: 0} if languages.source else {})
+        _token("src_lang", source, {languages.source: 0} if languages.source else {})
     if target and languages.codes:
         code = _token("tgt_lang", target, languages.codes)
         # The first mBART starts its decoder with the code. The others put it after their start.

@@ -1,7 +1,7 @@
 """A document's layout: where its paragraphs are, between the breaks and marks that stay as is."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import regex
@@ -76,7 +76,7 @@ def _unwrapped(text: str, lines: Sequence[_Line]) -> Iterator[Span]:
     page, last = max(line.width for line in lines), lines[-1]
     is_prose = page >= _NARROWEST_PAGE and _ENDS_SENTENCE.search(text, last.end - 3, last.end)
     start = lines[0].start
-    for above, below in zip(lines, lines[1:], strict=False):
+    for above, below in pairwise(lines):
         word = text[below.start : below.end].split(maxsplit=1)[0]
         ran_out = is_prose and above.width + 1 + len(word) > 0.9 * page
         wrapped = above.width >= _SHORTEST_WRAPPED and (ran_out or word[0].islower())

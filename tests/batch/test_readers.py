@@ -1,62 +1,130 @@
+import datetime
+import gzip
 import json
 
+import datasets
+import openpyxl
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
+from pyarrow import feather, parquet
 
-from tokenmill.batch import readers
-from tokenmill.batch.readers import read_rows
-from tokenmill.batch.rows import prompt_column
-from tokenmill.errors import DatasetError
+from tokenmill.batch import text_files
+from tokenmill.batch.job import BatchJob
+from tokenmill.batch.layouts import prompt_of
+from tokenmill.batch.readers import open_dataset
+from tokenmill.errors import TokenmillError
 
 TEXTS = ["thé, vert", 'say "hi"; go', "3"]
 ROWS = [{"id": str(i), "prompt": text} for i, text in enumerate(TEXTS)]
 CSV = 'id,prompt\n0,"thé, vert"\n1,"say ""hi""; go"\n2,3\n'
 SEMICOLONS = 'id;prompt\n0;thé, vert\n1;"say ""hi""; go"\n2;3\n'
+TABS = 'id\tprompt\n0\tthé, vert\n1\tsay "hi"; go\n2\t3'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+GREETINGS = ["Good morning.", "Wait; do not pay.", "Bye"]
 
 
-def read(tmp_path, name, data, column=None):
-    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    rows = read_rows(tmp_path / name, column)
-    return [
-        (row.line, row.error) if row.error else row.fields[prompt_column(row.fields, column)]
-        for row in rows
-    ]
+def prompts(path, **options):
+    job = BatchJob(path, path, **options)
+    with open_dataset(job) as dataset:
+        return [(r.line, r.error) if r.error else prompt_of(r, job).inputs for r in dataset.rows]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.fixture
+def read(tmp_path):
+    def written(name, data, **options):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return prompts(tmp_path / name, **options)
+
+    return written
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
         ("a.csv", CSV),
         ("a.CSV", CSV.replace("id,prompt", "ID, Prompt ")),
         ("a.csv", f"Prompts, May\n\n{CSV},\n\n"),
+        ("a.csv", f"Prompts, May\n{CSV}"),
+        ("a.csv", f"Prompts,\nDate:,2026-05-03\n,\n{CSV}"),
+        ("a.csv", CSV.removeprefix("id")),
         ("a.csv", f"sep=;\n{SEMICOLONS}"),
-        ("a.tsv", 'id\tprompt\n0\tthé, vert\n1\tsay "hi"; go\n2\t3'),
+        ("a.csv", f"# exported by hand, today\n{SEMICOLONS}"),
+        ("a.csv", "text\n" + "\n".join(TEXTS)),
+        ("a.csv", "Prompts for May\n\ntext\n" + "\n".join(TEXTS)),
+        ("a.tsv", TABS),
+        ("a.txt", TABS),
         ("a.jsonl", f"\n{JSONL}\n"),
         ("a.json", JSONL),
-        ("a.json", json.dumps(ROWS)),
+        ("a.json", json.dumps(ROWS, ensure_ascii=False)),
         ("a.json", json.dumps(TEXTS, indent=2) + "\n"),
         ("a.json", json.dumps({"data": ROWS}, indent=2)),
         ("a.txt", "\n\n".join(TEXTS)),
     ],
 )
-def test_files_as_people_save_them(tmp_path, name, text, newline, encoding):
-    assert read(tmp_path, name, text.replace("\n", newline).encode(encoding)) == TEXTS
+def test_files_as_people_save_them(read, name, text, encoding):
+    for newline in ("\n", "\r\n", "\r"):
+        data = text.replace("\n", newline).encode(encoding)
+        assert read(name, data) == read(f"{name}.gz", gzip.compress(data)) == TEXTS
 
 
-def test_an_array_is_read_across_blocks(tmp_path, monkeypatch):
-    for size in range(2, 12):
-        monkeypatch.setattr(readers, "BLOCK", size)
-        assert read(tmp_path, "a.json", json.dumps(ROWS, indent=1)) == TEXTS
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (
+            "id,kind,body\n1,article,Some text\n2,note,Other\n",
+            {"column": "body"},
+            ["Some text", "Other"],
+        ),
+        ("English\n" + "\n".join(GREETINGS), {}, GREETINGS),
+        ("English text\n" + "\n".join(GREETINGS), {}, GREETINGS),
+        ("\n".join(GREETINGS), {"no_header": True}, GREETINGS),
+        ("Hello, you\nYes, please\n", {"no_header": True}, ["Hello, you", "Yes, please"]),
+        ("text\nHello, you\nYes, please\n", {}, ["Hello, you", "Yes, please"]),
+        (
+            "English\nHello, you\nYes, please\n",
+            {"column": "english"},
+            ["Hello, you", "Yes, please"],
+        ),
+        ("1,tea\n2,rain\n", {"no_header": True, "column": "column_2"}, ["tea", "rain"]),
+        ("Title\nid,English\n1,tea\n", {"column": "english"}, ["tea"]),
+        ("Report,May\n\nid,text\n1,tea\n", {"header": 3}, ["tea"]),
+        ("text,2025,2026\ntea,1,2\n", {}, ["tea"]),
+        ("id,text,note,more\n1,tea\n2,rain\n", {}, ["tea", "rain"]),
+        ("id:text\n1:tea, hot\n", {"delimiter": ":"}, ["tea, hot"]),
+        ("text\nذهب أحمد\n".encode("cp1256"), {"encoding": "cp1256"}, ["ذهب أحمد"]),
+    ],
+)
+def test_the_header_is_the_tables_first_row(read, text, options, expected):
+    assert read("a.csv", text, **options) == expected
 
 
-def test_parquet_and_a_named_column(tmp_path):
-    parquet.write_table(pa.Table.from_pylist(ROWS), path := tmp_path / "made")
-    assert read(tmp_path, "a.parquet", path.read_bytes()) == TEXTS
-    assert read(tmp_path, "a.csv", "Title\n" + CSV.replace("prompt", "English"), "english") == TEXTS
+@pytest.mark.parametrize(
+    ("name", "data", "options", "words"),
+    [
+        ("a.csv", "id,kind,body\n1,article,Some text\n2,note,Other\n", {}, "'id', 'kind', 'body'"),
+        ("a.csv", "who,kind,body\nAnn,article,Tea\nBo,note,Rain\n", {}, "'who', 'kind', 'body'"),
+        ("a.csv", "\n".join(GREETINGS), {}, "--no-header"),
+        ("a.csv", "Good morning\nSee you soon\nGo home now\n", {}, "--no-header"),
+        ("a.csv", "house\ngarden\ntext\ntree\n", {}, "--no-header"),
+        ("a.csv", "1,tea\n2,text\n", {}, "--no-header"),
+        ("a.csv", "Report,May\n\nid,text\n1,tea\n", {}, "line 1 or line 3 could be the header"),
+        ("a.csv", "Phrases\n\nEnglish\nGood morning.\n", {}, "--header"),
+        ("a.csv", "text,text\n", {}, "twice"),
+        ("a.csv", CSV, {"delimiter": "ab"}, "--delimiter must be one character"),
+        ("a.csv", CSV, {"encoding": "zip"}, "--encoding zip is unknown"),
+        ("a.csv", CSV, {"sheet": "a"}, "--sheet does not apply"),
+        ("a.csv", bytes(range(256)) * 9, {}, "not text"),
+        ("a.csv.gz", gzip.compress(CSV.encode())[:-9], {}, "cannot read"),
+        ("a.docx", b"PK\x03\x04", {}, "save as text"),
+        ("a.xlsx", b"PK\x03\x04", {}, "as a workbook"),
+        ("a.parquet", b"x", {}, "as Parquet"),
+        ("a.arrow", b"x" * 20, {}, "as Arrow"),
+    ],
+)
+def test_what_is_unclear_or_unreadable_is_named(read, name, data, options, words):
+    with pytest.raises(TokenmillError, match=words):
+        read(name, data, **options)
 
 
 @pytest.mark.parametrize(
@@ -64,23 +132,63 @@ def test_parquet_and_a_named_column(tmp_path):
     [
         ("a.csv", 'id,prompt\n1,a\n2,"open\n3,b\n', "quote"),
         ("a.csv", "id,prompt\n1,a\n2,x,y\n3,b\n", "3 cells"),
-        ("a.csv", "id,prompt\n1,a\n2,thé\n3,b\n".encode("cp1252"), "UTF-8"),
+        ("a.csv", "id,prompt\n1,a\n2,thé\n3,b\n".encode("cp1252"), "--encoding"),
         ("a.jsonl", '"a"\n\n{"prompt": \n"b"\n', "JSON"),
     ],
 )
-def test_a_bad_row_costs_only_itself(tmp_path, name, data, word):
-    first, (line, error), last = read(tmp_path, name, data)
+def test_a_bad_row_costs_only_itself(read, name, data, word):
+    first, (line, error), last = read(name, data, encoding="utf-8")
     assert (first, line, word in error, last) == ("a", 3, True, "b")
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "word"),
-    [
-        ("a.xlsx", b"PK\x03\x04", "workbook"),
-        ("a.parquet", b"x", "Parquet"),
-        ("a.csv", "text,text\n", "twice"),
-    ],
-)
-def test_a_bad_file_is_named(tmp_path, name, data, word):
-    with pytest.raises(DatasetError, match=word):
-        read(tmp_path, name, data)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_sample_may_end_within_a_character(read, monkeypatch, encoding):
+    lines = ["Die Straße nach Köln ist gesperrt, schöne Grüße 😀"] * 40
+    for size in range(400, 480, 4):
+        monkeypatch.setattr(text_files, "SAMPLE", size)
+        assert read("a.txt", "\n".join(lines).encode(encoding)) == lines
+
+
+def test_an_array_keeps_its_numbers_and_what_came_before_an_error(tmp_path):
+    row = {"text": "a", "id": 2**70, "scores": [0.1, 1e-30, {"x": 2.0}]}
+    (path := tmp_path / "a.json").write_text(json.dumps([row, row])[:-9])
+    with open_dataset(BatchJob(path, path)) as dataset:
+        whole, broken = dataset.rows
+    assert json.dumps(whole.fields) == json.dumps(row)
+    assert (broken.line, "cannot be read from this item on" in broken.error) == (2, True)
+
+
+def test_arrow_and_its_folders(tmp_path):
+    table, saved = pa.Table.from_pylist(ROWS), datasets.Dataset.from_list(ROWS)
+    parquet.write_table(table, tmp_path / "a.parquet")
+    feather.write_feather(table, tmp_path / "a.arrow")
+    saved.save_to_disk(tmp_path / "shards", num_shards=2)
+    datasets.DatasetDict(train=saved).save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=saved, test=saved).save_to_disk(tmp_path / "two")
+    for name in ("a.parquet", "a.arrow", "shards", "one", "two/test/data-00000-of-00001.arrow"):
+        assert prompts(tmp_path / name) == TEXTS
+    for name, words in (("two", "several splits.*two/train"), (".", "not one that")):
+        with pytest.raises(TokenmillError, match=words):
+            prompts(tmp_path / name)
+
+
+def test_a_workbook(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active["B2"] = "Phrases for May"
+    cells = [("No.", "English", "Due"), (1, "Good morning.", datetime.date(2026, 5, 3)), (2, 2026)]
+    for number, row in enumerate(cells, 4):
+        for column, value in enumerate(row, 2):
+            book.active.cell(number, column, value)
+    book.create_sheet("empty")
+    book.save(path)
+    assert prompts(path) == prompts(path, header=4) == ["Good morning.", "2026"]
+    with open_dataset(BatchJob(path, path)) as dataset:
+        first = next(dataset.rows)
+    assert (first.line, first.fields) == (5, dict(zip(*cells[:2], strict=True)))
+    for row in (["text"], ["007"]):
+        book["empty"].append(row)
+    book.save(path)
+    assert prompts(path, sheet="empty") == ["007"]
+    for sheet in (None, "third"):
+        with pytest.raises(TokenmillError, match="--sheet among 'Sheet', 'empty'"):
+            prompts(path, sheet=sheet)

@@ -3,35 +3,17 @@ import json
 import pytest
 
 from tests.serving import user
-from tokenmill import cli, launcher
+from tokenmill.batch.job import BatchJob
 from tokenmill.batch.results import open_results
 
 ROWS = [{"id": i, "prompt": f"the {'rain ' * (i % 5)}{i}"} for i in range(40)]
 
 
-@pytest.fixture
-def batch(checkpoint, tmp_path, monkeypatch):
-    for module in (cli, launcher):
-        monkeypatch.setattr(module, "configure_logging", lambda *_, **__: None)
-
-    def run(rows, *flags, parameters='{"max_new_tokens": 12}'):
-        (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        files = [str(tmp_path / name) for name in ("in.jsonl", "out.jsonl")]
-        model = ["--model-id", str(checkpoint("mistral")), "--device", "cpu"]
-        return cli.run(["batch", *files, *model, "--parameters", parameters, *flags])
-
-    run.output = tmp_path / "out.jsonl"
-    return run
-
-
-def records(batch):
-    return [json.loads(line) for line in batch.output.read_bytes().splitlines()]
-
-
 def test_rows_keep_their_order_and_fields_and_a_bad_one_is_recorded(batch, small):
     chat, clash = {"messages": user("tea")}, {"prompt": "a", "generated_text": "old"}
     assert batch([*ROWS, {"prompt": ""}, chat, clash, {"id": 7}]) == 1
-    *plain, empty, chatted, kept, lacking = records(batch)
+    records = [{k: v for k, v in each.items() if k != "details"} for each in batch.records()]
+    *plain, empty, chatted, kept, lacking = records
     assert plain == [row | small.generate(row["prompt"]) for row in ROWS]
     assert chatted == chat | small.generate(user("tea"))
     assert kept == {"prompt": "a", "input_generated_text": "old"} | small.generate("a")
@@ -62,11 +44,11 @@ def test_what_would_fail_every_row_stops_the_run(batch, caplog):
     assert batch(ROWS, "--column", "english") == batch(ROWS, parameters='{"num_beams": 99}') == 1
     assert "'id', 'prompt'" in caplog.text
     assert "`num_beams` must be at most 64" in caplog.text
-    assert records(batch) == []
+    assert batch.records() == []
 
 
 def test_a_second_run_on_one_output_is_refused(batch, caplog):
-    with open_results(batch.output):
+    with open_results(BatchJob(batch.output, batch.output)):
         assert batch(ROWS) == 1
     assert "another run is writing" in caplog.text
     assert sorted(path.name for path in batch.output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
@@ -76,9 +58,40 @@ def test_tool_calls_leave_a_column_of_that_name_alone_and_resume(batch):
     rows = [{"messages": user("a"), "tool_calls": "expected"}]
     options = {"tools": [{"function": {"name": "f"}}], "tool_choice": "f", "max_new_tokens": 99}
     assert [batch(rows, parameters=json.dumps(options)) for _ in range(2)] == [0, 0]
-    (record,) = records(batch)
+    (record,) = batch.records()
     (call,) = record["details"]["tool_calls"]
     assert (record["tool_calls"], call["function"]) == (
         "expected",
         {"name": "f", "arguments": "{}"},
     )
+
+
+def test_cut_rows_are_marked_and_counted_also_on_resuming(batch, caplog):
+    ended = {"prompt": "a", "parameters": {"logit_bias": {"2": 100}}}
+    for _ in range(2):
+        caplog.clear()
+        assert batch([ROWS[1], ended, ROWS[2]]) == 0
+        assert "2 of 3 rows were cut" in caplog.text
+    cut = {"finish_reason": "length"}
+    assert [each.get("details") for each in batch.records()] == [cut, None, cut]
+    assert "the encoding utf-8, prompts from the column 'prompt'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "words"),
+    [
+        ((), {"parameters": '{"max_new_tokens": 3}'}, '--parameters was {"max_new_tokens": 12}'),
+        ((), {"model": "llama"}, "--model-id was"),
+        (("--template", "say {prompt}"), {}, "--template was null"),
+    ],
+)
+def test_resuming_otherwise_is_refused_unless_asked_for(batch, caplog, flags, options, words):
+    assert batch(ROWS[:2]) == 0
+    begun = batch.output.read_bytes()
+    assert (batch(ROWS[:4], *flags, **options), batch.output.read_bytes()) == (1, begun)
+    assert words in caplog.text
+    assert batch(ROWS[:3], *flags, "--resume-anyway", **options) == 0
+    assert batch(ROWS[:4], *flags, **options) == 0
+    assert batch.output.read_bytes().startswith(begun)
+    batch.output.unlink()
+    assert batch(ROWS[:1]) == 0

@@ -70,4 +70,5 @@ def test_an_unfinished_batch_is_continued(tmp_path, monkeypatch):
     model = ["--model-id", STORED / "model", "--backend", "decoder", "--quantize", "none"]
     words = ["batch", STORED / "rows.csv", output, *model, "--parameters", '{"max_new_tokens": 6}']
     assert cli.run([*map(str, words), "--device", "cpu"]) == 1  # the second row is empty
-    assert output.read_bytes() == whole
+    assert output.read_bytes().startswith(b"".join(done))
+    assert output.read_bytes().replace(b', "details": {"finish_reason": "length"}', b"") == whole

@@ -7,15 +7,15 @@ from fastapi import Path, Request, Response
 
 from ...api import AsyncLLM
 from ...errors import InvalidRequestError
+from ...openai.calls import adapter_named, chat_call, completion_call, field_names
+from ...openai.replies import CompletionWriter
+from ...openai.schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
 from ...service.calls import Call
 from ...service.workers import LARGE_REPLY
 from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
 from ..events import EVENTS, event_stream
-from ...openai.calls import adapter_named, chat_call, completion_call, field_names
-from ...openai.replies import CompletionWriter
-from ...openai.schema import ChatBody, Completion, CompletionBody, ModelCard, ModelList
 
 router = json_router("openai", generates=True)
 _REPLIES = documented(openai=True) | EVENTS

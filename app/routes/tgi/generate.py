@@ -13,10 +13,10 @@ from ...service.outputs import Generation, StreamFrame, TaskGeneration
 from ...service.parameters import Parameters
 from ...service.replies import DIALECT, ReplyWriter, check_streamable
 from ...service.workers import LARGE_REPLY
+from ...sse import event
 from ..bodies import is_large, json_response, json_router
 from ..dependencies import LlmDependency, on_behalf_of
 from ..errors import documented
-from ...sse import event
 from ..events import EVENTS, event_stream
 
 router = json_router("generate", generates=True)

@@ -5,6 +5,8 @@ from functools import partial
 from fastapi import Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from ...openai.calls import chat_call
+from ...openai.schema import ChatBody
 from ...service.inputs import conversation
 from ...service.parameters import Parameters, TokenId
 from ...service.tokens import MOST_CHARACTERS, TokenSpan
@@ -12,8 +14,6 @@ from ...validation import Strict, option
 from ..bodies import json_response, json_router
 from ..dependencies import LlmDependency
 from ..errors import documented
-from ...openai.calls import chat_call
-from ...openai.schema import ChatBody
 
 router = json_router("tokens")
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....errors import InvalidRequestError
+from ....openai.schema import ChatBody
 from ....service.parameters import CommonParameters
 from ....validation import validated
-from ....openai.schema import ChatBody
 from .schema import (
     InputCall,
     InputCallOutput,

@@ -6,6 +6,7 @@ from functools import partial
 from fastapi import Request, Response
 
 from ....api import AsyncLLM
+from ....openai.calls import adapter_named, chat_call
 from ....service.calls import Call
 from ....service.workers import LARGE_REPLY
 from ....text.transcript import parts_of
@@ -13,7 +14,6 @@ from ...bodies import is_large, json_response, json_router
 from ...dependencies import LlmDependency, on_behalf_of
 from ...errors import documented
 from ...events import EVENTS, event_stream
-from ....openai.calls import adapter_named, chat_call
 from .chat import FIELD_NAMES, chat_body
 from .schema import ModelResponse, ResponseBody
 from .writer import ResponseWriter

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
+from ....openai.schema import Lenient
 from ....service.inputs import MOST_MESSAGES
 from ....service.outputs import MemoryDetails, if_given
 from ....service.parameters import LARGEST, CommonParameters
 from ....service.tools import MOST_TOOLS, CalledFunction, Function, ToolName
 from ....validation import Items, option
-from ....openai.schema import Lenient
 
 
 def _string_or_not(value: Any) -> str:

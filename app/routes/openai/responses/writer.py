@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
+from ....openai.replies import finish_reason
 from ....service.calls import Reply
 from ....service.replies import memory_details, new_call_id
-from ....text.parts import Part
 from ....sse import event
-from ....openai.replies import finish_reason
+from ....text.parts import Part
 from .schema import ModelResponse, OutputItem, OutputText, ResponseBody, ResponseUsage, Status
 
 # For each type of item: how its id starts, and the name of its text's events.

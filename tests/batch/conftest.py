@@ -1,0 +1,24 @@
+import json
+
+import pytest
+
+from tokenmill import cli, launcher
+
+
+@pytest.fixture
+def batch(checkpoint, tmp_path, monkeypatch, caplog):
+    """Runs rows through the command, and returns its status."""
+    for module in (cli, launcher):
+        monkeypatch.setattr(module, "configure_logging", lambda *_, **__: None)
+    caplog.set_level("INFO", "tokenmill")
+
+    def run(rows, *flags, parameters='{"max_new_tokens": 12}', model="mistral"):
+        (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        files = [str(tmp_path / name) for name in ("in.jsonl", "out.jsonl")]
+        chosen = ["--model-id", str(checkpoint(model)), "--device", "cpu"]
+        return cli.run(["batch", *files, *chosen, "--parameters", parameters, *map(str, flags)])
+
+    run.output = tmp_path / "out.jsonl"
+    run.records = lambda: [json.loads(line) for line in run.output.read_bytes().splitlines()]
+    run.texts = lambda: [each.get("generated_text", each.get("error")) for each in run.records()]
+    return run

@@ -1,0 +1,97 @@
+"""Each layout's row gives what the same prompt gives over HTTP."""
+
+import json
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from tests.serving import user
+from tokenmill.batch.job import BatchJob
+from tokenmill.batch.layouts import prompt_of
+from tokenmill.batch.rows import Row
+
+ANSWER = [{"role": "assistant", "content": "red"}]
+SYSTEM = [{"role": "system", "content": "be"}]
+SHARED = [{"from": "human", "value": "tea"}, {"from": "gpt", "value": "red"}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "inputs"),
+    [
+        ({"instruction": "say", "input": "tea", "text": "all of it"}, user("say\n\ntea")),
+        ({"instruction": "say", "input": None, "output": "red"}, user("say")),
+        ({"instruction": "say", "context": "tea", "system": "be"}, SYSTEM + user("say\n\ntea")),
+        (
+            {"instruction": "say", "output": "", "history": [["tea", "red"]]},
+            user("tea") + ANSWER + user("say"),
+        ),
+        ({"instruction": "say"}, "say"),
+        ({"conversations": SHARED * 2}, user("tea") + ANSWER + user("tea")),
+        ({"conversations": json.dumps(SHARED), "system": "be"}, SYSTEM + user("tea")),
+        ({"messages": json.dumps(user("tea") + ANSWER)}, user("tea") + ANSWER),
+    ],
+)
+def test_the_layouts_of_datasets(fields, inputs, tmp_path):
+    assert prompt_of(Row(1, fields), BatchJob(tmp_path, tmp_path)).inputs == inputs
+
+
+def test_alpaca_is_plain_text_for_a_model_without_a_chat_template(tmp_path):
+    row, job = Row(1, {"instruction": "say", "input": "tea"}), BatchJob(tmp_path, tmp_path)
+    assert prompt_of(row, job, chats=False).inputs == "say\n\ntea"
+
+
+def test_a_template_takes_fields_as_text(batch, small):
+    rows = [{"My word": "{n} tea", "n": 7}, {"My word": "", "n": None}, {"n": 1}]
+    assert batch(rows, "--template", "{{a}} {my word}: {n}?") == 1
+    filled, empty, lacking = batch.texts()
+    assert filled == small.text("{a} {n} tea: 7?")
+    assert ("cannot be empty" in empty, "no column 'my word'" in lacking) == (True, True)
+
+
+def test_a_templates_opening_goes_before_each_sentence(batch, small):
+    rows, split = [{"a": "The tea. The rain."}], '{"split": "sentences", "max_new_tokens": 12}'
+    assert batch(rows, "--template", "say: {a}", parameters=split) == 0
+    assert batch.texts() == [small.text(rows[0]["a"], split="sentences", prefix="say: ")]
+    batch.output.unlink()
+    assert batch(rows, "--template", "{a}?", parameters=split) == 1
+    assert "some text and then one field" in batch.texts()[0]
+
+
+def test_a_rows_own_parameters_win(batch, small):
+    own = [{"max_new_tokens": 3}, '{"max_length": 6}', "", {"top_q": 1}, "x and y"]
+    rows = [{"prompt": "tea", "parameters": each} for each in own]
+    assert batch(rows) == 1
+    *texts, unknown, unreadable = batch.texts()
+    assert texts == [small.text("tea", max_new_tokens=n) for n in (3, 4, 12)]
+    assert ("`top_q` is unknown" in unknown, "--ignore-row" in unreadable) == (True, True)
+    batch.output.unlink()
+    assert batch(rows, "--ignore-row-parameters") == 0
+    assert batch.texts() == [small.text("tea")] * 5
+
+
+def test_openais_batch_file_gets_openais_output(batch, small, caplog):
+    chat = {"model": "gpt-4o-mini", "messages": user("tea"), "temperature": 0, "max_tokens": 4}
+    text = {"prompt": "tea", "temperature": 0}
+    asked = [("chat/completions", chat), ("completions", text), ("embeddings", text)]
+    asked += [("chat/completions", chat | {"n": 999})]
+    rows = [
+        {"custom_id": f"r{n}", "method": "POST", "url": f"/v1/{url}", "body": body}
+        for n, (url, body) in enumerate(asked)
+    ]
+    assert [batch(rows[:3]), batch(rows)] == [1, 1]
+    assert ("2 of 4 rows failed" in caplog.text, "2 of 4 rows were cut" in caplog.text) == (
+        True,
+    ) * 2
+    lines = batch.records()
+    assert all(set(line) == {"id", "custom_id", "response", "error"} for line in lines)
+    assert [line["custom_id"] for line in lines] == ["r0", "r1", "r2", "r3"]
+    assert [line["response"]["status_code"] for line in lines] == [200, 200, 400, 400]
+    chatted, completed, embedded, crowded = (line["response"]["body"] for line in lines)
+    served = small.ok("/v1/chat/completions", chat | {"model": None})
+    assert ChatCompletion(**chatted).choices == ChatCompletion(**served).choices
+    assert Completion(**completed).choices[0].text == small.text("tea")
+    assert ("`url` must be" in embedded["error"]["message"], crowded["error"]["param"]) == (
+        True,
+        "n",
+    )
