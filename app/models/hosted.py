@@ -87,7 +87,7 @@ def host(model: Any, kernels: Kernels, context: int) -> "HostedNetwork":
         ) from error
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and layer.weight.is_cpu:
-            layer.forward = partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign,assignment]
+            layer.forward = partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
     return network
 
 

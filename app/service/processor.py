@@ -93,6 +93,11 @@ class OutputProcessor:
             [a for a in answers if a.finish_reason != "eos_token"],
         )
         warnings = self._cut_warnings() if any(a.finish_reason == "length" for a in cut) else []
+        if lost := self._unknown_tokens(answers[0]):
+            warnings.append(
+                f"The model wrote {lost} unknown tokens, for characters that its tokenizer lacks. "
+                "They are missing from the text."
+            )
         if any(each.tool_calls or (calls and calls.tools.required) for each in cut):
             warnings.append("The output ended before its tool calls were finished.")
         elif any(each.reasoning and not each.text for each in cut):
@@ -105,6 +110,12 @@ class OutputProcessor:
                 f"The translation is so short that it may lack some of the text{advice}."
             )
         return warnings
+
+    def _unknown_tokens(self, answer: Answer) -> int:
+        unknown = self._model.tokenizer.pretrained.unk_token_id
+        if unknown in self._model.end_tokens or unknown in self._model.tokenizer.frame[0]:
+            return 0  # GPT-2 has one token for all three
+        return sum(piece.id == unknown for piece in answer.pieces)
 
     def _cut_warnings(self) -> list[str]:
         """What to say of an output that ended at its limit, where that might go unnoticed."""

@@ -74,7 +74,9 @@ def _lines(text: str) -> Iterator[_Line]:
 def _unwrapped(text: str, lines: Sequence[_Line]) -> Iterator[Span]:
     """Join the lines that a page's width broke, and keep those that their writer did."""
     page, last = max(line.width for line in lines), lines[-1]
-    is_prose = page >= _NARROWEST_PAGE and _ENDS_SENTENCE.search(text, last.end - 3, last.end)
+    runs_on = any(text[line.start].islower() for line in lines[1:])
+    ends = _ENDS_SENTENCE.search(text, max(last.start, last.end - 3), last.end)
+    is_prose = page >= _NARROWEST_PAGE and (ends or runs_on)
     start = lines[0].start
     for above, below in pairwise(lines):
         word = text[below.start : below.end].split(maxsplit=1)[0]

@@ -81,6 +81,14 @@ def test_lines_that_a_page_broke_are_one_paragraph(width, indent):
     assert cut(f"Visit\n{page}") == ["Visit", *said]
 
 
+def test_a_wrapped_list_item_needs_no_full_stop():
+    item = (
+        "Keeping the notices that a work shows to those who open it in the Public Reading Room of "
+    )
+    item += "the National Library, and those that it prints on each of its pages; or"
+    assert cut(textwrap.fill(item, 64, initial_indent="b) ", subsequent_indent="   ")) == [item]
+
+
 @pytest.mark.parametrize(
     "marked",
     [

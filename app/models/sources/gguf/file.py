@@ -49,7 +49,7 @@ class GgufFile:
         return self.metadata[key]
 
 
-class _Reader(GGUFReader):
+class _Reader(GGUFReader):  # type: ignore[misc]
     """The package's reader, without two `np.memmap`s for each token, which are slow to make."""
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
