@@ -21,7 +21,7 @@ class RowPrompt:
 
     inputs: Any
     origin: str
-    prefix: str = ""  # the start of a template, if that ends with its only field
+    prefix: str | None = ""  # the start of a template, if that ends with its only field
 
 
 def is_openai_request(row: Row, job: BatchJob) -> bool:
@@ -95,7 +95,7 @@ def _from_template(fields: dict[str, Any], template: str) -> RowPrompt:
         return RowPrompt("", origin)
     if len(values) == 1 and at == len(template) and parts[-1] is values[0]:
         return RowPrompt(values[0], origin, prefix="".join(parts[:-1]))
-    return RowPrompt("".join(parts) + template[at:], origin)
+    return RowPrompt("".join(parts) + template[at:], origin, prefix=None)
 
 
 def _is_alpaca(fields: dict[str, Any]) -> bool:

@@ -54,7 +54,11 @@ def _from_text(job: BatchJob, file: TextIO, kind: str) -> Dataset:
     if kind in _DELIMITED:
         return read_delimited(job, file, _DELIMITED[kind])
     other_columns = [name for name in job.asked_columns if not named(["inputs"], [name])]
-    if job.delimiter or job.header or other_columns or has_columns(file):
+    if (
+        job.header
+        or other_columns
+        or (job.delimiter != "none" and (job.delimiter or has_columns(file)))
+    ):
         return read_delimited(job, file, "\t")
     return Dataset(line_rows(file), ["one prompt on each line"])
 

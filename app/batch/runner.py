@@ -47,17 +47,15 @@ class RowRunner:
             raise InvalidRequestError(row.error)
         prompt = prompt_of(row, self._job, self._info.features.chat)
         own = validated(Parameters, check_json(row_parameters(row, self._job)))
-        inputs, parameters = prompt.inputs, self._over_the_flags(own)
-        if prompt.prefix and inputs and (parameters.split or parameters.truncate):
-            prefix = check_json((parameters.prefix or "") + prompt.prefix)
-            parameters = parameters.model_copy(update={"prefix": prefix})
-        elif parameters.split and inputs and self._job.template and not prompt.prefix:
+        parameters = self._over_the_flags(own)
+        if parameters.split and prompt.prefix is None:
             raise InvalidRequestError(
                 "with `split`, --template must be some text and then one field"
             )
-        elif prompt.prefix:
-            inputs = prompt.prefix + inputs
-        call, several = call_from(inputs, parameters)
+        if prompt.prefix:
+            prefix = check_json((parameters.prefix or "") + prompt.prefix)
+            parameters = parameters.model_copy(update={"prefix": prefix})
+        call, several = call_from(prompt.inputs, parameters)
         if several:
             raise InvalidRequestError("a row must be one prompt, not a list of prompts")
         updates, (reply,) = await self._replies(call)

@@ -125,7 +125,7 @@ def _heads_a_column(first: Record, below: Sequence[Record]) -> bool:
     if len(words) > 1:
         return named(words, OBVIOUS_COLUMNS) is not None
     single_words = [each for each in below if each.has_names and " " not in each.filled[0]]
-    return 2 * len(single_words) < len(below)
+    return 2 * len(single_words) <= len(below)
 
 
 def _unclear(job: BatchJob, reason: str) -> DatasetError:

@@ -5,8 +5,10 @@ import gzip
 import io
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
+from itertools import starmap
 from typing import Any, TextIO
 
 import charset_normalizer
@@ -107,6 +109,11 @@ def _array(file: TextIO) -> Iterator[Row]:
             yield _item(place, _with_floats(item))
     except (ijson.JSONError, UnicodeError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
+        if "invalid char" in cause:  # Python writes NaN, which only its own parser reads
+            with suppress(ValueError, RecursionError):
+                file.seek(0)
+                yield from starmap(_item, enumerate(json.load(file)[place:], place + 1))
+                return
         yield Row(place + 1, error=f"the JSON cannot be read from this item on: {cause}")
 
 

@@ -158,6 +158,14 @@ def test_an_array_keeps_its_numbers_and_what_came_before_an_error(tmp_path):
     assert (broken.line, "cannot be read from this item on" in broken.error) == (2, True)
 
 
+def test_an_array_may_have_pythons_nan(read):
+    assert read("a.json", json.dumps([ROWS[0], ROWS[1] | {"id": float("nan")}, ROWS[2]])) == TEXTS
+
+
+def test_lines_with_tabs_can_still_be_prompts(read):
+    assert read("a.txt", "a\tb\nc\td\n", delimiter="none") == ["a\tb", "c\td"]
+
+
 def test_arrow_and_its_folders(tmp_path):
     table, saved = pa.Table.from_pylist(ROWS), datasets.Dataset.from_list(ROWS)
     parquet.write_table(table, tmp_path / "a.parquet")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from benchmarks.server import server_process
@@ -75,3 +76,25 @@ def test_the_memory_page(tmp_path):
 def test_the_batch_page(tmp_path):
     run_commands("docs/batch.md", tmp_path)
     assert (tmp_path / "german.jsonl").read_text().strip() == shown_output("docs/batch.md")
+
+
+@pytest.mark.slow
+def test_the_documents_page(tmp_path):
+    (tmp_path / "letter.txt").write_text("Good morning.\n\n- It rains today. We drink tea.\n")
+    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/documents.md").read_text(), re.S)[1]
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert (tmp_path / "brief.txt").read_text() == (
+        "Guten Morgen.\n\n- Es regnet heute. Wir trinken Tee.\n"
+    )
+    book = openpyxl.Workbook()
+    for row in (
+        ["Phrases for May"],
+        [],
+        ["Code", "English"],
+        ["007", "Good morning. We drink tea."],
+    ):
+        book.active.append(row)
+    book.save(tmp_path / "phrases.xlsx")
+    run_commands("docs/documents.md", tmp_path)
+    _, row = openpyxl.load_workbook(tmp_path / "german.xlsx").active.values
+    assert (row[0], row[2]) == ("007", "Guten Morgen. Wir trinken Tee.")
