@@ -72,8 +72,8 @@ def test_cut_rows_are_marked_and_counted_also_on_resuming(batch, caplog):
         caplog.clear()
         assert batch([ROWS[1], ended, ROWS[2]]) == 0
         assert "2 of 3 rows were cut" in caplog.text
-    cut = {"finish_reason": "length"}
-    assert [each.get("details") for each in batch.records()] == [cut, None, cut]
+    reasons = [each.get("details", {}).get("finish_reason") for each in batch.records()]
+    assert reasons == ["length", None, "length"]
     assert "the encoding utf-8, prompts from the column 'prompt'" in caplog.text
 
 

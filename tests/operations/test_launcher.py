@@ -81,7 +81,7 @@ def test_speculate_none_is_off(load):
 def test_a_switch_does_not_take_the_file_that_follows_it(monkeypatch):
     seen = []
     monkeypatch.setattr(cli, "configure_logging", lambda *_, **__: None)
-    monkeypatch.setattr(cli, "_batch", lambda a: seen.append((a.input.name, a.trust_remote_code)))
+    monkeypatch.setattr(cli, "_batch", lambda a: seen.append((a.source.name, a.trust_remote_code)))
     for words in ("--trust-remote-code in out", "--trust-remote-code false in out"):
         cli.run(["batch", *words.split()])
     assert seen == [("in", "true"), ("in", "false")]
