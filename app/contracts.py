@@ -76,6 +76,18 @@ class Beams:
     early_stopping: bool | Literal["never"] = False
 
 
+@dataclass(frozen=True, eq=False)
+class Slots:
+    """An associative memory, ready to be read: hidden states as keys, each with its next token."""
+
+    keys: NDArray[np.int8]  # [slots, hidden], in the order of their tokens
+    tokens: NDArray[np.int64]  # each of them once
+    ends: NDArray[np.int64]  # the last slot of each
+    mean: Floats  # [hidden]: with `deviation`, what standardizes a hidden state
+    deviation: Floats
+    threshold: float  # the affinity at which the slots get half of their share
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
     """One prompt with every default resolved and every value checked."""
@@ -96,6 +108,13 @@ class Request:
     keep_hidden: bool = False
     owner: str = ""  # cached prefixes are never shared between owners
     variant: Hashable = None  # the form of the model that runs it: the name of a LoRA adapter
+    slots: Slots | None = None  # mixed into the logits at every position
+    prompt_hidden: bool = False  # report the prompt's hidden states, in place of its scores
+
+    @property
+    def reports_prompt(self) -> bool:
+        """Whether every position of the prompt must be computed, and none taken from a cache."""
+        return self.prompt_logprobs or self.prompt_hidden
 
     @property
     def cache_key(self) -> Hashable:

@@ -12,7 +12,7 @@ from . import __version__
 from .api import AsyncLLM
 from .errors import StartupError
 from .launcher import load_settings
-from .routes import memories, operations, pages, sagemaker
+from .routes import episodes, memories, operations, pages, sagemaker
 from .routes.errors import handle_errors
 from .routes.middleware.access import Access
 from .routes.middleware.limits import Limits
@@ -62,6 +62,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         sagemaker,
         tokens,
         memories,
+        episodes,
         operations,
         pages,
     ):

@@ -21,6 +21,7 @@ from .errors import StartupError
 from .validation import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0)]
 
@@ -99,7 +100,18 @@ class Settings(BaseSettings):
     memory_max_norm: float = _setting(
         0.01, "Cap on the memory's vector, in mean embedding norms; 0 is none.", ge=0, lt=1e6
     )
+    memory_slots: Count = _setting(4096, "The newest tokens that `associative` keeps.")
+    memory_episodes: bool = _setting(True, "Keep callers' text, and recall it into their prompts.")
     memory_recall_tokens: int = _setting(256, "Prompt tokens for recalled episodes.", ge=0)
+    memory_embedder: str = _setting(
+        DEFAULT_EMBEDDER, "Sentence encoder for recall by meaning: a hub id, a folder or none."
+    )
+    memory_reranker: str = _setting(
+        "none", "Cross-encoder that orders the best episodes again: a hub id, a folder or none."
+    )
+    memory_min_relevance: float = _setting(
+        0.12, "How relevant an episode must be, by the encoder, to be recalled.", ge=-1, le=1
+    )
     max_memories: Count = _setting(10_000, "Memories for each API key's name.")
     max_episodes: Count = _setting(50_000, "Episodes in a memory.")
     max_memory_queue: Count = _setting(32, "Requests that may wait for one memory.")

@@ -165,7 +165,8 @@ class AsyncLLM:
     @property
     def info(self) -> Info:
         """The model, its backend and the limits in force."""
-        return describe_model(self.model, self.payload_limit)
+        recall = self._memories.recalls_by if self._memories else None
+        return describe_model(self.model, self.payload_limit, recall)
 
     @property
     def memories(self) -> MemoryManager:
@@ -260,7 +261,7 @@ class AsyncLLM:
         if model.backend.memory:
             from ..memory.manager import MemoryManager
 
-            self._memories = MemoryManager(model)
+            self._memories = MemoryManager(model, self._bridge)
         hook = self._memories.open_hook if self._memories else None
         grammars = Grammars(model.tokenizer, model.backend.limits.vocabulary)
         self._generator = Generator(model, self._bridge, self.workers, grammars, self.metrics, hook)

@@ -140,13 +140,14 @@ class PagedBackend(Backend[CellLease]):
         scored = {
             place: PromptScores(lease, network.vocabulary, transfers)
             for place, lease in enumerate(leases)
-            if lease.request.prompt_logprobs and lease.in_prompt
+            if lease.request.reports_prompt and lease.in_prompt
         }
         output_rows = transfers.put(layout.output_rows, np.int64)
         hidden = network.forward(packed, transfers)
         for place, scores in scored.items():
-            logits_of = partial(self._prompt_logits, batch, leases[place].adapter)
-            scores.score(hidden[layout.first_rows[place] :], logits_of)
+            own = hidden[layout.first_rows[place] :]
+            logits_of = partial(self._prompt_logits, batch, leases[place].adapter, own)
+            scores.score(own, logits_of, self._ranking)
         if len(layout.output_rows) < len(hidden):
             hidden = hidden[output_rows.tensor]
             if batch.adapters is not None:
@@ -158,9 +159,11 @@ class PagedBackend(Backend[CellLease]):
             outcomes[place].prompt_tokens = scores.tokens()
         return outcomes
 
-    def _prompt_logits(self, batch: Batch, adapter: int, hidden: torch.Tensor) -> torch.Tensor:
-        adapters = np.full(len(hidden), adapter, np.int32) if adapter else None
-        return self.network.logits(hidden, replace(batch, adapters=adapters))
+    def _prompt_logits(
+        self, batch: Batch, adapter: int, hidden: torch.Tensor, rows: slice
+    ) -> torch.Tensor:
+        adapters = np.full(rows.stop - rows.start, adapter, np.int32) if adapter else None
+        return self.network.logits(hidden[rows], replace(batch, adapters=adapters))
 
     def cell_usage(self) -> tuple[int, int]:
         pool, idle = self.cache.pool, self.cache.idle_cells

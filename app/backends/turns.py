@@ -106,7 +106,7 @@ class Turns:
     @torch.inference_mode()
     def _step(self, lease: CacheLease) -> Outcome:
         request = lease.request
-        scoring = request.prompt_logprobs and lease.in_prompt
+        scoring = request.reports_prompt and lease.in_prompt
         if self._rope_switch and lease.computed <= self._rope_switch < lease.known:
             lease.cache = None  # its keys have the factors for short sequences
         arguments = self._inputs(lease)
@@ -114,11 +114,13 @@ class Turns:
             arguments["logits_to_keep"] = 1
         if lease.cache is not None:
             arguments["cache" if "cache" in self._arguments else "past_key_values"] = lease.cache
-        result = self.model(**arguments, use_cache=True, output_hidden_states=request.keep_hidden)
+        remembers = bool(request.keep_hidden or request.prompt_hidden or request.slots)
+        result = self.model(**arguments, use_cache=True, output_hidden_states=remembers)
         lease.cache = result["cache"] if "cache" in result else result.get("past_key_values")
-        scored = score_prompt(lease, result.logits[0, -lease.planned :]) if scoring else {}
-        hidden = result.hidden_states[-1][:, -1] if request.keep_hidden else None
-        (outcome,) = choose([lease], result.logits[:, -1], hidden)
+        logits, planned = result.logits, slice(-lease.planned, None)
+        hidden = result.hidden_states[-1].to(logits.device) if remembers else logits
+        scored = score_prompt(lease, logits[0, planned], hidden[0, planned]) if scoring else {}
+        (outcome,) = choose([lease], logits[:, -1], hidden[:, -1])
         outcome.prompt_tokens = scored
         return outcome
 

@@ -36,6 +36,10 @@ class Ranking:
         values, places = scores.gather(1, tokens).topk(count)
         return values, tokens.gather(1, places)
 
+    def products(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """The dot products of int8 rows, float32 [queries, keys]. Below 2^24 they are exact."""
+        return queries.float() @ keys.float().T
+
     def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         """Rule out all but each row's fewest tokens whose probabilities reach its mass."""
         probabilities = scores.softmax(1)

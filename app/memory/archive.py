@@ -1,119 +1,162 @@
-"""A memory as safetensors: the state alone in the store, and with its episodes in an export."""
+"""A memory's export: one safetensors file with its episodes and each model's learned state."""
 
 import json
-import math
-from collections.abc import Sequence
+import re
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic_core import from_json
-from safetensors.torch import load, save
+from safetensors.numpy import load, save
 
 from ..errors import InvalidRequestError
-from .rules import State
+from .episodes import Episode
+from .learned import DIGEST_BYTES, Learned, Learner, Lesson
+from .rules import LARGEST_ENTRY, State, is_sound
 from .words import EPISODE_CHARACTERS
 
-FORMAT, VERSION = "tokenmill-memory", 1
+FORMAT, VERSION = "tokenmill-memory", 2
 HEADER_BYTES = 1 << 16
-LARGEST_ENTRY = 1e6  # far above any hidden state, and far from overflowing when squared
+OTHER_MODELS_BYTES = 64 << 20  # that an import may bring, besides twice this model's own
+MOST_LESSONS = 20_000  # of one model
+LATEST_TIME = 2.0**37  # within the years that a date can have
+
+Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class Archive:
     """A whole memory, as it is exported."""
 
-    state: State
-    episodes: Sequence[str]  # oldest first
+    episodes: Sequence[Episode]  # oldest first
+    learned: Mapping[Learner, Learned]  # the exporting model's first
     model: str
-    fingerprint: str
     turns: int
 
 
-def dump_state(state: State) -> bytes:
-    return save({"memory": state.matrix, "momentum": state.momentum})
-
-
-def load_state(data: bytes) -> State:
-    tensors = load(bytes(data))
-    return State(tensors["memory"], tensors["momentum"])
-
-
-def is_sound(state: State) -> bool:
-    return all(part.abs().max() < LARGEST_ENTRY for part in (state.matrix, state.momentum))
-
-
 def dump_archive(archive: Archive) -> bytes:
-    texts = bytearray(json.dumps(archive.episodes, ensure_ascii=False).encode())
-    state = archive.state
-    return save(
-        {
-            "memory": state.matrix,
-            "momentum": state.momentum,
-            "episodes": torch.frombuffer(texts, dtype=torch.uint8),
-        },
-        {
-            "format": FORMAT,
-            "version": str(VERSION),
-            "model": archive.model,
-            "fingerprint": archive.fingerprint,
-            "turns": str(archive.turns),
-        },
-    )
+    texts = json.dumps([each.text for each in archive.episodes], ensure_ascii=False).encode()
+    arrays: Arrays = {
+        "episodes": np.frombuffer(texts, np.uint8),
+        "created": np.array([each.created for each in archive.episodes], np.float64),
+    }
+    for place, own in enumerate(archive.learned.values()):
+        arrays |= {_prefix(place) + name: array for name, array in _arrays_of(own).items()}
+    about = {"format": FORMAT, "version": str(VERSION), "model": archive.model}
+    about |= {"turns": str(archive.turns), "learners": " ".join(map(str, archive.learned))}
+    about["fingerprint"] = next(iter(archive.learned)).fingerprint
+    return save(arrays, about)
 
 
-def load_archive(data: bytes, shape: Sequence[int], most_episodes: int = 1 << 20) -> Archive:
-    """Read an export, and check all of it, since the file is the caller's."""
+def load_archive(data: bytes, most_episodes: int = 1 << 20) -> Archive:
+    """Read an export of any version, and check all of it, since the file is the caller's."""
     try:
         header = int.from_bytes(data[:8], "little")
         if header > HEADER_BYTES:
             raise ValueError("the header is too long")
-        tensors, about = load(data), from_json(data[8 : 8 + header])["__metadata__"]
+        arrays, about = load(data), from_json(data[8 : 8 + header])["__metadata__"]
         _require(about["format"] == FORMAT, "it is another kind of file")
-        _require(about["version"] == str(VERSION), f"only version {VERSION} can be read; upgrade")
-        state = State(tensors["memory"], tensors["momentum"])
-        texts = _episodes(tensors.pop("episodes").numpy().tobytes(), most_episodes)
-        archive = Archive(
-            state, texts, about["model"][:200], about["fingerprint"], int(about["turns"])
+        _require(
+            about["version"] in ("1", "2"), f"only versions up to {VERSION} can be read; upgrade"
         )
+        texts = _texts(arrays["episodes"].tobytes(), most_episodes)
+        if about["version"] == "1":
+            learners = [Learner(about["fingerprint"], *arrays["memory"].shape)]
+            times = [time.time()] * len(texts)
+        else:
+            learners = [*map(Learner.parse, about["learners"].split())]
+            times = [*map(float, arrays["created"][: len(texts) + 1])]
+        episodes = [Episode(n, *each) for n, each in enumerate(zip(texts, times, strict=True), 1)]
+        learned = {each: _learned(each, arrays, _prefix(at)) for at, each in enumerate(learners)}
+        archive = Archive(episodes, learned, about["model"][:200], int(about["turns"]))
     except InvalidRequestError:
         raise
     except Exception as error:
-        raise _refusal("it is not a whole file from GET /memories/{id}/state") from error
-    for part in (state.matrix, state.momentum):
-        fits = part.dtype == torch.float32 and part.shape == tuple(shape)
-        _require(
-            fits, f"this model's is float32 {list(shape)}, got {part.dtype} {list(part.shape)}"
-        )
-    _require(is_sound(state), f"its numbers must be finite and within ±{LARGEST_ENTRY:g}")
+        raise refusal("it is not a whole file from GET /memories/{id}/state") from error
     _require(0 <= archive.turns < 2**53, "its count of turns is out of range")
-    _require(
-        isinstance(texts, list)
-        and all(isinstance(text, str) and 0 < len(text) <= EPISODE_CHARACTERS for text in texts),
-        f"its episodes must be texts of 1 to {EPISODE_CHARACTERS} characters",
-    )
+    _require(all(0 <= each < LATEST_TIME for each in times), "its times are out of range")
     return archive
 
 
-def largest_archive(shape: Sequence[int], most_episodes: int) -> int:
+def largest_archive(learner: Learner, most_episodes: int, most_slots: int) -> int:
     """The bytes that an export can have. In JSON a character takes up to 6."""
-    return 8 + HEADER_BYTES + 8 * math.prod(shape) + most_episodes * (6 * EPISODE_CHARACTERS + 4)
+    own = 8 * learner.rows * learner.width + 2 * most_slots * (learner.width + 32)
+    episodes = most_episodes * (6 * EPISODE_CHARACTERS + 12)
+    return 8 + HEADER_BYTES + 2 * own + OTHER_MODELS_BYTES + episodes
 
 
-def _episodes(data: bytes, most: int) -> Any:
-    """The parsed list. Its items are counted first, since each costs far more than its bytes."""
+def _prefix(place: int) -> str:
+    return f"{place}." if place else ""
+
+
+def _arrays_of(own: Learned) -> Arrays:
+    arrays: Arrays = {}
+    if state := own.state:
+        arrays |= {"memory": state.matrix.numpy(), "momentum": state.momentum.numpy()}
+    if lessons := own.lessons:
+        arrays |= {
+            "keys": np.concatenate([each.keys for each in lessons]),
+            "tokens": np.concatenate([each.tokens for each in lessons]),
+            "digests": np.frombuffer(b"".join(each.digests for each in lessons), np.uint8),
+            "lessons": np.array([(len(x.tokens), len(x.digests)) for x in lessons], np.int32),
+        }
+    return arrays
+
+
+def _learned(learner: Learner, arrays: Arrays, prefix: str) -> Learned:
+    def take(name: str, dtype: type, *shape: int) -> NDArray[Any]:
+        array = arrays[prefix + name]
+        wanted, got = f"{np.dtype(dtype)} {[*shape]}", f"{array.dtype} {[*array.shape]}"
+        _require(got == wanted, f"`{prefix}{name}` must be {wanted}, got {got}")
+        return array
+
+    _require(bool(re.fullmatch(r"\w{1,64}", learner.fingerprint)), "it has no model's fingerprint")
+    _require(min(learner.rows, learner.width) > 0, "its matrix is empty")
+    state, lessons = None, []
+    if prefix + "memory" in arrays:
+        parts = (take(name, np.float32, *learner[1:]) for name in ("memory", "momentum"))
+        state = State(*map(torch.from_numpy, parts))
+        _require(is_sound(state), f"its numbers must be finite and within ±{LARGEST_ENTRY:g}")
+    if prefix + "lessons" in arrays:
+        sizes = take("lessons", np.int32, min(len(arrays[prefix + "lessons"]), MOST_LESSONS), 2)
+        whole = (sizes >= (1, 0)).all() and not (sizes[:, 1] % DIGEST_BYTES).any()
+        _require(bool(whole), "its lessons have sizes that cannot be")
+        slot_ends, digest_ends = sizes.cumsum(axis=0).T
+        keys = take("keys", np.int8, int(slot_ends[-1]), learner.width)
+        tokens = take("tokens", np.int32, len(keys))
+        digests = take("digests", np.uint8, int(digest_ends[-1]))
+        lessons = [
+            Lesson(keys[end - slots : end], tokens[end - slots : end], own.tobytes())
+            for slots, end, own in zip(
+                sizes[:, 0], slot_ends, np.split(digests, digest_ends[:-1]), strict=True
+            )
+        ]
+    return Learned(state, lessons)
+
+
+def _texts(data: bytes, most: int) -> list[str]:
+    """The episodes. They are counted first, since each costs far more than its bytes."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     _require(
         unescaped.count(b'"') <= 2 * most, f"it must have at most {most} episodes (MAX_EPISODES)"
     )
     between_texts = sum(map(len, unescaped.split(b'"')[::2]))
-    return from_json(data) if between_texts <= 16 * (most + 1) else None
+    texts = from_json(data) if between_texts <= 16 * (most + 1) else None
+    if isinstance(texts, list) and all(
+        isinstance(text, str) and 0 < len(text) <= EPISODE_CHARACTERS for text in texts
+    ):
+        return texts
+    raise refusal(f"its episodes must be texts of 1 to {EPISODE_CHARACTERS} characters")
 
 
 def _require(holds: bool, reason: str) -> None:
     if not holds:
-        raise _refusal(reason)
+        raise refusal(reason)
 
 
-def _refusal(reason: str) -> InvalidRequestError:
+def refusal(reason: str) -> InvalidRequestError:
     return InvalidRequestError(f"this memory cannot be imported: {reason}")

@@ -12,7 +12,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, OperationalError, SQLAlchemyError
 
 from ..errors import StartupError, UnavailableError
-from . import schema
+from . import migrations, schema
 from .reserve import Reserve
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class Database:
             if not self._sqlite:
                 connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-            schema.migrate(connection)
+            migrations.migrate(connection)
             # A store that cannot be written opens, and would then fail every turn.
             connection.execute(schema.versions.update().values(version=schema.versions.c.version))
         if self._sqlite:

@@ -1,139 +1,107 @@
-"""Keeps one memory's episodes, and ranks them by BM25 with that memory's own statistics."""
+"""One memory's episodes in the store, with their place in the index of words."""
 
 import hashlib
-import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import BigInteger, Connection, bindparam, case, cast, func, select
+from sqlalchemy import Connection, func, select
 
+from .learned import DIGEST_BYTES
 from .schema import episodes, postings
-from .words import stated_terms, terms
+from .words import terms
 
-MOST_QUERY_TERMS = 200  # the last ones said
-RANKING_TERMS = 16  # the rarest of those
-CANDIDATES = 16
-ALIKE = 0.85  # a score within this share of a better one is a tie, which the newer episode wins
-RELEVANT = 0.5  # the least share of the best score that is worth recalling
-LEAST_FOR_STATISTICS = 20  # episodes; from here on, a term in over half of them is common
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """A piece of what a caller said."""
+
+    id: int  # higher is newer
+    text: str
+    created: float  # seconds since 1970
 
 
 @dataclass(frozen=True, slots=True)
 class Indexed:
-    """An episode with its digest and its counts of terms."""
+    """A new episode with its digest and its counts of terms."""
 
     text: str
     digest: bytes
     uses: Counter[str]
 
 
-def indexed(texts: Sequence[str]) -> list[Indexed]:
-    """Find the terms of new episodes. That is slow, so it is done before the store is locked."""
-    found = {digest(text): text for text in texts}
-    return [Indexed(text, hashed, Counter(stated_terms(text))) for hashed, text in found.items()]
+def indexed(text: str) -> Indexed:
+    """Find an episode's terms. That is slow, so it is done before the store is locked."""
+    return Indexed(text, digest(text), Counter(terms(text)))
 
 
 def digest(text: str) -> bytes:
     """A hash that is the same for texts that differ only in letter case and white space."""
-    return hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=16).digest()
+    plain = " ".join(text.casefold().split()).encode()
+    return hashlib.blake2b(plain, digest_size=DIGEST_BYTES).digest()
 
 
-def keep(connection: Connection, memory: int, new: Sequence[Indexed]) -> tuple[int, int]:
-    """Add episodes, and return by how many episodes and terms the memory grew.
-
-    One that is there already becomes the newest.
-    """
-    mine = episodes.c.memory == memory
-    last = connection.scalar(select(func.max(episodes.c.number)).where(mine)) or 0
-    count, length = len(new), sum(episode.uses.total() for episode in new)
-    for episode in new if last else ():
-        same = episodes.delete().where(mine, episodes.c.digest == episode.digest)
-        for number, text in connection.execute(
-            same.returning(episodes.c.number, episodes.c.text)
-        ).all():
-            old = stated_terms(text.decode())
-            connection.execute(
-                postings.delete().where(
-                    postings.c.memory == memory,
-                    postings.c.term.in_(old),
-                    postings.c.episode == number,
-                )
-            )
-            count, length = count - 1, length - len(old)
-    numbered = list(enumerate(new, last + 1))
+def add(connection: Connection, memory: int, new: dict[int, Indexed], now: float) -> None:
+    """Add episodes by number. None of them may be there already."""
     texts = [
-        {"memory": memory, "number": number, "digest": each.digest, "text": each.text.encode()}
-        for number, each in numbered
+        {"memory": memory, "number": number, "created": now}
+        | {"digest": each.digest, "text": each.text.encode()}
+        for number, each in new.items()
     ]
     entries = [
-        {
-            "memory": memory,
-            "term": term,
-            "episode": number,
-            "uses": uses,
-            "length": each.uses.total(),
-        }
-        for number, each in numbered
+        {"memory": memory, "term": term, "episode": number, "uses": uses, "length": length}
+        for number, each in new.items()
+        for length in [each.uses.total()]
         for term, uses in each.uses.items()
     ]
     for table, rows in ((episodes, texts), (postings, entries)):
         if rows:
             connection.execute(table.insert(), rows)
-    return count, length
 
 
-def newest(connection: Connection, memory: int, limit: int | None = None) -> list[str]:
-    query = select(episodes.c.text).where(episodes.c.memory == memory)
-    found = connection.scalars(query.order_by(episodes.c.number.desc()).limit(limit))
-    return [text.decode() for text in found]
+def remove(connection: Connection, memory: int, which: Any) -> dict[int, Indexed]:
+    """Remove the episodes that meet a condition, and return them by number."""
+    removal = episodes.delete().where(episodes.c.memory == memory, which)
+    rows = connection.execute(removal.returning(episodes.c.number, episodes.c.text)).all()
+    removed = {number: indexed(text.decode()) for number, text in rows}
+    for number, old in removed.items():
+        own = postings.delete().filter_by(memory=memory, episode=number)
+        connection.execute(own.where(postings.c.term.in_(old.uses)))
+    return removed
 
 
-def recall(connection: Connection, memory: int, count: int, length: int, said: str) -> list[str]:
-    """The episodes that match, best first. The memory has `count` episodes and `length` terms."""
-    weights = _weights(connection, memory, count, said) if length else {}
-    if not weights:
-        return []
-    # BM25 with k1 = 1.2 and b = 0.5, in whole numbers, so that every database ranks alike.
-    uses, size = cast(postings.c.uses, BigInteger), cast(postings.c.length, BigInteger)
-    damping = 1000 * uses + 600 + 600 * size * count // bindparam("total", length, BigInteger)
-    score = func.sum(uses * case(weights, value=postings.c.term) * 2200 // damping).label("score")
-    ranking = (
-        select(postings.c.episode, score)
-        .where(postings.c.memory == memory, postings.c.term.in_(weights))
-        .group_by(postings.c.episode)
-        .order_by(score.desc(), postings.c.episode.desc())
-    )
-    scores = {number: int(value) for number, value in connection.execute(ranking.limit(CANDIDATES))}
-    found = select(episodes.c.number, episodes.c.text).where(
-        episodes.c.memory == memory,
-        episodes.c.number.in_(scores),
-        episodes.c.digest != digest(said),  # the model is about to read that anyway
-    )
-    texts = {number: text.decode() for number, text in connection.execute(found)}
-    return [texts[number] for number in _in_order({n: scores[n] for n in texts})]
+def count_known(connection: Connection, memory: int, digests: Collection[bytes]) -> int:
+    known, wanted = 0, [*digests]
+    for start in range(0, len(wanted), 1000):  # a statement takes only so many values
+        some = episodes.c.digest.in_(wanted[start : start + 1000])
+        known += (
+            connection.scalar(select(func.count()).where(episodes.c.memory == memory, some)) or 0
+        )
+    return known
 
 
-def _weights(connection: Connection, memory: int, count: int, said: str) -> dict[str, int]:
-    wanted = list(dict.fromkeys(reversed(terms(said[-20 * MOST_QUERY_TERMS :]))))[:MOST_QUERY_TERMS]
-    spread = (
-        select(func.count(), postings.c.term)
-        .where(postings.c.memory == memory, postings.c.term.in_(wanted))
-        .group_by(postings.c.term)
-    )
-    rarest = sorted((holders, term) for holders, term in connection.execute(spread))[:RANKING_TERMS]
-    return {
-        term: round(10_000 * math.log(1 + (count - holders + 0.5) / (holders + 0.5)))
-        for holders, term in rarest
-        if count < LEAST_FOR_STATISTICS or 2 * holders <= count
+def newest(
+    connection: Connection, memory: int, limit: int | None = None, before: int | None = None
+) -> list[Episode]:
+    older = [] if before is None else [episodes.c.number < before]
+    return _select(connection, memory, limit, *older)
+
+
+def by_id(connection: Connection, memory: int, ids: Sequence[int]) -> list[Episode]:
+    """Those of these episodes that exist, in the order given."""
+    found = {
+        each.id: each for each in _select(connection, memory, None, episodes.c.number.in_(ids))
     }
+    return [found[number] for number in ids if number in found]
 
 
-def _in_order(scores: dict[int, int]) -> list[int]:
-    least = RELEVANT * max(scores.values(), default=0)
-    left, order = {number: score for number, score in scores.items() if score >= least}, []
-    while left:
-        tie = ALIKE * max(left.values())
-        order.append(max(number for number, score in left.items() if score >= tie))
-        del left[order[-1]]
-    return order
+def all_ids(connection: Connection, memory: int) -> Sequence[int]:
+    return connection.scalars(select(episodes.c.number).where(episodes.c.memory == memory)).all()
+
+
+def _select(connection: Connection, memory: int, limit: int | None, *where: Any) -> list[Episode]:
+    query = select(episodes.c.number, episodes.c.text, episodes.c.created)
+    query = query.where(episodes.c.memory == memory, *where).order_by(episodes.c.number.desc())
+    rows = connection.execute(query.limit(limit))
+    return [Episode(number, text.decode(), created) for number, text, created in rows]

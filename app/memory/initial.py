@@ -10,8 +10,7 @@ from torch import Tensor
 from ..errors import StartupError
 from ..models.checkpoint import Checkpoint
 from ..models.hub import MEMORY_FILES
-from .archive import is_sound
-from .rules import State
+from .rules import State, is_sound
 
 _RATES = ("update_alpha", "surprise_momentum", "surprise_lr")
 
@@ -22,6 +21,13 @@ def learning_rates(config: Any) -> dict[str, float]:
         if not isinstance(value, int | float) or not 0 <= value <= 1:
             raise StartupError(f"{name} in config.json must be from 0 to 1, got {value!r}")
     return rates
+
+
+def has_own_memory(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint was made to read a memory's vector."""
+    return (
+        hasattr(checkpoint.config, "memory_size") or (checkpoint.folder / MEMORY_FILES[0]).exists()
+    )
 
 
 def initial_state(checkpoint: Checkpoint) -> State:

@@ -4,53 +4,69 @@ import asyncio
 import logging
 import threading
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
+from typing import Any, Literal
 
-import torch
-
-from ..errors import OverloadedError, UnavailableError
+from ..errors import InvalidRequestError, OverloadedError, UnavailableError
+from ..service.bridge import Bridge
 from ..service.calls import Call
 from ..service.hooks import Hook
 from ..service.model import Model
 from ..service.resolve import Resolved
-from ..service.workers import Workers
-from .archive import dump_archive, largest_archive, load_archive
+from .archive import dump_archive, largest_archive, load_archive, refusal
 from .bulk import clean_up
 from .database import Database
 from .hook import MemoryHook
-from .store import Address, Store
+from .initial import has_own_memory
+from .learned import Learner
+from .recall.encoders import load_embedder, load_reranker
+from .recall.search import Found, Search
+from .recall.service import Recall
+from .slots import Teacher
+from .store import Address, Store, not_found
+from .threads import Threads
+from .turns import Said, Scribe
 
 logger = logging.getLogger(__name__)
 
-THREADS = 4  # for each owner's turns
+EPISODES_AT_ONCE = 128  # in one transaction of `add`, so that other callers' turns pass between
 
 
 class MemoryManager:
     """One model's memories: their store, a lock for each, and the threads that work on them."""
 
-    def __init__(self, model: Model) -> None:
-        settings, vectors = model.settings, model.backend.memory
-        assert vectors
+    def __init__(self, model: Model, bridge: Bridge) -> None:
+        settings, matrix = model.settings, model.backend.memory
+        assert matrix
+        self.model, self.bridge, self.matrix = model, bridge, matrix
+        self.model_has_memory = has_own_memory(model.checkpoint)
+        embedder = load_embedder(settings.memory_embedder) if settings.memory_episodes else None
+        reranker = load_reranker(settings.memory_reranker) if settings.memory_episodes else None
         url = settings.database_url and settings.database_url.get_secret_value()
-        database = Database(url or None, settings.data_folder, 2 * vectors.initial.matrix.nbytes)
-        rows, width = vectors.initial.matrix.shape
-        name, limits = model.checkpoint.name, (settings.max_memories, settings.max_episodes)
-        self.store = Store(database, name, vectors.fingerprint, (rows, width), *limits)
-        self.model, self.vectors, self._most_waiting = model, vectors, settings.max_memory_queue
-        self.largest_export = largest_archive((rows, width), settings.max_episodes)
+        database = Database(url or None, settings.data_folder, 2 * matrix.initial.matrix.nbytes)
+        learner = Learner(matrix.fingerprint, *matrix.initial.matrix.shape)
+        limits = settings.max_episodes, settings.memory_slots
+        self.store = Store(database, model.name, learner, settings.max_memories, *limits)
+        self.largest_export = largest_archive(learner, *limits)
+        self.threads = threads = Threads()
+        self.teacher = Teacher(model, bridge, threads)
+        self.scribe = Scribe(settings, self.teacher, embedder, threads)
+        search = Search(database, embedder, reranker, settings.memory_min_relevance)
+        self.recall = Recall(search, threads)
         self._locks: dict[Address, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._users: Counter[Address] = Counter()
-        # Apart, so that neither a database that hangs nor an import holds up other work.
-        # More threads in torch would start a second OpenMP pool, which slows the engine's.
-        self.arithmetic, self.queries, self._bulk = (
-            Workers("memory", share, partial(torch.set_num_threads, 1))
-            for share in (THREADS, THREADS, 1)
-        )
         with suppress(UnavailableError), database.making_room():  # the next deletion tries again
             clean_up(database)
         logger.info("Memories are stored in %s", database.name)
+        _warn_of_sharing(model)
+
+    @property
+    def recalls_by(self) -> Literal["meaning", "words"] | None:
+        if self.recall.search.embedder:
+            return "meaning"
+        return "words" if self.model.settings.memory_episodes else None
 
     @asynccontextmanager
     async def open_hook(self, call: Call, resolved: Resolved) -> AsyncIterator[Hook]:
@@ -64,9 +80,9 @@ class MemoryManager:
 
     @asynccontextmanager
     async def locked(self, address: Address) -> AsyncIterator[None]:
-        if self._users[address] > self._most_waiting:
+        if self._users[address] > (most := self.model.settings.max_memory_queue):
             raise OverloadedError(
-                f"{self._most_waiting} requests already wait for this memory (MAX_MEMORY_QUEUE)"
+                f"{most} requests already wait for this memory (MAX_MEMORY_QUEUE)"
             )
         self._users[address] += 1
         try:
@@ -77,12 +93,47 @@ class MemoryManager:
             if not self._users[address]:
                 del self._users[address], self._locks[address]
 
+    async def search(self, address: Address, text: str, limit: int) -> Found:
+        read = partial(self.store.read, address, with_learned=False)
+        if not (memory := await self.threads.queries.run(address.owner, read)):
+            raise not_found()
+        return await self.recall.find(address.owner, memory.row.key, text, limit)
+
+    async def add(self, address: Address, texts: Sequence[str], rule: str | None = None) -> Any:
+        """Keep each text as a turn would, and return the memory's row.
+
+        If that is cut short, the first texts are kept.
+        """
+        store, settings = self.store, self.model.settings
+        teach = (rule or self.model.operator_defaults.get("update_rule")) == "associative"
+        if not (teach or settings.memory_episodes):
+            raise InvalidRequestError.about(
+                'MEMORY_EPISODES is false, so only {update_rule} "associative" could keep {texts}'
+            )
+        query = partial(self.threads.queries.run, address.owner)
+        read = partial(store.read, address, with_learned=False)
+        async with self.locked(address):
+            turns = await self.threads.bulk.run(address.owner, partial(self._turns, texts, teach))
+            episodes = [episode for turn in turns for episode in turn.episodes]
+            await query(partial(store.check_room, address, await query(read), episodes))
+            for some in _portions(turns):
+                change = await self.scribe.change(address.owner, some)
+                await query(partial(store.write, address, await query(read), change))
+            memory, _ = await query(partial(store.inspect, address, 0))
+        return memory.row
+
+    async def erase_episode(self, address: Address, number: int) -> None:
+        async with self.locked(address):
+            erase = partial(self.store.erase_episode, address, number)
+            await self.threads.queries.run(address.owner, erase)
+
     async def delete(self, address: Address) -> None:
         async with self.locked(address):
-            await self._bulk.run(address.owner, partial(self.store.delete, address))
+            await self.threads.bulk.run(address.owner, partial(self.store.delete, address))
 
     async def export(self, address: Address) -> bytes:
-        return await self._bulk.run(address.owner, lambda: dump_archive(self.store.export(address)))
+        bulk = self.threads.bulk
+        return await bulk.run(address.owner, lambda: dump_archive(self.store.export(address)))
 
     async def replace(self, address: Address, data: bytes) -> None:
         """Import a memory. If that is cancelled, the old one stays."""
@@ -92,13 +143,45 @@ class MemoryManager:
             if cancelled.is_set():
                 raise UnavailableError("the import was cancelled")
 
-        def work() -> None:
-            store.replace(address, load_archive(data, store.shape, store.max_episodes), check)
+        def work() -> int:
+            archive = load_archive(data, store.max_episodes)
+            if archive.episodes and not self.model.settings.memory_episodes:
+                raise refusal("it has episodes, and MEMORY_EPISODES is false")
+            return store.replace(address, archive, check)
 
         async with self.locked(address):
-            await self._bulk.run(address.owner, work, on_cancel=cancelled.set)
+            key = await self.threads.bulk.run(address.owner, work, on_cancel=cancelled.set)
+        self.recall.catch_up(address.owner, key)
 
     def close(self) -> None:
-        for workers in (self.arithmetic, self.queries, self._bulk):
-            workers.close()
+        self.recall.close()
+        self.threads.close()
         self.store.database.close()
+
+    def _turns(self, texts: Sequence[str], teach: bool) -> list[Said]:
+        """Only the last texts are taught, since their slots would push out the others'."""
+        turns, room = [], self.model.settings.memory_slots
+        for text in reversed(texts):
+            turns.append(said := self.scribe.said(text, teach and room > 0))
+            room -= max(0, len(said.tokens) - 1)
+        return turns[::-1]
+
+
+def _portions(turns: Sequence[Said]) -> Iterator[Sequence[Said]]:
+    start = episodes = 0
+    for end, turn in enumerate(turns, 1):
+        episodes += len(turn.episodes)
+        if episodes >= EPISODES_AT_ONCE or end == len(turns):
+            yield turns[start:end]
+            start, episodes = end, 0
+
+
+def _warn_of_sharing(model: Model) -> None:
+    defaults = model.operator_defaults
+    keeps_text = model.settings.memory_episodes or defaults.get("update_rule") == "associative"
+    if defaults.get("memory_id") and keeps_text:
+        logger.warning(
+            "GENERATION_DEFAULTS has a memory_id, so what one caller says can appear in replies "
+            "to others with the same API key. Let each caller send its own memory_id, or set "
+            "MEMORY_EPISODES=false and use `ema` or `surprise`"
+        )

@@ -8,13 +8,19 @@ from torch import Tensor
 
 from ..contracts import Floats
 
+LARGEST_ENTRY = 1e6  # far above any hidden state, and far from overflowing when squared
+
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """A memory's learned state: two float32 [memory_size, hidden], never changed in place."""
+    """A matrix and its momentum: two float32 [memory_size, hidden], never changed in place."""
 
     matrix: Tensor
     momentum: Tensor
+
+
+def is_sound(state: State) -> bool:
+    return all(part.abs().max() < LARGEST_ENTRY for part in (state.matrix, state.momentum))
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,13 +10,14 @@ from sqlalchemy import Connection, and_, func, select
 from sqlalchemy.exc import IntegrityError
 
 from ..errors import ConflictError, InvalidRequestError, NotFoundError
-from . import bulk, episodes
-from .archive import Archive, dump_state, load_state
+from . import bulk, episodes, learned, schema, vectors
+from .archive import Archive
 from .database import Database
+from .episodes import Episode
+from .learned import Learned, Learner, Lesson
 from .rules import State
 from .schema import memories
-
-_FACTS = [column for column in memories.c if column.name != "state"]
+from .vectors import Encoded
 
 
 class Address(NamedTuple):
@@ -30,10 +31,19 @@ class Address(NamedTuple):
 class Snapshot:
     """A memory as one turn read it."""
 
-    key: int
-    revision: int
-    state: State
-    recalled: Sequence[str]
+    row: Any  # of `memories`
+    learned: Learned  # by this model
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What one or more turns add to a memory."""
+
+    texts: Sequence[str] = ()  # episodes, oldest first
+    encoded: Encoded | None = None  # a vector for each of them
+    state: State | None = None
+    lessons: Sequence[Lesson] = ()
+    turns: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,62 +52,103 @@ class Store:
 
     database: Database
     model: str
-    fingerprint: str
-    shape: tuple[int, int]
+    learner: Learner
     max_memories: int
     max_episodes: int
+    max_slots: int
 
-    def read(self, address: Address, said: str) -> Snapshot | None:
+    def read(self, address: Address, with_learned: bool = True) -> Snapshot | None:
         with self.database.transaction() as connection:
-            row = connection.execute(select(memories).where(_at(address))).first()
-            if row is None:
+            if (row := connection.execute(select(memories).where(_at(address))).first()) is None:
                 return None
-            self._check_model(row.model, row.fingerprint, (row.memory_size, row.hidden_size))
-            recalled = episodes.recall(connection, row.key, row.episodes, row.terms, said)
-        return Snapshot(row.key, row.revision, load_state(row.state), recalled)
+            mine = learned.read(connection, row.key, self.learner) if with_learned else Learned()
+        return Snapshot(row, mine)
 
-    def write(
-        self, address: Address, read: Snapshot | None, state: State, said: Sequence[str]
-    ) -> None:
-        """Commit a turn, unless the memory has changed since it was `read`."""
-        data, new = dump_state(state), episodes.indexed(said)
+    def check_room(self, address: Address, read: Snapshot | None, texts: Sequence[str]) -> None:
+        """Raise what writing these episodes would, so that no work is done in vain."""
+        if read and read.row.episodes + len(texts) <= self.max_episodes:
+            return
+        new = set(map(episodes.digest, texts))
+        with self.database.transaction() as connection:
+            if read is None:
+                self._check_count(connection, address)
+                self._check_episodes(len(new))
+            elif added := len(new) - episodes.count_known(connection, read.row.key, new):
+                self._check_episodes(read.row.episodes + added)
+
+    def write(self, address: Address, read: Snapshot | None, change: Change) -> None:
+        """Commit a change, unless another has been made since the memory was `read`."""
+        new = [episodes.indexed(text) for text in change.texts]
         with self.database.transaction(write=True) as connection:
             if read is None:
                 self._check_count(connection, address)
-                return self._keep(connection, self._create(connection, address, data, turns=1), new)
-            unchanged = and_(memories.c.key == read.key, memories.c.revision == read.revision)
-            changes = {"revision": read.revision + 1, "updated": time.time(), "state": data}
-            if not connection.execute(memories.update().where(unchanged).values(changes)).rowcount:
-                raise _conflict()
-            self._keep(connection, read.key, new)
+                key = self._create(connection, address, change.turns)
+            else:
+                key, revision = read.row.key, read.row.revision
+                update = memories.update().filter_by(key=key, revision=revision)
+                if not connection.execute(
+                    update.values(self._stamp(revision + change.turns))
+                ).rowcount:
+                    raise _conflict()
+            if change.state:
+                old = read.learned.state if read else None
+                learned.write_state(connection, key, self.learner, change.state, old)
+            if change.lessons:
+                learned.add_lessons(connection, key, self.learner, change.lessons, self.max_slots)
+            if new:
+                self._keep(connection, key, new, change.encoded)
 
     def page(self, owner: str, after: str, limit: int) -> Sequence[Any]:
-        query = select(*_FACTS).where(memories.c.owner == owner, memories.c.name > after)
+        query = select(memories).where(memories.c.owner == owner, memories.c.name > after)
         with self.database.transaction() as connection:
             return connection.execute(query.order_by(memories.c.name).limit(limit)).all()
 
-    def inspect(self, address: Address, most_episodes: int | None) -> tuple[Any, State, list[str]]:
-        """A memory's row, its state, and its episodes from the newest on."""
+    def inspect(self, address: Address, most_episodes: int) -> tuple[Snapshot, list[Episode]]:
+        """A memory, and its episodes from the newest on."""
         with self.database.transaction() as connection:
-            row = connection.execute(select(memories).where(_at(address))).first()
-            if row is None:
-                raise _not_found()
-            return row, load_state(row.state), episodes.newest(connection, row.key, most_episodes)
+            row = _existing(connection, address)
+            snapshot = Snapshot(row, learned.read(connection, row.key, self.learner))
+            return snapshot, episodes.newest(connection, row.key, most_episodes)
+
+    def newest(self, address: Address, limit: int, before: int | None = None) -> list[Episode]:
+        with self.database.transaction() as connection:
+            return episodes.newest(connection, _existing(connection, address).key, limit, before)
+
+    def erase_episode(self, address: Address, number: int) -> None:
+        """Erase an episode, with its words, its vectors and the slots that were learned from it."""
+        with self.database.making_room():
+            with self.database.transaction(write=True) as connection:
+                touch = memories.update().where(_at(address)).values(updated=time.time())
+                if (key := connection.scalar(touch.returning(memories.c.key))) is None:
+                    raise not_found()
+                if not (removed := _remove(connection, key, schema.episodes.c.number == number)):
+                    raise NotFoundError("this memory has no episode with this id")
+                learned.unlearn(connection, key, removed[number].digest)
+            self.database.erase_traces()
 
     def export(self, address: Address) -> Archive:
-        row, state, texts = self.inspect(address, None)
-        return Archive(state, texts[::-1], row.model, row.fingerprint, row.revision)
+        with self.database.transaction() as connection:
+            row = _existing(connection, address)
+            learners = dict.fromkeys([self.learner, *learned.learners(connection, row.key)])
+            states = {each: learned.read(connection, row.key, each) for each in learners}
+            return Archive(
+                episodes.newest(connection, row.key)[::-1], states, row.model, row.revision
+            )
 
     def replace(
         self, address: Address, archive: Archive, check: Callable[[], None] = lambda: None
-    ) -> None:
-        """Import a memory. The old one stays until that is done, and `check` may raise to stop."""
-        self._check_model(archive.model, archive.fingerprint, self.shape)
+    ) -> int:
+        """Import a memory, and return its key. `check` may raise, which leaves the old one."""
         self._check_episodes(len(archive.episodes))
-        place, data = Address(**bulk.hidden(bulk.IMPORTING)), dump_state(archive.state)
+        place = Address(**bulk.hidden(bulk.IMPORTING))
         with self.database.transaction(write=True) as connection:
             self._check_count(connection, address)
-            key = self._create(connection, place, data, archive.turns)
+            key = self._create(connection, place, archive.turns)
+            for learner, own in archive.learned.items():
+                if own.state:
+                    learned.write_state(connection, key, learner, own.state)
+                if own.lessons:
+                    learned.add_lessons(connection, key, learner, own.lessons, own.slots)
         try:
             bulk.fill(self.database, key, archive.episodes, check)
             with self.database.transaction(write=True) as connection:
@@ -111,6 +162,7 @@ class Store:
                 with self.database.transaction(write=True) as connection:
                     bulk.set_aside(connection, _at(place))
                 bulk.clean_up(self.database)
+        return key
 
     def delete(self, address: Address) -> None:
         with self.database.making_room():
@@ -118,7 +170,46 @@ class Store:
                 key = bulk.set_aside(connection, _at(address))
             bulk.clean_up(self.database)  # of an earlier attempt too
         if key is None:
-            raise _not_found()
+            raise not_found()
+
+    def _stamp(self, revision: int) -> dict[str, Any]:
+        shape = {"memory_size": self.learner.rows, "hidden_size": self.learner.width}
+        return {"model": self.model, "revision": revision, "updated": time.time(), **shape}
+
+    def _create(self, connection: Connection, address: Address, turns: int) -> int:
+        empty = {"episodes": 0, "terms": 0, "last_episode": 0}
+        row = memories.insert().values(**address._asdict(), **self._stamp(turns), **empty)
+        with _conflicts():
+            key: int = connection.execute(row.returning(memories.c.key)).scalar_one()
+        return key
+
+    def _keep(
+        self,
+        connection: Connection,
+        key: int,
+        said: Sequence[episodes.Indexed],
+        encoded: Encoded | None,
+    ) -> None:
+        """Add episodes. One that is there already becomes the newest, under a new number."""
+        places = sorted({each.digest: place for place, each in enumerate(said)}.values())
+        new = [said[place] for place in places]
+        known = _remove(connection, key, schema.episodes.c.digest.in_([x.digest for x in new]))
+        growth = {
+            "episodes": memories.c.episodes + len(new),
+            "last_episode": memories.c.last_episode + len(new),
+            "terms": memories.c.terms + sum(each.uses.total() for each in new),
+        }
+        row = connection.execute(
+            memories.update().filter_by(key=key).values(growth).returning(memories)
+        ).one()
+        if len(new) > len(known):
+            self._check_episodes(row.episodes)
+        numbered = dict(enumerate(new, row.last_episode - len(new) + 1))
+        episodes.add(connection, key, numbered, row.updated)
+        if encoded:
+            vectors.write(
+                connection, key, [*numbered], encoded._replace(codes=encoded.codes[places])
+            )
 
     def _check_count(self, connection: Connection, address: Address) -> None:
         others = and_(memories.c.owner == address.owner, memories.c.name != address.name)
@@ -129,53 +220,34 @@ class Store:
                 most=self.max_memories,
             )
 
-    def _create(self, connection: Connection, address: Address, data: bytes, turns: int) -> int:
-        row = memories.insert().values(
-            **address._asdict(),
-            model=self.model,
-            fingerprint=self.fingerprint,
-            memory_size=self.shape[0],
-            hidden_size=self.shape[1],
-            revision=turns,
-            episodes=0,
-            terms=0,
-            updated=time.time(),
-            state=data,
-        )
-        with _conflicts():
-            key: int = connection.execute(row.returning(memories.c.key)).scalar_one()
-        return key
-
-    def _keep(self, connection: Connection, key: int, new: Sequence[episodes.Indexed]) -> None:
-        count, length = episodes.keep(connection, key, new)
-        if count or length:
-            totals = {"episodes": memories.c.episodes + count, "terms": memories.c.terms + length}
-            update = memories.update().where(memories.c.key == key).values(totals)
-            self._check_episodes(
-                connection.execute(update.returning(memories.c.episodes)).scalar_one()
-            )
-
     def _check_episodes(self, count: int) -> None:
         if count > self.max_episodes:
             raise InvalidRequestError.about(
-                "a memory holds at most {most} episodes (MAX_EPISODES); use another "
+                "a memory holds at most {most} episodes (MAX_EPISODES); erase some, use another "
                 '{memory_id}, or read this one with {update_rule} "none"',
                 most=self.max_episodes,
             )
 
-    def _check_model(self, model: str, fingerprint: str, shape: tuple[int, int]) -> None:
-        if (fingerprint, shape) != (self.fingerprint, self.shape):
-            raise InvalidRequestError.about(
-                "this memory belongs to another model ({name}, {rows} x {width}); "
-                "serve that model, or use another {memory_id}",
-                name=model,
-                rows=shape[0],
-                width=shape[1],
-            )
+
+def _remove(connection: Connection, key: int, which: Any) -> dict[int, episodes.Indexed]:
+    if removed := episodes.remove(connection, key, which):
+        vectors.erase(connection, key, [*removed])
+        less = {
+            "episodes": memories.c.episodes - len(removed),
+            "terms": memories.c.terms - sum(each.uses.total() for each in removed.values()),
+        }
+        connection.execute(memories.update().filter_by(key=key).values(less))
+    return removed
 
 
 def _at(address: Address) -> Any:
     return and_(memories.c.owner == address.owner, memories.c.name == address.name)
+
+
+def _existing(connection: Connection, address: Address) -> Any:
+    if (row := connection.execute(select(memories).where(_at(address))).first()) is None:
+        raise not_found()
+    return row
 
 
 @contextmanager
@@ -191,5 +263,5 @@ def _conflict() -> ConflictError:
     return ConflictError("another process changed this memory meanwhile; send the request again")
 
 
-def _not_found() -> NotFoundError:
+def not_found() -> NotFoundError:
     return NotFoundError("there is no memory with this id")

@@ -19,7 +19,7 @@ _WORD = regex.compile(rf"(?V1)([{_UNSPACED}]+)|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSP
 _HAN = regex.compile(r"\p{Han}")
 _ACCENT = regex.compile(r"[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f]")
 _ARABIC_ARTICLE = regex.compile(r"^(?:[وبفك]?ال|لل)(?=..)")
-_ASKING = regex.compile(r"(?i)(?:what|who|where|when|why|how|which)(?:'s| is| are| was| do| did)\b")
+_QUESTION_WORD = regex.compile(r"(?i)(?:what|who|whose|where|when|why|how|which)\b")
 _COMMON = frozenset(
     regex.findall(
         r"\S+",
@@ -74,14 +74,19 @@ def terms(text: str) -> list[str]:
     return [_stem(word) for word in _words(text) if word not in _COMMON]
 
 
-def stated_terms(episode: str) -> list[str]:
-    """The terms outside an episode's questions, which would outrank their own answers."""
-    return [term for part in _sentences(episode) if not _asks(part) for term in terms(part)]
+def looks_like_questions(episode: str) -> bool:
+    """Whether each sentence ends with a question mark, or breaks off like "My name is"."""
+    return all(_has_question_mark(each) or _breaks_off(each) for each in _sentences(episode))
 
 
-def _asks(sentence: str) -> bool:
-    """Whether a sentence is a question. One that breaks off, like "My name is", counts."""
-    if sentence.rstrip("\"'”»)!").endswith(("?", "？", "؟")):
-        return True
-    open_ended = sentence.split()[-1].lower() in ("is", "are", "was", "were", "the", "called")
-    return open_ended or (bool(_ASKING.match(sentence)) and not sentence.endswith("."))
+def is_open_question(episode: str) -> bool:
+    """A guess, for want of an encoder, whether such an episode tells nothing."""
+    return all(_QUESTION_WORD.match(each) or _breaks_off(each) for each in _sentences(episode))
+
+
+def _has_question_mark(sentence: str) -> bool:
+    return sentence.rstrip("\"'”»)!").endswith(("?", "？", "؟"))
+
+
+def _breaks_off(sentence: str) -> bool:
+    return sentence.split()[-1].lower() in ("is", "are", "was", "were", "the", "called")

@@ -51,6 +51,16 @@ def fetch_adapter(name: str, revision: str | None) -> Path:
         raise _explained(error, name, revision, "LORA_ADAPTERS") from error
 
 
+def fetch_encoder(name: str, setting: str) -> Path:
+    """As `fetch`, for the sentence encoder or cross-encoder that `setting` names."""
+    try:
+        return _take(name, _download(name, None, with_code=False).name, "*Pooling/config.json")
+    except Exception as error:
+        if folder := _cached(name, None):
+            return folder
+        raise _explained(error, name, None, setting) from error
+
+
 def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
     """The parts of the one GGUF file whose name ends in `wanted`. No other is downloaded."""
     try:

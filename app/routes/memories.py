@@ -29,8 +29,8 @@ class MemorySummary(BaseModel):
     """One memory's counts."""
 
     memory_id: str = Field(description="Its id.")
-    model: str = Field(description="The model that it belongs to.")
-    shape: list[int] = Field(description="`memory_size`, and the model's hidden size.")
+    model: str = Field(description="The model that wrote to it last.")
+    shape: list[int] = Field(description="That model's `memory_size` and hidden size.")
     turns: int = Field(description="Requests that wrote to it.")
     episode_count: int = Field(description="Pieces of text that it keeps.")
     updated: datetime = Field(description="When it was last written.")
@@ -46,8 +46,9 @@ class MemoryPage(BaseModel):
 class MemoryContents(MemorySummary):
     """One memory's counts, norms and newest episodes."""
 
-    memory_norm: float = Field(description="Frobenius norm of the matrix.")
+    memory_norm: float = Field(description="Frobenius norm of this model's matrix.")
     momentum_norm: float = Field(description="Frobenius norm of its momentum.")
+    slots: int = Field(description="Tokens that `associative` has learned with this model.")
     episodes: list[str] = Field(description="The newest, newest first.")
 
 
@@ -72,7 +73,7 @@ class _Caller:
         return await self._llm.lifecycle.run(self.owner, self._arrived, work)
 
     async def query(self, work: Callable[[], Result]) -> Result:
-        return await self.call(partial(self._llm.memories.queries.run, self.owner, work))
+        return await self.call(partial(self._llm.memories.threads.queries.run, self.owner, work))
 
 
 async def _caller(request: Request, llm: LlmDependency) -> _Caller:
@@ -95,7 +96,7 @@ async def _address(
 AddressDependency = Annotated[Address, Depends(_address)]
 
 
-def _summary(row: Any) -> dict[str, Any]:
+def summary(row: Any) -> dict[str, Any]:
     return {
         "memory_id": row.name,
         "model": row.model,
@@ -115,7 +116,7 @@ async def list_memories(
 ) -> MemoryPage:
     """One page of memories."""
     rows = await caller.query(lambda: memories.store.page(caller.owner, after or "", limit + 1))
-    page = [MemorySummary(**_summary(row)) for row in rows[:limit]]
+    page = [MemorySummary(**summary(row)) for row in rows[:limit]]
     return MemoryPage(memories=page, next=page[-1].memory_id if len(rows) > limit else None)
 
 
@@ -129,10 +130,14 @@ async def inspect_memory(
     """What a memory holds."""
 
     def contents() -> MemoryContents:
-        row, state, episodes = memories.store.inspect(address, limit)
-        matrix, momentum = float(state.matrix.norm()), float(state.momentum.norm())
+        memory, episodes = memories.store.inspect(address, limit)
+        state = memory.learned.state or memories.matrix.initial
         return MemoryContents(
-            **_summary(row), memory_norm=matrix, momentum_norm=momentum, episodes=episodes
+            **summary(memory.row),
+            memory_norm=float(state.matrix.norm()),
+            momentum_norm=float(state.momentum.norm()),
+            slots=min(memory.learned.slots, memories.store.max_slots),
+            episodes=[each.text for each in episodes],
         )
 
     return await caller.query(contents)

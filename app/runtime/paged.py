@@ -35,7 +35,7 @@ class CellLease(RowLease):
         super().__init__(request, rows)
         self._cache, self._variant_at = cache, variant_at
         self._prompt = np.array(self.ids_between(rows[0], 0, request.prompt_length), np.int32)
-        self._shares = bool(cache.capacity) and not request.source
+        self._shares = bool(cache.capacity) and not (request.source or request.prompt_hidden)
         # The last token always runs, for its logits; scoring the prompt needs those of every token.
         self._reusable = 0 if request.prompt_logprobs or not self._shares else len(self._prompt) - 1
         self._claim: Hashable = None

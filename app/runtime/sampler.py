@@ -8,10 +8,11 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..contracts import Beams, Candidates, LogprobKind, Outcome, Sampling
+from ..contracts import Beams, Candidates, LogprobKind, Outcome, Sampling, Slots
 from ..errors import GenerationError
 from ..kernels.ranking import Ranking
 from ..kernels.transfers import Download, Transfers
+from .associative import mix_in
 from .constraints import Edits, Slot
 from .lease import RowLease
 from .sampling import Filters, uniform
@@ -42,7 +43,7 @@ def choose(
     """Choose each job's candidates from a step's logits.
 
     `logits` has `outputs` rows for each planned row of each lease, and may be changed.
-    `hidden` has the same rows, and is needed only for requests that keep their hidden states.
+    `hidden` has the same rows, and is needed only for requests that use a memory.
     """
     transfers = Transfers(logits.device)
     choice = Choice(leases, logits.shape[1], transfers)
@@ -62,6 +63,7 @@ class Choice:
     def __init__(self, leases: Sequence[RowLease], vocabulary: int, transfers: Transfers) -> None:
         groups: dict[tuple[type, int, LogprobKind, int], list[_Member]] = defaultdict(list)
         self._outcomes, first = [Outcome() for _ in leases], 0
+        self._memories: list[tuple[Slots, slice]] = []  # each with its rows of the logits
         for lease, outcome in zip(leases, self._outcomes, strict=True):
             request, outputs, rules = lease.request, lease.outputs, lease.rules
             if not outputs:
@@ -80,7 +82,10 @@ class Choice:
                 for ahead in range(outputs):
                     slot = Slot(request, rules, row, place, len(row.ids) + ahead)
                     group.append((start + ahead, slot, outcome, positions))
-            first += outputs if shared else outputs * len(lease.rows)
+            rows = outputs if shared else outputs * len(lease.rows)
+            if request.slots:
+                self._memories.append((request.slots, slice(first, first + rows)))
+            first += rows
         most = slice_rows(vocabulary)
         self._slices = [
             _Slice(_Recipe(*recipe), members[start : start + most], vocabulary, transfers)
@@ -95,6 +100,10 @@ class Choice:
         """The device's part, once the transfers are sent."""
         if self._keeps_hidden and hidden is not None:
             self._hidden = self._transfers.fetch(hidden)
+        for slots, rows in self._memories:
+            assert hidden is not None
+            logits = logits.float()
+            mix_in(slots, logits[rows], hidden[rows], ranking)
         self._tables = [
             self._transfers.fetch(each.rank(logits, ranking, alone=len(self._slices) == 1))
             for each in self._slices

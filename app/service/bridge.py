@@ -1,16 +1,20 @@
 """The bridge between the engine's thread and the event loop, which it wakes once a step."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from ..contracts import Event, Runner, StepReport
+from ..contracts import Event, Failed, Finished, Request, Runner, StepReport
 from ..engine.job import Job
 from ..engine.worker import Worker
+from ..errors import GenerationError, TokenmillError
 from .processor import OutputProcessor
+
+logger = logging.getLogger(__name__)
 
 Inbox = asyncio.Queue[tuple[int, list[Event]]]  # a prompt's place in its call, and a step's events
 Submit = Callable[[Mapping[int, OutputProcessor]], None]  # starts a job for each, by its place
@@ -68,6 +72,35 @@ class Bridge:
             for job in jobs:
                 job.cancel()
 
+    async def run(self, requests: Sequence[Request]) -> list[Finished]:
+        """Run jobs that no caller sees, to their ends."""
+        inbox: Inbox = asyncio.Queue()
+        jobs = [
+            Job(request, partial(self._emit_end, inbox, place), call=inbox)
+            for place, request in enumerate(requests)
+        ]
+        self.worker.submit(jobs)
+        ends: dict[int, Finished] = {}
+        try:
+            while len(ends) < len(jobs):
+                place, (end,) = await inbox.get()
+                if isinstance(end, Failed):
+                    raise safe_to_show(end.error)
+                assert isinstance(end, Finished)
+                ends[place] = end
+        finally:
+            for job in jobs:
+                job.cancel()
+        return [ends[place] for place in range(len(jobs))]
+
+    def prefetch(self, request: Request) -> None:
+        """Start a job whose only purpose is to leave its prompt in the prefix cache."""
+        self.worker.submit([Job(request, lambda _: None)])
+
+    def _emit_end(self, inbox: Inbox, place: int, event: Event) -> None:
+        if isinstance(event, Finished | Failed):
+            self._outbox[inbox, place].append(event)
+
     def _emit(self, inbox: Inbox, place: int, processor: OutputProcessor, event: Event) -> None:
         if processor.stamp(event):
             self._outbox[inbox, place].append(event)
@@ -83,3 +116,10 @@ class Bridge:
     def _deliver(mail: dict[tuple[Inbox, int], list[Event]]) -> None:
         for (inbox, place), events in mail.items():
             inbox.put_nowait((place, events))
+
+
+def safe_to_show(error: Exception) -> TokenmillError:
+    if isinstance(error, TokenmillError):
+        return error
+    logger.error("A request failed in the engine", exc_info=error)
+    return GenerationError(f"{type(error).__name__}; the server's log has the details")

@@ -1,7 +1,6 @@
 """Generation: the steps that take one call through the engine."""
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -9,11 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..contracts import Event, Failed, Finished, Progress
-from ..errors import GenerationError, TokenmillError
 from ..telemetry.latency import CallRecord, LatencyStreamer
 from ..telemetry.metrics import Metrics
 from ..text.transcript import Piece
-from .bridge import Bridge
+from .bridge import Bridge, safe_to_show
 from .calls import Call, Update
 from .documents import for_part, split_documents
 from .grammars import Grammars, TextRules
@@ -28,8 +26,6 @@ from .resolve import Resolved, resolve
 from .sizes import within_reply_limit
 from .updates import Updates
 from .workers import LARGE_REPLY, LONG_TEXT, Workers
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +137,7 @@ class Generator:
     ) -> Update:
         last, request = events[-1], processor.request
         if isinstance(last, Failed):
-            raise _safe_to_show(last.error)
+            raise safe_to_show(last.error)
         prefill: Sequence[Piece] = ()
         if processor.owes_prefill and isinstance(first := events[0], Progress):
             prefill = await self.workers.run(request.owner, partial(processor.prefill, first))
@@ -153,10 +149,3 @@ class Generator:
         reply = await self.workers.run(request.owner, partial(processor.reply, last), heavy)
         reply = await hook.finish(place, request, last.completions[0], reply)
         return Update(place, deltas, reply, prefill)
-
-
-def _safe_to_show(error: Exception) -> TokenmillError:
-    if isinstance(error, TokenmillError):
-        return error
-    logger.error("A request failed in the engine", exc_info=error)
-    return GenerationError(f"{type(error).__name__}; the server's log has the details")

@@ -18,6 +18,7 @@ class Features(BaseModel):
     reasoning: bool = Field(description="It has a way to mark reasoning.")
     seq2seq: bool = Field(description="The model has an encoder.")
     memory: bool = Field(description="`memory_id` and `/memories` work.")
+    recall: Literal["meaning", "words"] | None = Field(description="How episodes are found.")
     embeddings: bool = Field(description="`inputs` may be embeddings.")
     prefill_logprobs: bool = Field(description="`decoder_input_details` works.")
 
@@ -54,7 +55,9 @@ class Info(BaseModel):
     docker_label: str | None = Field(description="TGI's; always null.")
 
 
-def describe_model(model: Model, payload_limit: int) -> Info:
+def describe_model(
+    model: Model, payload_limit: int, recall: Literal["meaning", "words"] | None = None
+) -> Info:
     settings = model.settings
     backend, limits = model.backend, model.backend.limits
     chat = bool(model.tokenizer.pretrained.chat_template)
@@ -70,6 +73,7 @@ def describe_model(model: Model, payload_limit: int) -> Info:
             reasoning=model.chat_format.reasoning is not None,
             seq2seq=limits.encoder,
             memory=backend.memory is not None,
+            recall=recall,
             embeddings=limits.embedding_width > 0,
             prefill_logprobs=limits.prompt_logprobs,
         ),

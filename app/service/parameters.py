@@ -19,7 +19,7 @@ MemoryId = Annotated[str, Field(min_length=1, max_length=128, pattern=r"^[^/\x00
 Truncation = Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
 Language = Annotated[str, Field(min_length=1, max_length=32)]
 BannedStrings = Annotated[Items[StopString], Field(max_length=1024)]
-UpdateRule = Literal["ema", "surprise", "none"]
+UpdateRule = Literal["associative", "ema", "surprise", "none"]
 
 # What TGI, transformers' pipelines and hand-written handlers take.
 OTHER_NAMES = {
@@ -146,7 +146,7 @@ class CommonParameters(BaseModel):
     )
 
     use_memory: bool | None = option("Read and write a memory, on the memory backend.")
-    update_rule: UpdateRule | None = option("How the memory learns.")
+    update_rule: UpdateRule | None = option("How the memory learns; `associative` is the best.")
     memory_id: MemoryId | None = option("Which memory: 1 to 128 characters, with no slash.")
 
 

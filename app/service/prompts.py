@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 from pydantic_core import to_json
 
-from ..contracts import Floats
+from ..contracts import Floats, Slots
 from ..errors import ContextLengthError, InvalidRequestError
 from ..text.chat import ChatOptions, Conversation, Message, render
 from ..text.detokenizer import Detokenizer
@@ -55,6 +55,7 @@ class EncodedPrompt:
     virtual_tokens: int = 0  # positions that a hook added, which usage does not count
     warnings: Sequence[str] = ()
     layout: Layout = field(default_factory=Layout)  # of the response
+    slots: Slots | None = None  # that a hook added
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.embeddings is None else len(self.embeddings))

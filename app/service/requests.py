@@ -40,6 +40,7 @@ def build_request(
         top_n_tokens=resolved.top_n_tokens,
         prompt_logprobs=resolved.prompt_logprobs,
         variant=resolved.merged.adapter_id,
+        slots=prompt.slots,
     )
     _check_size(request, model.backend.limits)
     return request

@@ -48,7 +48,8 @@ class ModelDrafts:
         self._model = model
         self._request = replace(
             request,
-            embeddings=None,  # they belong to the larger model
+            embeddings=None,  # they and the slots belong to the larger model
+            slots=None,
             stops=None,
             logprobs="final",
             top_n_tokens=0,

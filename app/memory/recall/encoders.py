@@ -1,0 +1,174 @@
+"""The sentence encoder and the reranker. Both run on the CPU, since the KV pool fills a GPU."""
+
+import hashlib
+import json
+import logging
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from ...contracts import Floats
+from ...errors import StartupError
+from ...models.hub import fetch_encoder
+from ...models.pretrained import LOADING
+from ...settings import DEFAULT_EMBEDDER
+from ..vectors import Codes, Encoded
+from .anchors import ASKING_AND_TELLING, BACKGROUND
+
+logger = logging.getLogger(__name__)
+
+BATCH, MOST_TOKENS = 16, 512
+QUERY_CHARACTERS = 600  # the last ones said, which is where a long message has its question
+NEAREST_ANCHORS = 4
+_POOLINGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
+
+
+class _Transformer:
+    """A small transformers model with its tokenizer. Any thread may use it."""
+
+    def __init__(self, name: str, setting: str, kind: Any) -> None:
+        path = Path(name).expanduser()
+        self.folder = path if path.is_dir() else fetch_encoder(name, setting)
+        try:
+            with LOADING:
+                options = {"trust_remote_code": False}
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, **options)
+                model, report = kind.from_pretrained(
+                    self.folder, output_loading_info=True, **options
+                )
+            if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
+                raise ValueError(f"it lacks the weights {min(missing)}")
+            self.model, self._tokenizing = model.float().eval(), threading.Lock()
+            self.run(["a", "a b"])
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise StartupError(f"{name} cannot serve as {setting}: {reason}") from error
+
+    @torch.inference_mode()
+    def run(self, *texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """The model's first output for texts or pairs of them, and the mask of their tokens."""
+        most = min(MOST_TOKENS, self._tokenizer.model_max_length)
+        with self._tokenizing:  # each call sets the tokenizer's padding and truncation
+            inputs = self._tokenizer(
+                *map(list, texts),
+                padding=True,
+                truncation=True,
+                max_length=most,
+                return_tensors="pt",
+            )
+        return self.model(**inputs)[0], inputs["attention_mask"]
+
+
+class Query(NamedTuple):
+    """A text's vector, and the cosine that an episode would have with it by chance."""
+
+    code: Codes  # [1, width]
+    background: float
+
+
+class Embedder:
+    """A sentence encoder, saved as sentence-transformers does. Any other encoder is mean-pooled."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._network = _Transformer(name, "MEMORY_EMBEDDER", transformers.AutoModel)
+        self._pooling = _pooling_of(self._network.folder, name)
+        own = _read_json(self._network.folder / "config_sentence_transformers.json", {})
+        prompts = own.get("prompts") or {}
+        self._query_prompt = prompts.get("query", "")
+        self._episode_prompt = prompts.get("document") or prompts.get("passage") or ""
+        digest = hashlib.sha256(f"{self._pooling} {self._episode_prompt}".encode())
+        for part, weight in sorted(self._network.model.named_parameters()):
+            if weight.dim() == 2 and "pooler" not in part:  # that may be absent, and random
+                digest.update(weight.detach().flatten()[:256].numpy().tobytes())
+        self.fingerprint = digest.hexdigest()[:32]
+        self._background = self.encode(BACKGROUND).codes
+        asking, telling = (
+            self.encode(each).codes.mean(axis=0) for each in zip(*ASKING_AND_TELLING, strict=True)
+        )
+        self._asking, self._neutral = asking - telling, (asking + telling) / 2
+
+    def encode(self, episodes: Sequence[str]) -> Encoded:
+        return Encoded(self.fingerprint, self._codes([self._episode_prompt + x for x in episodes]))
+
+    def query(self, said: str) -> Query:
+        code = self._codes([self._query_prompt + said[-QUERY_CHARACTERS:]])
+        nearest = np.sort(cosines(self._background, code))[-NEAREST_ANCHORS:]
+        return Query(code, float(nearest.mean()))
+
+    def asks(self, code: Codes) -> bool:
+        """Whether an episode is nearer to questions that tell nothing than to those that do."""
+        return bool((code - self._neutral) @ self._asking > 0)
+
+    def _codes(self, texts: Sequence[str]) -> Codes:
+        order, parts = np.argsort([len(text) for text in texts], kind="stable"), []
+        for start in range(0, len(texts), BATCH):  # of like lengths, which need little padding
+            hidden, mask = self._network.run([texts[place] for place in order[start:][:BATCH]])
+            parts.append(
+                hidden[:, 0] if self._pooling == "cls" else (hidden * mask[..., None]).sum(1)
+            )
+        unit = torch.nn.functional.normalize(torch.cat(parts), dim=1)
+        return (127 * unit).round().to(torch.int8).numpy()[order.argsort()]
+
+
+class Reranker:
+    """A cross-encoder, which reads a text and an episode together."""
+
+    def __init__(self, name: str) -> None:
+        kind = transformers.AutoModelForSequenceClassification
+        self.name, self._network = name, _Transformer(name, "MEMORY_RERANKER", kind)
+        if (labels := self._network.model.config.num_labels) != 1:
+            raise StartupError(f"MEMORY_RERANKER must give one score, and {name} gives {labels}")
+
+    def scores(self, said: str, episodes: Sequence[str]) -> Floats:
+        logits, _ = self._network.run([said[-QUERY_CHARACTERS:]] * len(episodes), episodes)
+        return logits[:, 0].numpy()
+
+
+def cosines(codes: Codes, code: Codes) -> Floats:
+    """Those of each of `codes` with one. They are sums of whole numbers, alike on any machine."""
+    products = torch.from_numpy(codes).float() @ torch.from_numpy(code[0]).float()
+    return (products / 127**2).numpy()
+
+
+def load_embedder(name: str) -> Embedder | None:
+    if name.lower() == "none":
+        return None
+    try:
+        return Embedder(name)
+    except StartupError as error:
+        if name != DEFAULT_EMBEDDER:
+            raise
+        logger.warning("Episodes will be recalled by their words alone: %s", error)
+        return None
+
+
+def load_reranker(name: str) -> Reranker | None:
+    return None if name.lower() == "none" else Reranker(name)
+
+
+def _pooling_of(folder: Path, name: str) -> str:
+    pooling = "mean"
+    for module in _read_json(folder / "modules.json", []):
+        if (kind := module["type"].rpartition(".")[2]) == "Pooling":
+            config = _read_json(folder / module["path"] / "config.json", {})
+            flagged = (mode for mode, flag in _POOLINGS.items() if config.get(flag))
+            pooling = config.get("pooling_mode") or next(flagged, "")
+        elif kind not in ("Transformer", "Normalize"):
+            raise StartupError(f"MEMORY_EMBEDDER: {name} has a {kind} module, which is unsupported")
+    if pooling not in tuple(_POOLINGS):
+        raise StartupError(f"MEMORY_EMBEDDER: {name} must pool by the mean or by the first token")
+    return pooling
+
+
+def _read_json(path: Path, absent: Any) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else absent
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error

@@ -1,0 +1,35 @@
+"""One order from two kinds of score, and the line between relevant episodes and the rest."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers: TypeAlias = NDArray[np.int64]  # of episodes, rising
+Scores: TypeAlias = NDArray[np.float64]
+
+# A turn is often understood only beside its neighbours, so it gets a share of their scores.
+NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.15, 2: 0.15}
+WORDS_IN_RELEVANCE = 0.15  # what an episode gains by having all of the text's terms
+BEHIND_THE_BEST = 0.3  # in relevance, beyond which an episode is left out
+SHARE_OF_THE_BEST = 0.5  # the same for BM25, where there is no encoder
+
+
+def fused(numbers: Numbers, *kinds: Scores) -> Scores:
+    """The sum of the standardized scores, plus the neighbours' share."""
+    own = sum(map(standardized, kinds)) if len(kinds) > 1 else kinds[0]
+    assert isinstance(own, np.ndarray)
+    total = own.copy()
+    for offset, share in NEIGHBOURS.items():
+        places = np.searchsorted(numbers, numbers + offset).clip(max=len(numbers) - 1)
+        total += share * np.where(numbers[places] == numbers + offset, own[places].clip(min=0), 0)
+    return total
+
+
+def standardized(scores: Scores) -> Scores:
+    return np.asarray((scores - scores.mean()) / (scores.std() + 1e-9))
+
+
+def relevance(words: Scores, margins: Scores) -> Scores:
+    """How much an episode bears on a text. `margins` are cosines less the background's."""
+    return margins + WORDS_IN_RELEVANCE * np.minimum(words, 1)

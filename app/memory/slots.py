@@ -1,0 +1,136 @@
+"""The `associative` rule: how a text becomes lessons, and lessons the slots that a job reads."""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..contracts import Floats, Request, Slots
+from ..errors import GenerationError
+from ..kernels.ranking import Ranking
+from ..runtime.associative import SHARE, SHARPNESS, affinities, as_keys
+from ..service.bridge import Bridge
+from ..service.model import Model
+from .learned import Lesson
+from .reference import REFERENCE
+from .threads import Threads
+
+WINDOW = 512  # tokens that are learned in one context
+PROBES = 128  # of the reference's positions, on which the threshold is set
+UNRELATED_SHARE = 0.012  # what the slots may take there, and so about what they cost there
+LEAST_COSINE = 0.6  # of the threshold; few slots would otherwise answer to any related text
+
+
+class _Reference(NamedTuple):
+    """What the reference text shows of a model's hidden states."""
+
+    mean: Tensor
+    deviation: Tensor
+    probes: Tensor  # as keys
+
+
+class Teacher:
+    """One model's maker of lessons and slots."""
+
+    def __init__(self, model: Model, bridge: Bridge, threads: Threads) -> None:
+        self._model, self._bridge, self._threads = model, bridge, threads
+        self._reference: _Reference | None = None
+        self._measuring = asyncio.Lock()
+
+    def tokens(self, text: str) -> list[int]:
+        """The tokens to learn of a text: on lines of its own, as it would be among others."""
+        tokenizer, most = self._model.tokenizer, self._model.settings.memory_slots
+        text = tokenizer.escape(text.strip()[-most * tokenizer.longest_piece :])
+        return tokenizer.encode(f"\n{text}\n", add_special_tokens=False) if text else []
+
+    async def lessons(
+        self, owner: str, texts: Sequence[tuple[Sequence[int], bytes]], adapter: Hashable = None
+    ) -> list[Lesson]:
+        """The lessons of some texts, each given as its tokens and its episodes' digests."""
+        most = self._model.settings.memory_slots
+        windows = [
+            (window, digests)
+            for ids, digests in texts
+            for window in self._windows(ids[-most - 1 :])
+        ]
+        mean, deviation, _ = await self._measured(owner)
+        states = await self._hidden_states(owner, [window for window, _ in windows], adapter)
+
+        def lessons() -> list[Lesson]:
+            keys = (as_keys(torch.from_numpy(each), mean, deviation).numpy() for each in states)
+            return [
+                Lesson(own, np.array(window[1:], np.int32), digests)
+                for own, (window, digests) in zip(keys, windows, strict=True)
+            ]
+
+        return await self._threads.arithmetic.run(owner, lessons)
+
+    async def slots(self, owner: str, lessons: Sequence[Lesson]) -> Slots | None:
+        if not lessons:
+            return None
+        build = partial(self._slots, lessons, await self._measured(owner))
+        return await self._threads.arithmetic.run(owner, build)
+
+    def _slots(self, lessons: Sequence[Lesson], reference: _Reference) -> Slots | None:
+        most, vocabulary = self._model.settings.memory_slots, self._model.backend.limits.vocabulary
+        tokens = np.concatenate([lesson.tokens for lesson in lessons])[-most:]
+        order = np.argsort(tokens, kind="stable")
+        # An import brings the tokens of other models too, which nobody could check at the time.
+        if not len(order := order[(tokens[order] >= 0) & (tokens[order] < vocabulary)]):
+            return None
+        keys = np.concatenate([lesson.keys for lesson in lessons])[-most:][order]
+        distinct, counts = np.unique(tokens[order].astype(np.int64), return_counts=True)
+        threshold = _threshold(affinities(reference.probes, torch.from_numpy(keys), Ranking()))
+        mean, deviation = reference.mean.numpy(), reference.deviation.numpy()
+        return Slots(keys, distinct, counts.cumsum() - 1, mean, deviation, threshold)
+
+    async def _measured(self, owner: str) -> _Reference:
+        async with self._measuring:
+            if not self._reference:
+                ids = self._model.tokenizer.encode(REFERENCE, add_special_tokens=False)
+                states = await self._hidden_states(owner, self._windows(ids), None)
+                measure = partial(_measure, np.concatenate(states)[1:])  # the first is unlike any
+                self._reference = await self._threads.arithmetic.run(owner, measure)
+        return self._reference
+
+    def _windows(self, ids: Sequence[int]) -> list[Sequence[int]]:
+        """Stretches that overlap by one token, since a stretch's first token is not learned."""
+        limits, before = self._model.backend.limits, self._model.tokenizer.frame[0]
+        size = max(2, min(WINDOW, limits.input_tokens, limits.cells - 1) - len(before))
+        return [ids[start : start + size] for start in range(0, len(ids) - 1, size - 1)]
+
+    async def _hidden_states(
+        self, owner: str, windows: Sequence[Sequence[int]], adapter: Hashable
+    ) -> list[Floats]:
+        """For each window, the final hidden state before each of its tokens but the first."""
+        before = self._model.tokenizer.frame[0]
+        requests = [
+            Request([*before, *window], 1, owner=owner, variant=adapter, prompt_hidden=True)
+            for window in windows
+        ]
+        states = []
+        for request, end in zip(requests, await self._bridge.run(requests), strict=True):
+            places = range(len(before) + 1, len(request.prompt))
+            states.append(np.array([end.prompt_tokens[place].hidden for place in places]))
+            if not np.isfinite(states[-1]).all():
+                raise GenerationError("the model's hidden states are not finite; none was stored")
+        return states
+
+
+def _measure(states: Floats) -> _Reference:
+    hidden = torch.from_numpy(states)
+    mean, deviation = hidden.mean(0), hidden.std(0).clamp(min=1e-6)
+    probes = hidden[torch.linspace(0, len(hidden) - 1, min(PROBES, len(hidden))).long()]
+    return _Reference(mean, deviation, as_keys(probes, mean, deviation))
+
+
+def _threshold(affinity: Tensor) -> float:
+    """The lowest at which the slots take no more than UNRELATED_SHARE at these positions."""
+    totals = affinity.logsumexp(1)
+    trials = SHARPNESS * torch.linspace(LEAST_COSINE, 2, 281, dtype=torch.float64)
+    shares = SHARE * (totals - trials[:, None]).sigmoid().mean(1)
+    return float(trials[(shares[:-1] > UNRELATED_SHARE).sum()])
