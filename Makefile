@@ -53,6 +53,7 @@ bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.documents
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.bandwidth
 

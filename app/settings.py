@@ -110,7 +110,7 @@ class Settings(BaseSettings):
         "none", "Cross-encoder that orders the best episodes again: a hub id, a folder or none."
     )
     memory_min_relevance: float = _setting(
-        0.12, "How relevant an episode must be, by the encoder, to be recalled.", ge=-1, le=1
+        0.14, "How relevant an episode must be, by the encoder, to be recalled.", ge=-1, le=1
     )
     max_memories: Count = _setting(10_000, "Memories for each API key's name.")
     max_episodes: Count = _setting(50_000, "Episodes in a memory.")

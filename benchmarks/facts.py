@@ -26,17 +26,65 @@ PARAPHRASED = (
 
 # What is told, its correction, a question, and a word of the right answer and of the wrong one.
 CORRECTED = (
-    ("My dog is called Rex.", "Actually, my dog is called Juno.", "What is my dog called?", "Juno", "Rex"),
+    (
+        "My dog is called Rex.",
+        "Actually, my dog is called Juno.",
+        "What is my dog called?",
+        "Juno",
+        "Rex",
+    ),
     ("I live in Leeds.", "I have moved to Bristol.", "Where do I live?", "Bristol", "Leeds"),
-    ("I work at Nokia.", "I changed jobs and now work at Airbus.", "Where do I work?", "Airbus", "Nokia"),
-    ("My favourite colour is green.", "My favourite colour is purple.", "What is my favourite colour?", "purple", "green"),
-    ("My dentist is Dr Singh.", "My new dentist is Dr Moreau.", "Who is my dentist?", "Moreau", "Singh"),
-    ("The meeting is on Monday.", "The meeting has been moved to Thursday.", "When is the meeting?", "Thursday", "Monday"),
+    (
+        "I work at Nokia.",
+        "I changed jobs and now work at Airbus.",
+        "Where do I work?",
+        "Airbus",
+        "Nokia",
+    ),
+    (
+        "My favourite colour is green.",
+        "My favourite colour is purple.",
+        "What is my favourite colour?",
+        "purple",
+        "green",
+    ),
+    (
+        "My dentist is Dr Singh.",
+        "My new dentist is Dr Moreau.",
+        "Who is my dentist?",
+        "Moreau",
+        "Singh",
+    ),
+    (
+        "The meeting is on Monday.",
+        "The meeting has been moved to Thursday.",
+        "When is the meeting?",
+        "Thursday",
+        "Monday",
+    ),
     ("I drive a Honda.", "I drive a Subaru now.", "What car do I drive?", "Subaru", "Honda"),
-    ("My locker number is 12.", "Correction: my locker number is 47.", "What is my locker number?", "47", "12"),
-    ("My phone is an iPhone.", "I switched my phone to a Pixel.", "What phone do I have?", "Pixel", "iPhone"),
-    ("My sister's name is Anna.", "Sorry, I meant that my sister's name is Hanna.", "What is my sister's name?", "Hanna", " Anna"),
-)  # fmt: skip
+    (
+        "My locker number is 12.",
+        "Correction: my locker number is 47.",
+        "What is my locker number?",
+        "47",
+        "12",
+    ),
+    (
+        "My phone is an iPhone.",
+        "I switched my phone to a Pixel.",
+        "What phone do I have?",
+        "Pixel",
+        "iPhone",
+    ),
+    (
+        "My sister's name is Anna.",
+        "Sorry, I meant that my sister's name is Hanna.",
+        "What is my sister's name?",
+        "Hanna",
+        " Anna",
+    ),
+)
 
 UNRELATED = (
     "What is the chemical symbol for gold?",

@@ -1,16 +1,13 @@
-"""What sampling, HTTP, telemetry and memories cost.
+"""What sampling, HTTP and telemetry cost.
 
 Usage: python -m benchmarks.overheads [MEASUREMENT ...]
 """
 
 import json
-import random
 import statistics
 import sys
-import tempfile
 import threading
 import time
-from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
@@ -19,10 +16,9 @@ import httpx
 
 from benchmarks.direct import step_times
 from benchmarks.server import server_process
-from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
-from benchmarks.workloads import DECODER, WORKLOADS, Workload, make_prompts, prose
+from benchmarks.trials import Figures, interleaved, report, time_workload
+from benchmarks.workloads import DECODER, WORKLOADS, Workload, make_prompts
 from tokenmill.contracts import Request
-from tokenmill.memory.archive import dump_archive, load_archive
 from tokenmill.service.model import load_model
 from tokenmill.settings import Settings
 
@@ -97,45 +93,5 @@ def clocks() -> Figures:
     yield "`latency_ms` against the client's clock", f"{statistics.median(errors):.2f} ms off", ""
 
 
-def _fill(url: str, memory_id: str, count: int) -> None:
-    """Import a memory whose episodes are twelve words each, from the text of the prompts."""
-    words, chance = prose().split(), random.Random(0)
-    send(url, [{"inputs": "Hello.", "parameters": {"memory_id": memory_id}}])
-    address = f"{url}/memories/{memory_id}"
-    archive = load_archive(
-        httpx.get(f"{address}/state").content, httpx.get(address).json()["shape"]
-    )
-    episodes = [" ".join(chance.choices(words, k=12)) for _ in range(count)]
-    data = dump_archive(replace(archive, episodes=episodes))
-    httpx.put(f"{address}/state", content=data, timeout=300).raise_for_status()
-
-
-def memory() -> Figures:
-    work = WORKLOADS["single"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        _raw_server(backend="memory", data_dir=folder) as server,
-    ):
-        # Token ids make no episodes, so these do not pay for reading recalled ones.
-        run = partial(time_workload, server.url, work, temperature=0)
-        rules = {
-            rule: partial(run, memory_id=rule, update_rule=rule) for rule in ("ema", "surprise")
-        }
-        times = interleaved({"plain": partial(run, use_memory=False), **rules}, TRIALS)
-        for rule in rules:
-            yield f"`{rule}`, stored, against no memory", _share(times["plain"], times[rule]), "90%"
-
-        def ask(memory_id: str, trial: int) -> float:
-            text = " ".join(prose().split()[24 * trial :][:24])
-            options = {"temperature": 0, "memory_id": memory_id, "update_rule": "none"}
-            body = {"inputs": text, "parameters": work.parameters | options}
-            return elapsed(send(server.url, [body]))
-
-        _fill(server.url, "full", 10_000)
-        times = interleaved({name: partial(ask, name) for name in ("ema", "full")}, TRIALS)
-    added = times["full"] / times["ema"] - 1
-    yield "Time added by recall from 10,000 episodes, and reading them", f"{added:.1%}", "10%"
-
-
 if __name__ == "__main__":
-    report(sampling, http, telemetry, clocks, memory)
+    report(sampling, http, telemetry, clocks)

@@ -111,6 +111,7 @@ def serve(model, wait=True, **options):
         "model_id": str(model),
         "port": 0,
         "device": "auto" if "neuron" in options.values() else "cpu",
+        "memory_embedder": "none",  # the default takes seconds to load
     }
     server, failures = Server(Settings(**defaults | options)), []
 

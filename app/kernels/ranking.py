@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..contracts import Slots
+from .slots import mix_in
+
 BLOCK = 64
 
 
@@ -36,9 +39,9 @@ class Ranking:
         values, places = scores.gather(1, tokens).topk(count)
         return values, tokens.gather(1, places)
 
-    def products(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """The dot products of int8 rows, float32 [queries, keys]. Below 2^24 they are exact."""
-        return queries.float() @ keys.float().T
+    def mix_in(self, slots: Slots, scores: Tensor, hidden: Tensor) -> None:
+        """Mix an associative memory's read into logits, in place."""
+        mix_in(slots, scores, hidden)
 
     def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         """Rule out all but each row's fewest tokens whose probabilities reach its mass."""

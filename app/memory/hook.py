@@ -102,9 +102,9 @@ class MemoryHook(Hook):
         if budget and memory and memory.row.episodes and (said := last_said(prompt)).strip():
             most = min(budget // SHORTEST_EPISODE, 1000)
             found = await recall.find(self._call.owner, memory.row.key, said, most)
-            ranked = recall.search.relevant(found.matches)
+            topics = await self._arithmetic(partial(recall.search.topics, found))
             encoded, recalled = await self._arithmetic(
-                partial(with_episodes, self._model, self._resolved, prompt, encoded, ranked)
+                partial(with_episodes, self._model, self._resolved, prompt, encoded, topics)
             )
             encoded = replace(encoded, warnings=[*encoded.warnings, *found.warnings])
         self._recalled.append(recalled)

@@ -1,9 +1,8 @@
-"""Recalled episodes in a prompt: which fit, and where they go."""
+"""Recalled episodes in a prompt: which fit, and where and how they are shown."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
-from itertools import groupby
 
 from ..errors import ContextLengthError
 from ..service.calls import Prompt
@@ -13,8 +12,12 @@ from ..service.resolve import Resolved
 from ..text.chat import Conversation, Message
 from .episodes import Episode
 
-HEADING = "The user said earlier:"
-SURE_MATCHES = 3
+Topics = Sequence[Sequence[Episode]]  # the best first, and the best of each first
+
+# Small models believe what comes first, so each topic starts with its newest episode.
+NEWEST, OLDER = '\nThe user said{date}: "{text}"', " (previously{date}: {text})"
+CLOSING = "\nAnswer the user's question using this information."
+LINE_TOKENS = 4  # at the least, besides an episode's own
 
 
 def last_said(prompt: Prompt) -> str:
@@ -24,11 +27,7 @@ def last_said(prompt: Prompt) -> str:
 
 
 def with_episodes(
-    model: Model,
-    resolved: Resolved,
-    prompt: Prompt,
-    plain: EncodedPrompt,
-    ranked: Sequence[Episode],
+    model: Model, resolved: Resolved, prompt: Prompt, plain: EncodedPrompt, topics: Topics
 ) -> tuple[EncodedPrompt, list[Episode]]:
     """The prompt with the best episodes that fit beside it and its output, and those episodes."""
     limits, options = model.backend.limits, replace(resolved.prompt, truncate=None)
@@ -36,48 +35,53 @@ def with_episodes(
     spare = room - resolved.width * (resolved.merged.max_new_tokens or (room + 1) // 2)
     budget = min(model.settings.memory_recall_tokens, spare)
     longest = min(len(plain) + budget, resolved.prompt.truncate or limits.input_tokens)
-    chosen, left = [], longest - len(plain)
-    for episode in _unknown(prompt, ranked):
-        escaped = replace(episode, text=model.tokenizer.escape(episode.text))
-        if (cost := len(model.tokenizer.encode(escaped.text, False)) + 1) <= left:
-            chosen.append((episode, escaped, cost))
-            left -= cost
-    while chosen:  # the heading, the dates and the template's own tokens are not counted yet
+    topics, escape = _unknown(prompt, topics), model.tokenizer.escape
+    costs: dict[Episode, int] = {}  # of the chosen ones
+    left = longest - len(plain)
+    for topic in topics:
+        for episode in dict.fromkeys(
+            [max(topic, key=_newness), *topic]
+        ):  # never the old fact alone
+            cost = len(model.tokenizer.encode(escape(episode.text), False))
+            cost += LINE_TOKENS if isinstance(prompt, Conversation) else 1
+            if cost > left:
+                break
+            costs[episode], left = cost, left - cost
+    while costs:  # the dates and the template's own tokens are not counted yet
+        shown = [[replace(x, text=escape(x.text)) for x in topic if x in costs] for topic in topics]
         try:
-            encoded = encode(model, _reminded(prompt, [each for _, each, _ in chosen]), options)
+            encoded = encode(model, _reminded(prompt, shown), options)
             excess = len(encoded) - longest
         except ContextLengthError:
             excess = 1
         if excess <= 0:
-            return encoded, [episode for episode, _, _ in chosen]
-        while chosen and excess > 0:
-            excess -= chosen.pop()[2]
+            return encoded, [episode for topic in topics for episode in topic if episode in costs]
+        while costs and excess > 0:
+            excess -= costs.popitem()[1]
     return plain, []
 
 
-def _unknown(prompt: Prompt, ranked: Sequence[Episode]) -> list[Episode]:
-    """Those that the prompt lacks, and those of its own that may correct one of them."""
+def _unknown(prompt: Prompt, topics: Topics) -> Topics:
+    """The topics without what the prompt has already, unless that may correct what it lacks."""
     messages = prompt.messages if isinstance(prompt, Conversation) else ()
     known = " ".join(" ".join([each.content for each in messages] or [last_said(prompt)]).split())
-    said, unknown = " ".join(last_said(prompt).split()), [x for x in ranked if x.text not in known]
-    oldest = min((each.id for each in unknown[:SURE_MATCHES]), default=float("inf"))
-    return [
-        each
-        for place, each in enumerate(ranked)
-        if each in unknown or (place < SURE_MATCHES and each.id > oldest and each.text not in said)
-    ]
+    said, kept = " ".join(last_said(prompt).split()), []
+    for topic in topics:
+        if unknown := [each for each in topic if each.text not in known]:
+            newest = max(topic, key=_newness)
+            kept.append(unknown + [newest] * (newest not in unknown and newest.text not in said))
+    return kept
 
 
-def _reminded(prompt: Prompt, episodes: Sequence[Episode]) -> Prompt:
+def _reminded(prompt: Prompt, topics: Topics) -> Prompt:
     """The prompt with a system message of episodes before its last user turn.
 
     Small models hardly use what is in the user's own turn. Further up, the episodes would keep
     the turns after them out of the prefix cache.
     """
-    lines = _lines(episodes)
     if not isinstance(prompt, Conversation):
-        return f"{lines}\n{prompt}"
-    messages, note = [*prompt.messages], f"{HEADING}\n{lines}"
+        return f"{_plain_lines(topics)}\n{prompt}"
+    messages, note = [*prompt.messages], _note(topics)
     last = max(place for place, message in enumerate(messages) if message.role == "user")
     if last and (before := messages[last - 1]).role in ("system", "developer"):
         messages[last - 1] = replace(before, content=f"{before.content}\n\n{note}")
@@ -86,12 +90,28 @@ def _reminded(prompt: Prompt, episodes: Sequence[Episode]) -> Prompt:
     return Conversation(messages)
 
 
-def _lines(episodes: Sequence[Episode]) -> str:
-    """The episodes from the oldest on, under their dates."""
-    lines = []
-    for day, group in groupby(sorted(episodes, key=lambda each: each.id), key=_day):
-        lines += [f"[{day}]", *(each.text for each in group)]
+def _note(topics: Topics) -> str:
+    """A line for each topic. A date is given where it differs from the one before."""
+    parts, day = [], None
+    for topic in topics:
+        for place, episode in enumerate(sorted(topic, key=_newness, reverse=True)):
+            date, day = "" if _day(episode) == day else f" ({_day(episode)})", _day(episode)
+            parts.append((OLDER if place else NEWEST).format(date=date, text=episode.text))
+    return "".join(parts).lstrip() + CLOSING
+
+
+def _plain_lines(topics: Topics) -> str:
+    """A text goes on from its end, so here the best topic and its newest episode come last."""
+    lines, day = [], None
+    for episode in (each for topic in reversed(topics) for each in sorted(topic, key=_newness)):
+        if day != (day := _day(episode)):
+            lines.append(f"[{day}]")
+        lines.append(episode.text)
     return "\n".join(lines)
+
+
+def _newness(episode: Episode) -> int:
+    return episode.id
 
 
 def _day(episode: Episode) -> str:

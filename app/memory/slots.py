@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..contracts import Floats, Request, Slots
 from ..errors import GenerationError
-from ..kernels.ranking import Ranking
-from ..runtime.associative import SHARE, SHARPNESS, affinities, as_keys
+from ..kernels.slots import SHARE, SHARPNESS, affinities, as_keys
 from ..service.bridge import Bridge
 from ..service.model import Model
 from .learned import Lesson
@@ -84,7 +83,7 @@ class Teacher:
             return None
         keys = np.concatenate([lesson.keys for lesson in lessons])[-most:][order]
         distinct, counts = np.unique(tokens[order].astype(np.int64), return_counts=True)
-        threshold = _threshold(affinities(reference.probes, torch.from_numpy(keys), Ranking()))
+        threshold = _threshold(affinities(reference.probes, torch.from_numpy(keys)))
         mean, deviation = reference.mean.numpy(), reference.deviation.numpy()
         return Slots(keys, distinct, counts.cumsum() - 1, mean, deviation, threshold)
 

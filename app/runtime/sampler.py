@@ -12,7 +12,6 @@ from ..contracts import Beams, Candidates, LogprobKind, Outcome, Sampling, Slots
 from ..errors import GenerationError
 from ..kernels.ranking import Ranking
 from ..kernels.transfers import Download, Transfers
-from .associative import mix_in
 from .constraints import Edits, Slot
 from .lease import RowLease
 from .sampling import Filters, uniform
@@ -103,7 +102,7 @@ class Choice:
         for slots, rows in self._memories:
             assert hidden is not None
             logits = logits.float()
-            mix_in(slots, logits[rows], hidden[rows], ranking)
+            ranking.mix_in(slots, logits[rows], hidden[rows])
         self._tables = [
             self._transfers.fetch(each.rank(logits, ranking, alone=len(self._slices) == 1))
             for each in self._slices

@@ -9,7 +9,6 @@ from torch import Tensor
 from ..contracts import Token
 from ..kernels.ranking import Ranking
 from ..kernels.transfers import Download, Transfers
-from .associative import mix_in
 from .lease import RowLease
 from .sampler import slice_rows
 
@@ -42,7 +41,7 @@ class PromptScores:
             part = slice(start, min(start + self._most, end))
             logits = logits_of(part).float()
             if slots := self._request.slots:
-                mix_in(slots, logits := logits.clone(), hidden[part], ranking)
+                ranking.mix_in(slots, logits := logits.clone(), hidden[part])
             logprobs = logits.log_softmax(1)
             columns = [
                 logprobs.gather(1, self._ids.tensor[start - first : part.stop - first, None])

@@ -12,26 +12,27 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.workloads import prose
-from tests import tiny
 from tests.limits.conftest import other_key, served
 from tests.limits.test_sockets import connect, post
 from tests.operations.test_process import failure_of
 from tests.postgres import postgres_server
 from tests.serving import body, wait_until
 from tokenmill.memory.archive import dump_archive, load_archive
+from tokenmill.memory.episodes import Episode
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def start(checkpoint, tmp_path):
-    options = {"backend": "memory", "data_dir": tmp_path}
+    options = {"backend": "memory", "data_dir": tmp_path, "memory_embedder": "none"}
     return lambda model=None, **more: served(model or checkpoint("mistral"), **options | more)
 
 
-def export_with(client, episodes):
+def export_with(client, texts):
+    episodes = [Episode(number, text, 0) for number, text in enumerate(texts, 1)]
     client.generate("old.", memory_id="a")
-    archive = load_archive(client.get("/memories/a/state").content, (512, tiny.WIDTH))
+    archive = load_archive(client.get("/memories/a/state").content)
     return dump_archive(replace(archive, episodes=episodes))
 
 
@@ -59,8 +60,8 @@ def test_an_import_blocks_nobody(start, episodes):
             while not importing.done():
                 other.generate(f"turn {(turns := turns + 1)}.", memory_id="a")
         assert (importing.result().status_code, turns > 5) == (204, True)
-        exported = load_archive(client.get("/memories/a/state").content, (512, tiny.WIDTH))
-        assert exported.episodes == texts
+        exported = load_archive(client.get("/memories/a/state").content)
+        assert [each.text for each in exported.episodes] == texts
         recall = client.details(texts[7].split()[0], memory_id="a", max_new_tokens=1)
         assert recall["memory"]["written"]
 

@@ -81,7 +81,7 @@ def test_the_vector_is_capped(start, checkpoint):
     with start(memory_max_norm=0.5) as client:
         client.generate("a", memory_id="a")
         memories = client.llm.memories
-        state = memories.store.read(Address("", "a"), "").state
+        state = memories.store.read(Address("", "a")).learned.state
     vector = memories.vectors.read(state, memories.vectors.embed([5]))
     assert np.linalg.norm(vector) == pytest.approx(0.5 * norms.mean().item(), rel=1e-4)
 

@@ -19,6 +19,7 @@ def state(client, name):
     return {
         key: value.tolist()
         for key, value in load(client.get(f"/memories/{name}/state").content).items()
+        if key != "created"
     }
 
 
@@ -50,8 +51,9 @@ def test_episodes_go_before_the_prompt_and_are_not_echoed(client):
         details = client.details(inputs, memory_id="a", decoder_input_details=True)
         return "".join(token["text"] for token in details["prefill"] if token["id"] != tiny.BOS)
 
-    assert prompt(QUESTION) == f"{FACT}\n{QUESTION}"
-    assert prompt(user(QUESTION)) == f"[INST] The user said earlier:\n{FACT}\n\n{QUESTION} [/INST]"
+    day = client.get("/memories/a/episodes").json()["episodes"][0]["created"][:10]
+    assert prompt(QUESTION) == f"[{day}]\n{FACT}\n{QUESTION}"
+    assert prompt(user(QUESTION)).startswith(f'[INST] The user said ({day}): "{FACT}"\n')
     assert client.text(QUESTION, memory_id="a", return_full_text=True).startswith(QUESTION)
     reply = client.ok(
         "/v1/chat/completions", {"messages": user(QUESTION), "memory_id": "a", "max_tokens": 2}
@@ -62,7 +64,7 @@ def test_episodes_go_before_the_prompt_and_are_not_echoed(client):
 def test_recall_never_costs_a_request_its_room(client):
     client.generate(FACT, memory_id="a")
     outcomes = set()
-    for filler in range(470, 490, 2):
+    for filler in range(456, 490, 3):
         details = client.details(
             "a " * filler + QUESTION, memory_id="a", ignore_eos=True, update_rule="none"
         )
@@ -126,7 +128,7 @@ def test_memories_belong_to_a_keys_name_and_outlive_a_restart(start, database_ur
 
 
 def test_export_delete_and_import_reproduce_the_next_reply(client, start, database_url):
-    for rule in ("ema", "surprise"):
+    for rule in ("ema", "surprise", "associative"):
         client.generate(f"{rule}: {FACT}", memory_id="é ?", update_rule=rule)
     path = "/memories/%C3%A9%20%3F"
     exported, expected = (
@@ -136,21 +138,25 @@ def test_export_delete_and_import_reproduce_the_next_reply(client, start, databa
     assert [client.delete(path).status_code for _ in range(2)] == [204, 404]
     with start(database_url=database_url) as other:
         assert other.put("/memories/moved/state", content=exported).status_code == 204
-        assert other.get("/memories/moved").json()["turns"] == 2
+        assert other.get("/memories/moved").json()["turns"] == 3
         assert other.tokens(QUESTION, memory_id="moved", seed=1) == expected
 
 
-def test_a_bad_import_replaces_nothing(client, start, tmp_path):
-    client.generate(FACT, memory_id="a")
+def test_a_bad_import_replaces_nothing(client):
+    for rule in ("ema", "associative"):
+        client.generate(FACT, memory_id="a", update_rule=rule)
     good, before = client.get("/memories/a/state").content, state(client, "a")
-    about = {"format": "tokenmill-memory", "version": "1", "model": "m", "turns": "1"}
-    about["fingerprint"] = client.llm.memories.store.fingerprint
+    about = {"format": "tokenmill-memory", "version": "2", "model": "m", "turns": "1"}
+    about["learners"] = str(client.llm.memories.store.learner)
     numbers = torch.tensor(list(b"[5]"), dtype=torch.uint8)
     for data, word in (
         (b"", "whole file"),
         (good[:-9], "whole file"),
-        (save(load(good), about | {"version": "2"}), "version"),
-        (save(load(good), about | {"fingerprint": "x"}), "another model"),
+        (save(load(good), about | {"version": "3"}), "version"),
+        (save(load(good), about | {"learners": "\x00:512:48"}), "fingerprint"),
+        (save(load(good) | {"tokens": torch.zeros(1, dtype=torch.int32)}, about), "`tokens`"),
+        (save(load(good) | {"lessons": -load(good)["lessons"]}, about), "lessons"),
+        (save(load(good) | {"created": torch.tensor([torch.nan])}, about), "times"),
         (save(load(good) | {"memory": torch.zeros(2, 2)}, about), "[2, 2]"),
         (save(load(good) | {"momentum": torch.full((512, 48), torch.nan)}, about), "finite"),
         (save(load(good) | {"episodes": numbers}, about), "episodes"),
@@ -158,8 +164,82 @@ def test_a_bad_import_replaces_nothing(client, start, tmp_path):
         response = client.put("/memories/a/state", content=data)
         assert (response.status_code, word in response.text) == (422, True), response.text
     assert state(client, "a") == before
+
+
+def test_another_model_keeps_the_facts_and_learns_apart(client, start, tmp_path):
+    for rule in ("ema", "associative"):
+        client.generate(FACT, memory_id="a", update_rule=rule)
+    before = client.get("/memories/a").json()
     with start(model=tiny.save("mistral", tmp_path / "other", seed=1)) as other:
-        assert "another model" in other.refusal("a", memory_id="a")
+        assert other.get("/memories/a").json()["slots"] == 0 < before["slots"]
+        assert other.details(QUESTION, memory_id="a")["memory"]["episodes"] == [FACT]
+        other.put("/memories/b/state", content=other.get("/memories/a/state").content)
+        assert state(other, "b") == state(other, "a")
+    for name in "ab":
+        after = client.get(f"/memories/{name}").json()
+        assert (after["slots"], after["memory_norm"]) == (before["slots"], before["memory_norm"])
+
+
+@pytest.mark.parametrize(("name", "limit"), [("a", "MAX_EPISODES"), ("b", "MAX_MEMORIES")])
+def test_a_full_memory_is_noticed_before_generating(start, name, limit):
+    with start(max_episodes=1, max_memories=1) as client:
+        for _ in range(2):  # what is said again takes no more room
+            client.generate(FACT, memory_id="a")
+        response = client.post("/generate_stream", json=body("more.", memory_id=name))
+        assert (response.status_code, limit in response.text) == (422, True)
+        assert limit in client.post(f"/memories/{name}/episodes", json={"texts": ["b."]}).text
+
+
+def test_episodes_are_added_listed_searched_and_erased(client):
+    path, texts = "/memories/a/episodes", [FACT, "rain is due.", "my cat is old.", "tea is hot."]
+
+    def listed(**query):
+        page = client.get(path, params=query).json()
+        return [each["text"] for each in page["episodes"]], page["next"]
+
+    assert client.get(path).status_code == client.get(f"{path}?query=a").status_code == 404
+    assert client.ok(path, {"texts": texts})["episode_count"] == 4
+    assert (listed(limit=3), listed(after=2)) == ((texts[:0:-1], 2), ([FACT], None))
+    assert listed(query="green cat", limit=1) == ([FACT], 1)
+    assert listed(query="green cat", after=1) == (["my cat is old."], None)
+    assert [client.delete(f"{path}/1").status_code for _ in range(2)] == [204, 404]
+    assert client.details(QUESTION, memory_id="a")["memory"]["episodes"] == ["my cat is old."]
+    for bad in ({"texts": []}, {"texts": [" "]}, {"texts": "a"}, {"texts": ["a"], "text": "a"}):
+        assert client.post(path, json=bad).status_code == 422
+
+
+def test_recall_fills_its_budget_and_no_more(start):
+    notes = [f"my cat has toy {letter}{letter}." for letter in "bcefghjklnpq"]
+    with start(memory_recall_tokens=120) as client:
+        client.ok("/memories/a/episodes", {"texts": notes})
+        details = client.details("cat toy?", memory_id="a", decoder_input_details=True)
+        added = len(details["prefill"]) - len(client.encode("cat toy?"))
+        assert (3 < len(details["memory"]["episodes"]) < 12, 100 < added <= 120) == (True, True)
+
+
+def test_a_chat_stays_in_the_prefix_cache_whatever_is_recalled(start):
+    with start(generation_defaults={"update_rule": "associative", "memory_id": "a"}) as client:
+        client.ok("/memories/a/episodes", {"texts": [FACT, "my tea is hot."]})
+        chat = user(QUESTION)
+        chat.append({"role": "assistant", "content": client.text(chat, temperature=0)})
+        client.wait_idle()
+        details = client.details([*chat, *user("my tea?")])
+        assert details["memory"]["episodes"] == ["my tea is hot."]
+        plain = client.details([*chat, *user("x")], use_memory=False, decoder_input_details=True)
+        assert details["timings"]["cached_tokens"] >= len(plain["prefill"]) - 12
+
+
+def test_without_episodes_no_text_is_kept_or_recalled(client, start, caplog):
+    client.generate(FACT, memory_id="a")
+    with start(memory_episodes=False, generation_defaults={"memory_id": "a"}) as off:
+        assert "what one caller says" not in caplog.text
+        assert off.details(QUESTION)["memory"]["episodes"] == []
+        assert off.get("/memories/a").json()["episodes"] == [FACT]
+        assert "MEMORY_EPISODES" in off.post("/memories/a/episodes", json={"texts": ["a"]}).text
+        exported = off.get("/memories/a/state").content
+        assert "MEMORY_EPISODES" in off.put("/memories/b/state", content=exported).text
+    with start(generation_defaults={"memory_id": "a"}):
+        assert "what one caller says" in caplog.text
 
 
 def test_pages(client):

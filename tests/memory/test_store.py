@@ -4,25 +4,39 @@ import sqlite3
 import threading
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from sqlalchemy import event
 
 from tests.serving import together
 from tokenmill import errors
-from tokenmill.memory import bulk, database, schema
-from tokenmill.memory.archive import Archive, dump_archive, largest_archive, load_archive
+from tokenmill.memory import bulk, database, index, migrations, schema
+from tokenmill.memory.archive import (
+    OTHER_MODELS_BYTES,
+    Archive,
+    dump_archive,
+    largest_archive,
+    load_archive,
+)
 from tokenmill.memory.database import Database
+from tokenmill.memory.episodes import Episode, digest
+from tokenmill.memory.learned import Learned, Learner, Lesson
+from tokenmill.memory.recall.search import Search
 from tokenmill.memory.rules import State
-from tokenmill.memory.store import Address, Store
+from tokenmill.memory.store import Address, Change, Store
+from tokenmill.memory.vectors import Encoded
 from tokenmill.memory.words import EPISODE_CHARACTERS, split_episodes
 
 ADA, STATE = Address("", "ada"), State(torch.ones(2, 3), torch.zeros(2, 3))
+LEARNER = Learner("print", 2, 3)
 
 
 def opened(url):
-    return Store(Database(url, None), "model", "print", (2, 3), max_memories=3, max_episodes=100)
+    limits = {"max_memories": 3, "max_episodes": 100, "max_slots": 10}
+    return Store(Database(url, None), "model", LEARNER, **limits)
 
 
 @pytest.fixture
@@ -33,11 +47,31 @@ def store(database_url):
 
 def tell(store, *texts, address=ADA):
     for text in texts:
-        store.write(address, store.read(address, ""), STATE, split_episodes(text))
+        store.write(address, store.read(address), Change(split_episodes(text), state=STATE))
 
 
 def recalled(store, text):
-    return store.read(ADA, text).recalled
+    search = Search(store.database, None, None, 0)
+    (topic,) = search.topics(search.find(store.read(ADA).row.key, text, None, 10))
+    return [episode.text for episode in topic]
+
+
+def kept(store, address=ADA):
+    return [episode.text for episode in store.export(address).episodes]
+
+
+def lesson(text, *tokens):
+    return Lesson(np.ones((len(tokens), 3), np.int8), np.array(tokens, np.int32), digest(text))
+
+
+def taught(store):
+    return [each.tokens.tolist() for each in store.read(ADA).learned.lessons]
+
+
+def rows(store):
+    with store.database.transaction() as connection:
+        tables = set(schema.metadata.sorted_tables) - {schema.versions}
+        return {table.name: len(connection.execute(table.select()).all()) for table in tables}
 
 
 @pytest.mark.parametrize(
@@ -65,13 +99,13 @@ def test_questions_and_common_words_recall_nothing(store):
     assert (recalled(store, "Any note?"), recalled(store, "Note 7?")) == ([], ["Note 7 filed."])
 
 
-def test_rare_terms_rank_first_and_of_two_alike_the_newer(store):
+def test_rare_terms_rank_first_and_what_is_said_again_is_the_newest(store):
     rex, cat, max_ = "My dog's name is Rex.", "My cat's name is Tom.", "My dog's name is Sir Max."
     tell(store, rex, "Bread needs flour.", "Rivers run downhill.", max_, cat)
-    assert recalled(store, "What is my dog's name?")[:2] == [max_, rex]
+    assert set(recalled(store, "What is my dog's name?")[:2]) == {max_, rex}
     tell(store, rex.upper())
-    assert recalled(store, "What is my dog's name?")[:2] == [rex.upper(), max_]
-    assert store.inspect(ADA, 0)[0].episodes == 5
+    assert [(each.id, each.text) for each in store.newest(ADA, 2)] == [(6, rex.upper()), (5, cat)]
+    assert store.read(ADA).row.episodes == 5
 
 
 def test_statistics_come_from_one_memory_alone(store):
@@ -90,19 +124,19 @@ def test_long_texts_are_kept_whole_in_pieces():
 
 def test_a_stale_write_is_a_conflict(store):
     tell(store, "First.")
-    stale = store.read(ADA, "")
+    stale = store.read(ADA)
     tell(store, "Second.")
     for snapshot in (stale, None):
         with pytest.raises(errors.ConflictError):
-            store.write(ADA, snapshot, STATE, ["Lost."])
-    assert store.export(ADA).episodes == ["First.", "Second."]
+            store.write(ADA, snapshot, Change(["Lost."]))
+    assert kept(store) == ["First.", "Second."]
     store.delete(ADA)
     tell(store, "Anew.")
     with pytest.raises(errors.ConflictError):
-        store.write(ADA, stale, STATE, ["Lost."])
+        store.write(ADA, stale, Change(["Lost."]))
 
 
-def test_limits_and_other_models_change_nothing(store):
+def test_limits_change_nothing(store):
     for name in "abc":
         tell(store, "Kept.", address=Address("", name))
     first = Address("", "a")
@@ -110,19 +144,17 @@ def test_limits_and_other_models_change_nothing(store):
         tell(store, "One more.")
     with pytest.raises(errors.InvalidRequestError, match="MAX_EPISODES"):
         tell(replace(store, max_episodes=1), "One more.", address=first)
-    with pytest.raises(errors.InvalidRequestError, match="another model"):
-        replace(store, fingerprint="other").read(first, "")
-    assert (store.export(first).episodes, store.export(first).turns) == (["Kept."], 1)
+    assert (kept(store, first), store.export(first).turns) == (["Kept."], 1)
 
 
 def test_processes_that_start_together_migrate_once(database_url, monkeypatch):
     tell(together(*[lambda: opened(database_url)] * 4)[0], "Kept.")
     runs = []
-    monkeypatch.setattr(schema, "MIGRATIONS", [runs.append])
+    monkeypatch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, runs.append])
     stores = together(*[lambda: opened(database_url)] * 4)
-    assert (len(runs), stores[0].export(ADA).episodes) == (1, ["Kept."])
+    assert (len(runs), kept(stores[0])) == (1, ["Kept."])
     monkeypatch.undo()
-    with pytest.raises(errors.StartupError, match="format 2"):
+    with pytest.raises(errors.StartupError, match="format 3"):
         opened(database_url)
 
 
@@ -159,12 +191,13 @@ def test_a_newer_store_is_left_untouched(on_file, tmp_path):
     assert path.read_bytes() == before
 
 
-def test_what_is_deleted_is_gone_from_the_disk(on_file, tmp_path):
+@pytest.mark.parametrize("erase", [Store.delete, partial(Store.erase_episode, number=1)])
+def test_what_is_deleted_is_gone_from_the_disk(on_file, tmp_path, erase):
     def traces():
         return [path for path in tmp_path.iterdir() if b"xylophon" in path.read_bytes()]
 
     assert traces()
-    on_file.delete(ADA)
+    erase(on_file, ADA)
     assert traces() == []
 
 
@@ -179,36 +212,71 @@ def test_a_locked_or_full_database_fails_clearly_and_recovers(on_file, tmp_path)
         tell(on_file, " ".join(f"word{number}" for number in range(3000)))
     engine.dispose()
     tell(on_file, "Small.")
-    assert on_file.export(ADA).episodes == ["The password is xylophone.", "Small."]
+    assert kept(on_file) == ["The password is xylophone.", "Small."]
 
 
 def test_an_import_in_many_pieces_recalls_as_the_original_does(store, monkeypatch):
     monkeypatch.setattr(bulk, "ROWS_AT_ONCE", 7)
-    monkeypatch.setattr(bulk, "MOST_TERMS", 9)
+    monkeypatch.setattr(index, "MOST_TERMS", 9)
     tell(store, *(f"Note {n} is on {('tea', 'rain', 'cats')[n % 3]} {n % 7}." for n in range(40)))
-    stale, archive = store.read(ADA, ""), store.export(ADA)
+    stale, archive = store.read(ADA), store.export(ADA)
     before = [recalled(store, question) for question in ("tea 3?", "cats?", "12 or rain?")]
 
     def stop():
         raise errors.UnavailableError
 
     with pytest.raises(errors.UnavailableError):
-        store.replace(ADA, replace(archive, episodes=["Lost."]), stop)
-    assert store.read(ADA, "").key == stale.key
+        store.replace(ADA, replace(archive, episodes=[Episode(1, "Lost.", 0)]), stop)
+    assert store.read(ADA).row.key == stale.row.key
     store.replace(ADA, archive)
     assert [recalled(store, question) for question in ("tea 3?", "cats?", "12 or rain?")] == before
     with pytest.raises(errors.ConflictError):
-        store.write(ADA, stale, STATE, ["Lost."])
+        store.write(ADA, stale, Change(["Lost."]))
     store.delete(ADA)
-    with store.database.transaction() as connection:
-        tables = (schema.memories, schema.episodes, schema.postings)
-        assert [connection.execute(table.select()).all() for table in tables] == [[]] * 3
+    assert not any(rows(store).values())
 
 
 def test_any_export_is_within_the_limit_on_imports():
-    archive = Archive(STATE, ["\x01" * EPISODE_CHARACTERS, '"\\' * 200] * 5, "m" * 4096, "print", 1)
-    data = dump_archive(archive)
-    assert len(data) <= largest_archive((2, 3), 10)
-    assert load_archive(data, (2, 3), 10).episodes == archive.episodes
+    texts = ["\x01" * EPISODE_CHARACTERS, '"\\' * 200] * 5
+    episodes = [Episode(number, text, 1.5) for number, text in enumerate(texts, 1)]
+    data = dump_archive(Archive(episodes, {LEARNER: Learned(STATE)}, "m" * 4096, 1))
+    assert len(data) <= largest_archive(LEARNER, 10, 0) - OTHER_MODELS_BYTES
+    assert load_archive(data, 10).episodes == episodes
     with pytest.raises(errors.InvalidRequestError, match="MAX_EPISODES"):
-        load_archive(data, (2, 3), 9)
+        load_archive(data, 9)
+
+
+def test_lessons_are_bounded_and_not_doubled(store):
+    for tokens in ([1, 2, 3], [4, 5, 6], [1, 2, 3], [7] * 4, [8] * 4):
+        store.write(ADA, store.read(ADA), Change(lessons=[lesson("a", *tokens)]))
+    assert taught(store) == [[1, 2, 3], [7] * 4, [8] * 4]
+
+
+def test_erasing_reaches_every_model_and_encoder_and_frees_no_id(store):
+    other, codes = replace(store, learner=Learner("other", 4, 3)), np.ones((1, 5), np.int8)
+    store.write(ADA, None, Change(["Kept."], lessons=[lesson("kept.", 1)]))
+    for each, encoder in ((store, "one"), (other, "two")):
+        change = Change(["Secret."], Encoded(encoder, codes), lessons=[lesson("secret.", 2)])
+        each.write(ADA, each.read(ADA), change)
+    assert (taught(store), taught(other)) == ([[1], [2]], [[2]])
+    store.erase_episode(ADA, 3)
+    assert (taught(store), taught(other), rows(store)["tokenmill_vectors"]) == ([[1]], [], 0)
+    tell(store, "New.")
+    with pytest.raises(errors.NotFoundError, match="no episode"):
+        store.erase_episode(ADA, 3)
+    row = store.read(ADA).row
+    assert (kept(store), row.episodes, row.terms) == (["Kept.", "New."], 2, 2)
+
+
+def test_a_turn_writes_only_what_has_changed(store):
+    tell(store, "First.")
+    written = []
+    event.listen(
+        store.database._engine,
+        "before_cursor_execute",
+        lambda _, __, statement, *rest: written.append(statement.split(" SET ")[0]),
+    )
+    read = store.read(ADA)
+    store.write(ADA, read, Change(state=replace(read.learned.state, matrix=torch.zeros(2, 3))))
+    store.write(ADA, store.read(ADA), Change(["Second."], lessons=[lesson("a", 1)]))
+    assert written.count("UPDATE tokenmill_matrices") == 1

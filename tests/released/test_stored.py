@@ -32,6 +32,9 @@ def assert_whole(client, memory):
     options = {"memory_id": memory["id"], "temperature": 0}
     details = client.details(memory["question"], update_rule="none", **options)
     assert details["memory"]["episodes"] == memory["recalled"]
+    # That release put no date before the episodes.
+    its_prompt = client.encode("\n".join([*memory["recalled"], memory["question"]]))
+    details = client.details(its_prompt, update_rule="none", **options)
     assert [token["id"] for token in details["tokens"]] == memory["answer"]
     total = sum(token["logprob"] for token in details["tokens"])
     assert total == pytest.approx(memory["logprob"], abs=1e-4)

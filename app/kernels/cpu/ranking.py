@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...contracts import Slots
 from ..ranking import Ranking
+from ..slots import arrays_of
 from . import scores as row_kernels
+from . import slots as slot_kernels
 from .caching import Function, compiled
 from .program import Buffer
 from .simd import floats_at, ints_at, kernel
@@ -58,27 +61,12 @@ def _define(version: int) -> Function:
     return rank
 
 
-def _define_products(version: int) -> Function:
-    def products(queries: Any, keys: Any, out: Any, threads: int) -> None:
-        if version:
-            for thread in numba.prange(threads):
-                first = len(keys) * numba.int64(thread)
-                for slot in range(first // threads, (first + len(keys)) // threads):
-                    for row in range(len(queries)):
-                        total = np.int32(0)  # Numba would widen it, and halve the lanes
-                        for i in range(keys.shape[1]):
-                            total = np.int32(total + np.int32(queries[row, i] * keys[slot, i]))
-                        out[row, slot] = total
-
-    return products
-
-
 class CpuRanking(Ranking):
     """The compiled `Ranking`, for vocabularies of at least LANES tokens."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._rank, self._work = threads, compiled(_define), Buffer()
-        self._products = compiled(_define_products)
+        self._mix_in = compiled(slot_kernels.define)
 
     def peaks(self, scores: Tensor) -> Tensor:
         return torch.from_numpy(self._run(_Pass.PEAK, scores, [0] * len(scores), 1))
@@ -93,10 +81,10 @@ class CpuRanking(Ranking):
         out = self._run(_Pass.BEST, scores, [count] * len(scores), 2 * count)
         return torch.from_numpy(out[:, :count]), _tokens(out[:, count:])
 
-    def products(self, queries: Tensor, keys: Tensor) -> Tensor:
-        out = np.empty((len(queries), len(keys)), np.float32)
-        self._products(queries.numpy(), keys.numpy(), out, self._threads)
-        return torch.from_numpy(out)
+    def mix_in(self, slots: Slots, scores: Tensor, hidden: Tensor) -> None:
+        assert scores.stride(1) == 1
+        rows = scores.numpy(), hidden.contiguous().numpy()
+        self._mix_in(*rows, arrays_of(slots), slots.threshold, self._threads)
 
     def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         self._run(_Pass.NUCLEUS, scores, masses.tolist())

@@ -36,7 +36,7 @@ def peak(row: Pointer, size: int) -> np.float32:
 
 
 @kernel
-def _weigh(row: Pointer, size: int, weights: Pointer) -> tuple[np.float32, np.float32]:
+def weigh(row: Pointer, size: int, weights: Pointer) -> tuple[np.float32, np.float32]:
     """Write e^(score - peak), zero-filled to a BLOCK, and return the peak and their sum."""
     top = peak(row, size)
     shift, total, whole = splat(top), splat(0.0), size // LANES * LANES
@@ -52,7 +52,7 @@ def _weigh(row: Pointer, size: int, weights: Pointer) -> tuple[np.float32, np.fl
 
 @kernel
 def normalize(row: Pointer, size: int, weights: Pointer) -> None:
-    top, total = _weigh(row, size, weights)
+    top, total = weigh(row, size, weights)
     shift, scale = splat(top), splat(np.log(total))
     last = load(row, size - LANES)
     for i in range(0, size - LANES, LANES):
@@ -102,7 +102,7 @@ def _mass_from(floor: np.float32, weights: Pointer, count: int) -> np.float32:
 @kernel
 def keep_nucleus(row: Pointer, size: int, mass: float, weights: Pointer, likely: Pointer) -> None:
     """Apply top-p. Bisection finds the least weight to keep, among the vectors that may hold it."""
-    wanted = mass * _weigh(row, size, weights)[1]
+    wanted = mass * weigh(row, size, weights)[1]
     low, high, count = np.float32(1e-3), np.float32(2), 0
     while low > 1e-20 and _mass_from(low, weights, size) < wanted:
         low, high = np.float32(low / 32), low
@@ -128,7 +128,7 @@ def _block_sum(weights: Pointer, start: int) -> np.float64:
 @kernel
 def draw(row: Pointer, size: int, uniform: float, weights: Pointer) -> int:
     """Draw one token. If rounding leaves some of the target over, the last with weight takes it."""
-    _weigh(row, size, weights)
+    weigh(row, size, weights)
     total = np.float64(0)
     for start in range(0, size, BLOCK):
         total += _block_sum(weights, start)

@@ -1,7 +1,17 @@
 """Sentences that give any encoder's cosines a scale. They are no caller's, and never recalled."""
 
+GENERAL_QUESTIONS = (
+    "Which river flows through Budapest?",
+    "How are glaciers formed?",
+    "Who invented the telephone?",
+    "What does this word mean?",
+    "Why do leaves turn yellow?",
+    "How much is half of ninety?",
+)
+
 # An episode is relevant by how much nearer it is to a text than the nearest of these.
 BACKGROUND = (
+    *GENERAL_QUESTIONS,
     "The committee approved the budget on Tuesday.",
     "Copper conducts heat better than iron does.",
     "The function raises an error if the file is missing.",
@@ -10,12 +20,6 @@ BACKGROUND = (
     "Rent is due on the first day of the month.",
     "Bees pollinate most fruit trees.",
     "The second act opens in a ruined castle.",
-    "Which river flows through Budapest?",
-    "How are glaciers formed?",
-    "Who invented the telephone?",
-    "What does this word mean?",
-    "Why do leaves turn yellow?",
-    "How much is half of ninety?",
     "Write a short story about a lighthouse.",
     "List the steps in order.",
     "Explain the rules of chess.",
@@ -28,7 +32,7 @@ BACKGROUND = (
     "ما هي أكبر صحراء؟",
 )
 
-# Pairs that differ in whether they tell anything. Their mean difference is a direction.
+# Questions about the caller, each with a like sentence that tells the answer.
 ASKING_AND_TELLING = (
     ("What is my uncle called?", "Did you know that my uncle is called Ferdinand?"),
     ("Where did I park?", "Can you note that I parked behind the station?"),

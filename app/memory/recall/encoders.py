@@ -19,7 +19,7 @@ from ...models.hub import fetch_encoder
 from ...models.pretrained import LOADING
 from ...settings import DEFAULT_EMBEDDER
 from ..vectors import Codes, Encoded
-from .anchors import ASKING_AND_TELLING, BACKGROUND
+from .anchors import ASKING_AND_TELLING, BACKGROUND, GENERAL_QUESTIONS
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +66,15 @@ class _Transformer:
 
 
 class Query(NamedTuple):
-    """A text's vector, and the cosine that an episode would have with it by chance."""
+    """A text as the encoder sees it."""
 
-    code: Codes  # [1, width]
-    background: float
+    code: Codes  # [width]
+    background: float  # the cosine that an episode would have with it by chance
+    personal: bool  # it is nearer to questions about the caller than to general ones
+
+    def margins(self, codes: Codes, code: Codes) -> Floats:
+        """Cosines on a scale that is alike for all encoders: 0 for chance, and 1 for the same."""
+        return (cosines(codes, code) - self.background) / max(1 - self.background, 1e-3)
 
 
 class Embedder:
@@ -89,22 +94,22 @@ class Embedder:
                 digest.update(weight.detach().flatten()[:256].numpy().tobytes())
         self.fingerprint = digest.hexdigest()[:32]
         self._background = self.encode(BACKGROUND).codes
-        asking, telling = (
-            self.encode(each).codes.mean(axis=0) for each in zip(*ASKING_AND_TELLING, strict=True)
+        self._general, self._asking, self._telling = (
+            self.encode(each).codes.mean(axis=0)
+            for each in (GENERAL_QUESTIONS, *zip(*ASKING_AND_TELLING, strict=True))
         )
-        self._asking, self._neutral = asking - telling, (asking + telling) / 2
 
     def encode(self, episodes: Sequence[str]) -> Encoded:
         return Encoded(self.fingerprint, self._codes([self._episode_prompt + x for x in episodes]))
 
     def query(self, said: str) -> Query:
-        code = self._codes([self._query_prompt + said[-QUERY_CHARACTERS:]])
+        (code,) = self._codes([self._query_prompt + said[-QUERY_CHARACTERS:]])
         nearest = np.sort(cosines(self._background, code))[-NEAREST_ANCHORS:]
-        return Query(code, float(nearest.mean()))
+        return Query(code, float(nearest.mean()), _nearer(code, self._asking, self._general))
 
     def asks(self, code: Codes) -> bool:
         """Whether an episode is nearer to questions that tell nothing than to those that do."""
-        return bool((code - self._neutral) @ self._asking > 0)
+        return _nearer(code, self._asking, self._telling)
 
     def _codes(self, texts: Sequence[str]) -> Codes:
         order, parts = np.argsort([len(text) for text in texts], kind="stable"), []
@@ -133,8 +138,12 @@ class Reranker:
 
 def cosines(codes: Codes, code: Codes) -> Floats:
     """Those of each of `codes` with one. They are sums of whole numbers, alike on any machine."""
-    products = torch.from_numpy(codes).float() @ torch.from_numpy(code[0]).float()
+    products = torch.from_numpy(codes).float() @ torch.from_numpy(code).float()
     return (products / 127**2).numpy()
+
+
+def _nearer(code: Codes, one: Floats, other: Floats) -> bool:
+    return bool(np.linalg.norm(code - one) < np.linalg.norm(code - other))
 
 
 def load_embedder(name: str) -> Embedder | None:

@@ -11,7 +11,9 @@ Scores: TypeAlias = NDArray[np.float64]
 # A turn is often understood only beside its neighbours, so it gets a share of their scores.
 NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.15, 2: 0.15}
 WORDS_IN_RELEVANCE = 0.15  # what an episode gains by having all of the text's terms
-BEHIND_THE_BEST = 0.3  # in relevance, beyond which an episode is left out
+SAME_TOPIC = 0.35  # the margin between two episodes of which one may correct the other
+LENIENCE, NEAR_THE_BEST = 0.08, 0.03  # for a question about the caller
+BEHIND_THE_BEST = 0.35  # in relevance, beyond which an episode is left out
 SHARE_OF_THE_BEST = 0.5  # the same for BM25, where there is no encoder
 
 
@@ -31,5 +33,15 @@ def standardized(scores: Scores) -> Scores:
 
 
 def relevance(words: Scores, margins: Scores) -> Scores:
-    """How much an episode bears on a text. `margins` are cosines less the background's."""
+    """How much an episode bears on a text. `margins` are 0 for a cosine of mere chance."""
     return margins + WORDS_IN_RELEVANCE * np.minimum(words, 1)
+
+
+def least_relevance(best: float, least: float, personal: bool) -> float:
+    """The relevance that is worth recalling, given the best episode's.
+
+    Only the memory can answer a question about the caller, so its best guesses are let through.
+    """
+    if personal:
+        least = min(least, max(least - LENIENCE, best - NEAR_THE_BEST))
+    return max(least, best - BEHIND_THE_BEST)

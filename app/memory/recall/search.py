@@ -9,11 +9,12 @@ from .. import episodes, vectors
 from ..database import Database
 from ..episodes import Episode
 from ..schema import memories
+from ..vectors import Codes
 from ..words import is_open_question, looks_like_questions, terms
 from . import bm25, fusion
-from .encoders import Embedder, Query, Reranker, cosines
+from .encoders import Embedder, Query, Reranker
 
-CANDIDATES = 256  # by words, and then in all
+CANDIDATES = 256  # by words
 RERANKED = 20
 
 
@@ -25,6 +26,7 @@ class Match:
     score: float
     relevance: float
     only_asks: bool  # so it would match a later question better than the answer does
+    code: Codes | None = None  # its vector
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,7 @@ class Found:
     """The result of a search."""
 
     matches: list[Match]  # best first
+    query: Query | None = None
     unencoded: int = 0  # episodes that could be found by their words alone
 
     @property
@@ -55,15 +58,13 @@ class Search:
             memory = connection.execute(select(memories).filter_by(key=key)).first()
             if not (memory and memory.episodes):
                 return Found([])
-            limit = max(limit, CANDIDATES)
-            by_words = bm25.scores(connection, memory, said, limit)
-            if query:
-                matches, encoded = self._with_meaning(connection, key, by_words, query, limit)
-                found = Found(matches, memory.episodes - encoded)
+            by_words = bm25.scores(connection, memory, said, max(limit, CANDIDATES))
+            if query:  # with room for those that turn out only to ask
+                matches, encoded = self._with_meaning(connection, key, by_words, query, limit + 64)
             else:
-                found = Found(_by_words_alone(connection, key, by_words, said))
-        found.matches.sort(key=lambda each: (each.only_asks, -each.score, -each.episode.id))
-        return found
+                matches, encoded = _by_words_alone(connection, key, by_words, said), memory.episodes
+        matches.sort(key=lambda each: (each.only_asks, -each.score, -each.episode.id))
+        return Found(matches, query, memory.episodes - encoded)
 
     def reranked(self, said: str, matches: list[Match]) -> list[Match]:
         best = [each for each in matches[:RERANKED] if not each.only_asks]
@@ -74,14 +75,25 @@ class Search:
         both += fusion.standardized(np.array([each.score for each in best]))
         return [best[place] for place in np.argsort(-both, kind="stable")] + matches[len(best) :]
 
-    def relevant(self, matches: list[Match]) -> list[Episode]:
-        """Those that are worth a place in a prompt."""
-        telling = [each for each in matches if not each.only_asks]
+    def topics(self, found: Found) -> list[list[Episode]]:
+        """The episodes that are worth a place in a prompt, by topic: each best first.
+
+        A topic is a relevant episode with those that are much like it, and so may correct it.
+        """
+        telling, query = [each for each in found.matches if not each.only_asks], found.query
         best = max((each.relevance for each in telling), default=0)
-        least = fusion.SHARE_OF_THE_BEST * best
-        if self.embedder:
-            least = max(self.min_relevance, best - fusion.BEHIND_THE_BEST)
-        return [each.episode for each in telling if each.relevance >= least]
+        if not query:
+            least = fusion.SHARE_OF_THE_BEST * best
+            return [[each.episode for each in telling if each.relevance >= least]]
+        least = fusion.least_relevance(best, self.min_relevance, query.personal)
+        topics: dict[int, tuple[Match, list[Episode]]] = {}
+        for each in sorted(telling, key=lambda each: each.relevance < least):
+            alike = (own for head, own in topics.values() if _belongs(each, head, query, least))
+            if topic := next(alike, None):
+                topic.append(each.episode)
+            elif each.relevance >= least:
+                topics[each.episode.id] = each, [each.episode]
+        return [topic for _, topic in topics.values()]
 
     def _with_meaning(
         self, connection: Connection, key: int, by_words: dict[int, float], query: Query, limit: int
@@ -93,25 +105,33 @@ class Search:
         words, margins = np.zeros((2, len(numbers)))
         words[np.searchsorted(numbers, [*by_words])] = [*by_words.values()]
         if len(encoded):
-            margins[np.searchsorted(numbers, encoded)] = (
-                cosines(codes, query.code) - query.background
-            )
+            margins[np.searchsorted(numbers, encoded)] = query.margins(codes, query.code)
         relevance = fusion.relevance(words, margins)
-        if not (relevance >= self.min_relevance).any():
+        best = relevance.max(initial=-1)
+        if not len(numbers) or best < fusion.least_relevance(
+            best, self.min_relevance, query.personal
+        ):
             return [], len(encoded)
         scores = fusion.fused(numbers, words, margins)
         order = np.lexsort((-numbers, -scores))
-        order = order[(relevance[order] > min(0, self.min_relevance)) | (words[order] > 0)][:limit]
+        order = order[(relevance[order] >= min(0, best)) | (words[order] > 0)][:limit]
         matches = []
-        best = episodes.by_id(connection, key, numbers[order].tolist())
-        for place, episode in zip(order, best, strict=True):
-            if only_asks := looks_like_questions(episode.text):
-                own = codes[encoded == episode.id]
-                only_asks = (
-                    self.embedder.asks(own[0]) if len(own) else is_open_question(episode.text)
-                )
-            matches.append(Match(episode, scores[place], relevance[place], only_asks))
+        found = episodes.by_id(connection, key, numbers[order].tolist())
+        for place, episode in zip(order, found, strict=True):
+            code = next(iter(codes[np.flatnonzero(encoded == episode.id)]), None)
+            only_asks = looks_like_questions(episode.text) and (
+                is_open_question(episode.text) if code is None else self.embedder.asks(code)
+            )
+            matches.append(Match(episode, scores[place], relevance[place], only_asks, code))
         return matches, len(encoded)
+
+
+def _belongs(match: Match, head: Match, query: Query, least: float) -> bool:
+    """Whether an episode is on another's topic. One that is not relevant itself must be newer."""
+    if match.code is None or head.code is None:
+        return False
+    wanted = match.relevance >= least or match.episode.id > head.episode.id
+    return wanted and query.margins(match.code[None], head.code)[0] >= fusion.SAME_TOPIC
 
 
 def _by_words_alone(

@@ -1,0 +1,115 @@
+"""Recall with real encoders. The model that reads it may be a random one."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from tests.serving import serve, user, wait_until
+from tokenmill.errors import StartupError
+from tokenmill.memory.recall import encoders, service
+from tokenmill.models.hub import fetch_encoder
+from tokenmill.settings import DEFAULT_EMBEDDER
+
+ENGLISH, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+FACTS = {
+    "What's the name of my puppy?": "Can you remember that my dog is called Waffles?",
+    "What is my job?": "I work as a nurse.",
+    "Which instrument do I know?": "Ich spiele Geige.",
+    "我不能吃什么？": "我对海鲜过敏。",
+    "Quelle est ma voiture ?": "I drive a red Toyota.",
+}
+
+
+@pytest.fixture
+def client(shared, checkpoint, tmp_path_factory):
+    options = {"backend": "memory", "data_dir": tmp_path_factory.getbasetemp() / "meaning"}
+    return shared(checkpoint("mistral"), memory_embedder=DEFAULT_EMBEDDER, **options)
+
+
+def recalled(client, name, text):
+    return client.details(text, memory_id=name, max_new_tokens=1)["memory"]["episodes"]
+
+
+def found(client, name, text):
+    page = client.get(f"/memories/{name}/episodes", params={"query": text}).json()
+    return [each["text"] for each in page["episodes"]]
+
+
+def test_paraphrases_find_their_fact_and_other_questions_nothing(client):
+    client.ok("/memories/a/episodes", {"texts": [*FACTS.values()]})
+    assert found(client, "a", "Explain photosynthesis.") == []
+    for _ in range(2):  # the second time, the questions are episodes too
+        assert [recalled(client, "a", each)[:1] for each in FACTS] == [[x] for x in FACTS.values()]
+    assert recalled(client, "a", "What is my dog's name?") == [*FACTS.values()][:1]
+    for question in (
+        "What is the capital of Australia?",
+        "Explain photosynthesis.",
+        "长城有多长？",
+    ):
+        assert recalled(client, "a", question) == []
+    assert client.get("/info").json()["features"]["recall"] == "meaning"
+
+
+def test_a_correction_is_shown_before_what_it_corrects(client):
+    texts = ["The meeting is on Monday.", "I like figs.", "It turns out the meeting is on Friday."]
+    client.ok("/memories/b/episodes", {"texts": texts})
+    details = client.details(
+        user("When is the meeting?"), memory_id="b", decoder_input_details=True
+    )
+    prompt = "".join(token["text"] for token in details["prefill"])
+    assert f'"{texts[2]}" (previously: {texts[0]})\n' in prompt
+    assert "figs" not in prompt
+
+
+def test_an_import_is_encoded_and_until_then_replies_say_so(client, monkeypatch):
+    client.ok("/memories/c/episodes", {"texts": [*FACTS.values()]})
+    with monkeypatch.context() as stalled:
+        stalled.setattr(service.Recall, "_missing", lambda *_: [])
+        client.put("/memories/d/state", content=client.get("/memories/c/state").content)
+        details = client.details("Which Toyota?", memory_id="d", update_rule="none")
+    assert details["memory"]["episodes"] == ["I drive a red Toyota."]
+    assert "5 of the memory's episodes are still being encoded" in details["warnings"][0]
+    wait_until(lambda: not client.llm.memories.recall._encoding)
+    assert found(client, "d", "What is my job?") == found(client, "c", "What is my job?") != []
+
+
+@pytest.mark.slow
+def test_both_databases_rank_alike_with_a_reranker(start, postgres):
+    texts = [f"{who} {what}." for who in ("I", "Mum", "Our cat") for what in ("slept", "ate fish")]
+    rankings = []
+    for url in (None, postgres.new_database()):
+        with start(database_url=url, memory_embedder=ENGLISH, memory_reranker=RERANKER) as client:
+            client.ok("/memories/a/episodes", {"texts": texts})
+            client.delete("/memories/a/episodes/2")
+            rankings.append(found(client, "a", "What did my mother have for dinner?"))
+    assert rankings[0] == rankings[1]
+    assert rankings[0][0] == "Mum ate fish."
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+def test_vectors_are_pooled_as_the_encoder_says(tmp_path, pooling):
+    folder = shutil.copytree(fetch_encoder(ENGLISH, ""), tmp_path / "encoder")
+    (folder / "1_Pooling/config.json").write_text(json.dumps({encoders._POOLINGS[pooling]: True}))
+    texts = ["A longer sentence comes first.", "Short."]
+    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    for text, code in zip(texts, encoders.Embedder(str(folder)).encode(texts).codes, strict=True):
+        hidden = model(**tokenizer(text, return_tensors="pt"))[0][0].detach()
+        expected = hidden[0] if pooling == "cls" else hidden.mean(0)
+        assert torch.cosine_similarity(expected, torch.tensor(code).float(), dim=0) > 0.998
+
+
+def test_only_the_default_encoder_may_be_missing(checkpoint, tmp_path, monkeypatch, caplog):
+    options = {"model": checkpoint("mistral"), "backend": "memory", "data_dir": tmp_path}
+    for setting in ("memory_embedder", "memory_reranker"):
+        with (
+            pytest.raises(StartupError, match=setting.upper()),
+            serve(**options, **{setting: str(tmp_path)}),
+        ):
+            pass
+    monkeypatch.setattr(encoders, "DEFAULT_EMBEDDER", "no such/name/at all")
+    with serve(**options, memory_embedder="no such/name/at all") as client:
+        assert client.get("/info").json()["features"]["recall"] == "words"
+    assert "recalled by their words alone" in caplog.text
