@@ -44,7 +44,8 @@ services:
       <<: *secrets
       MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       BACKEND: memory
-      GENERATION_DEFAULTS: '{"memory_id": "default"}'
+      # Each caller sends its own memory_id. One set here would show them each other's text.
+      GENERATION_DEFAULTS: '{"update_rule": "associative"}'
     deploy:
       resources:
         reservations:

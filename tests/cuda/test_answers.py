@@ -95,9 +95,8 @@ def test_a_prompt_with_rotations_of_its_own(shared, tmp_path):
 def test_a_memory_is_read_and_written(checkpoint, tmp_path):
     def turns(client):
         options = {"memory_id": "m", "do_sample": False}
-        return [
-            answer(client, "my name", update_rule=rule, **options) for rule in ("surprise", "ema")
-        ]
+        rules = ("surprise", "ema", "associative", "none")
+        return [answer(client, "my name", update_rule=rule, **options) for rule in rules]
 
     folder, settings = checkpoint("mistral"), {"backend": "memory", "memory_max_norm": 0}
     settings["memory_recall_tokens"] = 0

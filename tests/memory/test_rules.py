@@ -82,7 +82,7 @@ def test_the_vector_is_capped(start, checkpoint):
         client.generate("a", memory_id="a")
         memories = client.llm.memories
         state = memories.store.read(Address("", "a")).learned.state
-    vector = memories.vectors.read(state, memories.vectors.embed([5]))
+    vector = memories.matrix.read(state, memories.matrix.embed([5]))
     assert np.linalg.norm(vector) == pytest.approx(0.5 * norms.mean().item(), rel=1e-4)
 
 
