@@ -10,11 +10,13 @@ SPECS := pyproject.toml constraints.txt
 run: .venv/.base
 	$(BIN)/tokenmill serve
 
+# A file's tests stay together, since they share servers.
+TWO_AT_ONCE := -n 2 --dist loadfile
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow"
 
 test-slow: .venv/.slow-tests
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(TWO_AT_ONCE) -m slow
 
 GPU_TESTS := tests/cuda tests/backends/test_contract.py
 TOO_SLOW_TO_INTERPRET := (seq2seq-cuda or memory-cuda)

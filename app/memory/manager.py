@@ -21,7 +21,7 @@ from .database import Database
 from .hook import MemoryHook
 from .initial import has_own_memory
 from .learned import Learner
-from .recall.encoders import load_embedder, load_reranker
+from .recall.encoders import load_encoders
 from .recall.search import Found, Search
 from .recall.service import Recall
 from .slots import Teacher
@@ -42,8 +42,7 @@ class MemoryManager:
         assert matrix
         self.model, self.bridge, self.matrix = model, bridge, matrix
         self.model_has_memory = has_own_memory(model.checkpoint)
-        embedder = load_embedder(settings.memory_embedder) if settings.memory_episodes else None
-        reranker = load_reranker(settings.memory_reranker) if settings.memory_episodes else None
+        embedder, reranker = load_encoders(settings)
         url = settings.database_url and settings.database_url.get_secret_value()
         database = Database(url or None, settings.data_folder, 2 * matrix.initial.matrix.nbytes)
         learner = Learner(matrix.fingerprint, *matrix.initial.matrix.shape)

@@ -98,7 +98,7 @@ def test_vectors_are_pooled_as_the_encoder_says(tmp_path, pooling):
     for text, code in zip(texts, encoders.Embedder(str(folder)).encode(texts).codes, strict=True):
         hidden = model(**tokenizer(text, return_tensors="pt"))[0][0].detach()
         expected = hidden[0] if pooling == "cls" else hidden.mean(0)
-        assert torch.cosine_similarity(expected, torch.tensor(code).float(), dim=0) > 0.998
+        assert torch.cosine_similarity(expected, torch.tensor(code).float(), dim=0) > 0.99
 
 
 def test_only_the_default_encoder_may_be_missing(checkpoint, tmp_path, monkeypatch, caplog):

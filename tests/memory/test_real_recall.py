@@ -4,10 +4,13 @@ import math
 import re
 from contextlib import suppress
 from functools import partial
+from statistics import mean
 
 import httpx
 import pytest
 
+from benchmarks.facts import PARAPHRASED, UNRELATED
+from benchmarks.memory import answers
 from benchmarks.server import server_process
 from benchmarks.workloads import prose
 from tests.serving import CHAT_MODEL, Client, together, user, wait_until
@@ -76,7 +79,9 @@ def test_the_vector_does_not_harm_perplexity(start, record_property):
 def test_a_kill_under_load_loses_no_acknowledged_turn(start, checkpoint, tmp_path):
     told = {name: [] for name in "abcd"}
     with (
-        server_process(checkpoint("mistral"), backend="memory", data_dir=tmp_path) as server,
+        server_process(
+            checkpoint("mistral"), backend="memory", data_dir=tmp_path, memory_embedder="none"
+        ) as server,
         Client(server.url) as client,
     ):
 
@@ -95,3 +100,24 @@ def test_a_kill_under_load_loses_no_acknowledged_turn(start, checkpoint, tmp_pat
         for name, texts in told.items():
             kept = client.get(f"/memories/{name}", params={"limit": 1000}).json()["episodes"][::-1]
             assert texts in (kept, kept[:-1])
+
+
+def test_paraphrased_and_corrected_facts_are_answered_after_a_restart():
+    paraphrased, corrected, unrelated = (int(figure) for _, figure, _ in answers())
+    assert (paraphrased >= 16, corrected >= 8, unrelated <= 2) == (True, True, True)
+
+
+def test_slots_help_on_the_callers_text_and_back_off_on_other_text(start):
+    own, other = prose("specialnames"), " ".join([*UNRELATED, *(x[0] for x in PARAPHRASED)])
+    with start(model=CHAT_MODEL, memory_episodes=False) as client:
+        client.generate(own[:12_000], memory_id="a", update_rule="associative", max_new_tokens=1)
+
+        def ratio(text):
+            def loss(**options):
+                parts = [text[first : first + 300] for first in range(0, len(text), 300)]
+                replies = client.generate(parts, decoder_input_details=True, **options)
+                return -mean(t["logprob"] for r in replies for t in r["details"]["prefill"][1:])
+
+            return math.exp(loss(memory_id="a", update_rule="none") - loss(use_memory=False))
+
+        assert (ratio(own[12_000:15_000]) < 0.9, ratio(other) < 1.03) == (True, True)

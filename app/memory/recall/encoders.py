@@ -5,6 +5,7 @@ import json
 import logging
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ...contracts import Floats
 from ...errors import StartupError
 from ...models.hub import fetch_encoder
 from ...models.pretrained import LOADING
-from ...settings import DEFAULT_EMBEDDER
+from ...settings import DEFAULT_EMBEDDER, Settings
 from ..vectors import Codes, Encoded
 from .anchors import ASKING_AND_TELLING, BACKGROUND, GENERAL_QUESTIONS
 
@@ -26,11 +27,12 @@ logger = logging.getLogger(__name__)
 BATCH, MOST_TOKENS = 16, 512
 QUERY_CHARACTERS = 600  # the last ones said, which is where a long message has its question
 NEAREST_ANCHORS = 4
+CACHED_ROWS = 256  # that are widened at once, so that they stay in the processor's cache
 _POOLINGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
 
 
 class _Transformer:
-    """A small transformers model with its tokenizer. Any thread may use it."""
+    """A small transformers model in int8, with its tokenizer. Any thread may use it."""
 
     def __init__(self, name: str, setting: str, kind: Any) -> None:
         path = Path(name).expanduser()
@@ -45,6 +47,10 @@ class _Transformer:
             if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
                 raise ValueError(f"it lacks the weights {min(missing)}")
             self.model, self._tokenizing = model.float().eval(), threading.Lock()
+            self.weights = _fingerprint(self.model)
+            from ...kernels.cpu.modules import quantize_linears  # words alone need no Numba
+
+            quantize_linears(self.model)
             self.run(["a", "a b"])
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
@@ -88,11 +94,8 @@ class Embedder:
         prompts = own.get("prompts") or {}
         self._query_prompt = prompts.get("query", "")
         self._episode_prompt = prompts.get("document") or prompts.get("passage") or ""
-        digest = hashlib.sha256(f"{self._pooling} {self._episode_prompt}".encode())
-        for part, weight in sorted(self._network.model.named_parameters()):
-            if weight.dim() == 2 and "pooler" not in part:  # that may be absent, and random
-                digest.update(weight.detach().flatten()[:256].numpy().tobytes())
-        self.fingerprint = digest.hexdigest()[:32]
+        kind = f"{self._network.weights} {self._pooling} {self._episode_prompt}"
+        self.fingerprint = hashlib.sha256(kind.encode()).hexdigest()[:32]
         self._background = self.encode(BACKGROUND).codes
         self._general, self._asking, self._telling = (
             self.encode(each).codes.mean(axis=0)
@@ -138,28 +141,36 @@ class Reranker:
 
 def cosines(codes: Codes, code: Codes) -> Floats:
     """Those of each of `codes` with one. They are sums of whole numbers, alike on any machine."""
-    products = torch.from_numpy(codes).float() @ torch.from_numpy(code).float()
-    return (products / 127**2).numpy()
+    vector, parts = torch.from_numpy(code).float(), torch.from_numpy(codes).split(CACHED_ROWS)
+    return (torch.cat([part.float() @ vector for part in parts]) / 127**2).numpy()
+
+
+def _fingerprint(model: Any) -> str:
+    digest = hashlib.sha256()
+    for name, weight in sorted(model.named_parameters()):
+        if "pooler" not in name:  # that may be absent, and then it is random
+            digest.update(weight.detach().flatten()[:256].numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _nearer(code: Codes, one: Floats, other: Floats) -> bool:
     return bool(np.linalg.norm(code - one) < np.linalg.norm(code - other))
 
 
-def load_embedder(name: str) -> Embedder | None:
-    if name.lower() == "none":
-        return None
-    try:
-        return Embedder(name)
-    except StartupError as error:
-        if name != DEFAULT_EMBEDDER:
-            raise
-        logger.warning("Episodes will be recalled by their words alone: %s", error)
-        return None
+def load_encoders(settings: Settings) -> tuple[Embedder | None, Reranker | None]:
+    def load(kind: type, name: str) -> Any:
+        if name.lower() == "none" or not settings.memory_episodes:
+            return None
+        try:
+            with ThreadPoolExecutor(1) as apart:  # see `quantize_linears`
+                return apart.submit(kind, name).result()
+        except StartupError as error:
+            if (kind, name) != (Embedder, DEFAULT_EMBEDDER):
+                raise
+            logger.warning("Episodes will be recalled by their words alone: %s", error)
+            return None
 
-
-def load_reranker(name: str) -> Reranker | None:
-    return None if name.lower() == "none" else Reranker(name)
+    return load(Embedder, settings.memory_embedder), load(Reranker, settings.memory_reranker)
 
 
 def _pooling_of(folder: Path, name: str) -> str:

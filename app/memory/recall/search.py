@@ -101,7 +101,8 @@ class Search:
         """The matches, and how many episodes have a vector."""
         assert self.embedder
         encoded, codes = vectors.read(connection, key, self.embedder.fingerprint)
-        numbers = np.union1d(encoded, np.array([*by_words], np.int64))
+        unencoded = np.setdiff1d(np.array([*by_words], np.int64), encoded, assume_unique=True)
+        numbers = np.sort(np.concatenate([encoded, unencoded]))
         words, margins = np.zeros((2, len(numbers)))
         words[np.searchsorted(numbers, [*by_words])] = [*by_words.values()]
         if len(encoded):
