@@ -4,7 +4,7 @@ Usage: python -m benchmarks.accuracy [MODEL ...]. The Q4_K_M files are those tha
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -33,9 +33,9 @@ def _logprobs(backend: Backend[Any], ids: list[int]) -> Tensor:
     """The whole distribution after each token but the last, of which a reply shows only the top."""
     logits, score = [], PromptScores.score
 
-    def keep(scores: PromptScores, rows: Tensor, to_logits: Callable[[Tensor], Tensor]) -> None:
-        logits.append(to_logits(rows).clone())
-        score(scores, rows, to_logits)
+    def keep(scores: PromptScores, hidden: Tensor, logits_of: Any, *others: Any) -> None:
+        logits.append(logits_of(slice(0, len(hidden))).clone())
+        score(scores, hidden, logits_of, *others)
 
     with patch.object(PromptScores, "score", keep):
         step_times(backend, [Request(ids, 1, prompt_logprobs=True)])

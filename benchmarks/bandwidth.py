@@ -7,6 +7,7 @@ Usage: python -m benchmarks.bandwidth [shape_1b] [shape_7b]
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,9 @@ PROBE_BYTES = 2 << 30  # far more than any cache holds
 
 
 class RandomBackend(DecoderBackend):
-    def loader(self, kernels: Kernels) -> Loader:
+    def loader(
+        self, kernels: Kernels, weights: Weights | None = None, prefixes: Sequence[str] = ()
+    ) -> Loader:
         @cache
         def random(shape: torch.Size) -> Tensor:
             return 0.02 * torch.randn(shape, dtype=torch.bfloat16)

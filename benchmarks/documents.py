@@ -5,6 +5,7 @@ Usage: python -m benchmarks.documents [MEASUREMENT ...]
 
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle, islice
@@ -40,7 +41,7 @@ def speed() -> Figures:
         {"inputs": said[at : at + LIST], "parameters": TASK} for at in range(0, len(said), LIST)
     ]
     with server_process(SEQ2SEQ) as server:
-        contestants = {
+        contestants: dict[str, Callable[[int], float]] = {
             "lists": lambda _: elapsed(send(server.url, lists, len(lists))),
             "whole": partial(_time_whole, server.url, said),
             "fifth": partial(_time_whole, server.url, said[: len(said) // 5]),

@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -19,7 +20,7 @@ from benchmarks.server import ServerProcess, server_process
 from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
 from benchmarks.workloads import DECODER, WORKLOADS, make_prompts
 
-PLAIN = {"speculate": 0, "prefix_cache_tokens": 0}
+PLAIN: dict[str, Any] = {"speculate": 0, "prefix_cache_tokens": 0}
 
 
 def _megabytes(server: ServerProcess, field: str) -> float:

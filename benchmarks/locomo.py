@@ -26,9 +26,9 @@ LEARNED, SCORED = 150, 60  # turns
 conversations: list[Any] = []
 
 
-def _found(**settings: object) -> str:
+def _found(**settings: Any) -> str:
     hits, seconds = [], []
-    with memory_server(DECODER, generation_defaults="{}", **settings) as client:  # type: ignore[arg-type]
+    with memory_server(DECODER, generation_defaults="{}", **settings) as client:
         for name, conversation in enumerate(conversations):
             add(client, str(name), [turn["text"] for turn in conversation["turns"]])
             pieces = {turn["id"]: split_episodes(turn["text"]) for turn in conversation["turns"]}

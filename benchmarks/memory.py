@@ -22,13 +22,11 @@ LEARNING = '{"update_rule": "associative", "do_sample": false}'
 
 
 @contextmanager
-def memory_server(
-    model: str, folder: str | None = None, **settings: object
-) -> Iterator[httpx.Client]:
+def memory_server(model: str, folder: str | None = None, **settings: Any) -> Iterator[httpx.Client]:
     settings = {"backend": "memory", "generation_defaults": LEARNING} | settings
     with (
         tempfile.TemporaryDirectory() as fresh,
-        server_process(model, data_dir=folder or fresh, **settings) as server,  # type: ignore[arg-type]
+        server_process(model, data_dir=folder or fresh, **settings) as server,
         httpx.Client(base_url=server.url, timeout=600) as client,
     ):
         yield client
