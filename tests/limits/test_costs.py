@@ -90,8 +90,8 @@ def test_a_short_request_starts_within_a_few_steps_of_a_huge_one(wide, parameter
 
 
 def test_a_backend_that_copies_the_prompt_for_each_beam_counts_each_copy(checkpoint):
-    with served(checkpoint("gpt2"), max_batch_total_tokens=500) as gpt2, gpt2.capped(seconds=20):
-        client = gpt2.client
+    with served(checkpoint("gpt_neo"), max_batch_total_tokens=500) as neo, neo.capped(seconds=20):
+        client = neo.client
         assert "need 19328 KV cells" in client.refusal([5] * 300, num_beams=64, max_new_tokens=2)
         chat = {"messages": user("a"), "ignore_eos": True, "temperature": 0}
         replies = client.ok("/v1/completions", {"prompt": ["a"] * 4, "max_tokens": 200} | chat)

@@ -64,6 +64,13 @@ def test_a_correction_is_shown_before_what_it_corrects(client):
     assert "figs" not in prompt
 
 
+def test_a_like_fact_about_something_else_is_no_correction(client):
+    client.ok("/memories/e/episodes", {"texts": ["My dog is called Rex.", "My cat is called Tom."]})
+    asked = user("What is my dog called?")
+    details = client.details(asked, memory_id="e", decoder_input_details=True)
+    assert "previously" not in "".join(token["text"] for token in details["prefill"])
+
+
 def test_an_import_is_encoded_and_until_then_replies_say_so(client, monkeypatch):
     client.ok("/memories/c/episodes", {"texts": [*FACTS.values()]})
     with monkeypatch.context() as stalled:

@@ -52,8 +52,8 @@ def tell(store, *texts, address=ADA):
 
 def recalled(store, text):
     search = Search(store.database, None, None, 0)
-    (topic,) = search.topics(search.find(store.read(ADA).row.key, text, None, 10))
-    return [episode.text for episode in topic]
+    topics = search.topics(search.find(store.read(ADA).row.key, text, None, 10))
+    return [episode.text for topic in topics for episode in topic]
 
 
 def kept(store, address=ADA):

@@ -78,9 +78,8 @@ class Query(NamedTuple):
     background: float  # the cosine that an episode would have with it by chance
     personal: bool  # it is nearer to questions about the caller than to general ones
 
-    def margins(self, codes: Codes, code: Codes) -> Floats:
-        """Cosines on a scale that is alike for all encoders: 0 for chance, and 1 for the same."""
-        return (cosines(codes, code) - self.background) / max(1 - self.background, 1e-3)
+    def margins(self, codes: Codes) -> Floats:
+        return _margins(cosines(codes, self.code), self.background)
 
 
 class Embedder:
@@ -97,6 +96,8 @@ class Embedder:
         kind = f"{self._network.weights} {self._pooling} {self._episode_prompt}"
         self.fingerprint = hashlib.sha256(kind.encode()).hexdigest()[:32]
         self._background = self.encode(BACKGROUND).codes
+        among_them = np.sort(cosines(self._background, self._background.T))
+        self._chance = float(among_them[:, -NEAREST_ANCHORS - 1 : -1].mean())
         self._general, self._asking, self._telling = (
             self.encode(each).codes.mean(axis=0)
             for each in (GENERAL_QUESTIONS, *zip(*ASKING_AND_TELLING, strict=True))
@@ -109,6 +110,11 @@ class Embedder:
         (code,) = self._codes([self._query_prompt + said[-QUERY_CHARACTERS:]])
         nearest = np.sort(cosines(self._background, code))[-NEAREST_ANCHORS:]
         return Query(code, float(nearest.mean()), _nearer(code, self._asking, self._general))
+
+    def likeness(self, codes: Sequence[Codes]) -> Floats:
+        """The margins among some episodes."""
+        matrix = np.stack(codes)
+        return _margins(cosines(matrix, matrix.T), self._chance)
 
     def asks(self, code: Codes) -> bool:
         """Whether an episode is nearer to questions that tell nothing than to those that do."""
@@ -140,7 +146,7 @@ class Reranker:
 
 
 def cosines(codes: Codes, code: Codes) -> Floats:
-    """Those of each of `codes` with one. They are sums of whole numbers, alike on any machine."""
+    """Those of each of `codes` with a code, or with columns of them. The sums are exact."""
     vector, parts = torch.from_numpy(code).float(), torch.from_numpy(codes).split(CACHED_ROWS)
     return (torch.cat([part.float() @ vector for part in parts]) / 127**2).numpy()
 
@@ -151,6 +157,11 @@ def _fingerprint(model: Any) -> str:
         if "pooler" not in name:  # that may be absent, and then it is random
             digest.update(weight.detach().flatten()[:256].numpy().tobytes())
     return digest.hexdigest()
+
+
+def _margins(cosines: Floats, chance: float) -> Floats:
+    """Cosines on a scale that is alike for all encoders: 0 for chance, and 1 for the same text."""
+    return (cosines - chance) / max(1 - chance, 1e-3)
 
 
 def _nearer(code: Codes, one: Floats, other: Floats) -> bool:

@@ -11,7 +11,8 @@ Scores: TypeAlias = NDArray[np.float64]
 # A turn is often understood only beside its neighbours, so it gets a share of their scores.
 NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.15, 2: 0.15}
 WORDS_IN_RELEVANCE = 0.15  # what an episode gains by having all of the text's terms
-SAME_TOPIC = 0.35  # the margin between two episodes of which one may correct the other
+SAME_TOPIC = 0.2  # two episodes' likeness, times the ratio of their relevances
+ALIKE_BY_WORDS = 0.25  # the likeness that is assumed where there are no vectors
 LENIENCE, NEAR_THE_BEST = 0.08, 0.03  # for a question about the caller
 BEHIND_THE_BEST = 0.35  # in relevance, beyond which an episode is left out
 SHARE_OF_THE_BEST = 0.5  # the same for BM25, where there is no encoder
@@ -45,3 +46,14 @@ def least_relevance(best: float, least: float, personal: bool) -> float:
     if personal:
         least = min(least, max(least - LENIENCE, best - NEAR_THE_BEST))
     return max(least, best - BEHIND_THE_BEST)
+
+
+def topics(relevance: Scores, likeness: Scores) -> list[list[int]]:
+    """Places in a ranking, grouped. Each joins the first group whose best shares its topic."""
+    relevance = relevance.clip(min=1e-6)
+    ratios = np.minimum.outer(relevance, relevance) / np.maximum.outer(relevance, relevance)
+    together, groups = likeness * ratios >= SAME_TOPIC, dict[int, list[int]]()
+    for place in range(len(relevance)):
+        head = next((head for head in groups if together[head, place]), place)
+        groups.setdefault(head, []).append(place)
+    return [*groups.values()]

@@ -76,24 +76,22 @@ class Search:
         return [best[place] for place in np.argsort(-both, kind="stable")] + matches[len(best) :]
 
     def topics(self, found: Found) -> list[list[Episode]]:
-        """The episodes that are worth a place in a prompt, by topic: each best first.
+        """The episodes that are worth a place in a prompt, by topic, with the best first.
 
-        A topic is a relevant episode with those that are much like it, and so may correct it.
+        Those of one topic are so alike, and so alike in relevance, that one may correct another.
         """
         telling, query = [each for each in found.matches if not each.only_asks], found.query
         best = max((each.relevance for each in telling), default=0)
-        if not query:
-            least = fusion.SHARE_OF_THE_BEST * best
-            return [[each.episode for each in telling if each.relevance >= least]]
-        least = fusion.least_relevance(best, self.min_relevance, query.personal)
-        topics: dict[int, tuple[Match, list[Episode]]] = {}
-        for each in sorted(telling, key=lambda each: each.relevance < least):
-            alike = (own for head, own in topics.values() if _belongs(each, head, query, least))
-            if topic := next(alike, None):
-                topic.append(each.episode)
-            elif each.relevance >= least:
-                topics[each.episode.id] = each, [each.episode]
-        return [topic for _, topic in topics.values()]
+        least = fusion.SHARE_OF_THE_BEST * best
+        if query:
+            least = fusion.least_relevance(best, self.min_relevance, query.personal)
+        relevant = [each for each in telling if each.relevance >= least]
+        alike = np.full((len(relevant),) * 2, fusion.ALIKE_BY_WORDS)
+        encoded = {place: x.code for place, x in enumerate(relevant) if x.code is not None}
+        if encoded and self.embedder:
+            alike[np.ix_([*encoded], [*encoded])] = self.embedder.likeness([*encoded.values()])
+        topics = fusion.topics(np.array([each.relevance for each in relevant]), alike)
+        return [[relevant[place].episode for place in topic] for topic in topics]
 
     def _with_meaning(
         self, connection: Connection, key: int, by_words: dict[int, float], query: Query, limit: int
@@ -106,7 +104,7 @@ class Search:
         words, margins = np.zeros((2, len(numbers)))
         words[np.searchsorted(numbers, [*by_words])] = [*by_words.values()]
         if len(encoded):
-            margins[np.searchsorted(numbers, encoded)] = query.margins(codes, query.code)
+            margins[np.searchsorted(numbers, encoded)] = query.margins(codes)
         relevance = fusion.relevance(words, margins)
         best = relevance.max(initial=-1)
         if not len(numbers) or best < fusion.least_relevance(
@@ -125,14 +123,6 @@ class Search:
             )
             matches.append(Match(episode, scores[place], relevance[place], only_asks, code))
         return matches, len(encoded)
-
-
-def _belongs(match: Match, head: Match, query: Query, least: float) -> bool:
-    """Whether an episode is on another's topic. One that is not relevant itself must be newer."""
-    if match.code is None or head.code is None:
-        return False
-    wanted = match.relevance >= least or match.episode.id > head.episode.id
-    return wanted and query.margins(match.code[None], head.code)[0] >= fusion.SAME_TOPIC
 
 
 def _by_words_alone(
