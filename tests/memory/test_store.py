@@ -52,7 +52,7 @@ def tell(store, *texts, address=ADA):
 
 def recalled(store, text):
     search = Search(store.database, None, None, 0)
-    topics = search.topics(search.find(store.read(ADA).row.key, text, None, 10))
+    topics = search.topics(search.find(search.scan(store.read(ADA).row.key, text, 10), None, 10))
     return [episode.text for topic in topics for episode in topic]
 
 

@@ -39,7 +39,8 @@ def scores(connection: Connection, memory: Any, said: str, limit: int) -> dict[i
         .order_by(score.desc(), postings.c.episode.desc())
     )
     whole = sum(weights.values()) + (len(wanted) - len(held)) * _weight(1, count)
-    return {number: int(sum_) / whole for number, sum_ in connection.execute(ranking.limit(limit))}
+    rows = connection.execute(ranking.limit(limit)).all()
+    return {number: int(total) / whole for number, total in rows}
 
 
 def _weight(holders: int, count: int) -> int:

@@ -1,21 +1,38 @@
 """The search of one memory. Its methods block."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
-from sqlalchemy import Connection, select
+from sqlalchemy import select
 
 from .. import episodes, vectors
 from ..database import Database
 from ..episodes import Episode
 from ..schema import memories
 from ..vectors import Codes
-from ..words import is_open_question, looks_like_questions, terms
+from ..words import EPISODE_CHARACTERS, is_open_question, looks_like_questions, terms
 from . import bm25, fusion
 from .encoders import Embedder, Query, Reranker
 
 CANDIDATES = 256  # by words
+SPARE = 64  # more than are wanted, since some turn out only to ask
 RERANKED = 20
+
+Ranking = Iterator[tuple[int, float, float]]  # episodes' numbers, scores and relevance, best first
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """What the store holds for one search."""
+
+    key: int
+    said: str
+    words: dict[int, float]  # BM25, by number
+    encoded: fusion.Numbers  # the episodes that have vectors
+    codes: Codes
+    unencoded: int  # how many have none
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,19 +69,29 @@ class Search:
     reranker: Reranker | None
     min_relevance: float
 
-    def find(self, key: int, said: str, query: Query | None, limit: int) -> Found:
-        """The episodes that have anything in common with a text; none unless one is relevant."""
+    def scan(self, key: int, said: str, limit: int) -> Scan:
+        """The part of a search that needs no query vector, and so can run while that is made."""
         with self.database.transaction() as connection:
             memory = connection.execute(select(memories).filter_by(key=key)).first()
-            if not (memory and memory.episodes):
-                return Found([])
-            by_words = bm25.scores(connection, memory, said, max(limit, CANDIDATES))
-            if query:  # with room for those that turn out only to ask
-                matches, encoded = self._with_meaning(connection, key, by_words, query, limit + 64)
-            else:
-                matches, encoded = _by_words_alone(connection, key, by_words, said), memory.episodes
-        matches.sort(key=lambda each: (each.only_asks, -each.score, -each.episode.id))
-        return Found(matches, query, memory.episodes - encoded)
+            words = bm25.scores(connection, memory, said, max(limit, CANDIDATES)) if memory else {}
+            encoder = self.embedder.fingerprint if self.embedder else ""
+            encoded, codes = vectors.read(connection, key, encoder)
+        unencoded = memory.episodes - len(encoded) if memory and self.embedder else 0
+        return Scan(key, said, words, encoded, codes, unencoded)
+
+    def find(self, scan: Scan, query: Query | None, limit: int) -> Found:
+        """The episodes that have anything in common with a text; none unless one is relevant."""
+        ranking = self._fused(scan, query) if query else _by_words_alone(scan)
+        best = {number: rest for number, *rest in islice(ranking, limit + SPARE)}
+        with self.database.transaction() as connection:
+            found = episodes.by_id(connection, scan.key, [*best])
+        matches = []
+        for episode in found:
+            code = next(iter(scan.codes[np.flatnonzero(scan.encoded == episode.id)]), None)
+            score, relevance = best[episode.id]
+            only_asks = self._only_asks(episode.text, code, scan.said)
+            matches.append(Match(episode, score, relevance, only_asks, code))
+        return Found(sorted(matches, key=lambda each: each.only_asks), query, scan.unencoded)
 
     def reranked(self, said: str, matches: list[Match]) -> list[Match]:
         best = [each for each in matches[:RERANKED] if not each.only_asks]
@@ -93,48 +120,39 @@ class Search:
         topics = fusion.topics(np.array([each.relevance for each in relevant]), alike)
         return [[relevant[place].episode for place in topic] for topic in topics]
 
-    def _with_meaning(
-        self, connection: Connection, key: int, by_words: dict[int, float], query: Query, limit: int
-    ) -> tuple[list[Match], int]:
-        """The matches, and how many episodes have a vector."""
-        assert self.embedder
-        encoded, codes = vectors.read(connection, key, self.embedder.fingerprint)
-        unencoded = np.setdiff1d(np.array([*by_words], np.int64), encoded, assume_unique=True)
-        numbers = np.sort(np.concatenate([encoded, unencoded]))
+    def _fused(self, scan: Scan, query: Query) -> Ranking:
+        by_words, encoded = np.array([*scan.words], np.int64), scan.encoded
+        unencoded = np.setdiff1d(by_words, encoded, assume_unique=True)
+        if not len(numbers := np.sort(np.concatenate([encoded, unencoded]))):
+            return iter(())
         words, margins = np.zeros((2, len(numbers)))
-        words[np.searchsorted(numbers, [*by_words])] = [*by_words.values()]
+        words[np.searchsorted(numbers, by_words)] = [*scan.words.values()]
         if len(encoded):
-            margins[np.searchsorted(numbers, encoded)] = query.margins(codes)
+            margins[np.searchsorted(numbers, encoded)] = query.margins(scan.codes)
         relevance = fusion.relevance(words, margins)
-        best = relevance.max(initial=-1)
-        if not len(numbers) or best < fusion.least_relevance(
-            best, self.min_relevance, query.personal
-        ):
-            return [], len(encoded)
-        scores = fusion.fused(numbers, words, margins)
-        order = np.lexsort((-numbers, -scores))
-        order = order[(relevance[order] >= min(0, best)) | (words[order] > 0)][:limit]
-        matches = []
-        found = episodes.by_id(connection, key, numbers[order].tolist())
-        for place, episode in zip(order, found, strict=True):
-            code = next(iter(codes[np.flatnonzero(encoded == episode.id)]), None)
-            only_asks = looks_like_questions(episode.text) and (
-                is_open_question(episode.text) if code is None else self.embedder.asks(code)
-            )
-            matches.append(Match(episode, scores[place], relevance[place], only_asks, code))
-        return matches, len(encoded)
+        best = relevance.max()
+        if best < fusion.least_relevance(best, self.min_relevance, query.personal):
+            return iter(())
+        kept = (relevance >= min(0, best)) | (words > 0)
+        return _in_order(
+            numbers[kept], fusion.fused(numbers, words, margins)[kept], relevance[kept]
+        )
+
+    def _only_asks(self, text: str, code: Codes | None, said: str) -> bool:
+        if not looks_like_questions(text):
+            return False
+        if self.embedder and code is not None:
+            return self.embedder.asks(code)
+        return is_open_question(text) or {*terms(text)} <= {*terms(said[-EPISODE_CHARACTERS:])}
 
 
-def _by_words_alone(
-    connection: Connection, key: int, by_words: dict[int, float], said: str
-) -> list[Match]:
-    numbers, asked = sorted(by_words), set(terms(said))
-    scores = fusion.fused(np.array(numbers, np.int64), np.array([by_words[n] for n in numbers]))
-    return [
-        Match(each, score, by_words[each.id], _only_asks(each.text, asked))
-        for each, score in zip(episodes.by_id(connection, key, numbers), scores, strict=True)
-    ]
+def _by_words_alone(scan: Scan) -> Ranking:
+    numbers = np.array(sorted(scan.words), np.int64)
+    words = np.array([scan.words[number] for number in numbers.tolist()])
+    return _in_order(numbers, fusion.fused(numbers, words), words)
 
 
-def _only_asks(text: str, asked: set[str]) -> bool:
-    return looks_like_questions(text) and (is_open_question(text) or asked >= {*terms(text)})
+def _in_order(numbers: fusion.Numbers, scores: fusion.Scores, relevance: fusion.Scores) -> Ranking:
+    """Of two that score alike, the newer comes first."""
+    order = np.argsort(scores, kind="stable")[::-1]
+    return ((int(numbers[place]), scores[place], relevance[place]) for place in order)

@@ -33,14 +33,16 @@ class Recall:
 
     async def find(self, owner: str, key: int, said: str, limit: int) -> Found:
         search, arithmetic = self.search, partial(self._threads.arithmetic.run, owner)
-        query = await arithmetic(partial(search.embedder.query, said)) if search.embedder else None
-        find = partial(
-            self._threads.queries.run, owner, partial(search.find, key, said, query, limit)
+        queries = partial(self._threads.queries.run, owner)
+        scanning, embedder = partial(search.scan, key, said, limit), search.embedder
+        query, scan = await asyncio.gather(
+            arithmetic(lambda: embedder.query(said) if embedder else None), queries(scanning)
         )
-        if (found := await find()).unencoded:
+        if scan.unencoded:
             task, deadline = self.catch_up(owner, key)
             await asyncio.wait([task], timeout=max(0, deadline - time.monotonic()))
-            found = await find()
+            scan = await queries(scanning)
+        found = await queries(partial(search.find, scan, query, limit))
         if search.reranker:
             matches = await arithmetic(partial(search.reranked, said, found.matches))
             return replace(found, matches=matches)
