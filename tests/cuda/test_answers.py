@@ -95,8 +95,9 @@ def test_a_prompt_with_rotations_of_its_own(shared, tmp_path):
 def test_a_memory_is_read_and_written(checkpoint, tmp_path):
     def turns(client):
         options = {"memory_id": "m", "do_sample": False}
-        rules = ("surprise", "ema", "associative", "none")
-        return [answer(client, "my name", update_rule=rule, **options) for rule in rules]
+        return [
+            answer(client, "my name", update_rule=rule, **options) for rule in ("surprise", "ema")
+        ]
 
     folder, settings = checkpoint("mistral"), {"backend": "memory", "memory_max_norm": 0}
     settings["memory_recall_tokens"] = 0
@@ -105,6 +106,21 @@ def test_a_memory_is_read_and_written(checkpoint, tmp_path):
     assert expected[0] != expected[1]
     with on_card(folder, data_dir=tmp_path / "gpu", **settings) as client:
         assert turns(client) == [(ids, pytest.approx(each, abs=1e-3)) for ids, each in expected]
+
+
+def test_slots_are_learned_and_read(checkpoint, tmp_path):
+    def scores(client):
+        options = {"memory_id": "m", "do_sample": False, "max_new_tokens": 2}
+        client.generate(PROMPT[:12], update_rule="associative", **options)
+        read = client.details(PROMPT[:8], update_rule="none", decoder_input_details=True, **options)
+        return [token["logprob"] for token in read["prefill"][1:] + read["tokens"]]
+
+    folder = checkpoint("mistral")
+    with serve(folder, backend="memory", quantize="none", data_dir=tmp_path / "cpu") as client:
+        expected = scores(client)
+    assert min(expected[-2:]) > -2  # by itself, the model is far less sure
+    with on_card(folder, backend="memory", data_dir=tmp_path / "gpu") as client:
+        assert scores(client) == pytest.approx(expected, abs=0.05)  # keys may round otherwise
 
 
 @pytest.mark.parametrize(("quantize", "tolerance"), [("none", 0.02), ("int8", 0.15)])
