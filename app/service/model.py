@@ -162,7 +162,7 @@ def _log_unused(settings: Settings, name: str, backend: Backend[Any]) -> None:
     unused = [
         setting.upper()
         for setting, field in Settings.model_fields.items()
-        if getattr(settings, setting) not in (field.default, 0, LARGEST)  # the last is no limit
+        if getattr(settings, setting) not in (field.default, 0, "none", LARGEST)  # or switched off
         and any(setting.startswith(start) and not use for start, use in used.items())
     ]
     if unused:

@@ -116,7 +116,9 @@ def test_slots_are_learned_and_read(checkpoint, tmp_path):
         return [token["logprob"] for token in read["prefill"][1:] + read["tokens"]]
 
     folder = checkpoint("mistral")
-    with serve(folder, backend="memory", quantize="none", data_dir=tmp_path / "cpu") as client:
+    with serve(
+        folder, backend="memory", quantize="none", data_dir=tmp_path / "cpu", **SMALL
+    ) as client:
         expected = scores(client)
     assert min(expected[-2:]) > -2  # by itself, the model is far less sure
     with on_card(folder, backend="memory", data_dir=tmp_path / "gpu") as client:

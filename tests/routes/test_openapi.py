@@ -6,7 +6,8 @@ import pytest
 from tests.serving import serve
 
 
-def test_every_field_is_described_and_every_example_works(small):
+def test_every_field_is_described_and_every_example_works(checkpoint, shared, tmp_path):
+    small = shared(checkpoint("mistral"), backend="memory", data_dir=tmp_path)
     schema = small.get("/openapi.json").json()
     models = schema["components"]["schemas"]
     fields = [
@@ -20,12 +21,13 @@ def test_every_field_is_described_and_every_example_works(small):
         for path, item in schema["paths"].items()
         if "requestBody" in item.get("post", {})
     }
-    assert len(posts) == 11
+    assert len(posts) == 12
     for path, operation in posts.items():
         name = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[
             -1
         ]
-        assert small.post(path, json=models[name]["examples"][0]).status_code == 200, path
+        example, address = models[name]["examples"][0], path.format(memory_id="ada")
+        assert small.post(address, json=example).status_code == 200, path
         assert {"401", "429", "503"} <= set(operation["responses"])
 
 
