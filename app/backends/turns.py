@@ -118,9 +118,12 @@ class Turns:
         result = self.model(**arguments, use_cache=True, output_hidden_states=remembers)
         lease.cache = result["cache"] if "cache" in result else result.get("past_key_values")
         logits, planned = result.logits, slice(-lease.planned, None)
-        hidden = result.hidden_states[-1].to(logits.device) if remembers else logits
-        scored = score_prompt(lease, logits[0, planned], hidden[0, planned]) if scoring else {}
-        (outcome,) = choose([lease], logits[:, -1], hidden[:, -1])
+        of_prompt = last = None
+        if remembers:
+            hidden = result.hidden_states[-1].to(logits.device)
+            of_prompt, last = hidden[0, planned], hidden[:, -1]
+        scored = score_prompt(lease, logits[0, planned], of_prompt) if scoring else {}
+        (outcome,) = choose([lease], logits[:, -1], last)
         outcome.prompt_tokens = scored
         return outcome
 

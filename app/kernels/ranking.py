@@ -55,6 +55,9 @@ class Ranking:
         return torch.searchsorted(cumulative, targets, right=True).clamp_(max=scores.shape[1] - 1)
 
 
+IN_TORCH = Ranking()
+
+
 def _nucleus_floor(probabilities: Tensor, masses: Tensor) -> Tensor:
     if not probabilities.is_cpu:
         ordered = probabilities.sort(descending=True).values

@@ -25,7 +25,7 @@ from .recall.encoders import load_encoders
 from .recall.search import Found, Search
 from .recall.service import Recall
 from .slots import Teacher
-from .store import Address, Store, not_found
+from .store import Address, Store
 from .threads import Threads
 from .turns import Said, Scribe
 
@@ -93,10 +93,8 @@ class MemoryManager:
                 del self._users[address], self._locks[address]
 
     async def search(self, address: Address, text: str, limit: int) -> Found:
-        read = partial(self.store.read, address, with_learned=False)
-        if not (memory := await self.threads.queries.run(address.owner, read)):
-            raise not_found()
-        return await self.recall.find(address.owner, memory.row.key, text, limit)
+        row = await self.threads.queries.run(address.owner, partial(self.store.row, address))
+        return await self.recall.find(address.owner, row.key, text, limit)
 
     async def add(self, address: Address, texts: Sequence[str], rule: str | None = None) -> Any:
         """Keep each text as a turn would, and return the memory's row.
@@ -118,8 +116,7 @@ class MemoryManager:
             for some in _portions(turns):
                 change = await self.scribe.change(address.owner, some)
                 await query(partial(store.write, address, await query(read), change))
-            memory, _ = await query(partial(store.inspect, address, 0))
-        return memory.row
+            return await query(partial(store.row, address))
 
     async def erase_episode(self, address: Address, number: int) -> None:
         async with self.locked(address):

@@ -64,6 +64,11 @@ class Store:
             mine = learned.read(connection, row.key, self.learner) if with_learned else Learned()
         return Snapshot(row, mine)
 
+    def row(self, address: Address) -> Any:
+        """A memory's counts, without its learned state. It must exist."""
+        with self.database.transaction() as connection:
+            return _existing(connection, address)
+
     def check_room(self, address: Address, read: Snapshot | None, texts: Sequence[str]) -> None:
         """Raise what writing these episodes would, so that no work is done in vain."""
         if read and read.row.episodes + len(texts) <= self.max_episodes:
@@ -120,7 +125,7 @@ class Store:
             with self.database.transaction(write=True) as connection:
                 touch = memories.update().where(_at(address)).values(updated=time.time())
                 if (key := connection.scalar(touch.returning(memories.c.key))) is None:
-                    raise not_found()
+                    raise _not_found()
                 if not (removed := _remove(connection, key, schema.episodes.c.number == number)):
                     raise NotFoundError("this memory has no episode with this id")
                 learned.unlearn(connection, key, removed[number].digest)
@@ -170,7 +175,7 @@ class Store:
                 key = bulk.set_aside(connection, _at(address))
             bulk.clean_up(self.database)  # of an earlier attempt too
         if key is None:
-            raise not_found()
+            raise _not_found()
 
     def _stamp(self, revision: int) -> dict[str, Any]:
         shape = {"memory_size": self.learner.rows, "hidden_size": self.learner.width}
@@ -246,7 +251,7 @@ def _at(address: Address) -> Any:
 
 def _existing(connection: Connection, address: Address) -> Any:
     if (row := connection.execute(select(memories).where(_at(address))).first()) is None:
-        raise not_found()
+        raise _not_found()
     return row
 
 
@@ -263,5 +268,5 @@ def _conflict() -> ConflictError:
     return ConflictError("another process changed this memory meanwhile; send the request again")
 
 
-def not_found() -> NotFoundError:
+def _not_found() -> NotFoundError:
     return NotFoundError("there is no memory with this id")

@@ -1,6 +1,7 @@
 """A model's files from the hub, or from its cache: those that transformers would take, no more."""
 
 import glob
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,7 @@ class _PatientBar(tqdm):
 
 def fetch(name: str, revision: str | None, with_code: bool) -> Path:
     """The model's folder in the cache. If the hub cannot be had, a copy already there will do."""
-    try:
-        return _download(name, revision, with_code)
-    except Exception as error:
-        if folder := _cached(name, revision):
-            return folder
-        raise _explained(error, name, revision) from error
+    return _or_cached(lambda: _download(name, revision, with_code), name, revision, "MODEL_ID")
 
 
 def fetch_adapter(name: str, revision: str | None) -> Path:
@@ -53,12 +49,11 @@ def fetch_adapter(name: str, revision: str | None) -> Path:
 
 def fetch_encoder(name: str, setting: str) -> Path:
     """As `fetch`, for the sentence encoder or cross-encoder that `setting` names."""
-    try:
+
+    def download() -> Path:
         return _take(name, _download(name, None, with_code=False).name, "*Pooling/config.json")
-    except Exception as error:
-        if folder := _cached(name, None):
-            return folder
-        raise _explained(error, name, None, setting) from error
+
+    return _or_cached(download, name, None, setting)
 
 
 def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
@@ -78,6 +73,15 @@ def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
         except (OSError, ValueError, StartupError):
             raise _explained(error, name, revision) from error
     return parts_beside(folder / parts[0]) if parts else []
+
+
+def _or_cached(download: Callable[[], Path], name: str, revision: str | None, setting: str) -> Path:
+    try:
+        return download()
+    except Exception as error:
+        if folder := _cached(name, revision):
+            return folder
+        raise _explained(error, name, revision, setting) from error
 
 
 def _snapshot(name: str, revision: str | None) -> Path:

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from ..contracts import Beams, Candidates, LogprobKind, Outcome, Sampling, Slots
 from ..errors import GenerationError
-from ..kernels.ranking import Ranking
+from ..kernels.ranking import IN_TORCH, Ranking
 from ..kernels.transfers import Download, Transfers
 from .constraints import Edits, Slot
 from .lease import RowLease
 from .sampling import Filters, uniform
 
-_IN_TORCH = Ranking()
 SLICE_SCORES = 1 << 23  # ranked at once; a filter that sorts needs a dozen times their memory
 
 
@@ -37,7 +36,7 @@ def choose(
     leases: Sequence[RowLease],
     logits: Tensor,
     hidden: Tensor | None = None,
-    ranking: Ranking = _IN_TORCH,
+    ranking: Ranking = IN_TORCH,
 ) -> list[Outcome]:
     """Choose each job's candidates from a step's logits.
 

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from ..contracts import Token
-from ..kernels.ranking import Ranking
+from ..kernels.ranking import IN_TORCH, Ranking
 from ..kernels.transfers import Download, Transfers
 from .lease import RowLease
 from .sampler import slice_rows
-
-_IN_TORCH = Ranking()
 
 
 class PromptScores:
@@ -30,24 +28,29 @@ class PromptScores:
         self._hidden: Download | None = None
 
     def score(
-        self, hidden: Tensor, logits_of: Callable[[slice], Tensor], ranking: Ranking = _IN_TORCH
+        self,
+        hidden: Tensor | None,
+        logits_of: Callable[[slice], Tensor],
+        ranking: Ranking = IN_TORCH,
     ) -> None:
         """`hidden` has a row for each planned position, and `logits_of` gets a slice of those."""
         first, end = self._skipped, self._skipped + len(self._indices)
         if self._request.prompt_hidden:
+            assert hidden is not None
             self._hidden = self._transfers.fetch(hidden[first:end])
             return
         for start in range(first, end, self._most):
             part = slice(start, min(start + self._most, end))
             logits = logits_of(part).float()
             if slots := self._request.slots:
+                assert hidden is not None
                 ranking.mix_in(slots, logits := logits.clone(), hidden[part])
             logprobs = logits.log_softmax(1)
             columns = [
                 logprobs.gather(1, self._ids.tensor[start - first : part.stop - first, None])
             ]
             if self._top_n:
-                columns += _IN_TORCH.best(logprobs, self._top_n)
+                columns += IN_TORCH.best(logprobs, self._top_n)
             self._tables.append(self._transfers.fetch(torch.cat(columns, dim=1)))
 
     def tokens(self) -> dict[int, Token]:
@@ -68,6 +71,6 @@ def score_prompt(lease: RowLease, logits: Tensor, hidden: Tensor | None = None) 
     transfers = Transfers(logits.device)
     scores = PromptScores(lease, logits.shape[1], transfers)
     transfers.send()
-    scores.score(logits if hidden is None else hidden, lambda part: logits[part])
+    scores.score(hidden, lambda part: logits[part])
     transfers.receive()
     return scores.tokens()

@@ -86,7 +86,6 @@ class Embedder:
     """A sentence encoder, saved as sentence-transformers does. Any other encoder is mean-pooled."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
         self._network = _Transformer(name, "MEMORY_EMBEDDER", transformers.AutoModel)
         self._pooling = _pooling_of(self._network.folder, name)
         own = _read_json(self._network.folder / "config_sentence_transformers.json", {})
@@ -136,7 +135,7 @@ class Reranker:
 
     def __init__(self, name: str) -> None:
         kind = transformers.AutoModelForSequenceClassification
-        self.name, self._network = name, _Transformer(name, "MEMORY_RERANKER", kind)
+        self._network = _Transformer(name, "MEMORY_RERANKER", kind)
         if (labels := self._network.model.config.num_labels) != 1:
             raise StartupError(f"MEMORY_RERANKER must give one score, and {name} gives {labels}")
 
