@@ -21,7 +21,10 @@ from .errors import StartupError
 from .validation import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+DEFAULT_EMBEDDER = (
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2,"
+    "sentence-transformers/all-MiniLM-L6-v2"
+)
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0)]
 
@@ -104,7 +107,7 @@ class Settings(BaseSettings):
     memory_episodes: bool = _setting(True, "Keep callers' text, and recall it into their prompts.")
     memory_recall_tokens: int = _setting(256, "Prompt tokens for recalled episodes.", ge=0)
     memory_embedder: str = _setting(
-        DEFAULT_EMBEDDER, "Sentence encoder for recall by meaning: a hub id, a folder or none."
+        DEFAULT_EMBEDDER, "Sentence encoders for recall by meaning: hub ids, folders or none."
     )
     memory_reranker: str = _setting(
         "none", "Cross-encoder that orders the best episodes again: a hub id, a folder or none."

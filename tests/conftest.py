@@ -1,7 +1,9 @@
 import os
+import random
 import sys
 from contextlib import ExitStack
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hypothesis import settings
 from tests import tiny, translators
 from tests.serving import CHAT_MODEL, serve
 from tokenmill.launcher import FOREIGN_NAMES
+from tokenmill.service import requests
 from tokenmill.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
@@ -26,6 +29,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("pretend") and "tests.cuda.pretend" not in sys.modules:
         pytest.skip("needs the pretend device")
     torch.manual_seed(0)
+    # Unseeded requests still differ from each other, but a test draws the same ones at every run.
+    requests.secrets = SimpleNamespace(randbits=random.Random(item.name).getrandbits)
 
 
 @pytest.fixture(scope="session")

@@ -21,8 +21,7 @@ from .database import Database
 from .hook import MemoryHook
 from .initial import has_own_memory
 from .learned import Learner
-from .recall.encoders import load_encoders
-from .recall.search import Found, Search
+from .recall.search import Found, Search, load_encoders
 from .recall.service import Recall
 from .slots import Teacher
 from .store import Address, Store

@@ -14,8 +14,9 @@ from .episodes import Episode
 
 Topics = Sequence[Sequence[Episode]]  # the best first, and the best of each first
 
-# Small models believe what comes first, so each topic starts with its newest episode.
+# Small models believe what comes first or last, so a topic's newest episode stands in both places.
 NEWEST, OLDER = '\nThe user said{date}: "{text}"', " (previously{date}: {text})"
+AGAIN = " Now: {text}"
 CLOSING = "\nAnswer the user's question using this information."
 LINE_TOKENS = 4  # at the least, besides an episode's own
 
@@ -94,9 +95,11 @@ def _note(topics: Topics) -> str:
     """A line for each topic. A date is given where it differs from the one before."""
     parts, day = [], None
     for topic in topics:
-        for place, episode in enumerate(sorted(topic, key=_newness, reverse=True)):
+        for place, episode in enumerate(ordered := sorted(topic, key=_newness, reverse=True)):
             date, day = "" if _day(episode) == day else f" ({_day(episode)})", _day(episode)
             parts.append((OLDER if place else NEWEST).format(date=date, text=episode.text))
+        if len(ordered) > 1:
+            parts.append(AGAIN.format(text=ordered[0].text))
     return "".join(parts).lstrip() + CLOSING
 
 

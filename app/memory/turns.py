@@ -6,7 +6,7 @@ from functools import partial
 
 from ..settings import Settings
 from .episodes import digest
-from .recall.encoders import Embedder
+from .recall.meaning import Embedder
 from .slots import Teacher
 from .store import Change
 from .threads import Threads

@@ -33,8 +33,10 @@ def read(connection: Connection, memory: int, encoder: str) -> tuple[NDArray[np.
     blocks, data = zip(*rows, strict=True)
     numbers = (np.array(blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()
     codes = np.frombuffer(b"".join(data), np.int8).reshape(len(numbers), -1)
-    held = codes.any(axis=1)
-    return numbers[held], codes[held]
+    held = np.flatnonzero(codes.any(axis=1))
+    gapless = held[-1] - held[0] + 1 == len(held)  # then megabytes need no second copy
+    kept = slice(held[0], held[-1] + 1) if gapless else held
+    return numbers[kept], codes[kept]
 
 
 def write(connection: Connection, memory: int, numbers: Sequence[int], encoded: Encoded) -> None:

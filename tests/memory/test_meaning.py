@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from tests.serving import serve, user, wait_until
 from tokenmill.errors import StartupError
-from tokenmill.memory.recall import encoders, service
+from tokenmill.memory.recall import encoders, meaning, service
 from tokenmill.models.hub import fetch_encoder
 from tokenmill.settings import DEFAULT_EMBEDDER
 
@@ -53,6 +53,13 @@ def test_paraphrases_find_their_fact_and_other_questions_nothing(client):
     assert client.get("/info").json()["features"]["recall"] == "meaning"
 
 
+def test_the_english_encoder_helps_with_english_and_keeps_out_of_other_languages(client):
+    texts = ["I go rock climbing every weekend.", "I was born in 1987.", "我的猫很喜欢睡觉。"]
+    client.ok("/memories/f/episodes", {"texts": texts})
+    assert recalled(client, "f", "What sport am I into?")[0] == texts[0]
+    assert recalled(client, "f", "这座桥有多高？") == []
+
+
 def test_a_correction_is_shown_before_what_it_corrects(client):
     texts = ["The meeting is on Monday.", "I like figs.", "It turns out the meeting is on Friday."]
     client.ok("/memories/b/episodes", {"texts": texts})
@@ -60,7 +67,7 @@ def test_a_correction_is_shown_before_what_it_corrects(client):
         user("When is the meeting?"), memory_id="b", decoder_input_details=True
     )
     prompt = "".join(token["text"] for token in details["prefill"])
-    assert f'"{texts[2]}" (previously: {texts[0]})\n' in prompt
+    assert f'"{texts[2]}" (previously: {texts[0]}) Now: {texts[2]}\n' in prompt
     assert "figs" not in prompt
 
 
@@ -102,7 +109,7 @@ def test_vectors_are_pooled_as_the_encoder_says(tmp_path, pooling):
     (folder / "1_Pooling/config.json").write_text(json.dumps({encoders._POOLINGS[pooling]: True}))
     texts = ["A longer sentence comes first.", "Short."]
     model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    for text, code in zip(texts, encoders.Embedder(str(folder)).encode(texts).codes, strict=True):
+    for text, code in zip(texts, encoders.Encoder(str(folder)).episodes(texts), strict=True):
         hidden = model(**tokenizer(text, return_tensors="pt"))[0][0].detach()
         expected = hidden[0] if pooling == "cls" else hidden.mean(0)
         assert torch.cosine_similarity(expected, torch.tensor(code).float(), dim=0) > 0.99
@@ -116,7 +123,7 @@ def test_only_the_default_encoder_may_be_missing(checkpoint, tmp_path, monkeypat
             serve(**options, **{setting: str(tmp_path)}),
         ):
             pass
-    monkeypatch.setattr(encoders, "DEFAULT_EMBEDDER", "no such/name/at all")
+    monkeypatch.setattr(meaning, "DEFAULT_EMBEDDER", "no such/name/at all")
     with serve(**options, memory_embedder="no such/name/at all") as client:
         assert client.get("/info").json()["features"]["recall"] == "words"
     assert "recalled by their words alone" in caplog.text

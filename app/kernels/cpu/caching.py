@@ -22,7 +22,9 @@ def compiled(define: Callable[[int], Function]) -> Function:
 
     Numba's cache notices changes to a function's file and closure, but not to what it calls.
     """
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    folder = Path(__file__).parent
+    paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])  # those have constants
+    sources = b"".join(path.read_bytes() for path in paths)
     return cached(define(int.from_bytes(hashlib.sha256(sources).digest()[:7], "big") + 1))
 
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,21 +18,18 @@ from ...contracts import Floats
 from ...errors import StartupError
 from ...models.hub import fetch_encoder
 from ...models.pretrained import LOADING
-from ...settings import DEFAULT_EMBEDDER, Settings
-from ..vectors import Codes, Encoded
-from .anchors import ASKING_AND_TELLING, BACKGROUND, GENERAL_QUESTIONS
+from ..vectors import Codes
 
-logger = logging.getLogger(__name__)
+Loaded = TypeVar("Loaded")
 
 BATCH, MOST_TOKENS = 16, 512
 QUERY_CHARACTERS = 600  # the last ones said, which is where a long message has its question
-NEAREST_ANCHORS = 4
-CACHED_ROWS = 256  # that are widened at once, so that they stay in the processor's cache
+RECENT_TEXTS = 32
 _POOLINGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
 
 
 class _Transformer:
-    """A small transformers model in int8, with its tokenizer. Any thread may use it."""
+    """A small transformers model, with its tokenizer. Any thread may use it."""
 
     def __init__(self, name: str, setting: str, kind: Any) -> None:
         path = Path(name).expanduser()
@@ -48,9 +45,9 @@ class _Transformer:
                 raise ValueError(f"it lacks the weights {min(missing)}")
             self.model, self._tokenizing = model.float().eval(), threading.Lock()
             self.weights = _fingerprint(self.model)
-            from ...kernels.cpu.modules import quantize_linears  # words alone need no Numba
+            from ...kernels.cpu.bert import swap_layers  # words alone need no Numba
 
-            quantize_linears(self.model)
+            self._layers = swap_layers(self.model.base_model)
             self.run(["a", "a b"])
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
@@ -64,25 +61,23 @@ class _Transformer:
             inputs = self._tokenizer(
                 *map(list, texts),
                 padding=True,
+                padding_side="right",
                 truncation=True,
                 max_length=most,
                 return_tensors="pt",
             )
+        if self._layers:
+            self._layers.calling.lengths = inputs["attention_mask"].sum(1).tolist()
         return self.model(**inputs)[0], inputs["attention_mask"]
 
-
-class Query(NamedTuple):
-    """A text as the encoder sees it."""
-
-    code: Codes  # [width]
-    background: float  # the cosine that an episode would have with it by chance
-    personal: bool  # it is nearer to questions about the caller than to general ones
-
-    def margins(self, codes: Codes) -> Floats:
-        return _margins(cosines(codes, self.code), self.background)
+    def pieces(self, text: str) -> int:
+        """The number of a text's tokens. An unknown one counts as several."""
+        with self._tokenizing:
+            tokens = self._tokenizer.tokenize(text, verbose=False)
+        return len(tokens) + 2 * int(tokens.count(self._tokenizer.unk_token))
 
 
-class Embedder:
+class Encoder:
     """A sentence encoder, saved as sentence-transformers does. Any other encoder is mean-pooled."""
 
     def __init__(self, name: str) -> None:
@@ -92,32 +87,18 @@ class Embedder:
         prompts = own.get("prompts") or {}
         self._query_prompt = prompts.get("query", "")
         self._episode_prompt = prompts.get("document") or prompts.get("passage") or ""
-        kind = f"{self._network.weights} {self._pooling} {self._episode_prompt}"
-        self.fingerprint = hashlib.sha256(kind.encode()).hexdigest()[:32]
-        self._background = self.encode(BACKGROUND).codes
-        among_them = np.sort(cosines(self._background, self._background.T))
-        self._chance = float(among_them[:, -NEAREST_ANCHORS - 1 : -1].mean())
-        self._general, self._asking, self._telling = (
-            self.encode(each).codes.mean(axis=0)
-            for each in (GENERAL_QUESTIONS, *zip(*ASKING_AND_TELLING, strict=True))
-        )
+        self.kind = f"{self._network.weights} {self._pooling} {self._episode_prompt}"
+        self.pieces = self._network.pieces
+        # A turn's text is a query first, and then an episode.
+        self._code = lru_cache(RECENT_TEXTS)(lambda text: self._codes([text]))
+        self.width = len(self.query("a"))
 
-    def encode(self, episodes: Sequence[str]) -> Encoded:
-        return Encoded(self.fingerprint, self._codes([self._episode_prompt + x for x in episodes]))
+    def episodes(self, texts: Sequence[str]) -> Codes:
+        texts = [self._episode_prompt + text for text in texts]
+        return self._code(texts[0]) if len(texts) == 1 else self._codes(texts)
 
-    def query(self, said: str) -> Query:
-        (code,) = self._codes([self._query_prompt + said[-QUERY_CHARACTERS:]])
-        nearest = np.sort(cosines(self._background, code))[-NEAREST_ANCHORS:]
-        return Query(code, float(nearest.mean()), _nearer(code, self._asking, self._general))
-
-    def likeness(self, codes: Sequence[Codes]) -> Floats:
-        """The margins among some episodes."""
-        matrix = np.stack(codes)
-        return _margins(cosines(matrix, matrix.T), self._chance)
-
-    def asks(self, code: Codes) -> bool:
-        """Whether an episode is nearer to questions that tell nothing than to those that do."""
-        return _nearer(code, self._asking, self._telling)
+    def query(self, text: str) -> Codes:
+        return np.asarray(self._code(self._query_prompt + text)[0])
 
     def _codes(self, texts: Sequence[str]) -> Codes:
         order, parts = np.argsort([len(text) for text in texts], kind="stable"), []
@@ -144,12 +125,6 @@ class Reranker:
         return logits[:, 0].numpy()
 
 
-def cosines(codes: Codes, code: Codes) -> Floats:
-    """Those of each of `codes` with a code, or with columns of them. The sums are exact."""
-    vector, parts = torch.from_numpy(code).float(), torch.from_numpy(codes).split(CACHED_ROWS)
-    return (torch.cat([part.float() @ vector for part in parts]) / 127**2).numpy()
-
-
 def _fingerprint(model: Any) -> str:
     digest = hashlib.sha256()
     for name, weight in sorted(model.named_parameters()):
@@ -158,29 +133,9 @@ def _fingerprint(model: Any) -> str:
     return digest.hexdigest()
 
 
-def _margins(cosines: Floats, chance: float) -> Floats:
-    """Cosines on a scale that is alike for all encoders: 0 for chance, and 1 for the same text."""
-    return (cosines - chance) / max(1 - chance, 1e-3)
-
-
-def _nearer(code: Codes, one: Floats, other: Floats) -> bool:
-    return bool(np.linalg.norm(code - one) < np.linalg.norm(code - other))
-
-
-def load_encoders(settings: Settings) -> tuple[Embedder | None, Reranker | None]:
-    def load(kind: type, name: str) -> Any:
-        if name.lower() == "none" or not settings.memory_episodes:
-            return None
-        try:
-            with ThreadPoolExecutor(1) as apart:  # see `quantize_linears`
-                return apart.submit(kind, name).result()
-        except StartupError as error:
-            if (kind, name) != (Embedder, DEFAULT_EMBEDDER):
-                raise
-            logger.warning("Episodes will be recalled by their words alone: %s", error)
-            return None
-
-    return load(Embedder, settings.memory_embedder), load(Reranker, settings.memory_reranker)
+def load(kind: Callable[[str], Loaded], name: str) -> Loaded:
+    with ThreadPoolExecutor(1) as apart:  # see `swap_layers`
+        return apart.submit(kind, name).result()
 
 
 def _pooling_of(folder: Path, name: str) -> str:

@@ -11,8 +11,8 @@ Scores: TypeAlias = NDArray[np.float64]
 # A turn is often understood only beside its neighbours, so it gets a share of their scores.
 NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.15, 2: 0.15}
 WORDS_IN_RELEVANCE = 0.15  # what an episode gains by having all of the text's terms
-SAME_TOPIC = 0.2  # two episodes' likeness, times the ratio of their relevances
-ALIKE_BY_WORDS = 0.25  # the likeness that is assumed where there are no vectors
+SAME_TOPIC = 0.25  # two episodes' likeness, times the ratio of their relevances
+ALIKE_BY_WORDS = SAME_TOPIC / 0.8  # the likeness that is assumed where there are no vectors
 LENIENCE, NEAR_THE_BEST = 0.08, 0.03  # for a question about the caller
 BEHIND_THE_BEST = 0.35  # in relevance, beyond which an episode is left out
 SHARE_OF_THE_BEST = 0.5  # the same for BM25, where there is no encoder

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 from sqlalchemy import select
 
+from ...settings import Settings
 from .. import episodes, vectors
 from ..database import Database
 from ..episodes import Episode
@@ -14,10 +15,11 @@ from ..schema import memories
 from ..vectors import Codes
 from ..words import EPISODE_CHARACTERS, is_open_question, looks_like_questions, terms
 from . import bm25, fusion
-from .encoders import Embedder, Query, Reranker
+from .encoders import Reranker, load
+from .meaning import Embedder, Query, load_embedder
 
 CANDIDATES = 256  # by words
-SPARE = 64  # more than are wanted, since some turn out only to ask
+SPARE = 64  # more that are read, if some of the best turn out only to ask
 RERANKED = 20
 
 Ranking = Iterator[tuple[int, float, float]]  # episodes' numbers, scores and relevance, best first
@@ -82,15 +84,9 @@ class Search:
     def find(self, scan: Scan, query: Query | None, limit: int) -> Found:
         """The episodes that have anything in common with a text; none unless one is relevant."""
         ranking = self._fused(scan, query) if query else _by_words_alone(scan)
-        best = {number: rest for number, *rest in islice(ranking, limit + SPARE)}
-        with self.database.transaction() as connection:
-            found = episodes.by_id(connection, scan.key, [*best])
-        matches = []
-        for episode in found:
-            code = next(iter(scan.codes[np.flatnonzero(scan.encoded == episode.id)]), None)
-            score, relevance = best[episode.id]
-            only_asks = self._only_asks(episode.text, code, scan.said)
-            matches.append(Match(episode, score, relevance, only_asks, code))
+        matches = self._matches(scan, islice(ranking, max(limit, RERANKED)))
+        if any(each.only_asks for each in matches):
+            matches += self._matches(scan, islice(ranking, SPARE))
         return Found(sorted(matches, key=lambda each: each.only_asks), query, scan.unencoded)
 
     def reranked(self, said: str, matches: list[Match]) -> list[Match]:
@@ -113,12 +109,26 @@ class Search:
         if query:
             least = fusion.least_relevance(best, self.min_relevance, query.personal)
         relevant = [each for each in telling if each.relevance >= least]
+        if not self.reranker:  # a neighbour's share must not put a lesser fact first
+            relevant.sort(key=lambda each: -each.relevance)
         alike = np.full((len(relevant),) * 2, fusion.ALIKE_BY_WORDS)
         encoded = {place: x.code for place, x in enumerate(relevant) if x.code is not None}
         if encoded and self.embedder:
             alike[np.ix_([*encoded], [*encoded])] = self.embedder.likeness([*encoded.values()])
         topics = fusion.topics(np.array([each.relevance for each in relevant]), alike)
         return [[relevant[place].episode for place in topic] for topic in topics]
+
+    def _matches(self, scan: Scan, ranking: Ranking) -> list[Match]:
+        best = {number: rest for number, *rest in ranking}
+        with self.database.transaction() as connection:
+            found = episodes.by_id(connection, scan.key, [*best])
+        matches = []
+        for episode in found:
+            code = next(iter(scan.codes[np.flatnonzero(scan.encoded == episode.id)]), None)
+            score, relevance = best[episode.id]
+            only_asks = self._only_asks(episode.text, code, scan.said)
+            matches.append(Match(episode, score, relevance, only_asks, code))
+        return matches
 
     def _fused(self, scan: Scan, query: Query) -> Ranking:
         by_words, encoded = np.array([*scan.words], np.int64), scan.encoded
@@ -127,8 +137,9 @@ class Search:
             return iter(())
         words, margins = np.zeros((2, len(numbers)))
         words[np.searchsorted(numbers, by_words)] = [*scan.words.values()]
-        if len(encoded):
-            margins[np.searchsorted(numbers, encoded)] = query.margins(scan.codes)
+        if len(encoded) and self.embedder:
+            found = self.embedder.margins(scan.codes, query.code, query.chance)
+            margins[np.searchsorted(numbers, encoded)] = found
         relevance = fusion.relevance(words, margins)
         best = relevance.max()
         if best < fusion.least_relevance(best, self.min_relevance, query.personal):
@@ -144,6 +155,17 @@ class Search:
         if self.embedder and code is not None:
             return self.embedder.asks(code)
         return is_open_question(text) or {*terms(text)} <= {*terms(said[-EPISODE_CHARACTERS:])}
+
+
+def load_encoders(settings: Settings) -> tuple[Embedder | None, Reranker | None]:
+    embedder, reranker = (
+        name if settings.memory_episodes and name.lower() != "none" else None
+        for name in (settings.memory_embedder, settings.memory_reranker)
+    )
+    return (
+        None if embedder is None else load_embedder(embedder),
+        None if reranker is None else load(Reranker, reranker),
+    )
 
 
 def _by_words_alone(scan: Scan) -> Ranking:

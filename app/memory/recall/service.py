@@ -15,7 +15,7 @@ from .. import episodes, vectors
 from ..bulk import ERASING
 from ..schema import memories
 from ..threads import Threads
-from .encoders import Embedder
+from .meaning import Embedder
 from .search import Found, Search
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,129 @@
+"""How near texts are in meaning, by one sentence encoder or several.
+
+A text's code is the encoders' vectors side by side. The first encoder reads every text. Another
+one leaves zeros where a text is not in its language, and two texts are compared by the encoders
+that read both.
+"""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from ...contracts import Floats
+from ...errors import StartupError
+from ...settings import DEFAULT_EMBEDDER
+from ..vectors import Codes, Encoded
+from .anchors import ASKING_AND_TELLING, BACKGROUND, GENERAL_QUESTIONS
+from .encoders import QUERY_CHARACTERS, Encoder, load
+
+logger = logging.getLogger(__name__)
+
+NEAREST_ANCHORS = 4
+# A tokenizer cuts a foreign language into many more pieces than a multilingual one does.
+FOREIGN_PIECES = 1.15
+
+
+class Query(NamedTuple):
+    """A text as the encoders see it."""
+
+    code: Codes  # [width]
+    chance: Sequence[float]  # for each encoder, the cosine that an episode would have by chance
+    personal: bool  # it is nearer to questions about the caller than to general ones
+
+
+class _Scale:
+    """Where the anchors lie for one encoder."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._background = encoder.episodes(BACKGROUND)
+        among_them = np.sort(_cosines(self._background, self._background))
+        self.chance = float(among_them[:, -NEAREST_ANCHORS - 1 : -1].mean())
+        self.general, self.asking, self.telling = (
+            encoder.episodes(each).mean(axis=0)
+            for each in (GENERAL_QUESTIONS, *zip(*ASKING_AND_TELLING, strict=True))
+        )
+
+    def chance_of(self, vector: Codes) -> float:
+        return float(np.sort(_cosines(self._background, vector))[-NEAREST_ANCHORS:].mean())
+
+
+class Embedder:
+    """The encoders that `MEMORY_EMBEDDER` names."""
+
+    def __init__(self, names: str) -> None:
+        self._encoders = [Encoder(name.strip()) for name in names.split(",")]
+        self._scales = [_Scale(encoder) for encoder in self._encoders]
+        *self._starts, self._width = accumulate(each.width for each in self._encoders)
+        kinds = "\n".join(encoder.kind for encoder in self._encoders)
+        self.fingerprint = hashlib.sha256(kinds.encode()).hexdigest()[:32]
+
+    def encode(self, episodes: Sequence[str]) -> Encoded:
+        codes = np.zeros((len(episodes), self._width), np.int8)
+        for encoder, part in zip(self._encoders, self._parts(codes), strict=True):
+            if read := [place for place, x in enumerate(episodes) if self._reads(encoder, x)]:
+                part[read] = encoder.episodes([episodes[place] for place in read])
+        return Encoded(self.fingerprint, codes)
+
+    def query(self, said: str) -> Query:
+        text, code = said[-QUERY_CHARACTERS:], np.zeros(self._width, np.int8)
+        chance, personal = [], False
+        for encoder, scale, part in zip(
+            self._encoders, self._scales, self._parts(code), strict=True
+        ):
+            if self._reads(encoder, text):
+                part[:] = encoder.query(text)
+                personal |= _nearer(part, scale.asking, scale.general)
+            chance.append(scale.chance_of(part))
+        return Query(code, chance, personal)
+
+    def margins(self, codes: Codes, others: Codes, chance: Sequence[float]) -> Floats:
+        """Cosines on a scale that is alike for all encoders: 0 for chance, and 1 for the same text.
+
+        `others` is one code or a matrix of them.
+        """
+        margins, read = [], []
+        for own, other, floor in zip(self._parts(codes), self._parts(others), chance, strict=True):
+            cosines = _cosines(own, other)
+            margins.append((cosines - floor) / max(1 - floor, 1e-3))
+            read.append((cosines != 0) | (not read))
+        return np.asarray(np.average(margins, axis=0, weights=read), np.float32)
+
+    def likeness(self, codes: Sequence[Codes]) -> Floats:
+        """The margins among some episodes."""
+        matrix = np.stack(codes)
+        return self.margins(matrix, matrix, [scale.chance for scale in self._scales])
+
+    def asks(self, code: Codes) -> bool:
+        """Whether an episode is nearer to questions that tell nothing than to those that do."""
+        return _nearer(self._parts(code)[0], self._scales[0].asking, self._scales[0].telling)
+
+    def _parts(self, codes: Codes) -> list[Codes]:
+        return np.split(codes, self._starts, axis=-1)
+
+    def _reads(self, encoder: Encoder, text: str) -> bool:
+        first = self._encoders[0]
+        return encoder is first or encoder.pieces(text) <= FOREIGN_PIECES * first.pieces(text)
+
+
+def load_embedder(names: str) -> Embedder | None:
+    try:
+        return load(Embedder, names)
+    except StartupError as error:
+        if names != DEFAULT_EMBEDDER:
+            raise
+        logger.warning("Episodes will be recalled by their words alone: %s", error)
+        return None
+
+
+def _cosines(codes: Codes, others: Codes) -> Floats:
+    """Those of each of `codes` with one code, or with each of several. The sums are exact."""
+    products = np.einsum("ij,...j->i...", codes, others, dtype=np.int32)
+    return np.asarray(products / 127**2, np.float32)
+
+
+def _nearer(code: Codes, one: Floats, other: Floats) -> bool:
+    return bool(np.linalg.norm(code - one) < np.linalg.norm(code - other))
