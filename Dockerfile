@@ -1,6 +1,8 @@
 # docker build --target cpu|cuda|neuron --tag tokenmill .
-ARG PYTHON_IMAGE=python:3.11.13-slim-bookworm
+ARG PYTHON_IMAGE=python:3.11.13-slim-bookworm@sha256:86adf8dbadc3d6e82ee5dd2c74bec2e1c2467cdad47886280501df722372d2e1
 ARG NEURON_IMAGE=public.ecr.aws/neuron/pytorch-inference-neuronx:2.7.0-neuronx-py310-sdk2.25.0-ubuntu22.04
+# SageMaker needs 0, since it mounts the model for root.
+ARG RUN_AS=1000
 
 FROM ${PYTHON_IMAGE} AS wheel
 WORKDIR /build
@@ -24,8 +26,9 @@ RUN pip list --format freeze | grep -iE '^(torch|transformers|numpy|protobuf)=='
     && useradd --non-unique --uid 1000 --create-home tokenmill \
     && install --directory --owner 1000 /data /cache /memories
 ENV BACKEND=neuron DEFAULT_HOSTNAME=0.0.0.0 PORT=8080 \
-    HF_HOME=/data XDG_CACHE_HOME=/cache NEURON_COMPILE_CACHE_URL=/cache/compiler DATA_DIR=/memories
-USER 1000
+    HF_HOME=/data XDG_CACHE_HOME=/cache DATA_DIR=/memories
+ARG RUN_AS
+USER ${RUN_AS}
 WORKDIR /cache
 VOLUME ["/data", "/cache", "/memories"]
 EXPOSE 8080
@@ -52,14 +55,17 @@ CMD ["serve"]
 
 
 FROM base AS cuda
-# torch's wheels bring the CUDA libraries. Triton builds its launchers with a C compiler.
+# torch's wheels bring CUDA 13, for driver 580. Triton builds its launchers with a C compiler.
 # hadolint ignore=DL3008,DL3013
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir --constraint constraints.txt \
         "$(echo tokenmill-*.whl)[cuda,otlp,parquet,postgres,spreadsheets]"
-ENV DEVICE=cuda NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
-USER 1000
+# GKE mounts the driver at that path, and tells the linker nothing.
+ENV DEVICE=cuda NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ARG RUN_AS
+USER ${RUN_AS}
 
 
 FROM base AS cpu
@@ -68,4 +74,5 @@ ARG TORCH_FLAGS="--index-url https://download.pytorch.org/whl/cpu"
 RUN pip install --no-cache-dir --constraint constraints.txt --no-deps ${TORCH_FLAGS} torch \
     && pip install --no-cache-dir --constraint constraints.txt \
         "$(echo tokenmill-*.whl)[otlp,parquet,postgres,spreadsheets]"
-USER 1000
+ARG RUN_AS
+USER ${RUN_AS}

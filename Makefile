@@ -28,7 +28,7 @@ test-cuda: .venv/.slow-tests
 	$(BIN)/python -m $(PRETEND) benchmarks.gpu speed --rehearse '$(PRETEND) --shapes'
 
 test-neuron-versions: .venv-neuron/.installed
-	.venv-neuron/bin/pytest tests/backends -k neuron
+	.venv-neuron/bin/pytest tests/backends tests/handler -k "neuron or direct_call"
 
 ARM := $(CURDIR)/build/arm
 test-arm: $(ARM)/site

@@ -12,6 +12,7 @@ from typing import Any
 
 from . import __version__
 from .errors import TokenmillError
+from .forks import children, end_children
 from .launcher import FOREIGN_NAMES, IGNORED_SWITCHES, load_settings
 from .settings import Settings
 from .telemetry.logs import configure_logging
@@ -59,6 +60,13 @@ def _batch(arguments: argparse.Namespace) -> int:
 
     job = BatchJob(**{each.name: getattr(arguments, each.name) for each in fields(BatchJob)})
     return 1 if asyncio.run(run_batch(load_settings(_flags(arguments)), job)) else 0
+
+
+def _compile(arguments: argparse.Namespace) -> int:
+    from .precompile import precompile
+
+    precompile(load_settings(_flags(arguments)))
+    return 0
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -111,9 +119,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tokenmill", description="Self-hosted text generation.")
     parser.add_argument("--version", action="version", version=__version__)
     command = parser.add_subparsers(required=True).add_parser
-    serve = command("serve", help="serve a model (the default)", allow_abbrev=False)
-    serve.set_defaults(run=_serve)
-    _add_settings(serve)
+    for name, meaning, action in (
+        ("serve", "serve a model (the default)", _serve),
+        ("compile", "download and compile now, so that `serve` starts warm", _compile),
+    ):
+        _add_settings(each := command(name, help=meaning, allow_abbrev=False))
+        each.set_defaults(run=action)
     _add_batch(command("batch", help="run a dataset, with no server", allow_abbrev=False))
     _add_bench(command("bench", help="load an OpenAI-compatible server", allow_abbrev=False))
     return parser
@@ -146,7 +157,9 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> None:
+    inherited = children()  # such as a shell's `tee`
     status = run(sys.argv[1:])
+    end_children(inherited)
     logging.shutdown()
     sys.stdout.flush()
     # The engine's thread may be inside native code, where the interpreter's clean-up would abort.

@@ -1,5 +1,6 @@
 """The errors that tokenmill raises. Each message is written for the person who can fix it."""
 
+import os
 from collections.abc import Mapping
 from string import Formatter
 from typing import TypeVar
@@ -46,6 +47,13 @@ class StartupError(TokenmillError):
     """The server cannot start with this model, machine or settings."""
 
     kind = "startup"
+
+    @classmethod
+    def forbidden(cls, error: PermissionError) -> "StartupError":
+        return cls(
+            f"user {os.getuid()} has no permission for {error.filename}; change its owner or its "
+            "mode (`chmod -R a+rX` for a model), or run as its owner"
+        )
 
 
 class UnsupportedModelError(StartupError):

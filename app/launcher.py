@@ -49,9 +49,8 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     # Docker, Kubernetes and some shells set HOSTNAME to the machine's name.
     if "hostname" not in flags and not _is_address(variables.get("hostname", "")):
         settings = settings.model_copy(update={"hostname": settings.default_hostname})
-    mounted = [path for path in MOUNTED_MODELS if _holds_a_model(path)]
-    if mounted and not settings.model_id:
-        settings = settings.model_copy(update={"model_id": str(mounted[0])})
+    if not settings.model_id and (mounted := _mounted_model()):
+        settings = settings.model_copy(update={"model_id": str(mounted)})
     configure_logging(settings.log_level, settings.json_output)
     if settings.json_output:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -59,9 +58,37 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     return settings
 
 
-def _holds_a_model(folder: Path) -> bool:
-    patterns = ("config.json", "adapter_config.json", "*.gguf")
-    return any(glob.glob(each, root_dir=folder) for each in patterns)  # noqa: PTH207  # it never raises
+def _mounted_model() -> Path | None:
+    """The model in a platform's folder. One that holds anything else must not pass unnoticed."""
+    for folder in MOUNTED_MODELS:
+        try:
+            names = sorted(x.name for x in folder.iterdir() if not _is_clutter(x.name))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except PermissionError as error:
+            raise StartupError.forbidden(error) from error
+        if _model_files(folder):
+            return folder
+        if nested := _model_files(folder, "*/") or _model_files(folder, "*/*/"):
+            raise StartupError(
+                f"the model in {folder} is a folder down; pack its files at the top, "
+                f"or set MODEL_ID={(folder / min(nested)).parent}"
+            )
+        if names:
+            raise StartupError(
+                f"{folder} has {', '.join(names[:3])}, but no config.json; "
+                "mount a model's own files there, or set MODEL_ID"
+            )
+    return None
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name == "lost+found"
+
+
+def _model_files(folder: Path, below: str = "") -> list[str]:
+    patterns = ("config.json", "adapter_config.json", "*.gguf", "handler.py")
+    return [x for each in patterns for x in glob.glob(below + each, root_dir=folder)]  # noqa: PTH207  # it never raises
 
 
 def _is_address(text: str) -> bool:

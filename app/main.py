@@ -1,4 +1,4 @@
-"""The app factory, which puts the routes and the middleware around an `AsyncLLM`."""
+"""The app factory, which puts the routes and the middleware around a model or a handler."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,10 +9,10 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from . import __version__
-from .api import AsyncLLM
+from .api import AsyncLLM, HandlerHost, Host
 from .errors import StartupError
 from .launcher import load_settings
-from .routes import episodes, memories, operations, pages, sagemaker
+from .routes import episodes, handler, memories, operations, pages, sagemaker
 from .routes.errors import handle_errors
 from .routes.middleware.access import Access
 from .routes.middleware.limits import Limits
@@ -34,7 +34,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     `app.state.loading` is that task, and raises if the model cannot be loaded.
     """
     settings = settings or load_settings()
-    llm, tracing = AsyncLLM(settings), _tracing(settings)
+    llm: Host = HandlerHost(settings) if settings.backend == "handler" else AsyncLLM(settings)
+    tracing = _tracing(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -54,19 +55,13 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.llm, app.state.service = llm, Service(settings, llm)
-    for module in (
-        generate,
-        completions,
-        responses,
-        sagemaker,
-        tokens,
-        memories,
-        episodes,
-        operations,
-        pages,
-    ):
-        app.include_router(module.router)
+    app.state.llm, routers = llm, [handler.router]
+    if isinstance(llm, AsyncLLM):
+        app.state.service = Service(settings, llm)
+        protocols = (generate, completions, responses, sagemaker, tokens, memories, episodes)
+        routers = [*(module.router for module in protocols), operations.model_router]
+    for router in (*routers, operations.router, pages.router):
+        app.include_router(router)
     pages.fit_schema(app, settings)
     handle_errors(app)
     # The last one added is the first to see a request.

@@ -1,5 +1,7 @@
 """The same app as a Ray Serve deployment: `serve run deploy/ray-serve.yaml`."""
 
+import logging
+import os
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -9,8 +11,29 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
+from .errors import StartupError
 from .launcher import load_settings
 from .main import create_app
+from .settings import Settings
+
+logger = logging.getLogger(__name__)
+
+WHERE_VARIABLES_GO = "set variables where `ray start` runs, since those of `serve run` stay behind"
+
+
+def replica_settings(arguments: dict[str, Any], assigned: dict[str, float]) -> Settings:
+    """A replica's settings, from the application's `args` and the resources that Ray gave it."""
+    if missing := [x for x in arguments.get("required_variables", ()) if not os.environ.get(x)]:
+        raise StartupError(f"this replica lacks {', '.join(missing)}; {WHERE_VARIABLES_GO}")
+    if not assigned.get("GPU"):  # Ray would let it use those of other actors
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    settings = load_settings({"threads": max(1, int(assigned.get("CPU", 1)))} | arguments)
+    if not settings.api_key:
+        logger.warning(
+            "This replica has no API_KEY, so anyone who reaches Ray's proxy may call; %s",
+            WHERE_VARIABLES_GO,
+        )
+    return settings
 
 
 def _ingress() -> Starlette:
@@ -22,16 +45,17 @@ def _ingress() -> Starlette:
     return Starlette(routes=[Mount("", forward)])
 
 
-@serve.deployment(name="tokenmill", max_ongoing_requests=128)
+# Ray passes on more than MAX_CONCURRENT_REQUESTS, so that the excess gets our 429.
+@serve.deployment(name="tokenmill", max_ongoing_requests=160, max_queued_requests=128)
 @serve.ingress(_ingress)
 class Replica:
     """One copy of the server, as a Ray Serve deployment."""
 
     async def __init__(self, settings: dict[str, Any]) -> None:  # type: ignore[misc]
         """Load the model. Ray sends no request until this returns."""
-        cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         self._lifespan = AsyncExitStack()
-        self.tokenmill = app = create_app(load_settings({"threads": max(1, int(cores))} | settings))
+        assigned = ray.get_runtime_context().get_assigned_resources()
+        self.tokenmill = app = create_app(replica_settings(settings, assigned))
         await self._lifespan.enter_async_context(app.router.lifespan_context(app))
         await app.state.loading
 

@@ -13,11 +13,13 @@ from typing import Any
 
 import uvicorn
 
-from .api import AsyncLLM
+from .api import Host
 from .connections import GRACE, Http, Listener, Progress, raise_descriptor_limit
 from .errors import StartupError
+from .forks import supervised
 from .main import create_app
 from .routes.middleware.access import is_loopback
+from .service.info import Info
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -33,7 +35,7 @@ class Server(uvicorn.Server):
         self._began = time.monotonic()
         self._listener = _listen(settings.hostname, settings.port)
         self._app = create_app(settings)
-        self.llm: AsyncLLM = self._app.state.llm
+        self.llm: Host = self._app.state.llm
         host, port = self._listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -53,7 +55,7 @@ class Server(uvicorn.Server):
         # The engine takes the GIL back dozens of times in a step. At the usual 5 ms for each, one
         # busy worker thread would stall every stream.
         sys.setswitchinterval(0.0005)
-        with self._listener:
+        with self._listener, supervised(self._sockets):
             self.run()
         loading = self._app.state.loading
         if loading.done() and not loading.cancelled():
@@ -79,6 +81,10 @@ class Server(uvicorn.Server):
         # Uvicorn's own handler raises the signal again at the end, which spoils the exit code.
         self.force_exit, self.should_exit = self.should_exit, True
 
+    def _sockets(self) -> list[int]:
+        connections = [x.transport.get_extra_info("socket") for x in self.server_state.connections]
+        return [fd for x in (self._listener, *connections) if x and (fd := x.fileno()) >= 0]
+
     def _protocol(self, state: dict[str, Any]) -> asyncio.Protocol:
         make: Any = self.config.http_protocol_class
         protocol: asyncio.Protocol = make(
@@ -94,19 +100,16 @@ class Server(uvicorn.Server):
             return
         gc.freeze()  # a full collection over torch and transformers would stall a step
         gc.set_threshold(YOUNG_OBJECTS)
-        model = self.llm.model
-        text = (
-            "translate English to German: Good morning." if model.backend.limits.encoder else None
-        )
+        info = self.llm.info
+        translates = isinstance(info, Info) and info.features.seq2seq
+        text = "translate English to German: Good morning." if translates else None
         body = {"inputs": text or "The capital of France is", "parameters": {"max_new_tokens": 20}}
-        key = ' -H "Authorization: Bearer $API_KEY"' if model.settings.api_key else ""
+        key = ' -H "Authorization: Bearer $API_KEY"' if self.llm.settings.api_key else ""
         logger.info(
             "Ready in %.1f s: %s on the %s backend, %s. Open %s/playground or %s/docs, or try:\n"
             "  curl %s/generate%s -d '%s'",
             time.monotonic() - self._began,
-            model.name,
-            model.backend_name,
-            model.backend.description,
+            *(info.model_id, info.backend, info.runtime),
             *[self.url] * 3,
             key,
             json.dumps(body),

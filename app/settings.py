@@ -25,6 +25,7 @@ DEFAULT_EMBEDDER = (
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2,"
     "sentence-transformers/all-MiniLM-L6-v2"
 )
+DEFAULT_PAYLOAD_LIMIT = 32 << 20
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0)]
 
@@ -57,7 +58,8 @@ class Settings(BaseSettings):
         (), "The model's names on `/v1`, separated by commas. Default: MODEL_ID."
     )
     backend: str = _setting(
-        "auto", "decoder, seq2seq, memory, neuron, transformers, a plug-in's name or module:Class."
+        "auto",
+        "decoder, seq2seq, memory, neuron, transformers, handler, a plug-in or module:Class.",
     )
     trust_remote_code: bool = _setting(
         False,
@@ -126,6 +128,9 @@ class Settings(BaseSettings):
     ] = _setting("shard-over-heads", "How grouped KV heads are split over cores.")
     neuron_buckets: Annotated[tuple[Annotated[int, Field(ge=2)], ...], NoDecode] = _setting(
         (), "Prefill lengths to compile, separated by commas. Default: powers of two from 128."
+    )
+    neuron_compile_workers: Count | None = _setting(
+        None, "Compilers that run at once. Default: one for each 12 GiB of free memory."
     )
     neuron_cache_dir: Path | None = _setting(
         None, "Where compiled graphs are kept. Default: the user's cache folder."

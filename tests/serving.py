@@ -125,6 +125,7 @@ def serve(model, wait=True, **options):
     thread.start()
     try:
         with Client(server.url, server.llm) as client:
+            client.server = server
             if wait:
                 wait_until(
                     lambda: not thread.is_alive() or server.llm.lifecycle.loaded, seconds=1800

@@ -2,5 +2,8 @@
 
 from .asynchronous import AsyncLLM
 from .blocking import LLM
+from .handler import HandlerHost
 
-__all__ = ["LLM", "AsyncLLM"]
+Host = AsyncLLM | HandlerHost  # what a server has behind its routes
+
+__all__ = ["LLM", "AsyncLLM", "HandlerHost", "Host"]

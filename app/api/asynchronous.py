@@ -40,6 +40,7 @@ from ..service.replies import ReplyWriter, check_streamable
 from ..service.updates import Updates
 from ..service.window import Window, rows_at_once
 from ..service.workers import Workers
+from ..settings import DEFAULT_PAYLOAD_LIMIT
 from ..telemetry.metrics import Metrics
 from ..text.chat import Conversation
 from .arguments import ModelArgument, call_from, check_rows, parameters_from, settings_from
@@ -49,7 +50,6 @@ if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is 
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_PAYLOAD_LIMIT = 32 << 20
 THREADS = 2  # for each owner; most of their work holds the GIL, so more would not be faster
 
 

@@ -69,13 +69,19 @@ class Backend(ABC, Generic[LeaseT]):
 
         None is a model with relative positions, which has no hard limit.
         """
-        total, inputs = self.settings.max_total_tokens, self.settings.max_input_tokens
-        for name, wanted in (("MAX_TOTAL_TOKENS", total), ("MAX_INPUT_TOKENS", inputs)):
-            if positions and wanted and wanted > positions:
-                raise StartupError(f"{name} is {wanted}, but the model has {positions} positions")
-        context = total or positions or 1024
-        if encoder:
-            return context, inputs or positions or 512
-        if inputs and inputs >= context:
-            raise StartupError(f"MAX_INPUT_TOKENS ({inputs}) must be below the context ({context})")
-        return context, inputs or context - 1
+        return context_and_input(self.settings, positions, encoder)
+
+
+def context_and_input(
+    settings: Settings, positions: int | None, encoder: bool = False
+) -> tuple[int, int]:
+    total, inputs = settings.max_total_tokens, settings.max_input_tokens
+    for name, wanted in (("MAX_TOTAL_TOKENS", total), ("MAX_INPUT_TOKENS", inputs)):
+        if positions and wanted and wanted > positions:
+            raise StartupError(f"{name} is {wanted}, but the model has {positions} positions")
+    context = total or positions or 1024
+    if encoder:
+        return context, inputs or positions or 512
+    if inputs and inputs >= context:
+        raise StartupError(f"MAX_INPUT_TOKENS ({inputs}) must be below the context ({context})")
+    return context, inputs or context - 1

@@ -33,7 +33,8 @@ def choose_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
     if (device.index or 0) >= (found := torch.cuda.device_count()):
         raise StartupError(
             f"DEVICE is {name}, but torch {torch.__version__} sees {found} GPUs; "
-            "check the driver and the container's --gpus flag, or set DEVICE=cpu"
+            "check the driver (CUDA 13 needs 580) and the container's --gpus flag, "
+            "or set DEVICE=cpu"
         )
     torch.cuda.set_device(device.index or 0)
     if settings.dtype != "auto":

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..contracts import Limits, Outcome, Request, Row
+from ..contracts import Floats, Limits, Outcome, Request, Row
 from ..errors import StartupError
+from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..runtime.lease import RowLease
 from ..runtime.sampler import choose
 from . import neuron_sdk
 from .base import Backend
+from .neuron_graphs import Graphs
+from .neuron_plan import make_plan, refuse_settings
 
 if TYPE_CHECKING:
-    from ..models.checkpoint import Checkpoint
     from ..settings import Settings
 
-DEFAULT_POSITIONS = 4096
+TRIAL_TEXT, TRIAL_TOKENS = "The old bridge over the river is closed again this week.", 12
+# Of the logits' spread. Rounding gives a few percent in 16 bits, and a broken cache far more.
+TOLERANCES = {"f32": 0.02, "f16": 0.15, "bf16": 0.15}
 JSON_NUMBER_BYTES = 22  # a float as Python writes it, with its comma and space
 
 
@@ -68,25 +73,22 @@ class NeuronBackend(Backend[SlotLease]):
 
     @classmethod
     def preflight(cls, settings: Settings) -> None:
-        if settings.draft_model_id:  # said now, rather than after a long compilation
-            raise StartupError("the neuron backend checks no drafts; leave DRAFT_MODEL_ID unset")
+        refuse_settings(settings)
         neuron_sdk.require_sdk()
+        neuron_sdk.require_device()
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        config = checkpoint.config
-        neuron_sdk.check_model(config)
-        if checkpoint.adapter:
-            raise StartupError("the neuron backend takes no LoRA adapters; merge this one first")
-        if settings.quantize == "int4":
-            raise StartupError("the neuron backend has no QUANTIZE=int4; use int8 or none")
-        context, input_tokens = self.lengths(config.max_position_embeddings)
-        if not settings.max_total_tokens:
-            context = min(context, max(DEFAULT_POSITIONS, (settings.max_input_tokens or 0) + 1))
-        plan = neuron_sdk.plan(checkpoint, settings, context)
-        input_tokens = min(input_tokens, context - 1, plan.buckets[-1])
-        self._model = neuron_sdk.load(checkpoint, settings, plan)
+        config, plan = checkpoint.config, make_plan(checkpoint, settings)
+        context, self._longest_prefill = plan.positions, plan.buckets[-1]
+        input_tokens = min(settings.max_input_tokens or context - 1, self._longest_prefill)
+        graphs = Graphs(checkpoint, settings, plan)
+        self._model = graphs.load()
         self._slots: list[SlotLease | None] = [None] * plan.slots
+        # The device masks by multiplying with zero, so a NaN left in a slot would fail all its
+        # later jobs. By slot, the positions that may hold one.
+        self._spoiled: dict[int, int] = {}
+        self._check_graphs(graphs.folder, input_tokens)
         weights = "s8" if plan.quantized else plan.amp
         self.description = f"{weights} weights on {plan.tp_degree} NeuronCores, {plan.slots} slots"
         self.payload_bytes = input_tokens * config.hidden_size * JSON_NUMBER_BYTES
@@ -101,6 +103,11 @@ class NeuronBackend(Backend[SlotLease]):
         )
 
     def admit(self, request: Request, rows: Sequence[Row]) -> SlotLease | None:
+        if max(self._spoiled.values(), default=0) > self._longest_prefill:
+            if any(self._slots):  # no prefill could wipe it, and `reset` wipes every slot
+                return None
+            self._model.reset()
+            self._spoiled.clear()
         if None not in self._slots:
             return None
         return SlotLease(request, rows, self._slots, self.limits.input_tokens)
@@ -118,22 +125,67 @@ class NeuronBackend(Backend[SlotLease]):
     def _decode(self) -> dict[SlotLease, Tensor]:
         # The device runs every slot, and overwrites the first entry of any that is not listed.
         live = [lease for lease in self._slots if lease and lease.filled]
-        ids, positions = (
-            torch.tensor([lease.pending() for lease in live]).T[:, :, None].contiguous()
-        )
-        slots = torch.tensor([lease.slot for lease in live])
-        return dict(zip(live, self._model(ids, cache_ids=positions, start_ids=slots), strict=True))
+        logits = self._decode_slots({lease.slot: lease.pending() for lease in live})
+        for lease, finite in zip(live, logits.isfinite().all(1).tolist(), strict=True):
+            if not finite:
+                self._spoiled[lease.slot] = lease.known + 1
+        return dict(zip(live, logits, strict=True))
 
     def _prefill(self, lease: SlotLease) -> Tensor:
-        ids, positions = torch.tensor(lease.planned_ids()), torch.arange(lease.planned)[None]
-        if lease.planned == 1:  # one column would count as a decode; the highest position is last
+        if lease.slot in self._spoiled:  # a prefill reads nothing of what it overwrites
+            self._prefill_slot(lease.slot, [0] * self._longest_prefill)
+            del self._spoiled[lease.slot]
+        logits = self._prefill_slot(lease.slot, lease.planned_ids()[0], lease.planned_embeddings())
+        if not logits.isfinite().all():
+            self._spoiled[lease.slot] = lease.planned
+        lease.filled = True
+        return logits
+
+    def _decode_slots(self, pending: Mapping[int, tuple[int, int]]) -> Tensor:
+        """[slots, vocabulary], from each slot's token and position."""
+        ids, positions = torch.tensor([*pending.values()]).T[:, :, None].contiguous()
+        logits: Tensor = self._model(ids, cache_ids=positions, start_ids=torch.tensor([*pending]))
+        return logits
+
+    def _prefill_slot(self, slot: int, prompt: list[int], vectors: Floats | None = None) -> Tensor:
+        ids, positions = torch.tensor([prompt]), torch.arange(len(prompt))[None]
+        if len(prompt) == 1:  # one column would count as a decode; the highest position is last
             ids, positions = pad(ids, (0, 1)), pad(positions, (0, 1))
-        where = {"cache_ids": positions, "start_ids": torch.tensor([lease.slot])}
-        if (vectors := lease.planned_embeddings()) is None:
+        where = {"cache_ids": positions, "start_ids": torch.tensor([slot])}
+        if vectors is None:
             logits: Tensor = self._model(ids, **where)
         else:  # the SDK has no public way in for embeddings
             padded, *rest = self._model._preprocess(ids, **where)
             hidden = pad(torch.from_numpy(vectors), (0, 0, 0, padded.shape[1] - len(vectors)))
             logits = self._model._forward(hidden.T[:, :, None].contiguous(), *rest)
-        lease.filled = True
         return logits[0]
+
+    @torch.inference_mode()
+    def _check_graphs(self, folder: Path, longest: int) -> None:
+        """Refuse to serve unless a prefill agrees with the same tokens decoded one by one."""
+        ids = self.checkpoint.load_tokenizer().encode(TRIAL_TEXT)[: min(TRIAL_TOKENS, longest)]
+        whole, last_slot = self._prefill_slot(0, ids), len(self._slots) - 1
+        stepped = self._prefill_slot(last_slot, ids[:1])
+        for position, token in enumerate(ids[1:], 1):
+            (stepped,) = self._decode_slots({last_slot: (token, position)})
+        whole, stepped = whole - whole.mean(), stepped - stepped.mean()
+        error = float((stepped - whole).norm() / whole.norm().clamp(min=1e-6))
+        if not error <= TOLERANCES[self.settings.neuron_amp]:  # NaN too
+            raise StartupError(
+                f"on this device, a prefill and decoding disagree: their logits differ by "
+                f"{error:.0%}. Delete {folder} to compile again, or try another NEURON_AMP, "
+                "NEURON_GQA or QUANTIZE"
+            )
+
+
+def fill_graph_cache(settings: Settings) -> Path:
+    """Compile for a later start, on any host that has the SDK. Returns the graphs' folder."""
+    refuse_settings(settings)
+    neuron_sdk.require_sdk()
+    name = settings.model_id or NeuronBackend.default_model
+    checkpoint = open_checkpoint(name, settings.revision, settings.trust_remote_code)
+    if checkpoint.gguf_file:
+        raise StartupError("the neuron backend reads no GGUF files")
+    graphs = Graphs(checkpoint, settings, make_plan(checkpoint, settings))
+    graphs.fill()
+    return graphs.folder

@@ -30,7 +30,8 @@ def backend_class(name: str) -> type[Backend[Any]]:
     known = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
     if name not in known and ":" not in name:
         raise StartupError(
-            f"BACKEND {name!r} is unknown; use auto, {', '.join(sorted(known))} or module:Class"
+            f"BACKEND {name!r} is unknown; use auto, {', '.join(sorted([*known, 'handler']))} "
+            "or module:Class"
         )
     try:
         found = pkgutil.resolve_name(known.get(name, name))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from ..errors import StartupError
 from .adapters import read_adapter_config
@@ -14,6 +14,7 @@ from .hub import ADAPTER_CONFIG, fetch, fetch_gguf
 from .sources import Weights, gguf
 from .sources.packed import PackedWeights, packing_of
 from .sources.safetensors import has_weights, read_files, weight_files
+from .versions import config_overrides, tokenizer_loader
 
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -48,8 +49,10 @@ class Checkpoint:
         try:
             if self.gguf_file and not own:
                 return gguf.tokenizer_of(self.gguf_file)
-            tokenizer = AutoTokenizer.from_pretrained(
-                own or self.folder, config=self.config, trust_remote_code=self.trust_remote_code
+            folder = own or self.folder
+            kind, options = tokenizer_loader(_read_json(folder / "tokenizer_config.json"))
+            tokenizer = kind.from_pretrained(
+                folder, config=self.config, trust_remote_code=self.trust_remote_code, **options
             )
         except StartupError:
             raise
@@ -64,6 +67,13 @@ class Checkpoint:
 def open_checkpoint(
     name: str, revision: str | None = None, trust_remote_code: bool = False
 ) -> Checkpoint:
+    try:
+        return _with_adapter(name, revision, trust_remote_code)
+    except PermissionError as error:
+        raise StartupError.forbidden(error) from error
+
+
+def _with_adapter(name: str, revision: str | None, trust_remote_code: bool) -> Checkpoint:
     found = _locate(name, revision, trust_remote_code)
     if not isinstance(found, Path) or not (found / ADAPTER_CONFIG).exists():
         return _open(name, found, trust_remote_code)
@@ -127,6 +137,7 @@ def _open(name: str, found: Path | Sequence[Path], trust_remote_code: bool) -> C
                 f"{name} brings its own code; read it, then set TRUST_REMOTE_CODE=true"
             ) from error
         raise StartupError(f"cannot read the config of {name}: {error}") from error
+    config.update(config_overrides(config))
     generation = _read_json(found / "config.json")
     if (separate := found / "generation_config.json").exists():
         token_ids = {key: generation[key] for key in generation if key.endswith("_token_id")}

@@ -56,6 +56,17 @@ def fetch_encoder(name: str, setting: str) -> Path:
     return _or_cached(download, name, None, setting)
 
 
+def fetch_whole(name: str, revision: str | None, needed: str) -> Path:
+    """All of a repository's files, if it has the `needed` one. Its own code may read any."""
+    try:
+        folder = _take(name, revision, needed)
+        return _take(name, folder.name, "*") if (folder / needed).exists() else folder
+    except Exception as error:
+        if file := _cached_file(name, revision, needed):
+            return file.parent
+        raise _explained(error, name, revision) from error
+
+
 def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
     """The parts of the one GGUF file whose name ends in `wanted`. No other is downloaded."""
     try:
@@ -97,9 +108,9 @@ def _take(name: str, revision: str | None, *patterns: str, **options: Any) -> Pa
 
 
 def _download(name: str, revision: str | None, with_code: bool) -> Path:
-    code = ["*.py"] if with_code else []
+    code = "*.py" if with_code else "handler.py"  # that one only so that the log can mention it
     # In a pattern, `*` matches a slash too.
-    folder = _take(name, revision, *_SMALL, *MEMORY_FILES, *code, ignore_patterns="*/*")
+    folder = _take(name, revision, *_SMALL, *MEMORY_FILES, code, ignore_patterns="*/*")
     _download_adapter(name, folder)
     if not (folder / "config.json").exists():
         return folder
@@ -137,6 +148,8 @@ def _cached(name: str, revision: str | None) -> Path | None:
 def _explained(
     error: Exception, name: str, revision: str | None, setting: str = "MODEL_ID"
 ) -> StartupError:
+    if isinstance(error, PermissionError) and error.filename:
+        return StartupError.forbidden(error)
     if isinstance(error, GatedRepoError):
         return StartupError(
             f"{name} is gated: accept its terms on huggingface.co, then set HF_TOKEN"

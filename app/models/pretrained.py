@@ -23,6 +23,7 @@ from .adapters import Adapter
 from .checkpoint import Checkpoint
 from .hub import ADAPTER_CONFIG
 from .sources.packed import packing_of
+from .versions import config_overrides
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def load_pretrained(
                 trust_remote_code=checkpoint.trust_remote_code,
                 output_loading_info=True,
                 device_map="auto" if spread else None,
-                **options,
+                **options | config_overrides(checkpoint.config),
             )
     except Exception as error:
         raise _explained(checkpoint, str(error).partition("\n")[0]) from error

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from ..api import AsyncLLM
+from ..api import AsyncLLM, Host
 from ..service.calls import Call
 
 
@@ -15,6 +15,7 @@ async def _llm(request: Request) -> AsyncLLM:
 
 
 LlmDependency = Annotated[AsyncLLM, Depends(_llm)]
+HostDependency = Annotated[Host, Depends(_llm)]
 
 
 def on_behalf_of(request: Request, call: Call) -> Call:

@@ -121,7 +121,9 @@ def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> JSONResponse:
         if isinstance(error, HTTPException) and error.status_code == 404:
             paths = ", ".join([*app.openapi()["paths"], "/docs", "/playground"])
-            error = errors.NotFoundError(f"Not Found; the routes are {paths}")
+            handled = app.state.llm.settings.backend == "handler"
+            whose = "with BACKEND=handler, " if handled else ""
+            error = errors.NotFoundError(f"Not Found; {whose}the routes are {paths}")
         return error_response(request.scope, error)
 
     for kind in (errors.TokenmillError, RequestValidationError, HTTPException):

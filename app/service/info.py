@@ -5,7 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from .. import __version__
+from ..settings import Settings
 from .defaults import merge
+from .handler import Handler
 from .model import Model
 from .parameters import Parameters
 
@@ -53,6 +55,36 @@ class Info(BaseModel):
     version: str = Field(description="Of tokenmill.")
     sha: str | None = Field(description="TGI's; always null.")
     docker_label: str | None = Field(description="TGI's; always null.")
+
+
+class HandlerInfo(BaseModel):
+    """The handler and the limits in force."""
+
+    model_config = ConfigDict(protected_namespaces=())
+
+    model_id: str = Field(description="Hub id or folder.")
+    model_sha: str | None = Field(description="The hub's commit.")
+    backend: str = Field(description="Always `handler`.")
+    runtime: str = Field(description="How the handler runs.")
+    max_concurrent_requests: int = Field(description="Running plus waiting.")
+    max_client_batch_size: int = Field(description="Texts in a request.")
+    payload_limit: int = Field(description="Bytes in a body.")
+    router: str = Field(description="Always `tokenmill`.")
+    version: str = Field(description="Of tokenmill.")
+
+
+def describe_handler(handler: Handler, settings: Settings, payload_limit: int) -> HandlerInfo:
+    return HandlerInfo(
+        model_id=handler.name,
+        model_sha=handler.folder.name if handler.folder.parent.name == "snapshots" else None,
+        backend="handler",
+        runtime="its own code, one call at a time",
+        max_concurrent_requests=settings.max_concurrent_requests,
+        max_client_batch_size=settings.max_client_batch_size,
+        payload_limit=payload_limit,
+        router="tokenmill",
+        version=__version__,
+    )
 
 
 def describe_model(

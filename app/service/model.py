@@ -76,12 +76,19 @@ def load_model(settings: Settings) -> Model:
 
     if settings.threads:  # the sampler runs on the CPU even where the model does not
         torch.set_num_threads(settings.threads)
-    name = settings.backend
+    if (name := settings.backend) == "handler":
+        raise StartupError("BACKEND=handler is for `tokenmill serve` alone")
     chosen = None if name == "auto" else backend_class(name)
     if chosen:
         chosen.preflight(settings)
     model_id = settings.model_id or (chosen and chosen.default_model) or DEFAULT_MODEL
     checkpoint = open_checkpoint(model_id, settings.revision, settings.trust_remote_code)
+    if (checkpoint.folder / "handler.py").exists():
+        logger.warning(
+            "%s has a handler.py, which is not being run, so replies may differ from its own. "
+            "To run it, set BACKEND=handler and TRUST_REMOTE_CODE=true",
+            checkpoint.name,
+        )
     pretrained, generation = checkpoint.load_tokenizer(), checkpoint.generation
     defaults = checkpoint_layer(generation)
     if chosen is None:

@@ -73,6 +73,9 @@ class Metrics(Collector):
         (self._first if first else self._gap).observe(seconds)
         self._step_tokens += 1
 
+    def observe_wait(self, seconds: float) -> None:
+        self._queue.observe(seconds)
+
     def observe_step(self, report: StepReport) -> None:
         if not report.jobs:
             return
@@ -105,7 +108,7 @@ class Metrics(Collector):
             clock = job.latency
             if clock.started is None:
                 continue
-            self._queue.observe(waited := clock.started - clock.queued)
+            self.observe_wait(waited := clock.started - clock.queued)
             self._prompt_tokens.inc(job.prompt_tokens)
             self._cached_tokens.inc(job.cached_tokens)
             if clock.last_token and not call.failure:

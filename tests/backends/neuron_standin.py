@@ -1,21 +1,30 @@
 """A stand-in for transformers-neuronx, with real logits and the real SDK's silent traps.
 
 It keeps each slot's input embeddings in place of keys and values, and runs transformers on them.
+`python -m tests.backends.neuron_standin DEVICES ...` is the `tokenmill` command with it, where a
+compile forks workers as the SDK does, and never ends.
 """
 
 import enum
 import hashlib
+import json
+import os
+import subprocess
+import sys
 import threading
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import transformers
 from torch.nn.functional import pad
 
-from tests.oracle import reference
+from tokenmill.models.pretrained import LOADING
 
-device = SimpleNamespace(compiled=[], may_compile=threading.Event())
+device = SimpleNamespace(compiled=[], may_compile=threading.Event(), fault=None, cache=None)
+F16_OVERFLOW = 1000  # an embedding this large overflows further in
 
 
 class GQA(enum.Enum):
@@ -41,11 +50,13 @@ class NeuronConfig:
     quant: QuantizationConfig | None = None
     continuous_batching: ContinuousBatchingConfig | None = None
     group_query_attention: GQA | None = None
+    compilation_worker_count: int | None = field(default=None, repr=False)
 
 
 @dataclass(kw_only=True)
 class MistralForSampling:
-    path: str
+    path: str = field(repr=False)
+    config: SimpleNamespace
     n_positions: int
     batch_size: int
     amp: str
@@ -55,7 +66,9 @@ class MistralForSampling:
 
     @classmethod
     def from_pretrained(cls, path, **options):
-        model = cls(path=path, **options)
+        saved = json.loads(Path(path, "config.json").read_text())
+        older = {"rope_theta": 10000.0, "rope_scaling": None, "sliding_window": None}
+        model = cls(path=path, config=SimpleNamespace(**older | saved), **options)
         config = model.neuron_config
         assert model.amp in ("f32", "f16", "bf16")
         assert not config.quant or (config.quant.quant_dtype, config.quant.dequant_dtype) == (
@@ -78,16 +91,44 @@ class MistralForSampling:
 
     def save(self, folder):
         Path(folder).mkdir(exist_ok=True)
-        Path(folder, self._graph).touch()
+        Path(folder, self._graph).write_text(self._graph)
+
+    def cpu_compile(self):
+        kv_heads, cores = self.config.num_key_value_heads, self.tp_degree
+        assert self.n_positions <= (self.config.sliding_window or self.n_positions)
+        if self.neuron_config.group_query_attention is GQA.ALL_GATHER_HEADS:
+            assert max(kv_heads, cores) % min(kv_heads, cores) == 0
+        cache = Path(os.environ.get("NEURON_COMPILE_CACHE_URL", device.cache))
+        cache.mkdir(exist_ok=True)
+        if (failed := cache / "failed.log").exists() or device.fault == "compiler":
+            failed.touch()
+            raise subprocess.CalledProcessError(-9, "neuronx-cc")
+        if device.fault == "endless":
+            with ProcessPoolExecutor(self.neuron_config.compilation_worker_count or 12) as workers:
+                workers.submit(subprocess.run, ["sleep", "600"]).result()
+        (cache / self._graph).touch()
+        device.may_compile.wait()
+        device.compiled.append(self)
 
     def to_neuron(self):
-        if self._saved:
-            (self._saved / self._graph).read_bytes()
+        if not self._saved:
+            self.cpu_compile()
+        elif (self._saved / self._graph).read_text() != self._graph:
+            raise RuntimeError("Could not load the model status=2")
+        config, ours = transformers.AutoConfig.from_pretrained(self.path), self.config
+        config.hidden_act = "silu"
+        if transformers.__version__ < "5":
+            config.rope_theta, config.rope_scaling = ours.rope_theta, ours.rope_scaling
         else:
-            device.may_compile.wait()
-            device.compiled.append(self)
-        self._network, self._thread = reference(self.path), threading.current_thread()
+            scaling = ours.rope_scaling or {"rope_type": "default"}
+            config.rope_parameters = scaling | {"rope_theta": ours.rope_theta}
+        with LOADING:
+            network = transformers.AutoModelForCausalLM.from_pretrained(self.path, config=config)
+        self._network, self._thread = network.float().eval(), threading.current_thread()
         self._embed = self._network.get_input_embeddings()
+        self.reset()
+
+    def reset(self):
         self._cache = torch.randn(self.batch_size, self.n_positions, self._embed.embedding_dim)
 
     def __call__(self, input_ids, cache_ids=None, start_ids=None):
@@ -114,6 +155,9 @@ class MistralForSampling:
         assert len(set(slots)) == len(slots)
         if cache_ids.max() >= self.n_positions:
             raise StopIteration
+        if self.amp == "f16":
+            rows = rows.where(rows.abs() < F16_OVERFLOW, torch.nan)
+        masked = 0
         if rows.shape[1] > 1:
             assert rows.shape[1] in self.context_length_estimate
             self._cache[slots, : rows.shape[1]] = rows
@@ -122,10 +166,23 @@ class MistralForSampling:
             absent = [slot for slot in range(self.batch_size) if slot not in slots]
             self._cache[absent, 0] = self._embed.weight[0]
             self._cache[slots, ends := cache_ids[:, 0].tolist()] = rows[:, 0]
+            masked = 0 * self._cache[slots].sum((1, 2))[:, None]  # which a NaN survives
+            over_batch = self.neuron_config.group_query_attention is GQA.SHARD_OVER_BATCH
+            if device.fault == "decoding" or (over_batch and self.tp_degree == 1):
+                self._cache[slots, 0] = 0
         histories = [
             self._cache[slot, None, : end + 1] for slot, end in zip(slots, ends, strict=True)
         ]
-        return torch.cat([self._network(inputs_embeds=each).logits[:, -1] for each in histories])
+        return masked + torch.cat([self._network(inputs_embeds=x).logits[:, -1] for x in histories])
 
 
 LlamaForSampling = MistralForSampling
+
+if __name__ == "__main__":
+    from tokenmill import cli
+    from tokenmill.backends import neuron_sdk
+
+    sys.modules["transformers_neuronx"] = sys.modules[__name__]
+    neuron_sdk.DEVICES, neuron_sdk.TRANSFORMERS = Path(sys.argv.pop(1)), "4.48.3"
+    device.fault, device.cache = "endless", neuron_sdk.DEVICES / "compiler"
+    cli.main()

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from functools import partial
@@ -6,17 +7,10 @@ import pytest
 import torch
 
 from tests import oracle, tiny
-from tests.backends.conftest import neuron_host
-from tests.backends.neuron_standin import GQA, device
-from tests.serving import serve, together, user, wait_until
+from tests.backends.neuron_standin import F16_OVERFLOW, GQA, device
+from tests.serving import body, together, user
 from tests.tools.models import calls_of, tool
 from tokenmill.errors import StartupError
-
-
-@pytest.fixture
-def start(checkpoint, tmp_path):
-    with neuron_host(tmp_path) as options:
-        yield partial(serve, model=checkpoint("mistral"), **options)
 
 
 def test_defaults_reach_the_sdk_and_the_sampler(start, checkpoint, tmp_path):
@@ -77,26 +71,80 @@ def test_more_jobs_than_slots_and_a_failure_among_them(start, monkeypatch):
         assert "at most 40 tokens" in client.refusal([5] * 41)
 
 
-def test_graphs_are_reused_until_a_setting_changes_or_they_are_lost(start, tmp_path):
-    counts = []
-    for options in ({}, {}, {"neuron_amp": "f16"}, {"neuron_amp": "f16"}):
-        with start(**options):
-            counts.append(len(device.compiled))
-    for graph in tmp_path.glob("graphs/*/*.neff"):
-        graph.unlink()
-    for _ in range(2):
-        with start():
-            counts.append(len(device.compiled))
-    assert counts == [1, 1, 2, 2, 3, 3]
+def test_chat_streams_and_warns(start):
+    body = {"messages": user("tea?"), "max_tokens": 6, "temperature": 0, "odd": 1}
+    with start() as client:
+        reply = client.ok("/v1/chat/completions", body)
+        *chunks, _ = client.ok("/v1/chat/completions", body | {"stream": True})
+    streamed = "".join(each["choices"][0]["delta"].get("content") or "" for each in chunks)
+    assert streamed == reply["choices"][0]["message"]["content"] != ""
+    assert "'odd' is unknown" in reply["warnings"][0]
 
 
-def test_live_while_compiling(start):
-    device.may_compile.clear()
-    with start(wait=False) as client:
-        assert [client.get(path).status_code for path in ("/live", "/health")] == [200, 503]
-        assert client.post("/generate", json={"inputs": "a"}).status_code == 503
-        device.may_compile.set()
-        wait_until(lambda: client.get("/health").status_code == 200)
+def assert_like_transformers(client, folder, prompt=range(270, 290)):
+    tokens = client.tokens([*prompt], temperature=0)
+    ids = [token["id"] for token in tokens]
+    expected = oracle.logprobs(folder, [*prompt], ids)[range(len(ids)), ids].tolist()
+    assert [token["logprob"] for token in tokens] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["neuron", "transformers"])
+@pytest.mark.parametrize("variant", ["mistral", "llama3"])
+def test_a_checkpoint_that_transformers_5_saved(start, tmp_path, variant, backend):
+    original = tiny.save(
+        variant, tmp_path / "original", changes={"head_dim": 12, "rope_theta": 1e6}
+    )
+    folder = shutil.copytree(original, tmp_path / "resaved")
+    config = json.loads((folder / "config.json").read_text())
+    if "rope_theta" in config:  # transformers 4 is running
+        scaling = config.pop("rope_scaling", None) or {"rope_type": "default"}
+        config["rope_parameters"] = scaling | {"rope_theta": config.pop("rope_theta")}
+        (folder / "config.json").write_text(json.dumps(config))
+    newer = {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<unk>"]}
+    tiny.edit_json(folder / "tokenizer_config.json", backend="tokenizers", **newer)
+    with start(model=folder, backend=backend, device="auto" if backend == "neuron" else "cpu") as c:
+        assert_like_transformers(c, original)
+        assert tiny.token("▁tea") in c.encode("the tea")
+
+
+def test_the_context_ends_at_a_sliding_window(start, tmp_path):
+    folder = tiny.save("mistral", tmp_path / "windowed", changes={"sliding_window": 40})
+    with start(model=folder) as client:
+        assert client.get("/info").json()["max_total_tokens"] == 40
+        assert_like_transformers(client, folder)
+    with (
+        pytest.raises(StartupError, match="sliding_window"),
+        start(model=folder, max_total_tokens=41),
+    ):
+        pass
+
+
+def test_shard_over_batch_gives_way_to_what_works(start, checkpoint, caplog):
+    with start(neuron_gqa="shard-over-batch", neuron_tp_degree=1) as client:
+        assert_like_transformers(client, checkpoint("mistral"))
+    assert "using shard-over-heads" in caplog.text
+
+
+@pytest.mark.parametrize("in_prompt", [True, False])
+def test_an_overflow_leaves_nothing_in_its_slot(start, checkpoint, tmp_path, in_prompt):
+    def with_a_huge_token(weights):
+        weights["model.embed_tokens.weight"][99] = F16_OVERFLOW
+        return weights
+
+    tiny.edit_weights(
+        folder := shutil.copytree(checkpoint("mistral"), tmp_path / "f"), with_a_huge_token
+    )
+    # The largest prefill can overwrite a prompt, but not all that is decoded after one.
+    overflowing = body([5] * 39 + [99] if in_prompt else [5] * 40, logit_bias={"99": 100})
+    with start(model=folder, neuron_amp="f16", neuron_buckets="24,40", max_batch_size=1) as client:
+        assert client.post("/generate", json=overflowing).status_code == 424
+        assert_like_transformers(client, folder)
+
+
+def test_graphs_whose_decoding_disagrees_with_their_prefill_are_not_served(start):
+    device.fault = "decoding"
+    with pytest.raises(StartupError, match="a prefill and decoding disagree"), start():
+        pass
 
 
 @pytest.mark.parametrize(
@@ -106,7 +154,7 @@ def test_live_while_compiling(start):
         ({"neuron_buckets": "64", "max_input_tokens": 100}, "MAX_INPUT_TOKENS is above"),
         ({"neuron_tp_degree": 3}, "NEURON_TP_DEGREE must be"),
         ({"neuron_tp_degree": 4}, "does not divide 2 KV heads"),
-        ({"neuron_gqa": "shard-over-batch", "max_batch_size": 3}, "multiple of 2"),
+        ({"neuron_gqa": "replicated-heads", "max_batch_size": 200_000}, "need 37 GiB"),
         ({"max_batch_size": 10**6}, "GiB"),
         ({"max_total_tokens": 4096}, "the model has 512 positions"),
         ({"speculate": 3}, "SPECULATE"),
@@ -119,10 +167,29 @@ def test_settings_are_checked_before_compiling(start, options, message):
 
 
 @pytest.mark.parametrize(
-    ("variant", "message"), [("llama3", "head_dim"), ("gpt2", "'gpt2' is not")]
+    ("variant", "changes", "message"),
+    [
+        ("llama3", {}, "head_dim"),
+        ("gpt2", {}, "'gpt2' is not"),
+        ("mistral", {"hidden_act": "gelu"}, "hidden_act"),
+        ("mistral", {"num_attention_heads": 6, "num_key_value_heads": 3}, "as all-gather-heads"),
+    ],
 )
-def test_a_model_that_the_sdk_would_misread_is_refused(start, checkpoint, variant, message):
-    with pytest.raises(StartupError, match=message), start(model=checkpoint(variant)):
+def test_a_model_that_the_sdk_would_misread_is_refused(start, tmp_path, variant, changes, message):
+    folder = tiny.save(variant, tmp_path / "model", changes=changes)
+    with (
+        pytest.raises(StartupError, match=message),
+        start(model=folder, neuron_gqa="all-gather-heads"),
+    ):
+        pass
+
+
+def test_a_missing_head_is_refused_unless_it_is_tied(start, tmp_path):
+    folder = tiny.save("mistral", tmp_path / "model", changes={"tie_word_embeddings": True})
+    with start(model=folder) as client:
+        assert_like_transformers(client, folder)
+    tiny.edit_json(folder / "config.json", tie_word_embeddings=False)
+    with pytest.raises(StartupError, match="lacks the weight lm_head"), start(model=folder):
         pass
 
 
@@ -135,6 +202,7 @@ def test_a_model_that_the_sdk_would_misread_is_refused(start, checkpoint, varian
             "4.48",
         ),
         (lambda _, devices: (devices / "neuron0").unlink(), "--device=/dev/neuron0"),
+        (lambda _, at: (at / "neuron0").unlink() or (at / "neuron0").mkdir(), "cannot open"),
     ],
 )
 def test_a_host_that_cannot_run_it_is_told_what_to_do(start, tmp_path, spoil, message):

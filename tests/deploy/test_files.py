@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,12 @@ def test_manifests_fit_the_kubernetes_schemas(name):
 
     for manifest in yaml.safe_load_all((ROOT / "deploy/kubernetes" / name).read_text()):
         assert kubernetes_validate.validate(manifest, "1.33", strict=True)
+
+
+def test_the_neuron_extra_pins_the_whole_sdk():
+    extra = [each for each in requires("tokenmill") if re.search("extra == .neuron", each)]
+    pinned = {each.partition("==")[0] for each in extra}
+    assert pinned == {"neuronx-cc", "torch-neuronx", "transformers", "transformers-neuronx"}
 
 
 def instructions(stage):

@@ -81,6 +81,13 @@ def test_the_batch_page(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_programs_that_replace_a_pipeline_and_a_wrapper():
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.S)
+    output = subprocess.check_output([sys.executable, "-c", "\n".join(programs)], text=True)
+    assert re.search(r"Rome.*Tokyo.*-0\.\d+ Das Haus ist klein\.", output, re.S)
+
+
+@pytest.mark.slow
 def test_the_documents_page(tmp_path):
     (tmp_path / "letter.txt").write_text("Good morning.\n\n- It rains today. We drink tea.\n")
     program = re.search(r"```python\n(.*?)```", (ROOT / "docs/documents.md").read_text(), re.S)[1]

@@ -9,7 +9,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class Embedder:
 
         `others` is one code or a matrix of them.
         """
-        margins, read = [], []
+        margins, read = [], list[Any]()
         for own, other, floor in zip(self._parts(codes), self._parts(others), chance, strict=True):
             cosines = _cosines(own, other)
             margins.append((cosines - floor) / max(1 - floor, 1e-3))

@@ -52,7 +52,10 @@ def read_files(paths: Sequence[Path]) -> Readers:
     readers: Readers = {}
     for path in paths:
         try:
+            path.open("rb").close()  # safetensors would call a forbidden file a missing one
             readers = {**readers, **_readers_of(path)}
+        except PermissionError as error:
+            raise StartupError.forbidden(error) from error
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise StartupError(

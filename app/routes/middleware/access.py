@@ -12,6 +12,7 @@ from ...errors import ForbiddenError, UnauthorizedError
 from ...settings import Settings
 from ..errors import error_response
 
+SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"  # it strips `Authorization`
 _PROBES = frozenset({"/health", "/live", "/ping", "/metrics"})
 _PAGES = re.compile(r"/|/playground|/docs(/.*)?|/openapi\.json|/api-doc/openapi\.json")
 
@@ -51,11 +52,15 @@ class Access:
             scope["state"]["owner"] = self._owner(headers)
 
     def _owner(self, headers: Headers) -> str:
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
+        given = headers.get("authorization") or headers.get(SAGEMAKER_HEADER, "")
+        scheme, _, secret = given.partition(" ")
         offered = _digest(secret.strip().encode("latin-1"))
         names = [name for key, name in self._keys if hmac.compare_digest(key, offered)]
         if scheme.lower() != "bearer" or not names:
-            raise UnauthorizedError("send a valid API key, as `Authorization: Bearer <key>`")
+            raise UnauthorizedError(
+                "send a valid API key, as `Authorization: Bearer <key>`, "
+                "or through SageMaker as the CustomAttributes `Bearer <key>`"
+            )
         return names[0]
 
     def _check_site(self, headers: Headers) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...api import AsyncLLM
+from ...api import Host
 from ...errors import MalformedBodyError, OverloadedError, TooLargeError
 from ...service.lifecycle import too_late
 from ...service.quota import Quota
@@ -41,7 +41,7 @@ class Limits:
     A handler can leave work for afterwards on `request.state.cleanup`, an `AsyncExitStack`.
     """
 
-    def __init__(self, app: ASGIApp, llm: AsyncLLM) -> None:
+    def __init__(self, app: ASGIApp, llm: Host) -> None:
         self._app, self._llm = app, llm
         self._patience, self._seconds = llm.settings.client_timeout, llm.settings.request_timeout
         self._bytes_in_flight = Quota(llm.settings)

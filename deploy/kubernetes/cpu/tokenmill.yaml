@@ -3,6 +3,7 @@ kind: Deployment
 metadata:
   name: tokenmill
 spec:
+  progressDeadlineSeconds: 1800 # the start-up probe's time, and the image's download
   selector:
     matchLabels: { app: tokenmill }
   template:
@@ -50,6 +51,7 @@ kind: PersistentVolumeClaim
 metadata:
   name: tokenmill-cache
 spec:
+  # fsGroup seldom applies to a shared volume, so its class must let user 1000 write.
   accessModes: [ReadWriteMany] # replicas share downloads and compiled graphs
   resources:
     requests: { storage: 100Gi }

@@ -3,6 +3,8 @@ kind: Deployment
 metadata:
   name: tokenmill
 spec:
+  strategy: # a new pod could not start beside the old one without a spare accelerator
+    rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
   selector:
     matchLabels: { app: tokenmill }
   template:

@@ -1,0 +1,127 @@
+"""A checkpoint's own `handler.py`, imported and called as Hugging Face's inference toolkit does."""
+
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic_core import to_json
+
+from ..errors import GenerationError, StartupError
+from ..settings import Settings
+
+logger = logging.getLogger(__name__)
+
+FILE = "handler.py"
+PACKAGE = "tokenmill_checkpoint"  # the name of the handler's folder, for its relative imports
+_HEEDED = frozenset(
+    {
+        *("model_id", "revision", "backend", "trust_remote_code", "threads", "data_dir"),
+        *("hostname", "default_hostname", "port", "api_key", "cors_allow_origin"),
+        *("max_concurrent_requests", "max_client_batch_size", "payload_limit"),
+        *("request_timeout", "client_timeout", "step_timeout", "graceful_termination_timeout"),
+        *("log_level", "json_output", "otlp_endpoint", "otlp_service_name"),
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Handler:
+    """A loaded `EndpointHandler`."""
+
+    name: str
+    folder: Path
+    endpoint: Callable[[Any], Any]
+
+    def __call__(self, body: Any) -> bytes:
+        """The result as JSON, written before a next call can change what it refers to."""
+        try:
+            result = self.endpoint(body)
+        except BaseException as error:  # even `sys.exit` ends only this request
+            logger.error("The handler raised", exc_info=error)
+            raise GenerationError(f"{type(error).__name__}: {error}") from error
+        try:
+            return to_json(result, inf_nan_mode="null", fallback=lambda array: array.tolist())
+        except Exception as error:
+            raise GenerationError(f"the handler's result is not JSON: {error}") from error
+
+
+def load_handler(settings: Settings) -> Handler:
+    if not settings.model_id:
+        raise StartupError(f"BACKEND=handler needs a MODEL_ID that has a {FILE}")
+    if not settings.trust_remote_code:
+        raise StartupError(
+            f"BACKEND=handler runs the code in {settings.model_id}; "
+            "read it, then set TRUST_REMOTE_CODE=true"
+        )
+    folder = _locate(settings.model_id, settings.revision)
+    _log_unused(settings)
+    if unmet := ", ".join(_unmet_requirements(folder / "requirements.txt")):
+        logger.warning("Of the handler's requirements.txt, these are not installed: %s", unmet)
+    if settings.threads:
+        import torch
+
+        torch.set_num_threads(settings.threads)
+    try:
+        return Handler(settings.model_id, folder, _import(folder).EndpointHandler(str(folder)))
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"the handler needs the module {error.name}, and tokenmill installs nothing; "
+            f"install {unmet or 'it'} beside tokenmill"
+        ) from error
+    except (Exception, SystemExit) as error:
+        logger.error("The handler raised while it loaded", exc_info=error)
+        raise StartupError(f"{folder / FILE} did not load: {error!r}") from error
+
+
+def _locate(name: str, revision: str | None) -> Path:
+    if not (folder := Path(name).expanduser().absolute()).is_dir():
+        from ..models.hub import fetch_whole
+
+        folder = fetch_whole(name, revision, FILE)
+    if not (folder / FILE).is_file():
+        raise StartupError(f"{name} has no {FILE}; leave BACKEND unset to serve its model")
+    return folder
+
+
+def _import(folder: Path) -> Any:
+    """Import `handler.py`, so that both `from .memory import` and `import memory` find siblings."""
+    for name in [name for name in [*sys.modules] if name.partition(".")[0] == PACKAGE]:
+        del sys.modules[name]  # of a handler that this process loaded earlier
+    sys.path.insert(0, str(folder))
+    spec = ModuleSpec(PACKAGE, None, is_package=True)
+    spec.submodule_search_locations = [str(folder)]
+    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    # Under the toolkit's name too, by which its siblings and its saved objects refer to it.
+    sys.modules["handler"] = module = importlib.import_module(f"{PACKAGE}.handler")
+    return module
+
+
+def _unmet_requirements(path: Path) -> Iterator[str]:
+    for line in path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else ():
+        try:
+            wanted = Requirement(line.partition("#")[0].strip())
+            if wanted.marker and not wanted.marker.evaluate():
+                continue
+            if not wanted.specifier.contains(have := metadata.version(wanted.name), True):
+                yield f"{wanted} (found {have})"
+        except metadata.PackageNotFoundError:
+            yield str(wanted)
+        except InvalidRequirement:  # a blank line, or one of pip's options
+            continue
+
+
+def _log_unused(settings: Settings) -> None:
+    unused = [
+        name.upper()
+        for name, field in Settings.model_fields.items()
+        if name not in _HEEDED and getattr(settings, name) != field.default
+    ]
+    if unused:
+        logger.warning("The handler backend has no use for %s", ", ".join(unused))
