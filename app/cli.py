@@ -8,29 +8,49 @@ import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from . import __version__
 from .errors import TokenmillError
 from .forks import children, end_children
 from .launcher import FOREIGN_NAMES, IGNORED_SWITCHES, load_settings
-from .settings import Settings
+from .settings import Settings, grouped_settings
 from .telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
 _BOOLEANS = ("true", "false", "1", "0", "yes", "no", "on", "off", "t", "f", "y", "n")
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
+_VALUES = {
+    bool: "{true,false}",
+    int: "N",
+    float: "NUMBER",
+    Path: "FOLDER",
+    tuple: "A,B",
+    dict: "JSON",
+}
+_OWN_VALUES = {"device": "{auto,cpu,cuda,cuda:N}", "lora_adapters": "NAME=SOURCE,..."}
+
+
+def _allowed(kind: Any) -> str:
+    """What `--help` shows for a value of this type."""
+    if get_origin(kind) is Literal:
+        return f"{{{','.join(get_args(kind))}}}"
+    plain = get_origin(kind) or kind
+    return _VALUES.get(plain) or (_allowed(get_args(kind)[0]) if get_args(kind) else "TEXT")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("settings", "Each is also a variable: --model-id is MODEL_ID")
-    for name, field in Settings.model_fields.items():
-        default = f" Default: {field.default}." if field.default else ""
-        short = ["-p"] if name == "port" else []
-        options = _SWITCH if field.annotation is bool else {}
-        flag, text = f"--{name.replace('_', '-')}", f"{field.description}{default}"
-        group.add_argument(flag, *short, metavar="X", help=text, **options)
+    parser.epilog = "Each setting is also a variable: --model-id is MODEL_ID."
+    for heading, settings in grouped_settings().items():
+        group = parser.add_argument_group(heading)
+        for name, field in settings.items():
+            default = f" Default: {field.default}." if field.default else ""
+            short = ["-p"] if name == "port" else []
+            options = _SWITCH if field.annotation is bool else {}
+            flag, text = f"--{name.replace('_', '-')}", f"{field.description}{default}"
+            values = _OWN_VALUES.get(name) or _allowed(field.annotation)
+            group.add_argument(flag, *short, metavar=values, help=text, **options)
     for name in FOREIGN_NAMES:
         group.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **_SWITCH)
     group.add_argument("--env", "-e", help=argparse.SUPPRESS, action="store_true")  # TGI's
@@ -118,14 +138,23 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tokenmill", description="Self-hosted text generation.")
     parser.add_argument("--version", action="version", version=__version__)
-    command = parser.add_subparsers(required=True).add_parser
+    command = parser.add_subparsers(required=True, title="commands").add_parser
     for name, meaning, action in (
         ("serve", "serve a model (the default)", _serve),
         ("compile", "download and compile now, so that `serve` starts warm", _compile),
     ):
-        _add_settings(each := command(name, help=meaning, allow_abbrev=False))
+        _add_settings(
+            each := command(name, help=meaning, usage="%(prog)s [settings]", allow_abbrev=False)
+        )
         each.set_defaults(run=action)
-    _add_batch(command("batch", help="run a dataset, with no server", allow_abbrev=False))
+    _add_batch(
+        command(
+            "batch",
+            help="run a dataset, with no server",
+            usage="%(prog)s IN OUT [options]",
+            allow_abbrev=False,
+        )
+    )
     _add_bench(command("bench", help="load an OpenAI-compatible server", allow_abbrev=False))
     return parser
 

@@ -19,6 +19,7 @@ from .routes.middleware.limits import Limits
 from .routes.middleware.recording import Recording
 from .routes.openai import completions
 from .routes.openai.responses import route as responses
+from .routes.pages.schema import fit_schema
 from .routes.tgi import generate, tokens
 from .service.facade import Service
 from .settings import Settings
@@ -62,7 +63,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         routers = [*(module.router for module in protocols), operations.model_router]
     for router in (*routers, operations.router, pages.router):
         app.include_router(router)
-    pages.fit_schema(app, settings)
+    fit_schema(app, llm)
     handle_errors(app)
     # The last one added is the first to see a request.
     app.add_middleware(Limits, llm=llm)

@@ -15,6 +15,7 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
+from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .errors import StartupError
@@ -266,6 +267,29 @@ class Settings(BaseSettings):
     def api_keys(self) -> dict[str, str]:
         """Each secret with its owner's name. A bare token, like no key at all, owns the name ""."""
         return _named_keys(self.api_key)
+
+
+# The heading of each run of settings, by its first one.
+_HEADINGS = {
+    "model_id": "The model",
+    "data_dir": "Memory",
+    "neuron_tp_degree": "Neuron",
+    "hostname": "Listening and access",
+    "max_input_tokens": "Limits on a request",
+    "max_batch_total_tokens": "Batching",
+    "request_timeout": "Timeouts",
+    "log_level": "Logs and traces",
+}
+
+
+def grouped_settings() -> dict[str, dict[str, FieldInfo]]:
+    """The settings under their headings, for `--help` and the manual."""
+    groups: dict[str, dict[str, FieldInfo]] = {}
+    for name, field in Settings.model_fields.items():
+        if name in _HEADINGS:
+            group = groups[_HEADINGS[name]] = {}
+        group[name] = field
+    return groups
 
 
 class GivenSettings(Settings):

@@ -71,6 +71,8 @@ class Store:
 
     def check_room(self, address: Address, read: Snapshot | None, texts: Sequence[str]) -> None:
         """Raise what writing these episodes would, so that no work is done in vain."""
+        if read is None and address.name in (".", ".."):  # clients would fold it out of a path
+            raise InvalidRequestError.about('a new {memory_id} cannot be "." or ".."')
         if read and read.row.episodes + len(texts) <= self.max_episodes:
             return
         new = set(map(episodes.digest, texts))

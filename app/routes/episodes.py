@@ -46,7 +46,10 @@ class NewEpisodes(BaseModel):
     """Texts to keep."""
 
     model_config = ConfigDict(
-        extra="forbid", json_schema_extra={"examples": [{"texts": ["My dog is called Waffles."]}]}
+        extra="forbid",
+        json_schema_extra={
+            "examples": [{"texts": ["My dog is called Waffles."], "update_rule": "associative"}]
+        },
     )
 
     texts: list[Text] = Field(min_length=1, max_length=10_000, description="Oldest first.")

@@ -23,6 +23,7 @@ class Features(BaseModel):
     recall: Literal["meaning", "words"] | None = Field(description="How episodes are found.")
     embeddings: bool = Field(description="`inputs` may be embeddings.")
     prefill_logprobs: bool = Field(description="`decoder_input_details` works.")
+    languages: bool = Field(False, description="It has codes for `src_lang` or `tgt_lang`.")
 
 
 class Info(BaseModel):
@@ -108,6 +109,7 @@ def describe_model(
             recall=recall,
             embeddings=limits.embedding_width > 0,
             prefill_logprobs=limits.prompt_logprobs,
+            languages=bool(model.languages.codes or model.languages.target_tags),
         ),
         adapters=[*settings.lora_adapters],
         default_parameters=merge(Parameters(), model.default_sources()).given(),

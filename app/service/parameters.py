@@ -1,8 +1,9 @@
 """Generation parameters: each is declared, described and range-checked here, for every protocol."""
 
+import re
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from ..validation import Items, Strict, option
 from .tools import ChatParameters
@@ -15,7 +16,20 @@ Bias = Annotated[
     dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
     Field(fail_fast=True),
 ]
-MemoryId = Annotated[str, Field(min_length=1, max_length=128, pattern=r"^[^/\x00-\x1f\x7f]+$")]
+_MEMORY_ID = r"^[^/\x00-\x1f\x7f]+$"
+
+
+def _fits_a_path(name: str) -> str:
+    if not re.fullmatch(_MEMORY_ID, name):
+        raise ValueError("should have no slash and no control character")
+    return name
+
+
+MemoryId = Annotated[
+    str,
+    Field(min_length=1, max_length=128, json_schema_extra={"pattern": _MEMORY_ID}),
+    AfterValidator(_fits_a_path),
+]
 Truncation = Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
 Language = Annotated[str, Field(min_length=1, max_length=32)]
 BannedStrings = Annotated[Items[StopString], Field(max_length=1024)]

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from .latency import CallRecord
 
 logger = logging.getLogger("tokenmill.requests")
-_POLLED = frozenset({"/health", "/live", "/ping", "/metrics"})
+_POLLED = frozenset({"/health", "/live", "/ping", "/metrics", "/info"})
 
 
 class _Readable(logging.Formatter):

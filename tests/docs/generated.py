@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tokenmill.service.parameters import Parameters
-from tokenmill.settings import Settings
+from tokenmill.settings import grouped_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,11 +34,14 @@ def parameters():
 
 
 def settings():
-    rows = [
-        [f"`{name.upper()}`", f"`{field.default}`" if field.default else "", field.description]
-        for name, field in Settings.model_fields.items()
-    ]
-    return table(["Setting", "Default", "Meaning"], rows)
+    sections = []
+    for heading, fields in grouped_settings().items():
+        rows = [
+            [f"`{name.upper()}`", f"`{field.default}`" if field.default else "", field.description]
+            for name, field in fields.items()
+        ]
+        sections.append(f"## {heading}\n\n{table(['Setting', 'Default', 'Meaning'], rows)}")
+    return "\n\n".join(sections)
 
 
 def example():

@@ -274,3 +274,9 @@ def test_service_resumes_after_a_database_restart(start, postgres):
         postgres.start()
         assert (response.status_code, "memory store" in response.text) == (503, True)
         assert client.details(QUESTION, memory_id="a")["memory"]["episodes"] == [FACT]
+
+
+@pytest.mark.parametrize(("name", "words"), [(".", '"."'), ("..", '".."'), ("a/b", "no slash")])
+def test_an_id_that_no_address_could_hold_is_refused(start, name, words):
+    with start() as client:
+        assert words in client.refusal("tea", memory_id=name)

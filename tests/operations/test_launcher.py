@@ -91,3 +91,12 @@ def test_settings_that_a_backend_does_not_use_are_logged(checkpoint, caplog):
     unused = {"speculate": 3, "prefix_cache_tokens": 99, "max_episodes": 5}
     with serve(checkpoint("gpt_neo"), **unused):
         assert "has no use for SPECULATE, MAX_EPISODES, PREFIX_CACHE_TOKENS" in caplog.text
+
+
+def test_help_groups_the_flags_and_shows_their_values(capsys):
+    with pytest.raises(SystemExit):
+        cli.run(["serve", "--help"])
+    neuron = capsys.readouterr().out.partition("\nNeuron:")[2].partition("\n\n")[0]
+    assert "--neuron-amp {bf16,f16,f32}" in neuron
+    assert "--neuron-tp-degree N" in neuron
+    assert "--port" not in neuron

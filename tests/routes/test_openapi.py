@@ -31,6 +31,16 @@ def test_every_field_is_described_and_every_example_works(checkpoint, shared, tm
         assert {"401", "429", "503"} <= set(operation["responses"])
 
 
+def test_only_what_the_server_can_do_is_listed(shared, small):
+    def listed(client):
+        schema = client.get("/openapi.json").json()
+        return {*schema["paths"], *schema["components"]["schemas"]["Parameters"]["properties"]}
+
+    memory, chat = {"/memories", "memory_id"}, {"/v1/chat/completions", "tools"}
+    assert (memory | chat | {"num_beams", "adapter_id"}) & listed(small) == chat | {"num_beams"}
+    assert not (memory | chat) & listed(shared("google-t5/t5-small"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "backend"), [("mistral", "decoder"), ("t5", "seq2seq"), ("mistral", "memory")]

@@ -14,7 +14,7 @@ from ..errors import error_response
 
 SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"  # it strips `Authorization`
 _PROBES = frozenset({"/health", "/live", "/ping", "/metrics"})
-_PAGES = re.compile(r"/|/playground|/docs(/.*)?|/openapi\.json|/api-doc/openapi\.json")
+_PAGES = re.compile(r"/|/(playground|docs)(/.*)?|/openapi\.json|/api-doc/openapi\.json")
 
 
 def is_loopback(host: str) -> bool:

@@ -1,26 +1,37 @@
 """The docs UI and the playground. Neither loads anything from another host."""
 
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, Literal
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import FileResponse, HTMLResponse
+from fastapi.responses import FileResponse
 
-from ...settings import Settings
+from ...errors import NotFoundError
 
 router = APIRouter(include_in_schema=False)
 
-_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
-)
+_PLAYGROUND = Path(__file__).with_name("playground")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HEADERS = {
+    "cache-control": "no-cache",  # so that an upgrade leaves no mixture of old and new files
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'",
+}
 
 
 @router.get("/playground")
 def playground() -> Response:
-    page = files(__package__).joinpath("playground.html").read_bytes()
-    return HTMLResponse(page, headers={"content-security-policy": _POLICY})
+    return playground_file("index.html")
+
+
+@router.get("/playground/{name}")
+def playground_file(name: str) -> Response:
+    for path in _PLAYGROUND.iterdir():
+        if path.name == name:
+            return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
+    raise NotFoundError("the playground has no such file")
 
 
 @router.get("/docs")
@@ -32,7 +43,12 @@ def docs() -> Response:
         swagger_js_url="docs/swagger-ui-bundle.js",
         swagger_css_url="docs/swagger-ui.css",
         swagger_favicon_url="docs/favicon-32x32.png",
-        swagger_ui_parameters={"validatorUrl": None, "defaultModelsExpandDepth": 0},
+        swagger_ui_parameters={
+            "validatorUrl": None,
+            "defaultModelsExpandDepth": 0,
+            "persistAuthorization": True,
+            "displayRequestDuration": True,
+        },
     )
 
 
@@ -44,23 +60,3 @@ def asset(name: Literal["swagger-ui-bundle.js", "swagger-ui.css", "favicon-32x32
 @router.get("/api-doc/openapi.json")
 def schema_where_tgi_has_it(request: Request) -> Any:
     return request.app.openapi()
-
-
-def fit_schema(app: FastAPI, settings: Settings) -> None:
-    """Add what FastAPI cannot see, the API key, and drop its own 422 body, which we never send."""
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        schema = generate()
-        for path in schema["paths"].values():
-            for responses in (operation["responses"] for operation in path.values()):
-                if responses.get("422", {}).get("description") == "Validation Error":
-                    del responses["422"]
-        for name in ("HTTPValidationError", "ValidationError"):
-            schema["components"]["schemas"].pop(name, None)
-        if settings.api_key:
-            schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-            schema["security"] = [{"key": []}]
-        return schema
-
-    app.openapi = openapi  # type: ignore[method-assign]

@@ -1,0 +1,178 @@
+// What the user's actions, and the server's answers, do to the state.
+
+import {listEpisodes, memoryActions} from "./memory.js";
+import {render, shownTurns} from "./render.js";
+import {NUMBERS_OF_METHOD, curlCommand, requestBody} from "./request.js";
+import {Problem, call, frames} from "./server.js";
+import {chatName, conditions, field, onChange, openCall, save, state, turns, update} from "./state.js";
+
+const POLL_MS = 3000;  // so that the page follows a server that restarts with another model
+const INPUT_OF_VIEW = {chat: "message", text: "prompt", document: "document", handler: "body"};
+const EXAMPLE_TOOL = {
+  name: "get_weather",
+  description: "The weather in a city today.",
+  parameters: {type: "object", properties: {city: {type: "string"}}, required: ["city"]},
+};
+
+/** Give the controls that depend on the model their first values. */
+function fitTo(info) {
+  const {features, default_parameters: defaults = {}} = info, {fields} = state;
+  const views = features ? ["chat", "text", "document"].slice(features.chat ? 0 : 1) : ["handler"];
+  if (!views.includes(state.view)) state.view = views[0];
+  if (!info.adapters?.includes(fields.adapter_id)) fields.adapter_id = "";
+  if (features?.memory) {
+    fields.memory_id ??= defaults.memory_id ?? "playground";
+    // `ema` is the backend's default only so that older programs keep their results.
+    fields.update_rule ??= defaults.update_rule === "ema" ? "associative" : defaults.update_rule;
+  }
+  if (state.model !== (state.model = `${info.model_id} ${info.backend}`)) {
+    fields.method = defaults.do_sample ? "sampling" : defaults.num_beams > 1 ? "beams" : "greedy";
+    state.replies = {};
+  }
+}
+
+async function connect() {
+  const key = field("key"), before = JSON.stringify(state.info);
+  const info = await call("info").then(response => response.json()).catch(error => error);
+  if (key !== field("key")) return;  // the answer for a newer key is on its way
+  update(() => {
+    const failed = info instanceof Error;
+    Object.assign(state, {info: failed ? null : info, locked: info.status === 401});
+    if (state.locked || state.error?.field === "key") state.error = state.locked ? info : null;
+    if (!failed) fitTo(info);
+  });
+  if (state.info?.features?.memory && JSON.stringify(state.info) !== before) await listEpisodes();
+}
+
+/** The turns that a request would have now. */
+function asking() {
+  const text = field(INPUT_OF_VIEW[state.view]), call = state.view === "chat" && openCall();
+  const turn = call ? {role: "tool", text, callId: call.id} : {role: "user", text};
+  return state.view === "chat" ? [...turns(), turn] : [turn];
+}
+
+async function receive(reply, body, signal) {
+  const options = {method: "POST", body, signal};
+  if (state.view === "handler") {
+    reply.result = JSON.stringify(await (await call("generate", options)).json(), null, 2);
+    return;
+  }
+  for await (const frame of frames(await call("generate_stream", options))) {
+    update(() => {
+      const {token, reasoning, latency_ms: ms} = frame, text = token.special ? "" : token.text;
+      reply.tokens.push({text, reasoning, ms, chance: Math.exp(token.logprob ?? 0)});
+      Object.assign(reply, {text: reply.text + text, calls: frame.tool_calls, details: frame.details});
+    }, true);
+  }
+}
+
+async function send() {
+  if (state.running || !state.info) return;
+  const {view} = state, input = INPUT_OF_VIEW[view], text = field(input), asked = asking();
+  const [place, name] = view === "chat" ? [state.chats, chatName()] : [state.replies, view];
+  const before = place[name], controller = new AbortController();
+  const reply = {role: "assistant", text: "", tokens: [], outcome: "running", remembering: conditions().memoryId};
+  let body;
+  try {
+    if (!text.trim()) throw new Problem("Write something first.", {field: input});
+    body = requestBody(asked);
+  } catch (error) {
+    return update(() => (state.error = error));
+  }
+  update(() => {
+    Object.assign(state, {error: null, status: "", curl: "", charted: null});
+    if (view === "chat") state.fields.message = "";
+    if (view === "document") reply.source = text;
+    place[name] = view === "document" || view === "handler" ? [] : asked;
+    if (view === "chat" && openCall()) return;  // another call still waits for its result
+    place[name].push(reply);
+    Object.assign(state, {running: {reply, controller}, status: "Generating…"});
+  });
+  if (!state.running) return;
+  const error = await receive(reply, body, controller.signal).then(() => null, error => error);
+  update(() => {
+    const stopped = controller.signal.aborted;
+    reply.outcome = stopped ? "stopped" : "ended";
+    Object.assign(state, {running: null, status: stopped ? "Stopped." : error ? "" : "Finished."});
+    if (stopped || !error) return;
+    if (reply.tokens.length) {
+      reply.error = error instanceof Problem ? error.message : "The reply broke off.";
+    } else {  // it was refused, so the text goes back to be sent again
+      place[name] = before;
+      state.error = error.field === "inputs" ? Object.assign(error, {field: input}) : error;
+      if (view === "chat") state.fields.message = [text, field("message")].filter(Boolean).join("\n");
+    }
+  });
+  save();
+  if (reply.remembering) await listEpisodes();
+}
+
+async function copyAsCurl() {
+  const drafting = state.view !== "chat" || field("message") || !turns().length;
+  const asked = drafting ? asking() : turns().slice(0, turns().findLastIndex(turn => !turn.tokens) + 1);
+  try {
+    const command = curlCommand(requestBody(asked));
+    update(() => Object.assign(state, {curl: command, error: null}));
+  } catch (error) {
+    return update(() => (state.error = error));
+  }
+  // Browsers give the clipboard only to secure pages.
+  const copied = await navigator.clipboard?.writeText(state.curl).then(() => true, () => false);
+  update(() => (state.status = copied ? "Copied." : "Copy it from below."));
+}
+
+const stop = () => state.running?.controller.abort();
+
+const actions = {
+  ...memoryActions, send, stop, copyAsCurl,
+  show: view => update(() => Object.assign(state, {view, error: null, curl: "", charted: null})),
+  chart: place => update(() => (state.charted = shownTurns()[place])),
+  newChat: () => update(() => {
+    stop();
+    delete state.chats[chatName()];
+    Object.assign(state, {error: null, status: "", curl: "", charted: null});
+  }),
+  exampleTool: () => update(() => {
+    state.fields.tools = JSON.stringify([{type: "function", function: EXAMPLE_TOOL}]);
+  }),
+};
+
+function edit(name, value) {
+  update(() => {
+    Object.assign(state, {error: null, curl: ""});
+    state.fields[name] = value;
+    for (const [method, names] of Object.entries(NUMBERS_OF_METHOD)) {
+      if (names.includes(name) && value) state.fields.method = method;
+    }
+    if (name === "key" || name === "memory_id") {
+      stop();
+      Object.assign(state, {charted: null, replies: {}});
+      state.memory = {episodes: [], next: null, note: "", error: ""};
+    }
+    if (name === "key") Object.assign(state, {chats: {}, info: null, locked: true});  // another caller
+  });
+  if (name === "key") connect();
+  if (name === "memory_id" || name === "query") listEpisodes();
+}
+
+addEventListener("input", ({target}) => target.name && edit(target.name, target.value));
+addEventListener("click", ({target}) => actions[target.dataset.action]?.(target.value));
+addEventListener("change", ({target}) => {
+  if (target.type !== "file" || !target.files.length) return;
+  actions.importMemory(target.files[0]);
+  target.value = "";  // so that the same file can be chosen again
+});
+addEventListener("keydown", event => {
+  if (event.key === "Escape") stop();
+  const chatting = event.target.name === "message" && !event.shiftKey && !event.isComposing;
+  if (event.key === "Enter" && (chatting || event.ctrlKey || event.metaKey)) {
+    event.preventDefault();
+    send();
+  }
+});
+addEventListener("pagehide", save);
+document.addEventListener("visibilitychange", () => document.hidden && save());
+
+onChange(render);
+connect();
+setInterval(() => document.hidden || state.locked || state.running || connect(), POLL_MS);

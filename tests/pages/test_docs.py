@@ -1,0 +1,93 @@
+"""`/docs`, as a user meets it."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests import tiny
+from tests.backends.conftest import neuron_host
+from tests.pages.conftest import expect
+from tests.serving import serve
+
+pytestmark = pytest.mark.slow
+ECHO = "class EndpointHandler:\n def __init__(self, path): ...\n def __call__(self, x): return x"
+ALWAYS = {"Timings", "Streaming", "A schema", "A document"}
+CHAT = ALWAYS | {"A chat", "Tools"}
+
+
+@pytest.fixture
+def start(tmp_path):
+    """A server on that backend. A model with room for a tool's prompt stands in for a real one."""
+    with ExitStack() as stack:
+
+        def start(backend):
+            options = {"backend": backend, "data_dir": tmp_path}
+            if backend == "handler":
+                (tmp_path / "handler.py").write_text(ECHO)
+                return stack.enter_context(serve(tmp_path, trust_remote_code=True, **options))
+            if backend == "neuron":
+                options = stack.enter_context(neuron_host(tmp_path))
+            longer = {"max_position_embeddings": 1024}
+            model = tiny.save("mistral", tmp_path / "model", changes=longer)
+            return stack.enter_context(
+                serve("google-t5/t5-small" if backend == "seq2seq" else model, **options)
+            )
+
+        yield start
+
+
+def execute_examples(page, operation, folder):
+    """Each of an operation's examples, by name, with the response that it got."""
+    operation.locator(".opblock-summary-control").click()
+    operation.get_by_role("button", name="Try it out").click()
+    method = operation.locator(".opblock-summary-method").inner_text()
+    if method == "PUT":  # no file can be prefilled
+        operation.locator("input[type=file]").set_input_files(folder / "exported")
+    choices = operation.locator(".opblock-section-request-body .examples-select select")
+    for name in choices.locator("option").all_inner_texts() or [None]:
+        if name:
+            choices.select_option(label=name)
+        with page.expect_response(lambda each: each.request.method == method) as answer:
+            operation.get_by_role("button", name="Execute").click()
+        expect(operation.locator(".live-responses-table")).to_be_visible()
+        expect(operation.locator(".loading-container")).to_have_count(0)
+        if method == "GET" and answer.value.url.endswith("/state"):
+            (folder / "exported").write_bytes(page.request.get(answer.value.url).body())
+        yield name, answer.value
+    operation.locator(".opblock-summary-control").click()
+
+
+@pytest.mark.parametrize(
+    ("backend", "wanted", "operations"),
+    [
+        ("decoder", CHAT | {"Beams"}, 20),
+        ("transformers", CHAT | {"Beams"}, 20),
+        ("seq2seq", ALWAYS | {"Beams"}, 17),
+        ("memory", CHAT | {"Beams", "Memory: tell", "Memory: ask"}, 28),
+        ("neuron", CHAT, 20),
+        ("handler", set(), 12),
+    ],
+)
+def test_every_example_works_as_it_is_prefilled(page, start, tmp_path, backend, wanted, operations):
+    page.goto(f"{start(backend).url}/docs")
+    expect(page.locator(".opblock")).to_have_count(operations)
+    names, bodies = set(), {}
+    for operation in page.locator(".opblock").all():
+        for name, response in execute_examples(page, operation, tmp_path):
+            assert response.ok, (response.url, name, response.text())
+            assert '"error":"' not in operation.locator(".live-responses-table").inner_text()
+            names.add(name)
+            bodies[response.url.rpartition("/")[2], name] = response.request.post_data_buffer
+    assert wanted <= names
+    assert ("Beams" in wanted) == (b"num_beams" in bodies.get(("generate", "Beams"), b""))
+
+
+def test_the_key_outlasts_a_reload(page, checkpoint, tmp_path):
+    with serve(checkpoint("mistral"), api_key="k") as client:
+        page.goto(f"{client.url}/docs")
+        page.locator(".auth-wrapper .authorize").click()
+        page.locator(".modal-ux input").fill("k")
+        page.locator(".modal-ux .authorize").click()
+        page.reload()
+        operation = page.locator(".opblock:has([data-path='/info'])")
+        assert [x.status for _, x in execute_examples(page, operation, tmp_path)] == [200]
