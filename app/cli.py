@@ -2,63 +2,22 @@
 
 import argparse
 import asyncio
+import atexit
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
 
 from . import __version__
 from .errors import TokenmillError
-from .forks import children, end_children
-from .launcher import FOREIGN_NAMES, IGNORED_SWITCHES, load_settings
-from .settings import Settings, grouped_settings
+from .flags import add_settings, given_settings, with_switches_closed
+from .forks import children, end_children, supervised
+from .launcher import load_settings
 from .telemetry.logs import configure_logging
 
 logger = logging.getLogger(__name__)
-
-_BOOLEANS = ("true", "false", "1", "0", "yes", "no", "on", "off", "t", "f", "y", "n")
-_SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
-_VALUES = {
-    bool: "{true,false}",
-    int: "N",
-    float: "NUMBER",
-    Path: "FOLDER",
-    tuple: "A,B",
-    dict: "JSON",
-}
-_OWN_VALUES = {"device": "{auto,cpu,cuda,cuda:N}", "lora_adapters": "NAME=SOURCE,..."}
-
-
-def _allowed(kind: Any) -> str:
-    """What `--help` shows for a value of this type."""
-    if get_origin(kind) is Literal:
-        return f"{{{','.join(get_args(kind))}}}"
-    plain = get_origin(kind) or kind
-    return _VALUES.get(plain) or (_allowed(get_args(kind)[0]) if get_args(kind) else "TEXT")
-
-
-def _add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Each setting is also a variable: --model-id is MODEL_ID."
-    for heading, settings in grouped_settings().items():
-        group = parser.add_argument_group(heading)
-        for name, field in settings.items():
-            default = f" Default: {field.default}." if field.default else ""
-            short = ["-p"] if name == "port" else []
-            options = _SWITCH if field.annotation is bool else {}
-            flag, text = f"--{name.replace('_', '-')}", f"{field.description}{default}"
-            values = _OWN_VALUES.get(name) or _allowed(field.annotation)
-            group.add_argument(flag, *short, metavar=values, help=text, **options)
-    for name in FOREIGN_NAMES:
-        group.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **_SWITCH)
-    group.add_argument("--env", "-e", help=argparse.SUPPRESS, action="store_true")  # TGI's
-
-
-def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = (*Settings.model_fields, *FOREIGN_NAMES)
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def _positive(text: str) -> int:
@@ -70,7 +29,9 @@ def _positive(text: str) -> int:
 def _serve(arguments: argparse.Namespace) -> int:
     from .server import Server
 
-    Server(load_settings(_flags(arguments))).run_until_stopped()
+    Server(settings := load_settings(given_settings(arguments))).run_until_stopped()
+    if settings.backend == "handler":  # it may save its state there, and `main` skips them
+        atexit._run_exitfuncs()
     return 0
 
 
@@ -79,13 +40,13 @@ def _batch(arguments: argparse.Namespace) -> int:
     from .batch.run import run_batch
 
     job = BatchJob(**{each.name: getattr(arguments, each.name) for each in fields(BatchJob)})
-    return 1 if asyncio.run(run_batch(load_settings(_flags(arguments)), job)) else 0
+    return 1 if asyncio.run(run_batch(load_settings(given_settings(arguments)), job)) else 0
 
 
 def _compile(arguments: argparse.Namespace) -> int:
     from .precompile import precompile
 
-    precompile(load_settings(_flags(arguments)))
+    precompile(load_settings(given_settings(arguments)))
     return 0
 
 
@@ -113,7 +74,7 @@ def _add_batch(parser: argparse.ArgumentParser) -> None:
     add = table.add_mutually_exclusive_group().add_argument
     add("--header", type=_positive, metavar="LINE", help="the line or row with the column names")
     add("--no-header", action="store_true", help="the columns are column_1, column_2 and so on")
-    _add_settings(parser)
+    add_settings(parser)
     parser.set_defaults(run=_batch)
 
 
@@ -143,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         ("serve", "serve a model (the default)", _serve),
         ("compile", "download and compile now, so that `serve` starts warm", _compile),
     ):
-        _add_settings(
+        add_settings(
             each := command(name, help=meaning, usage="%(prog)s [settings]", allow_abbrev=False)
         )
         each.set_defaults(run=action)
@@ -159,21 +120,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _with_switches_closed(words: Sequence[str]) -> list[str]:
-    """Keep a switch, whose value is optional, from taking a file's name that follows it."""
-    switches = [name for name, field in Settings.model_fields.items() if field.annotation is bool]
-    switches += ["hf_trust_remote_code", "hf_model_trust_remote_code", *IGNORED_SWITCHES]
-    flags = {f"--{name.replace('_', '-')}" for name in switches}
-    return [
-        f"{word}=true" if word in flags and following.lower() not in _BOOLEANS else word
-        for word, following in zip(words, [*words[1:], ""], strict=True)
-    ]
-
-
 def run(words: Sequence[str]) -> int:
     if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
         words = ["serve", *words]
-    arguments = _parser().parse_args(_with_switches_closed(words))
+    arguments = _parser().parse_args(with_switches_closed(words))
     configure_logging("info", as_json=False)
     try:
         status: int = arguments.run(arguments)
@@ -187,7 +137,8 @@ def run(words: Sequence[str]) -> int:
 
 def main() -> None:
     inherited = children()  # such as a shell's `tee`
-    status = run(sys.argv[1:])
+    with supervised():
+        status = run(sys.argv[1:])
     end_children(inherited)
     logging.shutdown()
     sys.stdout.flush()

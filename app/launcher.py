@@ -1,6 +1,5 @@
 """A server process's settings: its flags, its environment and its mounted model."""
 
-import glob
 import ipaddress
 import logging
 import os
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import StartupError
+from .mounts import mounted_model
 from .settings import Settings, other_names, read_settings
 from .telemetry.logs import configure_logging
 
@@ -49,46 +49,16 @@ def load_settings(flags: Mapping[str, Any] | None = None) -> Settings:
     # Docker, Kubernetes and some shells set HOSTNAME to the machine's name.
     if "hostname" not in flags and not _is_address(variables.get("hostname", "")):
         settings = settings.model_copy(update={"hostname": settings.default_hostname})
-    if not settings.model_id and (mounted := _mounted_model()):
+    if not settings.model_id and (mounted := mounted_model(MOUNTED_MODELS)):
         settings = settings.model_copy(update={"model_id": str(mounted)})
     configure_logging(settings.log_level, settings.json_output)
     if settings.json_output:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _heed_foreign_names(variables | flags)
+    for name, variable in HUB_VARIABLES.items():
+        if value := flags.get(name) or os.environ.get(variable) or variables.get(name):
+            os.environ[variable] = str(value)
     return settings
-
-
-def _mounted_model() -> Path | None:
-    """The model in a platform's folder. One that holds anything else must not pass unnoticed."""
-    for folder in MOUNTED_MODELS:
-        try:
-            names = sorted(x.name for x in folder.iterdir() if not _is_clutter(x.name))
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except PermissionError as error:
-            raise StartupError.forbidden(error) from error
-        if _model_files(folder):
-            return folder
-        if nested := _model_files(folder, "*/") or _model_files(folder, "*/*/"):
-            raise StartupError(
-                f"the model in {folder} is a folder down; pack its files at the top, "
-                f"or set MODEL_ID={(folder / min(nested)).parent}"
-            )
-        if names:
-            raise StartupError(
-                f"{folder} has {', '.join(names[:3])}, but no config.json; "
-                "mount a model's own files there, or set MODEL_ID"
-            )
-    return None
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name == "lost+found"
-
-
-def _model_files(folder: Path, below: str = "") -> list[str]:
-    patterns = ("config.json", "adapter_config.json", "*.gguf", "handler.py")
-    return [x for each in patterns for x in glob.glob(below + each, root_dir=folder)]  # noqa: PTH207  # it never raises
 
 
 def _is_address(text: str) -> bool:
@@ -107,6 +77,3 @@ def _heed_foreign_names(given: Mapping[str, Any]) -> None:
             )
     if ignored := [name.upper() for name in IGNORED if name in given]:
         logger.info("Ignoring settings for another server's engine: %s", ", ".join(ignored))
-    for name, variable in HUB_VARIABLES.items():
-        if name in given:
-            os.environ.setdefault(variable, given[name])

@@ -4,7 +4,6 @@ import logging
 
 from .api import LLM
 from .errors import StartupError
-from .forks import supervised
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -13,11 +12,10 @@ logger = logging.getLogger(__name__)
 def precompile(settings: Settings) -> None:
     if settings.backend == "handler":
         raise StartupError("BACKEND=handler has nothing to compile")
-    with supervised():
-        if settings.backend == "neuron":
-            from .backends.neuron import fill_graph_cache
+    if settings.backend == "neuron":
+        from .backends.neuron import fill_graph_cache
 
-            logger.info("The graphs are in %s", fill_graph_cache(settings))
-        else:
-            with LLM(settings) as llm:
-                logger.info("The caches are warm for %s", llm.info.runtime)
+        logger.info("The graphs are in %s", fill_graph_cache(settings))
+    else:
+        with LLM(settings) as llm:
+            logger.info("The caches are warm for %s", llm.info.runtime)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -12,7 +13,7 @@ from starlette.routing import Mount
 from starlette.types import Receive, Scope, Send
 
 from .errors import StartupError
-from .launcher import load_settings
+from .launcher import FOREIGN_NAMES, load_settings
 from .main import create_app
 from .settings import Settings
 
@@ -23,7 +24,10 @@ WHERE_VARIABLES_GO = "set variables where `ray start` runs, since those of `serv
 
 def replica_settings(arguments: dict[str, Any], assigned: dict[str, float]) -> Settings:
     """A replica's settings, from the application's `args` and the resources that Ray gave it."""
-    if missing := [x for x in arguments.get("required_variables", ()) if not os.environ.get(x)]:
+    if unknown := arguments.keys() - {*Settings.model_fields, *FOREIGN_NAMES, "required_variables"}:
+        raise StartupError(f"`args` has {', '.join(sorted(unknown))}, which is no setting")
+    required = re.findall(r"\w+", str(arguments.get("required_variables", "")))  # a list or a text
+    if missing := [name for name in required if not os.environ.get(name)]:
         raise StartupError(f"this replica lacks {', '.join(missing)}; {WHERE_VARIABLES_GO}")
     if not assigned.get("GPU"):  # Ray would let it use those of other actors
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

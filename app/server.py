@@ -19,7 +19,7 @@ from .errors import StartupError
 from .forks import supervised
 from .main import create_app
 from .routes.middleware.access import is_loopback
-from .service.info import Info
+from .routes.pages.examples import sample_prompt
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -101,9 +101,7 @@ class Server(uvicorn.Server):
         gc.freeze()  # a full collection over torch and transformers would stall a step
         gc.set_threshold(YOUNG_OBJECTS)
         info = self.llm.info
-        translates = isinstance(info, Info) and info.features.seq2seq
-        text = "translate English to German: Good morning." if translates else None
-        body = {"inputs": text or "The capital of France is", "parameters": {"max_new_tokens": 20}}
+        body = {"inputs": sample_prompt(info), "parameters": {"max_new_tokens": 20}}
         key = ' -H "Authorization: Bearer $API_KEY"' if self.llm.settings.api_key else ""
         logger.info(
             "Ready in %.1f s: %s on the %s backend, %s. Open %s/playground or %s/docs, or try:\n"

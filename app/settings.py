@@ -176,7 +176,7 @@ class Settings(BaseSettings):
     max_stop_sequences: int = _setting(32, "Stop strings in one request.", ge=0)
     max_top_n_tokens: int = _setting(20, "Highest `top_n_tokens` and `top_logprobs`.", ge=0)
     payload_limit: Count | None = _setting(
-        None, "Bytes in a body. Default: 32 MB; on Neuron, a full prompt of JSON embeddings."
+        None, "Bytes in a body. Default: 32 MB, or more where a backend's embeddings need it."
     )
     max_batch_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
         None, "Size of the KV pool. Default: from free memory."
@@ -186,7 +186,8 @@ class Settings(BaseSettings):
     )
     max_batch_prefill_tokens: Count | None = _setting(
         None,
-        "Prompt tokens in a step. Default: 2,048 on a GPU, 128 for int8 on a CPU, else 256 or 512.",
+        "Prompt tokens in a step. Default: 2,048 on a GPU, 128 on a CPU if quantized, "
+        "else 256 or 512.",
     )
     prefix_cache_tokens: Annotated[int, Field(ge=0)] | None = _setting(
         None, "KV kept for reuse; 0 is off. Default: 256 MB or one context on CPU, all on a GPU."

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UnavailableError
 from ..service.handler import Handler, load_handler
-from ..service.info import HandlerInfo, describe_handler
+from ..service.info import ServerInfo, describe_handler
 from ..service.lifecycle import Lifecycle
 from ..settings import DEFAULT_PAYLOAD_LIMIT, Settings
 from ..telemetry.metrics import Metrics
@@ -62,7 +62,7 @@ class HandlerHost:
         return await self.lifecycle.run(owner, arrived, in_turn)
 
     @property
-    def info(self) -> HandlerInfo:
+    def info(self) -> ServerInfo:
         if not self._handler:
             raise UnavailableError(self.lifecycle.unready)
         return describe_handler(self._handler, self.settings, self.payload_limit)

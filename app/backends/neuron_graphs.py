@@ -21,6 +21,7 @@ from platformdirs import user_cache_path
 
 from ..errors import StartupError
 from ..machine import free_memory, release_memory, usable_cores
+from ..models.versions import old_rope_fields
 from . import neuron_sdk
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Graphs:
         versions = {x: [each.version for each in metadata.distributions(name=x)] for x in _TOOLS}
         config = (checkpoint.folder / "config.json").read_text()
         parts = [config, asdict(plan), versions, os.environ.get("NEURON_CC_FLAGS")]
+        if rope := old_rope_fields(checkpoint.config):  # the first release compiled without them
+            parts.append(rope)
         root = settings.neuron_cache_dir or user_cache_path("tokenmill") / "neuron"
         self.folder = root / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
@@ -55,8 +58,10 @@ class Graphs:
             if (listed := self.folder / CHECKSUMS).exists():
                 return bool(json.loads(listed.read_bytes()) == _checksums(self.folder))
             return min(graph.stat().st_size for graph in self.folder.glob("*.neff")) > 0
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return False
+        except OSError as error:  # no damage, so other replicas must keep them
+            raise StartupError(f"cannot read the compiled graphs: {error}") from error
 
     def load(self) -> Any:
         """The model on the device, compiled now if need be."""

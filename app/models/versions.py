@@ -18,7 +18,8 @@ def old_rope_fields(config: Any) -> dict[str, Any]:
         raise StartupError("this config's `rope_parameters` need transformers 5")
     theta = parameters.pop("rope_theta")
     scaled = (parameters.get("rope_type") or parameters.get("type") or "default") != "default"
-    return {"rope_theta": theta, "rope_scaling": parameters if scaled else None}
+    partial = {key: parameters.pop(key) for key in parameters.keys() & {"partial_rotary_factor"}}
+    return {"rope_theta": theta, "rope_scaling": parameters if scaled else None, **partial}
 
 
 def config_overrides(config: Any) -> dict[str, Any]:

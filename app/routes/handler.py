@@ -6,7 +6,7 @@ from fastapi import Body, Request, Response
 
 from ..api.handler import HandlerHost
 from ..errors import InvalidRequestError
-from ..service.info import HandlerInfo
+from ..service.info import ServerInfo
 from .bodies import json_router
 from .errors import documented
 
@@ -38,7 +38,7 @@ async def call_handler(
 
 
 @router.get("/info", tags=["operations"], responses=documented(401, 403, 503))
-async def info(request: Request) -> HandlerInfo:
+async def info(request: Request) -> ServerInfo:
     """The handler and the limits in force."""
     host: HandlerHost = request.app.state.llm
     return host.info

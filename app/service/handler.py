@@ -1,12 +1,12 @@
 """A checkpoint's own `handler.py`, imported and called as Hugging Face's inference toolkit does."""
 
-import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ def load_handler(settings: Settings) -> Handler:
     except ModuleNotFoundError as error:
         raise StartupError(
             f"the handler needs the module {error.name}, and tokenmill installs nothing; "
-            f"install {unmet or 'it'} beside tokenmill"
+            f"install it beside tokenmill{unmet and f'. Not installed: {unmet}'}"
         ) from error
     except (Exception, SystemExit) as error:
         logger.error("The handler raised while it loaded", exc_info=error)
@@ -92,14 +92,20 @@ def _locate(name: str, revision: str | None) -> Path:
 
 def _import(folder: Path) -> Any:
     """Import `handler.py`, so that both `from .memory import` and `import memory` find siblings."""
-    for name in [name for name in [*sys.modules] if name.partition(".")[0] == PACKAGE]:
-        del sys.modules[name]  # of a handler that this process loaded earlier
+    taken = {PACKAGE}  # by a handler that this process loaded earlier
+    if (folder / "app").is_dir() or (folder / "app.py").exists():
+        taken.add("app")  # by our own earlier name
+    for name in [name for name in [*sys.modules] if name.partition(".")[0] in taken]:
+        del sys.modules[name]
     sys.path.insert(0, str(folder))
-    spec = ModuleSpec(PACKAGE, None, is_package=True)
-    spec.submodule_search_locations = [str(folder)]
-    sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    # Under the toolkit's name too, by which its siblings and its saved objects refer to it.
-    sys.modules["handler"] = module = importlib.import_module(f"{PACKAGE}.handler")
+    package = ModuleSpec(PACKAGE, None, is_package=True)
+    package.submodule_search_locations = [str(folder)]
+    sys.modules[PACKAGE] = module_from_spec(package)
+    spec = spec_from_file_location(f"{PACKAGE}.handler", folder / FILE)
+    assert spec
+    module = sys.modules[spec.name] = sys.modules["handler"] = module_from_spec(spec)
+    module.__name__ = "handler"  # as in the toolkit, since its saved objects refer to it by that
+    exec(compile((folder / FILE).read_bytes(), folder / FILE, "exec"), vars(module))
     return module
 
 

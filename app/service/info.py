@@ -26,23 +26,31 @@ class Features(BaseModel):
     languages: bool = Field(False, description="It has codes for `src_lang` or `tgt_lang`.")
 
 
-class Info(BaseModel):
-    """The model, its backend and the limits in force."""
+class ServerInfo(BaseModel):
+    """What any server tells, and all that one with `BACKEND=handler` does."""
 
     model_config = ConfigDict(protected_namespaces=())
 
     model_id: str = Field(description="Hub id or folder.")
     model_sha: str | None = Field(description="The hub's commit.")
-    model_pipeline_tag: str = Field(description="`text-generation` or `text2text-generation`.")
     backend: str = Field(description="The backend's name.")
     runtime: str = Field(description="Where and how the model runs.")
+    max_concurrent_requests: int = Field(description="Running plus waiting.")
+    max_client_batch_size: int = Field(description="Prompts in a request.")
+    payload_limit: int = Field(description="Bytes in a body.")
+    router: str = Field(description="Always `tokenmill`.")
+    version: str = Field(description="Of tokenmill.")
+
+
+class Info(ServerInfo):
+    """The model, its backend and the limits in force."""
+
+    model_pipeline_tag: str = Field(description="`text-generation` or `text2text-generation`.")
     features: Features = Field(description="What the model and backend can do.")
     adapters: list[str] = Field(description="The names that `adapter_id` takes.")
     default_parameters: dict[str, Any] = Field(description="What a request without any gets.")
-    max_concurrent_requests: int = Field(description="Running plus waiting.")
     max_input_tokens: int = Field(description="In a prompt.")
     max_total_tokens: int = Field(description="Prompt plus output; for seq2seq, output alone.")
-    max_client_batch_size: int = Field(description="Prompts in a request.")
     max_document_characters: int = Field(description="In a request with `split`.")
     max_beams: int = Field(description="1 if the backend has no beam search.")
     max_best_of: int = Field(description="Highest `best_of`.")
@@ -50,41 +58,18 @@ class Info(BaseModel):
     max_top_n_tokens: int = Field(description="Highest `top_n_tokens`.")
     max_batch_total_tokens: int = Field(description="Size of the KV pool.")
     max_batch_size: int = Field(description="Rows in a step.")
-    payload_limit: int = Field(description="Bytes in a body.")
     validation_workers: int = Field(description="TGI's; always 1.")
-    router: str = Field(description="Always `tokenmill`.")
-    version: str = Field(description="Of tokenmill.")
     sha: str | None = Field(description="TGI's; always null.")
     docker_label: str | None = Field(description="TGI's; always null.")
 
 
-class HandlerInfo(BaseModel):
-    """The handler and the limits in force."""
-
-    model_config = ConfigDict(protected_namespaces=())
-
-    model_id: str = Field(description="Hub id or folder.")
-    model_sha: str | None = Field(description="The hub's commit.")
-    backend: str = Field(description="Always `handler`.")
-    runtime: str = Field(description="How the handler runs.")
-    max_concurrent_requests: int = Field(description="Running plus waiting.")
-    max_client_batch_size: int = Field(description="Texts in a request.")
-    payload_limit: int = Field(description="Bytes in a body.")
-    router: str = Field(description="Always `tokenmill`.")
-    version: str = Field(description="Of tokenmill.")
-
-
-def describe_handler(handler: Handler, settings: Settings, payload_limit: int) -> HandlerInfo:
-    return HandlerInfo(
+def describe_handler(handler: Handler, settings: Settings, payload_limit: int) -> ServerInfo:
+    return ServerInfo(
         model_id=handler.name,
         model_sha=handler.folder.name if handler.folder.parent.name == "snapshots" else None,
         backend="handler",
         runtime="its own code, one call at a time",
-        max_concurrent_requests=settings.max_concurrent_requests,
-        max_client_batch_size=settings.max_client_batch_size,
-        payload_limit=payload_limit,
-        router="tokenmill",
-        version=__version__,
+        **_of_any_server(settings, payload_limit),
     )
 
 
@@ -113,10 +98,8 @@ def describe_model(
         ),
         adapters=[*settings.lora_adapters],
         default_parameters=merge(Parameters(), model.default_sources()).given(),
-        max_concurrent_requests=settings.max_concurrent_requests,
         max_input_tokens=limits.input_tokens,
         max_total_tokens=limits.context,
-        max_client_batch_size=settings.max_client_batch_size,
         max_document_characters=settings.max_document_characters,
         max_beams=min(settings.max_beams, limits.beams),
         max_best_of=min(settings.max_best_of, limits.beams),
@@ -124,10 +107,18 @@ def describe_model(
         max_top_n_tokens=settings.max_top_n_tokens,
         max_batch_total_tokens=limits.cells,
         max_batch_size=limits.rows,
-        payload_limit=payload_limit,
+        **_of_any_server(settings, payload_limit),
         validation_workers=1,
-        router="tokenmill",
-        version=__version__,
         sha=None,
         docker_label=None,
     )
+
+
+def _of_any_server(settings: Settings, payload_limit: int) -> dict[str, Any]:
+    return {
+        "max_concurrent_requests": settings.max_concurrent_requests,
+        "max_client_batch_size": settings.max_client_batch_size,
+        "payload_limit": payload_limit,
+        "router": "tokenmill",
+        "version": __version__,
+    }

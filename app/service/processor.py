@@ -95,8 +95,8 @@ class OutputProcessor:
         warnings = self._cut_warnings() if any(a.finish_reason == "length" for a in cut) else []
         if lost := self._unknown_tokens(answers[0]):
             warnings.append(
-                f"The model wrote {lost} unknown tokens, for characters that its tokenizer lacks. "
-                "They are missing from the text."
+                f"The model wrote {lost} unknown token{'s' * (lost > 1)}, for characters that its "
+                "tokenizer lacks. They are missing from the text."
             )
         if any(each.tool_calls or (calls and calls.tools.required) for each in cut):
             warnings.append("The output ended before its tool calls were finished.")

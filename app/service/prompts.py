@@ -183,7 +183,7 @@ def _unknown_characters(
     named = " ".join(islice(lacking, 10))
     return [
         f"The tokenizer lacks some characters of the prompt{named and f' ({named})'}, so the "
-        f"model read {count} unknown tokens in their place."
+        f"model read {count} unknown token{'s' * (count > 1)} in their place."
     ]
 
 

@@ -34,6 +34,13 @@ ON_GPU = {
     "transformers-cuda": ("gemma", _CUDA),
     "transformers-in-turn-cuda": ("gpt_neo", _CUDA),
 }
+# What each must refuse. Any other feature must work.
+LACKS = {
+    "seq2seq": {"embeddings"},
+    "neuron": {"beams", "prefill_logprobs"},
+    "plug-in": {"embeddings", "prefill_logprobs"},
+}
+IN_INT8 = ("decoder-int8", "seq2seq-int8", "memory")
 GREEDY = {"temperature": 0, "no_repeat_ngram_size": 0}
 PROMPT = [tiny.BOS, *range(270, 290)]
 
@@ -50,6 +57,11 @@ def backend(request, checkpoint, tmp_path_factory):
             options = stack.enter_context(neuron_host(scratch))
         client = stack.enter_context(serve(checkpoint(variant), data_dir=scratch, **options))
         client.folder, client.info = checkpoint(variant), client.get("/info").json()
+        client.seq2seq, client.int8 = (
+            variant in (*tiny.SEQ2SEQ, "blenderbot"),
+            request.param in IN_INT8,
+        )
+        client.lacks = LACKS.get("seq2seq" if client.seq2seq else request.param, set())
         yield client
 
 
@@ -59,11 +71,17 @@ def client(backend):
     backend.assert_unharmed()
 
 
+def test_info_tells_what_works(client):
+    offered = client.info["features"] | {"beams": client.info["max_beams"] > 1}
+    lacking = {name for name in ("beams", "embeddings", "prefill_logprobs") if not offered[name]}
+    assert (lacking, offered["seq2seq"]) == (client.lacks, client.seq2seq)
+
+
 def test_logprobs_match_transformers(client):
     tokens = client.tokens(PROMPT, use_memory=False, **GREEDY)[:-1]  # the last may be forced
     ids = [token["id"] for token in tokens]
     expected = oracle.logprobs(client.folder, PROMPT, ids)[range(len(ids)), ids].tolist()
-    tolerance = 0.3 if "int8" in client.info["runtime"] else 1e-3
+    tolerance = 0.3 if client.int8 else 1e-3
     assert [token["logprob"] for token in tokens] == pytest.approx(expected, abs=tolerance)
 
 
@@ -101,7 +119,7 @@ def test_stops_and_ngram_blocking(client):
 
 
 def test_output_is_clamped_to_the_context(client):
-    if client.info["features"]["seq2seq"]:
+    if client.seq2seq:
         assert "MAX_INPUT_TOKENS" in client.refusal([5] * (client.info["max_input_tokens"] + 1))
         return
     details = client.details([5] * (tiny.CONTEXT - 3), ignore_eos=True, use_memory=False)
@@ -110,7 +128,7 @@ def test_output_is_clamped_to_the_context(client):
 
 
 def test_beams_work_or_are_refused(client):
-    if client.info["max_beams"] == 1:
+    if "beams" in client.lacks:
         assert "`num_beams` is not supported by the" in client.refusal(PROMPT, num_beams=2)
         return
     beams = client.details(PROMPT, num_beams=3, num_return_sequences=3)["sequences"]
@@ -119,14 +137,14 @@ def test_beams_work_or_are_refused(client):
 
 
 def test_prefill_details_work_or_are_refused(client):
-    if not client.info["features"]["prefill_logprobs"]:
+    if "prefill_logprobs" in client.lacks:
         assert "`decoder_input_details` is not" in client.refusal(
             PROMPT, decoder_input_details=True
         )
         return
     prefill = client.details(PROMPT, decoder_input_details=True, use_memory=False)["prefill"]
     assert prefill[0]["logprob"] is None
-    if not client.info["features"]["seq2seq"]:
+    if not client.seq2seq:
         expected = oracle.logprobs(client.folder, PROMPT[:1], PROMPT[1:])[range(20), PROMPT[1:]]
         assert [token["logprob"] for token in prefill[1:]] == pytest.approx(
             expected.tolist(), abs=0.3
@@ -137,7 +155,7 @@ def test_prefill_details_work_or_are_refused(client):
 def test_embeddings_work_or_are_refused(client, length):
     ids = PROMPT[:length]
     vectors = oracle.reference(client.folder).get_input_embeddings()(torch.tensor([ids])).detach()
-    if not client.info["features"]["embeddings"]:
+    if "embeddings" in client.lacks:
         assert "embeddings are not supported" in client.refusal(vectors.tolist())
         return
     packed = {"embeddings": base64.b64encode(save({"x": vectors})).decode()}

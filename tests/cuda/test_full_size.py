@@ -189,7 +189,7 @@ def test_no_kernel_spills(card, served, capability, config, settings):
     assert len({kernel.name for kernel in kernels}) >= 5
     assert [(kernel.name, size) for kernel in kernels if (size := spilled_bytes(kernel))] == []
     if capability >= (8, 0) and settings.get("dtype") != "float32":
-        assert all("mma" in each.asm["ptx"] for each in kernels if each.name == "attention_kernel")
+        assert {"mma" in x.asm["ptx"] for x in kernels if x.name == "attention_kernel"} == {True}
     assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[capability]
 
 

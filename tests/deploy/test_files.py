@@ -28,8 +28,8 @@ def test_manifests_fit_the_kubernetes_schemas(name):
     import kubernetes_validate
     import yaml
 
-    for manifest in yaml.safe_load_all((ROOT / "deploy/kubernetes" / name).read_text()):
-        assert kubernetes_validate.validate(manifest, "1.33", strict=True)
+    manifests = yaml.safe_load_all((ROOT / "deploy/kubernetes" / name).read_text())
+    assert {kubernetes_validate.validate(x, "1.33", strict=True) for x in manifests} == {"1.33"}
 
 
 def test_the_neuron_extra_pins_the_whole_sdk():

@@ -99,6 +99,8 @@ def test_a_ray_replica_is_never_open_in_silence_nor_on_anothers_gpu(mount, monke
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with pytest.raises(StartupError, match=r"lacks API_KEY.*ray start"):
         replica_settings({"required_variables": ["API_KEY"]}, {})
+    with pytest.raises(StartupError, match="api_keys, which is no setting"):
+        replica_settings({"api_keys": "k"}, {})
     assert replica_settings({}, {"CPU": 2, "GPU": 1}).threads == 2
     assert ("has no API_KEY" in caplog.text, os.environ["CUDA_VISIBLE_DEVICES"]) == (True, "1")
     monkeypatch.setenv("API_KEY", "k")

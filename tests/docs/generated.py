@@ -17,8 +17,8 @@ def table(columns, rows):
 
 
 def values(schema):
-    if "anyOf" in schema:
-        return " or ".join(values(each) for each in schema["anyOf"] if each.get("type") != "null")
+    if members := schema.get("anyOf") or schema.get("oneOf"):
+        return " or ".join(dict.fromkeys(values(x) for x in members if x.get("type") != "null"))
     if choices := schema.get("enum") or ("const" in schema and [schema["const"]]):
         return ", ".join(f"`{choice}`" for choice in choices)
     bounds = [

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from benchmarks.server import server_process
 from tests.models.test_hub import hub, run
 from tests.serving import serve, together, wait_until
 from tokenmill import LLM
@@ -162,7 +163,7 @@ def test_draining_lets_a_call_finish(folder):
     ("code", "options", "message"),
     [
         ("raise SystemError", {"trust_remote_code": False}, "TRUST_REMOTE_CODE=true"),
-        ("import tea_kettle", {}, r"module tea_kettle.*install tea-kettle>=2, torch<1 \(found"),
+        ("import tea_kettle", {}, r"module tea_kettle.*installed: tea-kettle>=2, torch<1 \(found"),
         ("class Handler: ...", {}, "no attribute 'EndpointHandler'"),
         (None, {}, "has no handler.py"),
     ],
@@ -174,6 +175,27 @@ def test_what_stops_the_start_is_named(tmp_path, code, options, message):
     (tmp_path / "requirements.txt").write_text(lines)
     with pytest.raises(StartupError, match=message), start(tmp_path, **options):
         pass
+
+
+@pytest.mark.slow
+def test_a_handler_keeps_its_own_names_and_saves_its_state_at_exit(tmp_path):
+    (tmp_path / "app.py").write_text("import handler\nWORD = 'tea'")
+    (tmp_path / "handler.py").write_text("""
+import atexit, pathlib
+from app import WORD, handler
+
+class EndpointHandler:
+    def __init__(self, path):
+        atexit.register(pathlib.Path(path, "saved").write_text, WORD)
+
+    def __call__(self, data):
+        return [type(self).__module__, handler.EndpointHandler is type(self)]
+""")
+    options = {"command": [str(Path(sys.executable).with_name("tokenmill"))], "backend": "handler"}
+    with server_process(tmp_path, trust_remote_code=True, **options) as server:
+        assert httpx.post(server.url, json={}).json() == ["handler", True]
+        server.process.terminate()
+        assert (server.process.wait(), (tmp_path / "saved").read_text()) == (0, "tea")
 
 
 def test_a_handler_that_is_not_run_and_a_setting_that_is_not_used_are_logged(

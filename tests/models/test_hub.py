@@ -85,6 +85,7 @@ def test_shards_of_any_name_load_online_and_from_the_cache_that_transformers_fil
     index.write_text(index.read_text().replace('"model-0', '"part-0'))
     for shard in folder.glob("model-0*"):
         shard.rename(folder / shard.name.replace("model-", "part-"))
+    assert len([*folder.glob("part-0*")]) > 1
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
     for name in ("params.json", "consolidated.safetensors", "pytorch_model.bin"):

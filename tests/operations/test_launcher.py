@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 
@@ -17,7 +18,7 @@ def load(monkeypatch):
             for name, value in variables.items():
                 patch.setenv(name, value)
             return launcher.load_settings(
-                cli._flags(cli._parser().parse_args(["serve", *flags.split()]))
+                cli.given_settings(cli._parser().parse_args(["serve", *flags.split()]))
             )
 
     return load
@@ -31,6 +32,14 @@ def test_flags_beat_variables_which_beat_foreign_names(load):
         load("--max-input-length 7 --trust-remote-code -p 9", QUANTIZE="s8").max_input_tokens == 7
     )
     assert load(PORT="80", SAGEMAKER_BIND_TO_PORT="9").port == 9
+
+
+def test_a_flag_for_the_hub_beats_the_hubs_own_variable(load, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "variable")
+    load(HF_API_TOKEN="foreign")
+    assert os.environ["HF_TOKEN"] == "variable"
+    load("--hf-api-token flag")
+    assert os.environ["HF_TOKEN"] == "flag"
 
 
 def test_an_inherited_hostname_is_ignored(load):

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 ECHO = "class EndpointHandler:\n def __init__(self, path): ...\n def __call__(self, x): return x"
 ALWAYS = {"Timings", "Streaming", "A schema", "A document"}
 CHAT = ALWAYS | {"A chat", "Tools"}
+OPTIONAL = CHAT | {"Beams", "Memory: tell", "Memory: ask"}
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def execute_examples(page, operation, folder):
         ("decoder", CHAT | {"Beams"}, 20),
         ("transformers", CHAT | {"Beams"}, 20),
         ("seq2seq", ALWAYS | {"Beams"}, 17),
-        ("memory", CHAT | {"Beams", "Memory: tell", "Memory: ask"}, 28),
+        ("memory", OPTIONAL, 28),
         ("neuron", CHAT, 20),
         ("handler", set(), 12),
     ],
@@ -78,8 +79,9 @@ def test_every_example_works_as_it_is_prefilled(page, start, tmp_path, backend, 
             assert '"error":"' not in operation.locator(".live-responses-table").inner_text()
             names.add(name)
             bodies[response.url.rpartition("/")[2], name] = response.request.post_data_buffer
-    assert wanted <= names
-    assert ("Beams" in wanted) == (b"num_beams" in bodies.get(("generate", "Beams"), b""))
+    assert names & OPTIONAL == wanted
+    if wanted:  # choosing an example does change the body
+        assert b'"split"' in bodies["generate", "A document"]
 
 
 def test_the_key_outlasts_a_reload(page, checkpoint, tmp_path):

@@ -99,7 +99,9 @@ def test_each_line_runs_its_own_way(page, checkpoint):
 
 def test_what_is_done_while_a_reply_streams_is_kept(page, checkpoint):
     with serve(
-        checkpoint("mistral"), backend=SLOW, generation_defaults={"logit_bias": {str(tiny.token("a")): 100}}
+        checkpoint("mistral"),
+        backend=SLOW,
+        generation_defaults={"logit_bias": {str(tiny.token("a")): 100}},
     ) as client:
         visit(page, client)
         fill(page, max_new_tokens=4)
@@ -222,14 +224,30 @@ def test_a_chat_outlasts_a_reload_and_a_visit_to_the_docs(page, remembering):
     assert [each["role"] for each in sent["inputs"]] == ["system", "user", "assistant", "user"]
 
 
+def test_a_second_tab_does_not_bring_back_what_was_forgotten(page, remembering):
+    unlock(page, remembering)
+    say(page, "tea")
+    visit(other := page.context.new_page(), remembering)
+    expect(other.locator("article")).to_have_count(2)
+    press(page, "Forget")
+    expect(other.locator("article")).to_have_count(0)
+
+
 def test_a_memory_id_is_one_that_can_be_erased(page, remembering):
     unlock(page, remembering)
     for name in (".", "..", "a/b"):
         fill(page, memory_id=name, message="tea")
+        expect(error_beside(page, "memory_id")).to_have_count(0)
         press(page, "Send")
         expect(error_beside(page, "memory_id")).to_contain_text("or have a slash")
     fill(page, memory_id="ada ")
     assert say(page, "tea")["parameters"]["memory_id"] == "ada"
+    press(page, "Forget")
+    expect(page.locator("#memory-note")).to_have_text("Forgotten.")
+    assert (
+        remembering.get("/memories", headers={"authorization": "Bearer one"}).json()["memories"]
+        == []
+    )
 
 
 def test_the_memory_panel(page, remembering, tmp_path):

@@ -120,7 +120,7 @@ def command_surface():
     for command in ("serve", "batch", "bench"):
         with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
             cli.run([command, "--help"])
-        found[f"flags {command}"] = sorted(set(re.findall(r"\[(--[\w-]+)", text.getvalue())))
+        found[f"flags {command}"] = sorted(set(re.findall(r"^  (--[\w-]+)", text.getvalue(), re.M)))
     return found
 
 

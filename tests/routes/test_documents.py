@@ -86,7 +86,7 @@ def test_chunks_fill_the_input_and_lose_nothing(shared, checkpoint, truncate):
     sources, most = [part["source"] for part in details["parts"]], truncate or tiny.CONTEXT
     sizes = [len(client.encode(f"what: {each}")) for each in sources]
     assert " ".join(sources).split() == text.split()
-    assert all(most - 20 < size <= most for size in sizes[:-1])
+    assert most - 20 < min(sizes[:-1]) <= max(sizes) <= most
     assert not any("The prompt was cut" in warning for warning in details["warnings"])
 
 

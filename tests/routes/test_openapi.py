@@ -34,7 +34,8 @@ def test_every_field_is_described_and_every_example_works(checkpoint, shared, tm
 def test_only_what_the_server_can_do_is_listed(shared, small):
     def listed(client):
         schema = client.get("/openapi.json").json()
-        return {*schema["paths"], *schema["components"]["schemas"]["Parameters"]["properties"]}
+        fields = schema["components"]["schemas"]["Parameters"]["properties"].items()
+        return {*schema["paths"], *(name for name, x in fields if "Not on" not in x["description"])}
 
     memory, chat = {"/memories", "memory_id"}, {"/v1/chat/completions", "tools"}
     assert (memory | chat | {"num_beams", "adapter_id"}) & listed(small) == chat | {"num_beams"}

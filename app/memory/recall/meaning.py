@@ -55,7 +55,7 @@ class Embedder:
     """The encoders that `MEMORY_EMBEDDER` names."""
 
     def __init__(self, names: str) -> None:
-        self._encoders = [Encoder(name.strip()) for name in names.split(",")]
+        self._encoders = [Encoder(name.strip()) for name in names.strip(", ").split(",")]
         self._scales = [_Scale(encoder) for encoder in self._encoders]
         *self._starts, self._width = accumulate(each.width for each in self._encoders)
         kinds = "\n".join(encoder.kind for encoder in self._encoders)

@@ -29,7 +29,7 @@ def playground() -> Response:
 @router.get("/playground/{name}")
 def playground_file(name: str) -> Response:
     for path in _PLAYGROUND.iterdir():
-        if path.name == name:
+        if path.name == name and path.suffix in _TYPES:
             return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
     raise NotFoundError("the playground has no such file")
 

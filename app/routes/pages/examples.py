@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...service.info import Info
+from ...service.info import Info, ServerInfo
 
 Body = dict[str, Any]
 
@@ -12,12 +12,21 @@ _CITY = {
     "properties": {"city": {"type": "string", "maxLength": 20}},
     "required": ["city"],
 }
-_TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": _CITY}}]
+_ONE_CALL: Body = {
+    "tools": [{"type": "function", "function": {"name": "get_weather", "parameters": _CITY}}],
+    "tool_choice": "required",
+    "parallel_tool_calls": False,
+}
+
+
+def sample_prompt(info: ServerInfo) -> str:
+    translates = isinstance(info, Info) and info.features.seq2seq
+    return f"{_TRANSLATE}Good morning." if translates else "The capital of France is"
 
 
 def named_examples(info: Info) -> dict[str, dict[str, Body]]:
     """By route, OpenAPI's `examples` for its body."""
-    text = f"{_TRANSLATE}Good morning." if info.features.seq2seq else "The capital of France is"
+    text = sample_prompt(info)
     plain = {"A prompt": _body(text)}
     streamed = plain | {"Streaming": _body(text) | {"stream": True}}
     completion = {"prompt": text, "max_tokens": 16}
@@ -36,18 +45,19 @@ def named_examples(info: Info) -> dict[str, dict[str, Body]]:
             "A schema": chat | {"messages": _user("Name a city."), "response_format": schema},
             "Tools": {
                 "messages": _user("What is the weather in Oslo?"),
-                **{"tools": _TOOLS, "tool_choice": "required", "max_tokens": 64},
+                "max_tokens": 64,
+                **_ONE_CALL,
             },
         },
     }
     return {
-        path: {name: {"summary": name, "value": body} for name, body in named.items()}
+        path: {name: {"value": body} for name, body in named.items()}
         for path, named in bodies.items()
     }
 
 
 def _generate_examples(info: Info, text: str) -> dict[str, Body]:
-    features, beams = info.features, min(4, info.max_beams, info.max_batch_size)
+    features, beams = info.features, min(4, info.max_beams)
 
     def said(words: str) -> Any:
         return _user(words) if features.chat else words
@@ -61,13 +71,13 @@ def _generate_examples(info: Info, text: str) -> dict[str, Body]:
         schema = _body(said("Name a city."), 32, grammar={"type": "json", "value": _CITY})
     letter = "Dear Ada,\n\nThe parcel came today. Thank you for the tea."
     weather = _user("What is the weather in Oslo?")
-    remembering = {"memory_id": "ada", "update_rule": "associative", "details": True}
+    remembering: Body = {"memory_id": "ada", "update_rule": "associative", "details": True}
     offers = (
         ("A chat", features.chat, _body(_user("Name a river."), 32)),
         ("Timings", True, _body(text, details=True)),
         ("Beams", beams > 1, _body(text, num_beams=beams, num_return_sequences=beams)),
         ("A schema", True, schema),
-        ("Tools", features.chat, _body(weather, 64, tools=_TOOLS, tool_choice="required")),
+        ("Tools", features.chat, _body(weather, 64, **_ONE_CALL)),
         ("A document", True, _body(said(letter), 32, split="sentences", prefix=_TRANSLATE)),
         ("Memory: tell", features.memory, _body(said("My cat is called Tom."), **remembering)),
         ("Memory: ask", features.memory, _body(said("What is my cat called?"), **remembering)),

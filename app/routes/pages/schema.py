@@ -22,7 +22,7 @@ _CHAT_FIELDS = (
     *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
 )
 _BEAM_FIELDS = (
-    *("num_beams", "num_return_sequences", "best_of", "use_beam_search"),
+    *("num_beams", "num_return_sequences", "use_beam_search"),
     *("length_penalty", "early_stopping"),
 )
 _REQUESTS = ("Parameters", "ChatBody", "CompletionBody", "ResponseBody")
@@ -51,8 +51,10 @@ def fit_schema(app: FastAPI, host: Host) -> None:
                 schema["components"]["securitySchemes"] = {"key": scheme}
                 schema["security"] = [{"key": []}]
             if loaded and isinstance(info := host.info, Info):
-                _fit_routes(schema["paths"], info)
                 _fit_fields(schema["components"]["schemas"], info)
+                if host.settings.api_key:  # the schema needs none, so it names no adapter
+                    info = info.model_copy(update={"adapters": []})
+                _fit_routes(schema["paths"], info)
         return fitted[loaded]
 
     app.openapi = openapi  # type: ignore[method-assign]
@@ -90,6 +92,7 @@ def _fit_routes(paths: Schema, info: Info) -> None:
 
 
 def _fit_fields(models: Schema, info: Info) -> None:
+    """Mark the fields that would be refused. They stay, so that generated clients keep them."""
     features = info.features
     for offered, names in (
         (features.chat, _CHAT_FIELDS),
@@ -97,8 +100,10 @@ def _fit_fields(models: Schema, info: Info) -> None:
         (features.languages, ("src_lang", "tgt_lang")),
         (features.prefill_logprobs, ("decoder_input_details",)),
         (info.max_beams > 1, _BEAM_FIELDS),
+        (info.max_best_of > 1, ("best_of",)),
         (info.adapters, ("adapter_id",)),
     ):
         for name in () if offered else names:
             for model in _REQUESTS:
-                models[model]["properties"].pop(name, None)
+                if field := models[model]["properties"].get(name):
+                    field["description"] = f"Not on this server. {field['description']}"

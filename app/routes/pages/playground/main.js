@@ -4,7 +4,9 @@ import {listEpisodes, memoryActions} from "./memory.js";
 import {render, shownTurns} from "./render.js";
 import {NUMBERS_OF_METHOD, curlCommand, requestBody} from "./request.js";
 import {Problem, call, frames} from "./server.js";
-import {chatName, conditions, field, onChange, openCall, save, state, turns, update} from "./state.js";
+import {
+  chatName, conditions, field, onChange, onSavedElsewhere, openCall, save, state, turns, update,
+} from "./state.js";
 
 const POLL_MS = 3000;  // so that the page follows a server that restarts with another model
 const INPUT_OF_VIEW = {chat: "message", text: "prompt", document: "document", handler: "body"};
@@ -38,7 +40,8 @@ async function connect() {
   update(() => {
     const failed = info instanceof Error;
     Object.assign(state, {info: failed ? null : info, locked: info.status === 401});
-    if (state.locked || state.error?.field === "key") state.error = state.locked ? info : null;
+    if (!state.locked && state.error?.field === "key") state.error = null;
+    if (state.locked && state.error?.message !== info.message) state.error = info;
     if (!failed) fitTo(info);
   });
   if (state.info?.features?.memory && JSON.stringify(state.info) !== before) await listEpisodes();
@@ -174,5 +177,6 @@ addEventListener("pagehide", save);
 document.addEventListener("visibilitychange", () => document.hidden && save());
 
 onChange(render);
+onSavedElsewhere(() => connect().then(() => conditions().memoryId && listEpisodes()));
 connect();
-setInterval(() => document.hidden || state.locked || state.running || connect(), POLL_MS);
+setInterval(() => document.hidden || state.running || connect(), POLL_MS);

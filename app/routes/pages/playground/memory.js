@@ -2,7 +2,7 @@
 
 import {memoryIdProblem} from "./request.js";
 import {call} from "./server.js";
-import {chatName, field, memoryId, state, update} from "./state.js";
+import {chatName, field, memoryId, save, state, update} from "./state.js";
 
 const address = (rest = "") => `memories/${encodeURIComponent(memoryId())}${rest}`;
 let latest = 0;  // so that a slow answer cannot replace a newer one
@@ -48,6 +48,7 @@ function replace(question, path, options, note) {
       delete state.replies.text;
       state.charted = null;
     });
+    save();
     await listEpisodes(note);
   });
 }

@@ -88,12 +88,13 @@ function renderTurns(hint) {
 
 function renderLatency(reply) {
   const gaps = reply?.tokens.map(token => token.ms) ?? [], top = slowest(reply?.tokens ?? []);
-  const later = gaps.slice(1).sort((a, b) => a - b), total = gaps.reduce((sum, ms) => sum + ms, 0);
+  const later = gaps.length - 1, total = gaps.reduce((sum, ms) => sum + ms, 0);
   setText($("first"), gaps.length ? `${gaps[0].toFixed(0)} ms` : "–");
-  setText($("gap"), later.length ? `${later[later.length >> 1].toFixed(1)} ms` : "–");
+  setText($("gap"), later > 0 ? `${((total - gaps[0]) / later).toFixed(1)} ms` : "–");
   setText($("rate"), total ? (1000 * gaps.length / total).toFixed(1) : "–");
   setText($("count"), gaps.length ? String(gaps.length) : "–");
-  setText($("scale"), `The wait for each token${gaps.length ? `, from 0 to ${top.toFixed(1)} ms` : ""}`);
+  const scale = gaps.length ? `, up to ${top.toFixed(1)} ms` : "";
+  setText($("scale"), `The wait for each token${scale}.${gaps.includes(0) ? " Some arrived together." : ""}`);
   const bar = (ms, place) => `M${place} 1h.8v-${Math.max(0.015, Math.min(1, ms / top)).toFixed(3)}h-.8z`;
   const [first = "", ...others] = gaps.map(bar);
   $("chart").setAttribute("viewBox", `0 0 ${Math.max(gaps.length, 48)} 1`);

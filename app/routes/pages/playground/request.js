@@ -1,7 +1,7 @@
 // From the controls to a request. What shows as being in use is sent, and nothing else.
 
 import {Problem} from "./server.js";
-import {conditions, field, memoryId, state} from "./state.js";
+import {callsOf, conditions, field, memoryId, state} from "./state.js";
 
 export const NUMBERS_OF_METHOD = {
   greedy: [], sampling: ["temperature", "top_p", "top_k", "seed"], beams: ["num_beams"],
@@ -50,6 +50,7 @@ function parameters() {
   if (on.memoryId) texts(["memory_id", "update_rule"]);
   else if (state.info.features.memory) given.use_memory = false;
   if (on.chat && on.tools) Object.assign(given, {tools: json("tools"), tool_choice: field("tool_choice")});
+  if (given.tool_choice === "required") given.parallel_tool_calls = false;
   if (on.chat && state.info.features.reasoning) given.separate_reasoning = true;
   if (on.document) Object.assign(given, {split: field("split"), prefix: field("prefix") || undefined});
   const writes = on.memoryId && given.update_rule !== "none";
@@ -59,15 +60,18 @@ function parameters() {
 
 function messages(turns) {
   const system = field("system").trim() ? [{role: "system", content: field("system")}] : [];
-  const said = turns.filter(turn => turn.text || turn.calls);
+  const said = turns.filter(turn => turn.text || callsOf(turn));
   return system.concat(said.map(
-    ({role, text, calls, callId}) => ({role, content: text, tool_calls: calls, tool_call_id: callId})));
+    turn => ({role: turn.role, content: turn.text, tool_calls: callsOf(turn), tool_call_id: turn.callId})));
 }
 
 /** The body as JSON text. `turns` ends with what is to be answered. */
 export function requestBody(turns) {
   const {view, info} = state;
-  if (view === "handler") return json("body") && field("body");
+  if (view === "handler") {
+    json("body");  // only to check it, since parsing would round long numbers
+    return field("body");
+  }
   const chat = view === "chat" ? messages(turns) : [{role: "user", content: turns[0].text}];
   const inputs = view === "text" || !info.features.chat ? turns[0].text : chat;
   const members = Object.entries(parameters()).filter(([, value]) => value !== undefined).map(

@@ -30,10 +30,13 @@ export const memoryId = () => (state.info?.features?.memory ? field("memory_id")
 export const chatName = () => `/${memoryId()}`;  // no id, such as `__proto__`, is a key by itself
 export const turns = () => state.chats[chatName()] ?? [];
 
+/** A turn's tool calls, unless a limit cut them short. */
+export const callsOf = turn => (turn?.details?.finish_reason === "eos_token" && turn.calls) || undefined;
+
 /** The first tool call of the chat's last reply that has no result yet. */
 export function openCall() {
   const place = turns().findLastIndex(turn => turn.role !== "tool");
-  return turns()[place]?.calls?.[turns().length - 1 - place];
+  return callsOf(turns()[place])?.[turns().length - 1 - place];
 }
 
 /** What the server offers and the view needs, under the names that `data-if` uses. */
@@ -69,6 +72,15 @@ export function update(change, soon = false) {
   cancelAnimationFrame(frame);
   if (soon) frame = requestAnimationFrame(() => render());
   else render();
+}
+
+/** Follow what another tab saves, so that this one cannot bring back what was forgotten there. */
+export function onSavedElsewhere(listener) {
+  addEventListener("storage", ({key, newValue}) => {
+    if (key !== STORAGE || !newValue || state.running) return;
+    update(() => Object.assign(state, JSON.parse(newValue), {charted: null}));
+    listener();
+  });
 }
 
 export function save() {
