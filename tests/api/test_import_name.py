@@ -79,5 +79,6 @@ def test_a_users_own_app_stays_theirs(python, tmp_path, own):
 def test_the_documented_programs_run_from_a_wheel_beside_an_app(wheel, tmp_path, page):
     (tmp_path / "app.py").write_text("raise SystemExit('the wrong app')")
     programs = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    result = isolated(wheel, tmp_path, "-c", "\n".join(programs))
+    in_process = [each for each in programs if "from tokenmill" in each]
+    result = isolated(wheel, tmp_path, "-c", "\n".join(in_process))
     assert (result.returncode, "Guten Morgen." in result.stdout) == (0, True), result.stderr

@@ -143,12 +143,12 @@ def test_the_encoder_is_a_graph_too(card, served):
     ids=["mistral", "mistral in int8", "qwen", "mistral in int8 on a T4", "and in int4"],
 )
 def test_the_worst_step_fits_beside_a_useful_pool(
-    card, served, config, kind, quantize, least_cells, record_property
+    card, served, config, kind, quantize, least_cells
 ):
     device = card(computes=False, **kind)
     with served(config, quantize=quantize) as client:
         limits = client.backend.limits
-        record_property("tokens in the pool", limits.cells)
+        print("tokens in the pool:", limits.cells)
         assert limits.cells > least_cells
         scored = [costly(limits, length, prompt_logprobs=True) for length in (9000, 1700)]
         crowd = [costly(limits, 1, sequences=127, grammar=None) for _ in range(2)]

@@ -1,6 +1,7 @@
 """The docs match the code, and their commands work as they stand."""
 
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -31,6 +32,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w ]", "", each).replace(" ", "-") for each in headings]
 
 
+@pytest.mark.slow
+def test_the_public_names_exist():
+    section = (ROOT / "docs/python.md").read_text().partition("## Public names")[2]
+    names = re.findall(r"`(tokenmill\.[\w.]+)`", section.partition("\n## ")[0])
+    assert len([pkgutil.resolve_name(name) for name in names]) > 20
+
+
 def run_commands(name, folder, url=""):
     """What the page's local commands print, one after another."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / name).read_text(), re.S)
@@ -56,6 +64,9 @@ def test_make_run_answers_the_documented_requests(tmp_path):
             assert run_commands("README.md", tmp_path, server.url).startswith(
                 shown_output("README.md")
             )
+            program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+            program = program.replace("http://127.0.0.1:8080", server.url)
+            assert subprocess.check_output([sys.executable, "-c", program]).strip()
             assert '{\\"name\\": ' in run_commands("docs/api.md", tmp_path, server.url)
             assert "8 completed" in run_commands("docs/operations.md", tmp_path, server.url)
             printed = server.wait_for(r"  (curl .*)")[1]

@@ -93,6 +93,7 @@ export function turnElement(turn, place, shade) {
   }
   if (turn.result) return element("article.assistant", element("pre", turn.result));
   const {sequences, memory, warnings = []} = turn.details ?? {}, running = turn.outcome === "running";
+  const ofParts = turn.details?.parts?.flatMap(part => part.warnings) ?? [];  // shown beside them
   const reasoning = shaded(turn, "reasoning", shade), recalled = memory?.episodes ?? [];
   return element(
     "article.assistant",
@@ -101,7 +102,7 @@ export function turnElement(turn, place, shade) {
     turn.source ? sideBySide(turn, shade) : shaded(turn, "text", shade),
     turn.calls?.map(toolCall),
     sequences?.length > 1 && beams(sequences),
-    warnings.map(warning),
+    warnings.filter(text => !ofParts.some(own => text.endsWith(own))).map(warning),
     turn.error && element("p.error", turn.error),
     running ? element("p.faint", "Generating…") : footer(turn, place),
   );
