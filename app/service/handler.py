@@ -10,6 +10,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_path
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic_core import to_json
 
@@ -110,7 +111,7 @@ def _import(folder: Path) -> Any:
 
 
 def _unmet_requirements(path: Path) -> Iterator[str]:
-    for line in path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else ():
+    for line in str(from_path(path).best()).splitlines() if path.exists() else ():
         try:
             wanted = Requirement(line.partition("#")[0].strip())
             if wanted.marker and not wanted.marker.evaluate():

@@ -12,8 +12,10 @@ def locked(shared, checkpoint):
     )
 
 
-def test_keys_guard_every_route_but_the_open_ones(locked):
-    assert {locked.get(path).status_code for path in [*OPEN, "/docs/swagger-ui.css"]} == {200}
+def test_keys_guard_every_route_but_the_open_ones(shared, checkpoint, tmp_path):
+    locked = shared(checkpoint("mistral"), api_key="k", backend="memory", data_dir=tmp_path)
+    files = ["/docs/swagger-ui.css", "/playground/main.js"]
+    assert {locked.get(path).status_code for path in [*OPEN, *files]} == {200}
     guarded = [
         (method, path)
         for path, operations in locked.get("/openapi.json").json()["paths"].items()
