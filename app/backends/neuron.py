@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from ..settings import Settings
 
 TRIAL_TEXT, TRIAL_TOKENS = "The old bridge over the river is closed again this week.", 12
-# Of the logits' spread. Rounding gives a few percent in 16 bits, and a broken cache far more.
-TOLERANCES = {"f32": 0.02, "f16": 0.15, "bf16": 0.15}
+# Of the logits' spread. Rounding to bf16 gives about 2%, and one lost cache entry over 10%.
+TOLERANCES = {"f32": 0.02, "f16": 0.1, "bf16": 0.1}
 JSON_NUMBER_BYTES = 22  # a float as Python writes it, with its comma and space
 
 
