@@ -14,7 +14,6 @@ import httpx
 import pytest
 
 from benchmarks.server import server_process
-from tests.models.test_hub import hub, run
 from tests.serving import serve, together, wait_until
 from tokenmill import LLM
 from tokenmill.errors import StartupError
@@ -207,18 +206,3 @@ def test_a_handler_that_is_not_run_and_a_setting_that_is_not_used_are_logged(
         assert "has no use for DEVICE, QUANTIZE" in caplog.text
     with pytest.raises(StartupError, match="`tokenmill serve` alone"):
         LLM(folder, backend="handler")
-
-
-@pytest.mark.slow
-def test_a_handler_on_the_hub_gets_all_its_files_and_then_runs_offline(folder, tmp_path_factory):
-    (folder / "state").mkdir()
-    (folder / "state/own.pt").write_text("kept")
-    program = """
-from tokenmill.service.handler import Settings, load_handler
-handler = load_handler(Settings(model_id="ours/tiny", trust_remote_code=True))
-print(handler({}).decode(), (handler.folder / "state/own.pt").read_text())
-"""
-    cache = tmp_path_factory.mktemp("cache")
-    with hub(folder) as (url, _):
-        assert run(program, url, cache) == '{"got":{}} kept\n'
-    assert run(program, url, cache, HF_HUB_OFFLINE="1") == '{"got":{}} kept\n'

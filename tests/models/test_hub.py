@@ -139,3 +139,19 @@ def test_a_value_head_and_a_named_weights_file_load(small, checkpoint, tmp_path)
     tiny.edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
     with serve(folder) as client:
         assert client.tokens("the rain") == small.tokens("the rain")
+
+
+@pytest.mark.slow
+def test_a_handler_on_the_hub_gets_all_its_files_and_then_runs_offline(tmp_path):
+    ((folder := tmp_path / "repository") / "state").mkdir(parents=True)
+    (folder / "handler.py").write_text("EndpointHandler = lambda path: lambda data: {'got': data}")
+    (folder / "state/own.pt").write_text("kept")
+    program = """
+from tokenmill.service.handler import Settings, load_handler
+handler = load_handler(Settings(model_id="ours/tiny", trust_remote_code=True))
+print(handler({}).decode(), (handler.folder / "state/own.pt").read_text())
+"""
+    cache = tmp_path / "cache"
+    with hub(folder) as (url, _):
+        assert run(program, url, cache) == '{"got":{}} kept\n'
+    assert run(program, url, cache, HF_HUB_OFFLINE="1") == '{"got":{}} kept\n'
