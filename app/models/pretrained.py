@@ -38,6 +38,8 @@ def load_pretrained(
     seq2seq = checkpoint.config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     options: dict[str, Any] = {"torch_dtype" if transformers.__version__ < "5" else "dtype": dtype}
+    if config_overrides(checkpoint.config):  # which transformers would lose by reading it again
+        options["config"] = checkpoint.config
     try:
         with LOADING, _without_adapter(checkpoint.folder) as folder:
             model, report = kind.from_pretrained(
@@ -45,7 +47,7 @@ def load_pretrained(
                 trust_remote_code=checkpoint.trust_remote_code,
                 output_loading_info=True,
                 device_map="auto" if spread else None,
-                **options | config_overrides(checkpoint.config),
+                **options,
             )
     except Exception as error:
         raise _explained(checkpoint, str(error).partition("\n")[0]) from error
