@@ -7,7 +7,6 @@ Usage: python -m benchmarks.bandwidth [shape_1b] [shape_7b]
 import math
 import statistics
 import time
-from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,35 +19,35 @@ from benchmarks.direct import step_times
 from benchmarks.trials import Figures, interleaved, report
 from tokenmill.backends.decoder import DecoderBackend
 from tokenmill.contracts import Request
-from tokenmill.kernels.interface import Kernels
 from tokenmill.models.checkpoint import Checkpoint
-from tokenmill.models.loader import Loader
 from tokenmill.models.sources import Weights
 from tokenmill.settings import Settings
 
 PROBE_BYTES = 2 << 30  # far more than any cache holds
 
 
-class RandomBackend(DecoderBackend):
-    def loader(
-        self, kernels: Kernels, weights: Weights | None = None, prefixes: Sequence[str] = ()
-    ) -> Loader:
+class RandomCheckpoint(Checkpoint):
+    """A config with random weights, which are never on a disk."""
+
+    def shapes(self) -> dict[str, torch.Size]:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(self.config)
+        return {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def open_weights(self) -> Weights:
         @cache
         def random(shape: torch.Size) -> Tensor:
             return 0.02 * torch.randn(shape, dtype=torch.bfloat16)
 
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(self.checkpoint.config)
-        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        read = [shape for name, shape in shapes.items() if "embed_tokens" not in name]
-        self.bytes_per_token = sum(map(math.prod, read)) * kernels.weight_bytes
-        readers = {name: (shape, partial(random, shape)) for name, shape in shapes.items()}
-        return Loader(Weights(readers), kernels)
+        return Weights({name: (x, partial(random, x)) for name, x in self.shapes().items()})
 
 
 def _measure(name: str, config: Any) -> Figures:
     settings = Settings(speculate=0, max_total_tokens=256, max_batch_total_tokens=256)
-    backend = RandomBackend(Checkpoint(name, Path(), config, {}), settings)
+    checkpoint = RandomCheckpoint(name, Path(), config, {})
+    backend = DecoderBackend(checkpoint, settings)
+    read_shapes = [x for key, x in checkpoint.shapes().items() if "embed_tokens" not in key]
+    bytes_per_token = sum(map(math.prod, read_shapes)) * backend.network.kernels.weight_bytes
     probe = torch.ones(PROBE_BYTES // 4, device=backend.network.kernels.device)
 
     def read(trial: int) -> float:
@@ -63,7 +62,7 @@ def _measure(name: str, config: Any) -> Figures:
         return statistics.median(step_times(backend, [Request([trial + 1] * 8, 16)])[1:])
 
     times = interleaved({"read": read, "decode": decode}, 5)
-    peak, reached = PROBE_BYTES / times["read"], backend.bytes_per_token / times["decode"]
+    peak, reached = PROBE_BYTES / times["read"], bytes_per_token / times["decode"]
     figure = f"{1 / times['decode']:.1f} tokens/s, {reached / peak:.0%} of {peak / 1e9:.0f} GB/s"
     yield f"{name}'s shape, {backend.description}", figure, "75%"
 
