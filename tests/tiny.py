@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 VOCABULARY, WIDTH, CONTEXT = 400, 48, 512
-PAD, BOS, EOS = 0, 1, 2
+PAD, BOS, EOS, UNK = 0, 1, 2, 3
 _WORDS = "the and is on in a of it to red green kettle tea rain night my name cats what INST"
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"

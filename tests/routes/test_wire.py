@@ -80,6 +80,7 @@ def test_what_would_change_the_output_is_refused_by_name(small, fields):
 
 def test_an_unknown_field_is_warned_about_and_a_harmless_one_is_not(small):
     request = {"prompt": "a", "user": "ada", "mirostat": 0, "odd": None}
+    request["logit_bias"] = {str(tiny.UNK): -100}  # which has a warning of its own
     assert "x-tokenmill-warnings" not in small.post("/v1/completions", json=request).headers
     for stream in (False, True):
         response = small.post("/v1/completions", json=request | {"odd": 1, "stream": stream})
