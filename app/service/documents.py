@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from ..errors import ContextLengthError, InvalidRequestError
-from ..text.paragraphs import Span, on_one_line, trimmed
+from ..text.paragraphs import Span, Unwrapped, trimmed
 from ..text.sentences import chunks, sentences
 from .calls import Call, Prompt
 from .checks import at_most
@@ -63,10 +63,10 @@ def _split(model: Model, resolved: Resolved, prompt: Prompt, text: str, parts: i
         )
     if not spans:  # a text without words is still answered
         spans = [trimmed(text, 0, len(text))]
+    read = Unwrapped(text).read
     if not by_sentence:
-        spans = list(chunks(text, spans, count, room))
-    shown = (on_one_line(text[a:b]) if by_sentence else text[a:b] for a, b in spans)
-    return Document(text, spans, [with_own_text(prompt, part) for part in shown])
+        spans = list(chunks(spans, lambda span: count(read(span)), room))
+    return Document(text, spans, [with_own_text(prompt, read(span)) for span in spans])
 
 
 def _room(model: Model, resolved: Resolved, prompt: Prompt) -> int:

@@ -1,5 +1,6 @@
 """A document's layout: where its paragraphs are, between the breaks and marks that stay as is."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -88,7 +89,27 @@ def _unwrapped(text: str, lines: Sequence[_Line]) -> Iterator[Span]:
     yield Span(start, last.end)
 
 
-def on_one_line(paragraph: str) -> str:
+class Unwrapped:
+    """A text as a model should see it: a line break within a paragraph is a space.
+
+    A summarizer that copies a wrapped sentence would otherwise run its words together.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text, self._paragraphs = text, list(paragraphs(text))
+
+    def read(self, span: Span) -> str:
+        low = bisect_right(self._paragraphs, span.start, key=lambda each: each.end)
+        high = bisect_left(self._paragraphs, span.end, key=lambda each: each.start)
+        pieces, at = [], span.start
+        for paragraph in self._paragraphs[low:high]:
+            start, end = max(paragraph.start, span.start), min(paragraph.end, span.end)
+            pieces += [self._text[at:start], _on_one_line(self._text[start:end])]
+            at = end
+        return "".join([*pieces, self._text[at : span.end]])
+
+
+def _on_one_line(paragraph: str) -> str:
     """Part of a paragraph, with a space for each line break and the marks that follow it."""
     first, *others = paragraph.splitlines()
     return " ".join([first.rstrip(), *(line.lstrip("> \t").rstrip() for line in others)])

@@ -10,6 +10,7 @@ import sentencex
 from .paragraphs import Span, paragraphs, trimmed
 
 TokenCount = Callable[[str], int]
+SpanSize = Callable[[Span], int]  # in tokens
 
 # sentencex takes quadratic time on Chinese, so it reads this many characters at once.
 _WINDOW = 2000
@@ -42,14 +43,14 @@ def sentences(text: str, language: str, count: TokenCount, most: int) -> Iterato
                     yield Span(paragraph.start + clause.start, paragraph.start + clause.end)
 
 
-def chunks(text: str, spans: Iterable[Span], count: TokenCount, most: int) -> Iterator[Span]:
+def chunks(spans: Iterable[Span], size: SpanSize, most: int) -> Iterator[Span]:
     """Runs of as many of these sentences as fit, with whatever lies between them."""
     listed, first = list(spans), 0
     ends = [span.end for span in listed]
     while first < len(listed):
         start = listed[first].start
         near = ends[first : bisect_right(ends, start + _CHARACTERS_A_TOKEN * most)]
-        first += max(1, _how_many_fit(text, start, near, count, most))
+        first += max(1, _how_many_fit(start, near, size, most))
         yield Span(start, ends[first - 1])
 
 
@@ -77,16 +78,19 @@ def _starts(window: str, language: str) -> list[int]:
 
 
 def _clauses(text: str, sentence: Span, count: TokenCount, most: int) -> Iterator[Span]:
+    def size(span: Span) -> int:
+        return count(text[slice(*span)])
+
     start, end = sentence
     while start < end:
         reach = min(end, start + _CHARACTERS_A_TOKEN * most)
-        if reach == end and count(text[start:end]) <= most:
+        if reach == end and size(Span(start, end)) <= most:
             yield Span(start, end)
             return
         cut = start + 1
         for pattern in _CUTS:
             ends = [found.end() for found in pattern.finditer(text, start, reach)]
-            if fitting := _how_many_fit(text, start, ends, count, most):
+            if fitting := _how_many_fit(start, ends, size, most):
                 cut = ends[fitting - 1]
                 break
         yield trimmed(text, start, cut)
@@ -95,5 +99,5 @@ def _clauses(text: str, sentence: Span, count: TokenCount, most: int) -> Iterato
             start += 1
 
 
-def _how_many_fit(text: str, start: int, ends: Sequence[int], count: TokenCount, most: int) -> int:
-    return bisect_left(ends, True, key=lambda end: count(text[start:end]) > most)
+def _how_many_fit(start: int, ends: Sequence[int], size: SpanSize, most: int) -> int:
+    return bisect_left(ends, True, key=lambda end: size(Span(start, end)) > most)

@@ -90,6 +90,16 @@ def test_chunks_fill_the_input_and_lose_nothing(shared, checkpoint, truncate):
     assert not any("The prompt was cut" in warning for warning in details["warnings"])
 
 
+@pytest.mark.parametrize("wrap", ["\n", "\r\n", "\n> "])
+def test_a_chunk_is_read_with_its_paragraphs_and_code_but_without_its_wraps(small, wrap):
+    text = "The rain is on the kettle and the{}tea is red.\n\n- Rain.\n```\na\nb\n```\nTea."
+    asked = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    plain = small.ok("/v1/completions", asked | {"prompt": text.format(" ")})
+    split = small.ok("/v1/completions", asked | {"prompt": text.format(wrap), "split": "chunks"})
+    assert split["usage"] == plain["usage"]
+    assert split["choices"][0]["text"] == plain["choices"][0]["text"].strip()
+
+
 def test_a_default_limit_grows_with_the_part_and_a_given_one_does_not(small):
     text = "the rain is on the kettle and " * 15
     grown = small.details(text, split="sentences", max_new_tokens=None, **PLAIN)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill.text import sentences as module
-from tokenmill.text.paragraphs import on_one_line
+from tokenmill.text.paragraphs import Unwrapped
 from tokenmill.text.sentences import chunks, sentences
 
 
@@ -17,7 +17,7 @@ def count(text):
 
 
 def cut(text, language="en", most=100):
-    return [on_one_line(text[a:b]) for a, b in sentences(text, language, count, most)]
+    return list(map(Unwrapped(text).read, sentences(text, language, count, most)))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_long_sentence_is_cut_at_its_best_joint(marked):
 
 def test_chunks_hold_as_many_sentences_as_fit():
     text = "One two. Three four.\n\nFive six. Seven eight nine. Ten."
-    found = chunks(text, sentences(text, "en", count, 6), count, 6)
+    found = chunks(sentences(text, "en", count, 6), lambda span: count(text[slice(*span)]), 6)
     assert [text[a:b] for a, b in found] == [text[:31], "Seven eight nine. Ten."]
 
 
