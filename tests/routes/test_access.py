@@ -26,6 +26,14 @@ def test_keys_guard_every_route_but_the_open_ones(shared, checkpoint, tmp_path):
     assert {locked.request(*route).status_code for route in guarded} == {401}
 
 
+def test_the_schema_asks_for_a_key_where_the_server_does(locked):
+    schema = locked.get("/openapi.json").json()
+    for path, operations in schema["paths"].items():
+        for method, operation in operations.items():
+            asked = bool(operation.get("security", schema["security"]))
+            assert asked == (locked.request(method, path).status_code == 401), (method, path)
+
+
 @pytest.mark.parametrize(
     ("header", "status"),
     [

@@ -24,6 +24,10 @@ def is_loopback(host: str) -> bool:
         return host.lower().removesuffix(".").rpartition(".")[2] == "localhost"
 
 
+def needs_key(method: str, path: str) -> bool:
+    return path not in _PROBES and not (method == "GET" and _PAGES.fullmatch(path))
+
+
 def _digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()  # of one length, which then gives nothing away
 
@@ -48,7 +52,7 @@ class Access:
         headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
         if not self._keys:
             self._check_site(headers)
-        elif path not in _PROBES and not (scope["method"] == "GET" and _PAGES.fullmatch(path)):
+        elif needs_key(scope["method"], path):
             scope["state"]["owner"] = self._owner(headers)
 
     def _owner(self, headers: Headers) -> str:

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from ...api import Host
 from ...service.info import Info
+from ..middleware.access import needs_key
 from .examples import named_examples
 
 Schema = dict[str, Any]
@@ -47,9 +48,7 @@ def fit_schema(app: FastAPI, host: Host) -> None:
             _drop_fastapis_errors(schema)
             _prefill_parameters(schema)
             if host.settings.api_key:
-                scheme = {"type": "http", "scheme": "bearer"}
-                schema["components"]["securitySchemes"] = {"key": scheme}
-                schema["security"] = [{"key": []}]
+                _ask_for_key(schema)
             if loaded and isinstance(info := host.info, Info):
                 _fit_fields(schema["components"]["schemas"], info)
                 if host.settings.api_key:  # the schema needs none, so it names no adapter
@@ -76,6 +75,15 @@ def _prefill_parameters(schema: Schema) -> None:
         for parameter in operation.get("parameters", ()):
             if examples := parameter["schema"].get("examples"):
                 parameter["example"] = examples[0]
+
+
+def _ask_for_key(schema: Schema) -> None:
+    schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    schema["security"] = [{"key": []}]
+    for path, operations in schema["paths"].items():
+        for method, operation in operations.items():
+            if not needs_key(method.upper(), path):
+                operation["security"] = []
 
 
 def _fit_routes(paths: Schema, info: Info) -> None:
