@@ -201,7 +201,7 @@ def test_an_error_stands_beside_its_own_field_until_that_is_mended(page, small):
     visit(page, small)
     fill(page, top_p=7)
     begin(page, "tea")
-    expect(error_beside(page, "top_p")).to_contain_text("less than or equal to 1")
+    expect(error_beside(page, "top_p")).to_have_text("Should be less than or equal to 1, got 7")
     fill(page, top_p="", top_k="many")
     expect(page.get_by_role("alert")).to_have_count(0)
     press(page, "Send")

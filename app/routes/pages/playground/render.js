@@ -93,7 +93,7 @@ function renderLatency(reply) {
   setText($("gap"), later > 0 ? `${((total - gaps[0]) / later).toFixed(1)} ms` : "–");
   setText($("rate"), total ? (1000 * gaps.length / total).toFixed(1) : "–");
   setText($("count"), gaps.length ? String(gaps.length) : "–");
-  const scale = gaps.length ? `, up to ${top.toFixed(1)} ms` : "";
+  const scale = gaps.length ? `. Bars stop at ${top.toFixed(1)} ms` : "";
   setText($("scale"), `The wait for each token${scale}.${gaps.includes(0) ? " Some arrived together." : ""}`);
   const bar = (ms, place) => `M${place} 1h.8v-${Math.max(0.015, Math.min(1, ms / top)).toFixed(3)}h-.8z`;
   const [first = "", ...others] = gaps.map(bar);
@@ -121,7 +121,9 @@ function renderError() {
   $("error").hidden = !error || Boolean(control);
   setText($("error"), $("error").hidden ? "" : error.message);
   if (!error) return;
-  const message = control ? element("span.error", error.message) : $("error");
+  // Beside its control, a message need not open with the field's name.
+  const reason = error.message.replace(/^`\w+`: (.)/, (_, initial) => initial.toUpperCase());
+  const message = control ? element("span.error", reason) : $("error");
   if (control) {
     control.ariaInvalid = true;
     control.after(Object.assign(message, {role: "alert"}));
