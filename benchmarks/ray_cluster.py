@@ -62,14 +62,15 @@ def ray_serve(replicas: Mapping[str, int], **settings: object) -> Iterator[None]
 
 
 def wait_for_replicas(prefix: str, count: int, seconds: float = 300) -> dict[str, str]:
-    """Each replica's metrics, by the time that its process started."""
+    """Each replica's metrics, by the time that it made them."""
     deadline, seen = time.monotonic() + seconds, dict[str, str]()
     while len(seen) < count:
         if time.monotonic() > deadline:
             raise RuntimeError(f"{len(seen)} of {count} replicas answer")
         with suppress(httpx.TransportError):
             text = httpx.get(f"{URL}{prefix.rstrip('/')}/metrics", timeout=30).text
-            if start := re.search(r"^process_start_time_seconds (.*)", text, re.M):
+            # A process's start time counts in ticks of 10 ms, which two replicas can share.
+            if start := re.search(r"^tokenmill_requests_created (.*)", text, re.M):
                 seen[start[1]] = text
         time.sleep(0.1)
     return seen

@@ -17,13 +17,17 @@ from tests.serving import CHAT_MODEL, Client, body, joined, user, wait_until
 from tokenmill.models.checkpoint import open_checkpoint
 
 CALLERS = 6
+# The tests' seed does not reach a replica, and `ema` would learn from a sampled reply.
+LEARNING = {"update_rule": "associative", "do_sample": False}
 
 
 @pytest.mark.slow
 def test_two_replicas_share_memories_and_survive_a_kill():
     folder = open_checkpoint(CHAT_MODEL).folder
     command = [*ISOLATED, sys.executable, "-m", __name__, folder]
-    subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True, timeout=1200)
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=1200)
+    assert result.returncode == 0, result.stderr[-4000:]  # the cause comes after Ray's long log
 
 
 def levels(name):
@@ -40,12 +44,13 @@ def with_replica(call):
 
 
 def a_fact_told_to_one_is_recalled_by_the_other(client):
-    fact, question = user("My cat is called Biscuit."), user("What is the name of my cat?")
-    _, listener = with_replica(lambda: client.text(fact, memory_id="ada"))
-    asking = {"memory_id": "ada", "update_rule": "none", "temperature": 0, "max_new_tokens": 24}
+    fact, question = "My cat is called Biscuit.", user("What is the name of my cat?")
+    _, listener = with_replica(lambda: client.text(user(fact), memory_id="ada"))
+    asking = {"memory_id": "ada", "update_rule": "none", "max_new_tokens": 24, "details": True}
     for _ in range(40):
-        reply, replica = with_replica(lambda: joined(client.frames(question, **asking)))
-        assert "Biscuit" in reply
+        frames, replica = with_replica(lambda: client.frames(question, **asking))
+        assert frames[-1]["details"]["memory"]["episodes"] == [fact]
+        assert "Biscuit" in joined(frames), joined(frames)
         if replica != listener:
             return
     pytest.fail("one replica served everything")
@@ -73,7 +78,8 @@ def a_kill_loses_no_acknowledged_turn(client):
             except httpx.HTTPError:
                 failed.append(name)
 
-    replicas = [p for p in psutil.process_iter() if "ServeReplica" in " ".join(p.cmdline())]
+    processes = psutil.process_iter(["cmdline"])  # which skips those that end meanwhile
+    replicas = [each for each in processes if "ServeReplica" in str(each.info["cmdline"])]
     assert len(replicas) == 2
     with ThreadPoolExecutor(CALLERS) as pool:
         callers = [pool.submit(caller, f"caller{number}") for number in range(CALLERS)]
@@ -87,17 +93,20 @@ def a_kill_loses_no_acknowledged_turn(client):
     for each in callers:
         each.result()
     assert len(failed) == len(set(failed)), "a caller had at most one request in the replica"
-    for name, text in acknowledged:
-        assert text in client.get(f"/memories/{name}?limit=1000").json()["episodes"]
+    kept = {
+        (name, text)
+        for name in dict(acknowledged)
+        for text in client.get(f"/memories/{name}?limit=1000").json()["episodes"]
+    }
+    assert kept >= set(acknowledged), set(acknowledged) - kept
     wait_for_replicas("/", 2)
 
 
 if __name__ == "__main__":
+    settings = {"model_id": sys.argv[1], "backend": "memory", "generation_defaults": LEARNING}
     with (
         postgres_server() as database,
-        ray_serve(
-            {"/": 2}, model_id=sys.argv[1], backend="memory", database_url=database.new_database()
-        ),
+        ray_serve({"/": 2}, database_url=database.new_database(), **settings),
         Client(URL) as cluster,
     ):
         a_fact_told_to_one_is_recalled_by_the_other(cluster)

@@ -14,6 +14,7 @@ from benchmarks.memory import answers
 from benchmarks.server import server_process
 from benchmarks.workloads import prose
 from tests.serving import CHAT_MODEL, Client, together, user, wait_until
+from tokenmill.memory import reminders
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +28,11 @@ CHATTER = list(
 )[:50]
 
 
-def test_facts_are_recalled_after_a_restart_by_their_own_memory_alone(start, record_property):
+def test_facts_are_recalled_after_a_restart_by_their_own_memory_alone(
+    start, record_property, monkeypatch
+):
+    # The prompt gives each episode's date, and that can tip a small model's answer.
+    monkeypatch.setattr(reminders, "_day", lambda episode: "2026-03-02")
     with start(model=CHAT_MODEL, generation_defaults={"seed": 0}) as client:
         facts = [f"The name of my {thing} is {name}." for thing, name in FACTS.items()]
         for place, chatter in enumerate(CHATTER):
