@@ -11,14 +11,13 @@ import httpx
 import psutil
 import pytest
 
+from benchmarks.memory import LEARNING
 from benchmarks.ray_cluster import ISOLATED, URL, ray_serve, wait_for_replicas
 from tests.postgres import postgres_server
 from tests.serving import CHAT_MODEL, Client, body, joined, user, wait_until
 from tokenmill.models.checkpoint import open_checkpoint
 
 CALLERS = 6
-# The tests' seed does not reach a replica, and `ema` would learn from a sampled reply.
-LEARNING = {"update_rule": "associative", "do_sample": False}
 
 
 @pytest.mark.slow
@@ -103,6 +102,7 @@ def a_kill_loses_no_acknowledged_turn(client):
 
 
 if __name__ == "__main__":
+    # The tests' seed does not reach a replica, and `ema` would learn from a sampled reply.
     settings = {"model_id": sys.argv[1], "backend": "memory", "generation_defaults": LEARNING}
     with (
         postgres_server() as database,
