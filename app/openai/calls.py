@@ -13,13 +13,6 @@ from .extensions import check_unknown_keys, grammar_of
 from .schema import ChatBody, CompletionBody, Options
 
 _ANY_MODEL = ("", "tgi", "dummy", "default", "tokenmill")
-_DEFAULTS = {
-    "do_sample": True,
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": 0,
-    "separate_reasoning": True,
-}
 _FIELD_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -100,7 +93,7 @@ def _refuse(field: str, given: object) -> None:
 
 def _dialect(body: Options, max_tokens: int | None, add_special_tokens: bool) -> Dialect:
     return Dialect(
-        defaults=_DEFAULTS | {"max_new_tokens": max_tokens},
+        defaults={"separate_reasoning": True, "max_new_tokens": max_tokens},
         logprobs="raw",
         keeps_stop_string=bool(body.include_stop_str_in_output),
         add_special_tokens=add_special_tokens,
@@ -130,7 +123,7 @@ def _parameters(body: Options, limit: int | None, own: dict[str, Any]) -> Parame
         "seed": body.seed and body.seed % 2**64,
         "top_k": body.top_k and max(body.top_k, 0),
         "top_p": body.top_p if body.top_p != 0 else 1e-9,
-        "do_sample": True if body.temperature else None,
+        "do_sample": True if body.temperature or (own.get("best_of") or 1) > 1 else None,
         "grammar": grammar_of(body)[1],
         "banned_strings": [*(body.bad_words or ()), *(body.banned_strings or ())] or None,
     }

@@ -60,6 +60,8 @@ class CompletionWriter:
         choices = []
         for prompt, reply in enumerate(replies):
             answers = reply.answers[: self._n]
+            if (reply.parameters.best_of or 1) == 1:  # samples stand as a stream numbers them
+                answers = sorted(answers, key=lambda answer: answer.index)
             for place, answer in enumerate(answers):
                 index = prompt * self._n + place
                 choices.append(

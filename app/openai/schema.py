@@ -68,8 +68,10 @@ class Options(Lenient, CommonParameters):
     """What chats and text completions have in common, where OpenAI's ranges differ from ours."""
 
     model: str | None = option("An adapter's name, or the model's; `tgi` and `default` do too.")
-    max_tokens: int | None = option("Default: 16, or in a chat the context.", ge=0, le=LARGEST)
-    temperature: float | None = option("Divides the logits; 0 is greedy. Default: 1.", ge=0, le=2)
+    max_tokens: int | None = option(
+        "Default: 16, in a chat the context, and for a seq2seq model its own.", ge=0, le=LARGEST
+    )
+    temperature: float | None = option("Divides the logits; 0 is greedy.", ge=0, le=2)
     top_p: float | None = option("Sample among the likeliest with this mass.", ge=0, le=1)
     top_k: int | None = option("Sample among the k likeliest; 0 or -1 is off.", ge=-1, le=LARGEST)
     n: int | None = option("Choices for each prompt; with `use_beam_search`, beams.", ge=1)

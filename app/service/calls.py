@@ -21,7 +21,7 @@ Prompt = str | list[int] | Conversation | Floats  # text, token ids, a chat, or 
 class Dialect:
     """The points on which protocols disagree. The defaults are TGI's."""
 
-    defaults: Mapping[str, Any] | None = None  # in place of the backend's
+    defaults: Mapping[str, Any] | None = None  # for a causal model, in place of the backend's
     logprobs: Literal["final", "raw"] = "final"
     keeps_stop_string: bool = True
     add_special_tokens: bool = True

@@ -41,8 +41,8 @@ def check_call(model: Model, call: Call, merged: Parameters) -> None:
         at_most("num_return_sequences", returned, beams, "num_beams", "without sampling, {field}")
     if call.stream:
         _check_streamable(call, merged)
-    if merged.split:
-        _check_splittable(merged)
+    if merged.in_parts:
+        check_splittable(merged)
 
 
 def _check_sizes(model: Model, merged: Parameters, prompts: int, width: int) -> None:
@@ -76,16 +76,27 @@ def _check_streamable(call: Call, merged: Parameters) -> None:
             raise InvalidRequestError.about(message)
 
 
-def _check_splittable(merged: Parameters) -> None:
-    for field, refused in (
-        ("num_return_sequences", (merged.num_return_sequences or 1) > 1),
-        ("best_of", (merged.best_of or 1) > 1),
-        ("decoder_input_details", merged.decoder_input_details),
-        ("tools", merged.tools),
-        ("memory_id", merged.memory_id),
-    ):
-        if refused:
-            raise InvalidRequestError.about("{field} cannot be combined with {split}", field)
+def unsplittable(merged: Parameters) -> str | None:
+    """The first parameter that needs its prompt to run whole."""
+    whole = {
+        "num_return_sequences": (merged.num_return_sequences or 1) > 1,
+        "best_of": (merged.best_of or 1) > 1,
+        "decoder_input_details": merged.decoder_input_details,
+        "tools": merged.tools,
+        "memory_id": merged.memory_id,
+    }
+    return next((field for field, needs in whole.items() if needs), None)
+
+
+def check_splittable(merged: Parameters) -> None:
+    if field := unsplittable(merged):
+        advice = (
+            ", which a translation of several sentences has by default; send one sentence at a "
+            'time, or set {split} to "none"'
+        )
+        raise InvalidRequestError.about(
+            "{field} cannot be combined with {split}" + ("" if merged.split else advice), field
+        )
 
 
 def _check_adapter(model: Model, asked: str | None) -> None:

@@ -1,6 +1,7 @@
 """Default parameters: the operator's, the backend's and the checkpoint's, and their merging."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -13,6 +14,8 @@ Layer = Mapping[str, Any]  # parameters from one source
 
 # The temperature and the filters, each with the value at which it changes nothing.
 NEUTRAL_SAMPLING = {field.name: field.default for field in fields(Sampling) if field.name != "seed"}
+# For a checkpoint that states no sampling. At 1, a small model misses facts that its prompt gives.
+UNSTATED_TEMPERATURE = 0.2
 _SHARED_WITH_CHECKPOINTS = (
     *NEUTRAL_SAMPLING,
     "do_sample",
@@ -58,6 +61,19 @@ def checkpoint_layer(generation: Layer) -> Layer:
         name: generation.get(name) for name in _SHARED_WITH_CHECKPOINTS if name not in ignored
     }
     return checked_layer(values, "the checkpoint's generation config")
+
+
+def sampling_layer(generation: Layer) -> Layer:
+    """How a causal model decodes on OpenAI's routes, which sample unless something says not to."""
+    if generation.get("do_sample") is False:
+        return {"do_sample": False}
+    stated: Layer = {}
+    # As on vLLM, they hold without `do_sample`. transformers then leaves wrong ones unchecked.
+    with suppress(InvalidRequestError):
+        stated = validated(
+            Parameters, {key: generation.get(key) for key in NEUTRAL_SAMPLING}
+        ).given()
+    return {"do_sample": True, **(stated or {"temperature": UNSTATED_TEMPERATURE})}
 
 
 def unheeded(generation: Layer) -> list[str]:

@@ -12,8 +12,9 @@ from ..telemetry.latency import CallRecord, LatencyStreamer
 from ..telemetry.metrics import Metrics
 from ..text.transcript import Piece
 from .bridge import Bridge, safe_to_show
-from .calls import Call, Update
-from .documents import for_part, split_documents
+from .calls import Call, Prompt, Update
+from .conformance import check_conformance
+from .documents import Document, for_part, in_parts, split_documents
 from .grammars import Grammars, TextRules
 from .hooks import Hook, OpenHook
 from .joiner import Joiner
@@ -23,7 +24,7 @@ from .processor import OutputProcessor
 from .prompts import EncodedPrompt, characters, encode
 from .requests import build_request
 from .resolve import Resolved, resolve
-from .sizes import within_reply_limit
+from .sizes import check_reply_size, within_reply_limit
 from .updates import Updates
 from .workers import LARGE_REPLY, LONG_TEXT, Workers
 
@@ -41,9 +42,14 @@ class Generator:
 
     async def run(self, updates: Updates) -> None:
         """Resolve, encode and submit a call, then pass on what the engine says."""
-        resolved = await self._resolve(updates.call)
-        run = self._run_documents if resolved.merged.split else self._run_prompts
-        await run(updates, resolved)
+        model, call = self.model, updates.call
+        resolved = await self._resolve(call)
+        if any(in_parts(model, call, resolved, prompt) for prompt in call.prompts):
+            heavy = sum(map(characters, call.prompts)) > LONG_TEXT or bool(resolved.merged.split)
+            split = partial(split_documents, model, call, resolved)
+            if any(documents := await self.workers.run(call.owner, split, heavy)):
+                return await self._run_documents(updates, resolved, documents)
+        await self._run_prompts(updates, resolved)
 
     async def check(self, parameters: Parameters) -> None:
         """Raise if no prompt could run with these parameters."""
@@ -57,8 +63,11 @@ class Generator:
             most, context = self.model.settings.max_reply_tokens, self.model.backend.limits.context
             resolved = within_reply_limit(call, resolved, prompts, most, context)
             rules = await self.grammars.rules(call.owner, resolved, prompts)
-            resolved = replace(resolved, warnings=[*resolved.warnings, *rules.warnings])
-            processors = [self._processor(call, resolved, each, rules, hook) for each in prompts]
+            resolved = _under(rules, resolved)
+            processors = [
+                self._processor(call, self._sized(call, resolved, given, each), each, rules, hook)
+                for given, each in zip(call.prompts, prompts, strict=True)
+            ]
             call.exchange.jobs += [processor.record for processor in processors]
             with self.bridge.running() as (inbox, submit):
                 submit(dict(enumerate(processors)))
@@ -71,37 +80,64 @@ class Generator:
                     if update.deltas or update.reply or update.prefill:
                         updates.put(update)
 
-    async def _run_documents(self, updates: Updates, resolved: Resolved) -> None:
+    async def _run_documents(
+        self, updates: Updates, resolved: Resolved, documents: Sequence[Document | None]
+    ) -> None:
         """Run the parts in order, enough at once to fill the engine, and join their replies."""
         model, whole = self.model, updates.call
-        split = partial(split_documents, model, whole, resolved)
-        documents = await self.workers.run(whole.owner, split)
-        joiner = Joiner(whole, documents, model.settings.max_reply_tokens)
-        parts = [part for document in documents for part in document.prompts]
-        waiting, running = deque(enumerate(parts)), dict[int, OutputProcessor]()
-        rows = min(2 * model.backend.limits.rows, model.settings.max_request_rows)
-        call = replace(whole, prompts=parts[:1], stream=False)
+        jobs = [
+            (place, number, part)
+            for place, document in enumerate(documents)
+            for number, part in enumerate(document.prompts if document else [whole.prompts[place]])
+        ]
+        call = replace(whole, prompts=[part for *_, part in jobs[:1]], stream=False)
         first = await self._encode(call, resolved, Hook())
         rules = await self.grammars.rules(call.owner, resolved, first)
-        resolved = replace(resolved, warnings=[*resolved.warnings, *rules.warnings])
+        resolved = _under(rules, resolved)
+        joiners = {n: Joiner(whole, resolved, n, each) for n, each in enumerate(documents) if each}
+        whole.exchange.jobs += [joiner.record for joiner in joiners.values()]
+        waiting, running, size = deque(enumerate(jobs)), dict[int, OutputProcessor](), 0
+        rows = min(2 * model.backend.limits.rows, model.settings.max_request_rows)
         async with self._hook(call, resolved) as hook:
             with self.bridge.running() as (inbox, submit):
                 while waiting or running:
                     while waiting and len(running) < max(1, rows // resolved.width):
-                        place, part = waiting.popleft()
+                        job, (place, _, part) = waiting.popleft()
                         # A part's latencies count from now, not from the call's arrival.
                         one = replace(call, prompts=[part], exchange=CallRecord())
                         (prompt,) = await self._encode(one, resolved, hook)
-                        own = for_part(model, resolved, len(prompt))
-                        running[place] = self._processor(one, own, prompt, rules, hook)
-                        submit({place: running[place]})
+                        own = self._sized(whole, resolved, whole.prompts[place], prompt)
+                        running[job] = self._processor(
+                            one if place in joiners else whole, own, prompt, rules, hook
+                        )
+                        if place not in joiners:
+                            whole.exchange.jobs.append(running[job].record)
+                        submit({job: running[job]})
                         updates.accept(resolved)
                         await asyncio.sleep(0)  # other calls go on meanwhile
-                    place, events = await inbox.get()
-                    update = await self._update(place, running.pop(place), events, hook)
-                    assert update.reply  # a part is not streamed
-                    for joined in joiner.add(place, update.reply, resolved.warnings):
-                        updates.put(joined)
+                    job, events = await inbox.get()
+                    update = await self._update(job, running[job], events, hook)
+                    place, number, _ = jobs[job]
+                    if update.reply:
+                        del running[job]
+                        size += update.reply.size
+                        check_reply_size(size, model.settings.max_reply_tokens)
+                    if place not in joiners:
+                        updates.put(replace(update, prompt=place))
+                    elif update.reply:
+                        for joined in joiners[place].add(number, update.reply):
+                            updates.put(joined)
+        updates.accept(resolved)
+        for place, document in enumerate(documents):
+            if document and not document.spans:
+                updates.put(joiners[place].copied())
+
+    def _sized(
+        self, call: Call, resolved: Resolved, given: Prompt, prompt: EncodedPrompt
+    ) -> Resolved:
+        """The parameters for `prompt`, which is `given` or a part of it."""
+        grows = in_parts(self.model, call, resolved, given)
+        return for_part(self.model, resolved, len(prompt)) if grows else resolved
 
     def _hook(self, call: Call, resolved: Resolved) -> AbstractAsyncContextManager[Hook]:
         return self.open_hook(call, resolved) if self.open_hook else nullcontext(Hook())
@@ -147,5 +183,13 @@ class Generator:
         tokens = len(last.prompt_tokens) + sum(len(each.tokens) for each in last.completions)
         heavy = tokens * (1 + request.top_n_tokens) > LARGE_REPLY
         reply = await self.workers.run(request.owner, partial(processor.reply, last), heavy)
+        if (resolved := processor.resolved).unenforced:
+            check = partial(check_conformance, resolved.merged, reply.answers[: resolved.returned])
+            await self.workers.run(request.owner, check)
         reply = await hook.finish(place, request, last.completions[0], reply)
         return Update(place, deltas, reply, prefill)
+
+
+def _under(rules: TextRules, resolved: Resolved) -> Resolved:
+    warnings = [*resolved.warnings, *rules.warnings]
+    return replace(resolved, warnings=warnings, unenforced=bool(rules.warnings))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ..text.languages import Languages
 from ..text.responses.formats import ChatFormat
 from ..text.responses.probe import probe
 from ..text.tokenizer import Tokenizer
-from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, unheeded
+from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, sampling_layer, unheeded
 from .parameters import LARGEST
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Model:
     operator_defaults: Layer
     backend_defaults: Layer
     checkpoint_defaults: Layer
+    sampling: Layer  # under a protocol that has its own defaults
     warnings: Sequence[str]  # that hold for every reply
 
     @property
@@ -58,7 +60,10 @@ class Model:
 
     def default_sources(self, protocol_defaults: Layer | None = None) -> list[Layer]:
         """Where default parameters come from, in order of precedence."""
-        middle = self.backend_defaults if protocol_defaults is None else protocol_defaults
+        middle = self.backend_defaults
+        # A translator or a summarizer decodes in its own way, whatever the protocol.
+        if protocol_defaults is not None and not self.backend.limits.encoder:
+            middle = {**self.sampling, **protocol_defaults}
         return [self.operator_defaults, middle, self.checkpoint_defaults]
 
 
@@ -90,7 +95,7 @@ def load_model(settings: Settings) -> Model:
             checkpoint.name,
         )
     pretrained, generation = checkpoint.load_tokenizer(), checkpoint.generation
-    defaults = checkpoint_layer(generation)
+    defaults, sampling = checkpoint_layer(generation), sampling_layer(generation)
     if chosen is None:
         chosen = backend_class(name := automatic_backend(checkpoint))
     _require_support(chosen, name, checkpoint, settings)
@@ -109,7 +114,7 @@ def load_model(settings: Settings) -> Model:
     named += token_list(generation.get("eos_token_id"))
     ends = [each for each in named if each is not None and 0 <= each < backend.limits.vocabulary]
     encoder = backend.limits.encoder
-    languages = Languages.of(pretrained) if encoder else Languages({}, {}, None, None)
+    languages = _languages(checkpoint, pretrained) if encoder else Languages()
     warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]
     if checkpoint.adapter and not chosen.takes_adapters:  # a plug-in may apply it by itself
         warnings.append("The backend may ignore the LoRA adapter that lies beside the weights.")
@@ -129,6 +134,7 @@ def load_model(settings: Settings) -> Model:
         operator_defaults,
         raised_for(generation, backend.defaults) if encoder else backend.defaults,
         defaults,
+        sampling,
         warnings,
     )
 
@@ -149,6 +155,11 @@ def _require_support(
         raise StartupError(f"the {name} backend takes no LoRA adapters; merge one into the model")
     if clashes := settings.lora_adapters.keys() & {*settings.served_model_name, checkpoint.name}:
         raise StartupError(f"LORA_ADAPTERS has {min(clashes)}, which is the model's own name")
+
+
+def _languages(checkpoint: Checkpoint, pretrained: Any) -> Languages:
+    # transformers overwrites the config's `_name_or_path` when it loads one.
+    return Languages.of(pretrained, json.loads((checkpoint.folder / "config.json").read_bytes()))
 
 
 def _decoder_start(generation: Layer) -> int:

@@ -1,5 +1,6 @@
 """Generation parameters: each is declared, described and range-checked here, for every protocol."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, cast
 
@@ -61,6 +62,12 @@ class GrammarSpec(Strict):
     )
 
     @property
+    def json_schema(self) -> Any:
+        """The JSON Schema, out of its string or its wrapper. For a grammar that has compiled."""
+        schema = json.loads(self.value) if isinstance(self.value, str) else self.value
+        return schema.get("schema", schema) if self.type == "json_schema" else schema
+
+    @property
     def is_strict(self) -> bool:
         """Whether a part that cannot be enforced is an error, rather than a warning."""
         wrapped = self.type == "json_schema" and isinstance(self.value, dict)
@@ -109,8 +116,8 @@ class CommonParameters(BaseModel):
         "Text put before each input, or each part of one; `truncate` never cuts it.",
         max_length=10_000,
     )
-    split: Literal["sentences", "chunks"] | None = option(
-        "Run a long text in parts, and join the outputs in its layout."
+    split: Literal["sentences", "chunks", "none"] | None = option(
+        "Run a text in parts, and keep its layout; `sentences` by default for a translation."
     )
 
     ignore_eos: bool | None = option("Carry on past the model's end tokens.")
@@ -211,6 +218,11 @@ class Parameters(Strict, ChatParameters, CommonParameters, LengthParameters):
                 raise ValueError(f"`{name}` is given twice, once as `{key}`")
             own[name] = value
         return own
+
+    @property
+    def in_parts(self) -> bool:
+        """Whether `split` asks for every prompt to run in parts."""
+        return self.split not in (None, "none")
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None}

@@ -40,7 +40,7 @@ class OutputProcessor:
         request: Request,
         latency: LatencyStreamer,
     ) -> None:
-        self._model, self._call, self._resolved, self._prompt = model, call, resolved, prompt
+        self._model, self._call, self.resolved, self._prompt = model, call, resolved, prompt
         self.request = request
         prompt_tokens = len(prompt) - prompt.virtual_tokens
         self.record = JobRecord(latency, prompt_tokens, request.max_new_tokens)
@@ -77,11 +77,11 @@ class OutputProcessor:
     def reply(self, finished: Finished) -> Reply:
         search = self.request.search
         answers = [self._answer(completion) for completion in finished.completions]
-        self.record.warnings += self._ending_warnings(answers[: self._resolved.returned])
+        self.record.warnings += self._ending_warnings(answers[: self.resolved.returned])
         return Reply(
             answers,
             self.prefill(finished) if self.owes_prefill else self._prefill,
-            self._resolved.merged,
+            self.resolved.merged,
             search.seed if isinstance(search, Sampling) else None,
             self.record,
             warnings=self.record.warnings,
@@ -103,9 +103,8 @@ class OutputProcessor:
         elif any(each.reasoning and not each.text for each in cut):
             warnings.append("The output ended within its reasoning, before any answer.")
         elif not cut and dropped_text(self._model, self.request.source, len(answers[0].pieces)):
-            advice = (
-                "" if self._resolved.merged.split == "sentences" else '; set `split` to "sentences"'
-            )
+            chosen = self.resolved.merged.split in ("none", "chunks")
+            advice = '; set `split` to "sentences"' if chosen else ""
             warnings.append(
                 f"The translation is so short that it may lack some of the text{advice}."
             )
@@ -119,7 +118,7 @@ class OutputProcessor:
 
     def _cut_warnings(self) -> list[str]:
         """What to say of an output that ended at its limit, where that might go unnoticed."""
-        resolved, limit = self._resolved, self.request.max_new_tokens
+        resolved, limit = self.resolved, self.request.max_new_tokens
         if (
             not resolved.default_limit
             and not resolved.max_length
@@ -128,14 +127,14 @@ class OutputProcessor:
             return [
                 f"The output was cut at {limit} tokens, which is all that the context had left."
             ]
-        if self.request.source or resolved.grammar or resolved.merged.split:
+        if self.request.source or resolved.grammar or resolved.merged.in_parts:
             return [f"The output was cut at its limit of {limit} tokens, and may be incomplete."]
         return []
 
     def _transcript(self) -> Transcript:
         stages = stages_for(self._prompt.layout)
-        if self._resolved.stop:
-            stages.append(StopFilter(self._resolved.stop, self._call.dialect.keeps_stop_string))
+        if self.resolved.stop:
+            stages.append(StopFilter(self.resolved.stop, self._call.dialect.keeps_stop_string))
         if self._model.settings.postprocess == "arabic":
             stages.append(ArabicFilter())
         return Transcript(self._prompt.detokenizer(self._model.tokenizer), stages)

@@ -15,7 +15,7 @@ from .model import Model, token_list
 from .parameters import Parameters
 from .prompts import PromptOptions
 from .tools import toolbox
-from .translation import Direction, direction
+from .translation import Direction, check_languages, direction, require_source
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,7 @@ class Resolved:
     details: bool
     echoes: bool  # the reply repeats a text prompt
     warnings: Sequence[str]
+    unenforced: bool = False  # a schema has parts that only the finished value can be held to
 
     @property
     def width(self) -> int:
@@ -67,6 +68,10 @@ def resolve(model: Model, call: Call) -> Resolved:
     sequences = max(returned, merged.best_of or 1)
     details = bool(merged.details or merged.decoder_input_details or returned > 1)
     ends, way = _end_tokens(model, call, merged), direction(model, merged)
+    texts = [prompt for prompt in call.prompts if isinstance(prompt, str)]
+    if texts and call.dialect.add_special_tokens:
+        require_source(model, merged)
+        check_languages(model, merged, texts)
     spec, limit = merged.grammar, merged.max_new_tokens or model.backend.limits.context
     prompt = prompt_options(model, merged, way, call.dialect.add_special_tokens)
     if (spec or prompt.chat.tools) and not ends:
@@ -98,7 +103,7 @@ def resolve(model: Model, call: Call) -> Resolved:
         prompt_logprobs=bool(merged.decoder_input_details),
         details=details,
         echoes=call.dialect.echoes if merged.return_full_text is None else merged.return_full_text,
-        warnings=[*model.warnings, *call.dialect.warnings, *_unheeded(model, call, merged, way)],
+        warnings=[*model.warnings, *call.dialect.warnings, *_unheeded(model, call, merged)],
     )
 
 
@@ -126,20 +131,20 @@ def prompt_options(
     return PromptOptions(frame, truncate, side == "right", chat, merged.prefix or "")
 
 
-def _unheeded(model: Model, call: Call, merged: Parameters, way: Direction) -> list[str]:
+def _unheeded(model: Model, call: Call, merged: Parameters) -> list[str]:
     """A warning for each parameter that this call's form of prompt gives nothing to act on."""
     first, names = call.prompts[0], list[str]()
     text = isinstance(first, str)
     if not (isinstance(first, Conversation) or (text and model.backend.text_is_chat)):
         names += ["chat_template_kwargs", "continue_final_message", "add_generation_prompt"]
         names += ["separate_reasoning"]
-    if not ((text and call.dialect.add_special_tokens) or merged.split):
+    if not ((text and call.dialect.add_special_tokens) or merged.in_parts):
         names += ["src_lang", "tgt_lang"] if model.languages.target_tags else ["src_lang"]
     given = [name for name in names if getattr(call.parameters, name)]
     warnings = [f"`{name}` has no effect on a prompt of this form." for name in given]
     if merged.clean_up_tokenization_spaces:
         warnings.append("`clean_up_tokenization_spaces` is not supported, so spaces were kept.")
-    return [*warnings, *(way.warnings if text else ())]
+    return warnings
 
 
 def _fields_of(kind: type, merged: Parameters) -> dict[str, Any]:

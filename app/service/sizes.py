@@ -38,3 +38,11 @@ def within_reply_limit(
         size=copies * repeated + per_step * steps,
         most=most,
     )
+
+
+def check_reply_size(size: int, most: int) -> None:
+    """End a call in parts, whose reply's size is known only as it grows."""
+    if size > most:
+        raise InvalidRequestError.about(
+            "the reply passed {most} tokens (MAX_REPLY_TOKENS); send {inputs} in pieces", most=most
+        )

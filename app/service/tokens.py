@@ -17,7 +17,7 @@ from .model import Model
 from .parameters import Parameters
 from .prompts import prompt_text
 from .resolve import prompt_options
-from .translation import direction
+from .translation import direction, require_source
 
 MOST_CHARACTERS = 1_000_000
 MOST_TOKENS = 300_000  # more than that many characters of English make
@@ -39,6 +39,7 @@ def token_spans(
 ) -> tuple[str, list[TokenSpan]]:
     """The text that the model would read, and its tokens. Nothing is truncated."""
     merged = merge(parameters, model.default_sources())
+    require_source(model, merged)
     whole = prompt_text(model, prompt, prompt_options(model, merged, direction(model, merged)))
     text = whole.text
     at_most("inputs", len(text), MOST_CHARACTERS, "for tokenizing", "the number of characters")

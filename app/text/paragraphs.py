@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import regex
 
+from .markdown import line_kinds
+
 # Indentation, then any quote marks, headings, bullets, check boxes and numbers of list items.
 _MARKS = regex.compile(
     r"[\s\ufeff]*+(?:>\s*+|[•◦▪‣]\s*+|\d{1,3}、|"
     r"(?:\#{1,6}|[-*+–—·]|\[[ xX]\]|\(?(?:\d{1,3}(?:\.\d{1,3}){0,5}|[a-z]|[ivx]{2,5})[.)]"
     r"|\(?[A-Z]\))\s++){0,12}"
 )
-_LINE = regex.compile(r"[^\r\n\v\f\x85\u2028\u2029]*+(?:\r\n|.|$)", regex.DOTALL)
-_FENCE = regex.compile(r"\s*(```|~~~)[^`~]*$")
+_LINE = regex.compile(r"([^\r\n\v\f\x85\u2028\u2029]*+)(?:\r\n|.|$)", regex.DOTALL)
+_CLOSING_HASHES = regex.compile(r"\s#++\s*+$")
 _CELL = regex.compile(r"[^\t]+")
-_MARKDOWN_CELL = regex.compile(r"[^|]+")
+_BARRED_CELL = regex.compile(r"(?:\\.|[^|])+")
 _ENDS_SENTENCE = regex.compile(r"[\p{Sentence_Terminal}:…][\p{Pe}\p{Pf}\"']*$")
 _SHORTEST_WRAPPED, _NARROWEST_PAGE = 30, 60  # characters in a line
 
@@ -45,28 +47,29 @@ def trimmed(text: str, start: int, end: int) -> Span:
 
 
 def paragraphs(text: str) -> Iterator[Span]:
-    """Each paragraph, heading, list item and table cell. Fenced code is in none of them."""
+    """Each paragraph, heading, list item and table cell. Code is in none of them."""
     for filled, group in groupby(_lines(text), key=lambda line: line.start < line.end):
         if filled:
             yield from _unwrapped(text, list(group))
 
 
 def _lines(text: str) -> Iterator[_Line]:
-    """The lines, of which those of fenced code are empty. A table's cell counts as a line."""
-    fence = None
-    for line in _LINE.finditer(text):
-        first, end = line.span()
-        blank, found = _Line(first, first, 0, ""), _FENCE.match(line[0])
-        if fence or found:
-            fence = None if found and found[1] == fence else fence or (found and found[1])
+    """The lines, of which those that are copied are empty. A table's cell counts as a line."""
+    lines = list(_LINE.finditer(text))
+    for line, kind in zip(lines, line_kinds([line[1] for line in lines]), strict=True):
+        first, end = line.span(1)
+        blank = _Line(first, first, 0, "")
+        if kind == "copied":
             yield blank
             continue
-        marks = _MARKS.match(line[0])
+        marks = _MARKS.match(line[1])
         assert marks  # it can be empty
+        if kind == "heading" and (closing := _CLOSING_HASHES.search(line[1], marks.end())):
+            end = first + closing.start()
         start, end = trimmed(text, first + marks.end(), end)
-        if text.startswith("|", start, end) or "\t" in text[start:end]:
-            cells = _MARKDOWN_CELL if text[start] == "|" else _CELL
-            for cell in cells.finditer(text, start, end):
+        barred = (kind == "table row" and "|" in line[1]) or text.startswith("|", start, end)
+        if barred or "\t" in text[start:end]:
+            for cell in (_BARRED_CELL if barred else _CELL).finditer(text, start, end):
                 yield from (blank, _Line(*trimmed(text, *cell.span()), 0, ""), blank)
         else:
             yield _Line(start, end, end - first, "".join(marks[0].split()))
@@ -89,24 +92,25 @@ def _unwrapped(text: str, lines: Sequence[_Line]) -> Iterator[Span]:
     yield Span(start, last.end)
 
 
-class Unwrapped:
-    """A text as a model should see it: a line break within a paragraph is a space.
-
-    A summarizer that copies a wrapped sentence would otherwise run its words together.
-    """
+class Prose:
+    """A text with its paragraphs."""
 
     def __init__(self, text: str) -> None:
-        self._text, self._paragraphs = text, list(paragraphs(text))
+        self.text, self.paragraphs = text, list(paragraphs(text))
 
     def read(self, span: Span) -> str:
-        low = bisect_right(self._paragraphs, span.start, key=lambda each: each.end)
-        high = bisect_left(self._paragraphs, span.end, key=lambda each: each.start)
+        """A span as a model should see it: a line break within a paragraph is a space.
+
+        A summarizer that copies a wrapped sentence would otherwise run its words together.
+        """
+        low = bisect_right(self.paragraphs, span.start, key=lambda each: each.end)
+        high = bisect_left(self.paragraphs, span.end, key=lambda each: each.start)
         pieces, at = [], span.start
-        for paragraph in self._paragraphs[low:high]:
+        for paragraph in self.paragraphs[low:high]:
             start, end = max(paragraph.start, span.start), min(paragraph.end, span.end)
-            pieces += [self._text[at:start], _on_one_line(self._text[start:end])]
+            pieces += [self.text[at:start], _on_one_line(self.text[start:end])]
             at = end
-        return "".join([*pieces, self._text[at : span.end]])
+        return "".join([*pieces, self.text[at : span.end]])
 
 
 def _on_one_line(paragraph: str) -> str:

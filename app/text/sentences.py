@@ -7,7 +7,7 @@ from itertools import pairwise
 import regex
 import sentencex
 
-from .paragraphs import Span, paragraphs, trimmed
+from .paragraphs import Prose, Span, trimmed
 
 TokenCount = Callable[[str], int]
 SpanSize = Callable[[Span], int]  # in tokens
@@ -30,13 +30,14 @@ _CUTS = (
 # NLLB's codes for the languages whose rules sentencex has under a code that starts otherwise.
 _TWO_LETTERS = {"ben": "bn", "bul": "bg", "jpn": "ja", "kan": "kn", "kaz": "kk", "mal": "ml"}
 _TWO_LETTERS |= {"mar": "mr", "pol": "pl", "por": "pt", "slk": "sk", "spa": "es"}
+_TWO_LETTERS |= {"dut": "nl", "ger": "de", "gre": "el", "jap": "ja"}  # and T5's names for them
 
 
-def sentences(text: str, language: str, count: TokenCount, most: int) -> Iterator[Span]:
+def sentences(prose: Prose, language: str, count: TokenCount, most: int) -> Iterator[Span]:
     """Each sentence that has words. One of over `most` tokens comes as several clauses."""
     code = _TWO_LETTERS.get(language[:3], language[:2])
-    for paragraph in paragraphs(text):
-        line = _LINE_BREAK.sub(lambda found: " " * len(found[0]), text[slice(*paragraph)])
+    for paragraph in prose.paragraphs:
+        line = _LINE_BREAK.sub(lambda found: " " * len(found[0]), prose.text[slice(*paragraph)])
         for start, end in pairwise(_boundaries(line, code)):
             for clause in _clauses(line, trimmed(line, start, end), count, most):
                 if not _NOT_PROSE.fullmatch(line, *clause):
@@ -87,9 +88,10 @@ def _clauses(text: str, sentence: Span, count: TokenCount, most: int) -> Iterato
         if reach == end and size(Span(start, end)) <= most:
             yield Span(start, end)
             return
-        cut = start + 1
+        # A copy, since `\X` looks back over all the flags before it to pair their letters.
+        cut, window = start + 1, text[start:reach]
         for pattern in _CUTS:
-            ends = [found.end() for found in pattern.finditer(text, start, reach)]
+            ends = [start + found.end() for found in pattern.finditer(window)]
             if fitting := _how_many_fit(start, ends, size, most):
                 cut = ends[fitting - 1]
                 break

@@ -35,8 +35,53 @@ def test_languages_are_marked_as_the_tokenizer_marks_them(shared, translator, ki
     assert client.tokens(TEXT, truncate=5, **GREEDY, **languages) == client.tokens(
         kept, tgt_lang=target, **GREEDY
     )
-    assert "No `src_lang` was given" in client.details(TEXT, tgt_lang=target)["warnings"][0]
-    assert target in client.refusal(TEXT, tgt_lang="deutsch")
+    assert target in client.refusal(TEXT, src_lang=source, tgt_lang="deutsch")
+
+
+@pytest.mark.parametrize("kind", tiny.LANGUAGES)
+def test_no_language_is_assumed(shared, translator, kind):
+    client, (source, target) = shared(translator(kind), quantize="none"), tiny.LANGUAGES[kind]
+    assert "`src_lang` must say" in client.refusal(TEXT, tgt_lang=target)
+    assert "`src_lang` must say" in client.post("/tokenize", json={"inputs": TEXT}).text
+    asked = {"prompt": TEXT, "tgt_lang": target}
+    assert client.post("/v1/completions", json=asked).json()["error"]["param"] == "src_lang"
+    if kind != "mbart":  # whose config starts the decoder with a language
+        assert "`tgt_lang` must say" in client.refusal(TEXT, src_lang=source)
+    if kind == "nllb":
+        assert client.text(TEXT, src_lang=source, forced_bos_token=target) == client.text(
+            TEXT, src_lang=source, tgt_lang=target
+        )
+
+
+@pytest.mark.parametrize("stated_by", ["operator", "tokenizer", "task"])
+def test_a_stated_source_language_is_taken(shared, translator, tmp_path, stated_by):
+    folder, settings = shutil.copytree(translator("nllb"), tmp_path / "copy"), {}
+    source = "eng_Latn" if stated_by == "task" else "fra_Latn"
+    if stated_by == "operator":
+        settings["generation_defaults"] = {"src_lang": source}
+    elif stated_by == "tokenizer":
+        tiny.edit_json(folder / "tokenizer_config.json", src_lang=source)
+    else:
+        tiny.edit_json(folder / "config.json", task_specific_params={"translation_en_to_de": {}})
+    told = shared(translator("nllb"), quantize="none")
+    with serve(folder, quantize="none", **settings) as client:
+        assert client.tokens(TEXT, tgt_lang="deu_Latn") == told.tokens(
+            TEXT, src_lang=source, tgt_lang="deu_Latn"
+        )
+
+
+@pytest.mark.parametrize("kind", [*tiny.LANGUAGES, "marian"])
+def test_a_translator_splits_by_default(shared, translator, kind):
+    client, said = shared(translator(kind), quantize="none"), [TEXT, "the tea is red."]
+    source, target = tiny.LANGUAGES.get(kind, ("en", "deu"))
+    options, text = GREEDY | {"src_lang": source, "tgt_lang": target}, "\n\n".join(said)
+    expected = "\n\n".join(client.text(each, **options).strip() for each in said)
+    assert client.text(text, **options) == expected
+    assert "parts" not in client.details(text, split="none", **options)
+    if kind == "marian":
+        assert client.text(f">>deu<< {text}", **GREEDY) == expected
+    else:  # into its own language, it summarizes or corrects
+        assert "parts" not in client.details(text, **options | {"tgt_lang": source})
 
 
 def test_marian_takes_its_target_before_the_source(shared, translator):

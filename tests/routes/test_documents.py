@@ -181,7 +181,7 @@ def test_what_a_whole_text_loses_is_told(t5):
         "The garden is closed in winter. Dogs must stay outside.\n\nPlease do not take photographs."
     )
     options = {"prefix": TASK, "max_new_tokens": None}
-    (warning,) = t5.details(f"{text}\n\n" * 3, **options)["warnings"]
+    (warning,) = t5.details(f"{text}\n\n" * 3, split="none", **options)["warnings"]
     assert 'set `split` to "sentences"' in warning
     split = t5.generate(text, split="sentences", details=True, **options)
     assert (split["generated_text"].count("."), split["details"]["warnings"]) == (6, [])

@@ -63,8 +63,18 @@ def test_streams_join_to_the_plain_choices(api, chat):
     ) as stream:
         streamed, plain = stream.until_done().current_completion_snapshot, chat(**options)
     said = [(choice.message.role, choice.message.content) for choice in streamed.choices]
-    assert sorted(said) == sorted((c.message.role, c.message.content) for c in plain.choices)
+    assert said == [(choice.message.role, choice.message.content) for choice in plain.choices]
     assert (said[0] != said[1], streamed.usage) == (True, plain.usage)
+
+
+@pytest.mark.parametrize("options", [{"logit_bias": {str(tiny.EOS): 5}}, {"logprobs": 0}])
+def test_seeded_choices_keep_their_places_in_a_stream(complete, options):
+    for seed in range(4):
+        asked = options | {"n": 4, "seed": seed, "temperature": 1}
+        streamed = [""] * 4
+        for chunk in complete("a", stream=True, **asked):
+            streamed[chunk.choices[0].index] += chunk.choices[0].text
+        assert streamed == [choice.text for choice in complete("a", **asked).choices]
 
 
 def test_a_stream_ends_with_one_reason_then_usage_then_done(small):

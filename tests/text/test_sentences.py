@@ -1,14 +1,17 @@
 """Where a document is cut. A token here is a word, or a character of Chinese."""
 
+import cProfile
+import pstats
 import re
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill.text import sentences as module
-from tokenmill.text.paragraphs import Unwrapped
+from tokenmill.text.paragraphs import Prose
 from tokenmill.text.sentences import chunks, sentences
 
 
@@ -17,7 +20,8 @@ def count(text):
 
 
 def cut(text, language="en", most=100):
-    return list(map(Unwrapped(text).read, sentences(text, language, count, most)))
+    prose = Prose(text)
+    return list(map(prose.read, sentences(prose, language, count, most)))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,83 @@ pears
     ]
 
 
+CODE = "Remove the old files.\n\nrun it again"
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        f"````sh\n```\n{CODE}\n```\n````",
+        f"```\n{CODE}\n`````",
+        f'```sh title="~/bin/tidy"\n{CODE}\n```',
+        f"~~~ sh `a`\n{CODE}\n~~~",
+        textwrap.indent(f"```\n{CODE}\n```", "> ", lambda _: True),
+        "1. " + textwrap.indent(f"```\n{CODE}\n```", "   ").lstrip(),
+        "- - " + textwrap.indent(f"```\n{CODE}\n```", "    ").lstrip(),
+        "> ```\n> pip install tea",
+        "    pip install tea\n\n    Tea = brew(3)",
+        "\tSELECT name FROM teas",
+        f"<pre>\n{CODE}\n</pre>",
+        f"<!--\n{CODE}\n-->",
+        '<div align="center">\n<img src="tea.png">\n</div>',
+        '[shop]: https://example.org/tea "The shop"',
+        "~~~",
+        "```",
+    ],
+)
+def test_code_is_copied_in_every_spelling_and_the_prose_after_it_is_not(block):
+    assert cut(f"Open the door.\n\n{block}\n\nThe shop is shut.\n") == [
+        "Open the door.",
+        "The shop is shut.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "prose"),
+    [
+        ("---\ntitle: Green tea\n\ndraft: false\n---\nTea.", ["Tea."]),
+        ("\ufeff+++\r\ntitle = 'Green tea'\r\n+++\r\nTea.", ["Tea."]),
+        ("---\nRain falls.\n\n---\nTea.", ["Rain falls.", "Tea."]),
+        ("Tea.\n\n~~~\n\nRain falls.\n\n~~~\n\nSnow.", ["Tea.", "Rain falls.", "Snow."]),
+        (
+            "Dear Ada,\n\n    It rains.\n\n\tYours sincerely,",
+            ["Dear Ada,", "It rains.", "Yours sincerely,"],
+        ),
+        ("他说：\n\n    天黑了", ["他说：", "天黑了"]),
+        ("- Tea\n\n    and more of it", ["Tea", "and more of it"]),
+        ("## Green tea ##\nRain\n====\n", ["Green tea", "Rain"]),
+        ("Name | Use\n--- | ---\nTea \\| milk | Drink", ["Name", "Use", "Tea \\| milk", "Drink"]),
+        ("<div>\nIt rains.\n</div>", ["It rains."]),
+        ("Type ```a``` now.\n\nTea.", ["Type ```a``` now.", "Tea."]),
+    ],
+)
+def test_prose_is_found_among_markdowns_blocks(text, prose):
+    assert cut(text) == prose
+
+
+def test_a_quotation_is_not_searched_for_lazy_lines():
+    def calls(count):
+        with cProfile.Profile() as profile:
+            assert len(Prose("> # Tea\nRain\n" * count).paragraphs) == 2 * count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 5 * calls(100)
+
+
+def test_cuts_are_sought_in_a_window_alone(monkeypatch):
+    """The pattern for a grapheme looks back over every flag before it."""
+    seen, grapheme = [], module._CUTS[-1]
+    spy = SimpleNamespace(
+        finditer=lambda text, *a: seen.append(text) or grapheme.finditer(text, *a)
+    )
+    monkeypatch.setattr(module, "_CUTS", [spy])
+    flag = "\U0001f1e9\U0001f1ea"
+    text = "Hi" + flag * 5000 + "x"
+    first, *_, last = sentences(Prose(text), "en", len, 101)
+    assert (text[slice(*first)], text[slice(*last)][:2]) == ("Hi" + flag * 49, flag)
+    assert max(map(len, seen)) < 1000
+
+
 @pytest.mark.parametrize("indent", ["", "    ", "> "])
 @pytest.mark.parametrize("width", [62, 72, 80])
 def test_lines_that_a_page_broke_are_one_paragraph(width, indent):
@@ -105,7 +186,9 @@ def test_a_long_sentence_is_cut_at_its_best_joint(marked):
 
 def test_chunks_hold_as_many_sentences_as_fit():
     text = "One two. Three four.\n\nFive six. Seven eight nine. Ten."
-    found = chunks(sentences(text, "en", count, 6), lambda span: count(text[slice(*span)]), 6)
+    found = chunks(
+        sentences(Prose(text), "en", count, 6), lambda span: count(text[slice(*span)]), 6
+    )
     assert [text[a:b] for a, b in found] == [text[:31], "Seven eight nine. Ten."]
 
 
@@ -116,7 +199,9 @@ def test_the_work_is_linear(unit, monkeypatch):
         module.sentencex, "get_sentence_boundaries", lambda *a: read.append(a[1]) or segment(*a)
     )
     text = unit * (40_000 // len(unit))
-    spans = list(sentences(text, "en", lambda part: read.append(part) or len(part) // 4, 100))
+    spans = list(
+        sentences(Prose(text), "en", lambda part: read.append(part) or len(part) // 4, 100)
+    )
     assert "".join(text[a:b] for a, b in spans).replace(" ", "") == text.replace(" ", "")
     assert len(spans) == len(text) // len(unit) or unit in ("word ", "x")
     assert max(map(len, read)) <= 2000
@@ -125,7 +210,7 @@ def test_the_work_is_linear(unit, monkeypatch):
 
 @given(st.text('ab A.,!"“\n\r\t-1>|#。他د\u2028\x1c', max_size=120), st.integers(1, 9))
 def test_parts_are_in_order_fit_and_hold_every_word(text, most):
-    spans = list(sentences(text, "en", count, most))
+    spans = list(sentences(Prose(text), "en", count, most))
     edges = [0, *(edge for span in spans for edge in span), len(text)]
     assert edges == sorted(edges)
     assert all(0 < count(text[a:b]) <= most and text[a:b] == text[a:b].strip() for a, b in spans)
