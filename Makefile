@@ -52,6 +52,7 @@ bench: .venv/.bench .venv-peers/.installed
 bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.documents

@@ -45,7 +45,8 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=20)
     arguments = parser.parse_args()
     count = arguments.samples
-    print("| Sampling | Facts taken | Worst prompt | Distinct open replies |\n|---|---|---|---|")
+    print("| Sampling | Facts taken | Prompts at 19 of 20 or better | Distinct open replies |")
+    print("|---|---|---|---|")
     with LLM(arguments.model_id, max_beams=count) as llm:
         # What a model misses greedily is no fault of the sampling.
         greedy = {"temperature": 0}
@@ -58,7 +59,8 @@ def main() -> None:
             distinct = sum(len(set(replies(llm, prompt, count, sampling))) for prompt in OPEN)
             print(
                 f"| {', '.join(f'`{name}` {value}' for name, value in sampling.items())} "
-                f"| {sum(right)} of {count * len(facts)} | {min(right)} of {count} "
+                f"| {sum(right)} of {count * len(facts)} "
+                f"| {sum(each >= 0.95 * count for each in right)} of {len(facts)} "
                 f"| {distinct} of {count * len(OPEN)} |",
                 flush=True,
             )
