@@ -6,7 +6,6 @@ the arithmetic. So the operations only record themselves, once, and `capture` re
 
 from collections.abc import Sequence
 
-import numba
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -35,6 +34,7 @@ from .low_rank import pack_updates
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
 from .target import LANES, NAME, PANEL
+from .threads import use_threads
 
 
 class CpuKernels(Kernels):
@@ -47,8 +47,7 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int, weights: WeightFormat | None = None) -> None:
         self._format = weights or FASTEST
         self.weight_bytes = self._format.weight_bytes
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
+        self._threads = use_threads(threads)
         self._execute = compiled(define_executor)
         self._steps: list[Step] = []
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # id: the original and its padded copy
