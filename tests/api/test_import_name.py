@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import Distribution
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,16 @@ def test_a_users_own_app_stays_theirs(python, tmp_path, own):
     module = "app.main" if "main" in own else "app"
     result = python("-c", f"import tokenmill.cli, {module}; tokenmill.cli.run(['--version'])")
     assert re.fullmatch(r"theirs\n[\d.]+\n", result.stdout), result.stderr
+
+
+@pytest.mark.parametrize("own", ["app.py", "app/__init__.py", "app/cli.py"])
+@pytest.mark.parametrize("python", ["wheel", "editable"], indirect=True)
+def test_the_command_is_ours_beside_a_users_app(python, wheel, tmp_path, own):
+    (tmp_path / own).parent.mkdir(exist_ok=True)
+    (tmp_path / own).write_text("raise SystemExit('the wrong app')")
+    (script,) = Distribution.at(next(wheel.glob("*.dist-info"))).entry_points
+    result = python("-c", f"from {script.module} import {script.attr} as run; run()", "--version")
+    assert re.fullmatch(r"[\d.]+\n", result.stdout), result.stderr
 
 
 @pytest.mark.slow
