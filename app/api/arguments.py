@@ -4,13 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic import StrictInt
+
 from ..errors import InvalidRequestError
 from ..service.calls import Call
 from ..service.inputs import GenerateBody, to_prompts
 from ..service.parameters import LARGEST, Parameters
 from ..service.replies import DIALECT
 from ..settings import GivenSettings, Settings, read_settings
-from ..validation import check_json, validated
+from ..text.chat import Conversation
+from ..validation import Items, Strict, check_json, validated
 
 ModelArgument = str | os.PathLike[str] | Settings | None
 
@@ -28,14 +31,22 @@ _UNLIMITED = dict.fromkeys(
 )
 
 
+class _Ids(Strict):
+    ids: Items[StrictInt]
+
+
 def settings_from(model: ModelArgument, keywords: Mapping[str, Any]) -> Settings:
-    if not isinstance(model, Settings):
-        return read_settings(
-            GivenSettings, {**_UNLIMITED, "model_id": model and os.fspath(model), **keywords}
-        )
-    if keywords:
-        raise TypeError("give either a `Settings` or keywords, not both")
-    return model
+    """A setting that is None is absent, and any that takes a text takes a path."""
+    if isinstance(model, Settings):
+        if keywords:
+            raise TypeError("give either a `Settings` or keywords, not both")
+        return model
+    given = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in (("model_id", model), *keywords.items())
+        if value is not None or name not in Settings.model_fields
+    }
+    return read_settings(GivenSettings, _UNLIMITED | given)
 
 
 def parameters_from(keywords: Mapping[str, Any]) -> Parameters:
@@ -45,14 +56,27 @@ def parameters_from(keywords: Mapping[str, Any]) -> Parameters:
 
 def call_from(inputs: Any, parameters: Parameters, stream: bool = False) -> tuple[Call, bool]:
     """The call for any form of `inputs`, and whether that was a list of prompts."""
-    if hasattr(inputs, "tolist"):  # a tensor, an array or a series
-        inputs = inputs.tolist()
-    elif isinstance(inputs, Sequence) and not isinstance(inputs, str | bytes):
-        inputs = list(inputs)
-    prompts, several = to_prompts(validated(GenerateBody, {"inputs": check_json(inputs)}).inputs)
+    body = validated(GenerateBody, {"inputs": check_json(_plain(inputs))})
+    prompts, several = to_prompts(body.inputs)
     return Call(prompts, parameters, stream, DIALECT), several
 
 
-def check_rows(rows: object) -> None:
-    if isinstance(rows, str | Mapping):
-        raise InvalidRequestError(f"`map` takes an iterable of prompts, got {type(rows).__name__}")
+def text_from(prompt: Any) -> str | Conversation:
+    """The one text or conversation that is to be tokenized."""
+    if isinstance(prompt, str | Conversation):
+        return check_json(prompt) if isinstance(prompt, str) else prompt
+    call, several = call_from(prompt, Parameters())
+    if several or not isinstance(call.prompts[0], Conversation):
+        raise InvalidRequestError("`tokenize` takes one text or one conversation")
+    return call.prompts[0]
+
+
+def ids_from(ids: Any) -> list[int]:
+    return validated(_Ids, {"ids": _plain(ids)}).ids
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # a tensor, an array or a series
+        return value.tolist()
+    listed = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return list(value) if listed else value

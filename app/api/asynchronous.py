@@ -4,15 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    AsyncIterator,
-    Callable,
-    Coroutine,
-    Iterable,
-)
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from contextlib import ExitStack, aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
@@ -38,12 +31,21 @@ from ..service.outputs import Generation, StreamFrame
 from ..service.parameters import Parameters
 from ..service.replies import ReplyWriter, check_streamable
 from ..service.updates import Updates
-from ..service.window import Window, rows_at_once
+from ..service.window import SPARE, rows_at_once
 from ..service.workers import Workers
 from ..settings import DEFAULT_PAYLOAD_LIMIT
 from ..telemetry.metrics import Metrics
-from ..text.chat import Conversation
-from .arguments import ModelArgument, call_from, check_rows, parameters_from, settings_from
+from .arguments import (
+    ModelArgument,
+    call_from,
+    ids_from,
+    parameters_from,
+    settings_from,
+    text_from,
+)
+from .home import Home
+from .rows import Rows, check_rows, in_order
+from .submission import Submission
 
 if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is open
     from ..memory.manager import MemoryManager
@@ -51,10 +53,11 @@ if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is 
 logger = logging.getLogger(__name__)
 
 THREADS = 2  # for each owner; most of their work holds the GIL, so more would not be faster
+CLOSED = "this LLM is closed"
 
 
 class AsyncLLM:
-    """A model with its batching engine, for use on one event loop.
+    """A model with its batching engine, for use on one event loop at a time.
 
     `model` is a hub id or a folder, and any other setting is a keyword. No setting is read from
     the environment. The model loads on entering `async with`, or at the first call.
@@ -63,12 +66,13 @@ class AsyncLLM:
     def __init__(self, model: ModelArgument = None, **settings: Any) -> None:
         self.settings = settings_from(model, settings)
         self.lifecycle, self.workers = Lifecycle(self.settings), Workers("tokenmill", THREADS)
-        self.metrics = Metrics(self._levels)
+        self.metrics, self.home = Metrics(self._levels), Home()
         self._bridge = Bridge(self._load, self.metrics.observe_step)
         self._generator: Generator | None = None
         self._memories: MemoryManager | None = None
         self._starting: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
+        self._stopped = False
 
     async def __aenter__(self) -> AsyncLLM:
         try:
@@ -83,14 +87,21 @@ class AsyncLLM:
 
     async def start(self) -> None:
         """Load the model, unless that is done. Raises why it cannot be loaded."""
-        self._starting = self._starting or asyncio.create_task(self._start())
+        if self._stopped:
+            raise UnavailableError(CLOSED)
+        if self.home.move_here(busy=self.lifecycle.active > 0):
+            self._cancel_tasks()
+            self._starting = asyncio.create_task(self._start())
+        assert self._starting
         await asyncio.shield(self._starting)
 
     async def stop(self) -> None:
         """Abort what is running, end the threads, and let go of the model."""
+        self._stopped = True
+        if self.home.forked:
+            return
         self.lifecycle.close()
-        for task in filter(None, (self._starting, self._watching)):
-            task.cancel()
+        self._cancel_tasks()
         await self._bridge.stop()
         self.workers.close()
         if self._generator:
@@ -129,37 +140,39 @@ class AsyncLLM:
 
     async def map(
         self,
-        rows: Iterable[Any] | AsyncIterable[Any],
+        rows: Rows,
         *,
         return_errors: bool = False,
         **parameters: Any,
     ) -> AsyncGenerator[Any, None]:
         """Yield a reply for each prompt, in order. Rows are read as they are needed, and batched.
 
-        A row that fails raises in its turn, or with `return_errors` yields its error.
+        A row that fails raises in its turn, or with `return_errors` yields its error. An error
+        of `rows` itself is raised after the replies to the rows before it.
         """
-        check_rows(rows)
+        check_rows(rows, asynchronous=True)
         run = await self.row_runner(parameters_from(parameters))
-        with Window[asyncio.Task[Any]](self.settings) as window:
-            async for row in _each(rows):
-                for task in window.push(asyncio.create_task(run(row))):
-                    yield unwrapped(await task, return_errors)
-            for task in window.rest():
-                yield unwrapped(await task, return_errors)
+        async with aclosing(in_order(rows, run, SPARE * rows_at_once(self.settings))) as results:
+            async for result in results:
+                yield unwrapped(result, return_errors)
 
     async def tokenize(
-        self, prompt: str | Conversation, parameters: Parameters | None = None, owner: str = ""
+        self, prompt: Any, parameters: Parameters | None = None, owner: str = ""
     ) -> tuple[str, list[tokens.TokenSpan]]:
-        """The text that the model would read for a prompt, and its tokens."""
-        return await self.workers.run(
-            owner, partial(tokens.token_spans, self.model, prompt, parameters or Parameters())
+        """The text that the model would read for a text or a conversation, and its tokens."""
+        await self.start()
+        work = partial(
+            tokens.token_spans, self.model, text_from(prompt), parameters or Parameters()
         )
+        return await self.workers.run(owner, work)
 
     async def detokenize(
-        self, ids: list[int], skip_special_tokens: bool = True, owner: str = ""
+        self, ids: Sequence[int], skip_special_tokens: bool = True, owner: str = ""
     ) -> str:
+        await self.start()
+        model = self.model
         return await self.workers.run(
-            owner, partial(tokens.decode, self.model, ids, skip_special_tokens)
+            owner, lambda: tokens.decode(model, ids_from(ids), skip_special_tokens)
         )
 
     @property
@@ -177,14 +190,21 @@ class AsyncLLM:
 
     # What follows is for protocols, which make their own `Call`s.
 
-    @asynccontextmanager
-    async def submit(self, call: Call) -> AsyncIterator[Updates]:
+    def submit(self, call: Call) -> Submission:
         """Check and queue a call, or raise why it is refused. Leaving the block cancels it."""
-        updates = Updates(call)
-        work = partial(self._ready_generator().run, updates)
-        with self.lifecycle.admit(call.owner, call.exchange.arrived, work, updates.fail):
+
+        async def admit(stack: ExitStack) -> Updates:
+            if self.lifecycle.loaded:  # a server refuses calls while it loads
+                await self.start()
+            updates = Updates(call)
+            work = partial(self._ready_generator().run, updates)
+            stack.enter_context(
+                self.lifecycle.admit(call.owner, call.exchange.arrived, work, updates.fail)
+            )
             await updates.accepted()
-            yield updates
+            return updates
+
+        return Submission(admit)
 
     async def generations(self, call: Call) -> list[Generation]:
         await self.start()
@@ -220,6 +240,8 @@ class AsyncLLM:
 
     @property
     def model(self) -> Model:
+        if not (self._starting or self._stopped):
+            raise UnavailableError("the model is not loaded yet; await `start`, or any call")
         if not (self.lifecycle.loaded and self._generator):
             raise UnavailableError(self.lifecycle.unready)
         return self._generator.model
@@ -239,8 +261,19 @@ class AsyncLLM:
         assert self._generator
         return self._generator
 
+    def _cancel_tasks(self) -> None:
+        for task in (self._starting, self._watching):
+            if task and not task.get_loop().is_closed():
+                task.cancel()
+
     async def _start(self) -> None:
+        """What each new loop begins with. Only the first has the model loaded."""
         await self._bridge.start()
+        if not self.lifecycle.loaded:
+            await self._finish_loading()
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _finish_loading(self) -> None:
         trim_heap()  # of the tensors that loading converted
         assert self._generator
         try:  # defaults that no request could run with are the operator's mistake
@@ -249,7 +282,6 @@ class AsyncLLM:
             if self.settings.generation_defaults:
                 raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
             logger.warning("Requests must override the default parameters: %s", error)
-        self._watching = asyncio.create_task(self._watch())
         self.lifecycle.loaded = True
 
     async def _watch(self) -> None:
@@ -281,12 +313,3 @@ def unwrapped(result: Generation | TokenmillError, return_errors: bool) -> Any:
     if isinstance(result, TokenmillError) and not return_errors:
         raise result
     return result
-
-
-async def _each(rows: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
-    if isinstance(rows, AsyncIterable):
-        async for row in rows:
-            yield row
-    else:
-        for row in rows:
-            yield row

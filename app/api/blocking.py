@@ -6,16 +6,17 @@ import asyncio
 import atexit
 import threading
 import weakref
-from collections.abc import Coroutine, Generator, Iterable
-from concurrent.futures import Future
+from collections.abc import Coroutine, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar, overload
 
 from ..errors import UnavailableError
 from ..service.info import Info
 from ..service.outputs import Generation, StreamFrame
 from ..service.window import Window
-from .arguments import ModelArgument, check_rows, parameters_from
-from .asynchronous import AsyncLLM, unwrapped
+from .arguments import ModelArgument, parameters_from
+from .asynchronous import CLOSED, AsyncLLM, unwrapped
+from .rows import check_rows
 
 Result = TypeVar("Result")
 
@@ -75,16 +76,15 @@ class LLM:
     ) -> Generator[Any, None, None]:
         """Yield a reply for each prompt, in order. Rows are read as they are needed, and batched.
 
-        A row that fails raises in its turn, or with `return_errors` yields its error.
+        A row that fails raises in its turn, or with `return_errors` yields its error. An error
+        of `rows` itself is raised after the replies to the rows before it.
         """
         check_rows(rows)
         run = self._thread.wait(self._llm.row_runner(parameters_from(parameters)))
         with Window[Future[Any]](self._llm.settings) as window:
-            for row in rows:  # on the caller's thread, which a database's cursor may insist on
-                for future in window.push(self._thread.start(run(row))):
-                    yield unwrapped(future.result(), return_errors)
-            for future in window.rest():
-                yield unwrapped(future.result(), return_errors)
+            # Rows are read on the caller's thread, which a database's cursor may insist on.
+            for future in _due(window, (self._thread.start(run(row)) for row in rows)):
+                yield unwrapped(self._thread.result(future), return_errors)
 
     @property
     def info(self) -> Info:
@@ -92,10 +92,22 @@ class LLM:
         return self._llm.info
 
 
+def _due(window: Window[Future[Any]], futures: Iterable[Future[Any]]) -> Iterator[Future[Any]]:
+    """Each future in its turn. If their source raises, those that it gave come first."""
+    try:
+        for future in futures:
+            yield from window.push(future)
+    except Exception:
+        yield from window.rest()
+        raise
+    yield from window.rest()
+
+
 class _LoopThread:
     """The thread of one `LLM`'s event loop. The caller may have a loop too, as a notebook has."""
 
     def __init__(self, llm: AsyncLLM) -> None:
+        self._home = llm.home
         self._stopping: Future[None] = Future()
         self._lock = threading.RLock()  # no work may be started on a loop that is about to end
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
@@ -106,20 +118,33 @@ class _LoopThread:
         atexit.register(self.stop)  # the interpreter's end would abort an engine in native code
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        with self._lock:
-            if not self._stopping.done():
+        try:
+            self._home.check_process()
+            with self._lock:
+                if self._stopping.done():
+                    raise UnavailableError(CLOSED)
                 return asyncio.run_coroutine_threadsafe(work, self._loop.result())
-        work.close()
-        raise UnavailableError("this LLM is closed")
+        except UnavailableError:
+            work.close()
+            raise
+
+    def result(self, future: Future[Result]) -> Result:
+        self._home.check_process()
+        try:
+            return future.result()
+        except CancelledError:  # by the loop, as it ended
+            raise UnavailableError(CLOSED) from None
 
     def wait(self, work: Coroutine[Any, Any, Result]) -> Result:
         future = self.start(work)
         try:
-            return future.result()
+            return self.result(future)
         finally:
             future.cancel()  # after Ctrl-C
 
     def ask_to_stop(self) -> None:
+        if self._home.forked:  # the loop is the parent's, and a lock may be held for ever
+            return
         with self._lock:
             if not self._stopping.done():
                 self._stopping.set_result(None)

@@ -31,9 +31,10 @@ class Bridge:
         self._outbox: dict[tuple[Inbox, int], list[Event]] = defaultdict(list)  # engine thread only
 
     async def start(self) -> None:
-        """Returns once the model is loaded and warm."""
+        """Returns once the model is loaded and warm. From now on, events go to the running loop."""
         self._loop = asyncio.get_running_loop()
-        self.worker.start()
+        if not (self.worker.ready.running() or self.worker.ready.done()):
+            self.worker.start()
         await asyncio.wrap_future(self.worker.ready)
 
     async def stop(self) -> None:
@@ -46,11 +47,14 @@ class Bridge:
     async def failure(self, step_timeout: float) -> tuple[str, BaseException | None]:
         """Wait until the engine has died or is stuck, and return the reason with its cause."""
         ended = asyncio.wrap_future(self.worker.ended)
-        while not ended.done() and self.worker.step_seconds < step_timeout:
-            await asyncio.wait([ended], timeout=min(step_timeout / 4, 5))
-        if ended.done():
-            return "the engine has stopped", ended.exception()
-        return "the engine is stuck", None
+        try:
+            while not ended.done() and self.worker.step_seconds < step_timeout:
+                await asyncio.wait([ended], timeout=min(step_timeout / 4, 5))
+            if ended.done():
+                return "the engine has stopped", ended.exception()
+            return "the engine is stuck", None
+        finally:
+            ended.cancel()  # the engine may outlive this loop
 
     @contextmanager
     def running(self) -> Iterator[tuple[Inbox, Submit]]:

@@ -115,8 +115,9 @@ class Lifecycle:
         self._abort_all(reason)
 
     def _abort_all(self, reason: str) -> None:
-        for abort in list(self._calls):
-            abort(UnavailableError(reason))
+        for abort, task in list(self._calls.items()):
+            if not task.get_loop().is_closed():
+                abort(UnavailableError(reason))
 
     def _deadline(self, abort: Abort, arrived: float) -> asyncio.TimerHandle | None:
         if not (seconds := self._settings.request_timeout):

@@ -1,11 +1,11 @@
 """Threads for work that would hold up the event loop, with a share for each owner."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 Result = TypeVar("Result")
 
@@ -21,7 +21,9 @@ class Workers:
         self, name: str, share: int, initializer: Callable[[], None] | None = None
     ) -> None:
         self._pool = ThreadPoolExecutor(_UNBOUNDED, name, initializer)
-        self._shares: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(share))
+        self._share = share
+        # Each lasts only while it is in use, since it belongs to the loop that first waits on it.
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def run(
         self,
@@ -37,7 +39,7 @@ class Workers:
         """
         if not heavy:
             return work()
-        async with self._shares[owner]:
+        async with self._shares.setdefault(owner, asyncio.Semaphore(self._share)):
             future = self._pool.submit(work)
             try:
                 return await asyncio.wrap_future(future)
