@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ..errors import StartupError
 from ..kernels.interface import Update
 from ..kernels.matrices import Matrix, row_runs
 from .hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, fetch_adapter
-from .sources.safetensors import read_files
+from .sources.safetensors import read_files, read_json
 from .sources.weights import shortened, unexplained
 
 # Keys of the config that we follow, or that only matter while training or to choose layers.
@@ -25,6 +25,11 @@ _PLAIN_KEYS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "eva_config"),
     *("fan_in_fan_out", "init_lora_weights", "inference_mode", "megatron_core", "runtime_config"),
     *("qalora_group_size", "ensure_weight_tying", "merge_weights", "unsloth_fixed"),
+}
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("base_model_name_or_path", "revision"), str),
+    **dict.fromkeys(("use_rslora", "fan_in_fan_out"), bool),
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), dict),
 }
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the rest change the base model
 _MERGE = "merge it into its model with PEFT's merge_and_unload, and serve that"
@@ -42,12 +47,13 @@ class Adapter:
     updates: dict[str, Update]  # an embedding's `down` is [rank, vocabulary]
     # PEFT saves an embedding or a head too, since training may have added tokens to it.
     base_copies: dict[str, Tensor]
+    transposed: bool = False  # its model stores weights as [inputs, outputs], as GPT-2 does
 
     def shortened(self, prefixes: Sequence[str]) -> "Adapter":
         """The adapter with these prefixes dropped from its layers' names."""
         updates = {shortened(name, prefixes): each for name, each in self.updates.items()}
         copies = {shortened(name, prefixes): each for name, each in self.base_copies.items()}
-        return Adapter(self.name, updates, copies)
+        return Adapter(self.name, updates, copies, self.transposed)
 
     def take(self, layer: str, outputs: int, inputs: int) -> Update | None:
         if (update := self.updates.pop(layer, None)) is None:
@@ -85,19 +91,19 @@ class Adapter:
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
-    except FileNotFoundError as error:
-        raise StartupError(f"{folder} has no {ADAPTER_CONFIG}, so it is no PEFT adapter") from error
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"cannot read {folder / ADAPTER_CONFIG}: {error}") from error
+    if not (config := read_json(path := folder / ADAPTER_CONFIG)) and not path.exists():
+        raise StartupError(f"{folder} has no {ADAPTER_CONFIG}, so it is no PEFT adapter")
+    for key, kind in _TYPES.items():
+        if not isinstance(config.get(key), kind | None):
+            raise StartupError(f"{path} has no usable {key}: {json.dumps(config[key])[:100]}")
+    return config
 
 
 def open_adapters(own: Path | None, named: Mapping[str, str]) -> dict[str | None, Adapter]:
     """The adapters of LORA_ADAPTERS by name. The checkpoint's own has the name None."""
-    adapters: dict[str | None, Adapter] = {None: _read(str(own), own)} if own else {}
+    adapters: dict[str | None, Adapter] = {None: read_adapter(str(own), own)} if own else {}
     for name, source in named.items():
-        adapters[name] = _read(name, _locate(source))
+        adapters[name] = read_adapter(name, _locate(source))
     return adapters
 
 
@@ -111,7 +117,7 @@ def _locate(source: str) -> Path:
     return fetch_adapter(repository, revision or None)
 
 
-def _read(name: str, folder: Path) -> Adapter:
+def read_adapter(name: str, folder: Path) -> Adapter:
     config = read_adapter_config(folder)
     _require_plain_lora(name, config)
     if not (files := [folder / each for each in ADAPTER_WEIGHTS if (folder / each).exists()]):
@@ -120,9 +126,7 @@ def _read(name: str, folder: Path) -> Adapter:
     for key, (_, read) in read_files(files[:1]).items():
         if not (parts := _TENSOR.fullmatch(key)):
             raise StartupError(f"the adapter {name} has the weight {key}, which plain LoRA lacks")
-        found[parts["side"]][parts["layer"]] = tensor = read()
-        if not tensor.isfinite().all():
-            raise StartupError(f"the weight {key} of the adapter {name} is not finite")
+        found[parts["side"]][parts["layer"]] = _checked(name, key, read)
     downs, ups = found["A"], found["B"]
     if not downs:
         raise StartupError(f"{files[0]} has no LoRA weights; save the adapter again")
@@ -131,10 +135,23 @@ def _read(name: str, folder: Path) -> Adapter:
         if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1]:
             raise StartupError(f"the adapter {name} has no matching A and B for {layer}")
     updates = {
-        layer: Update(down.float(), ups[layer].float() * _scaling(name, config, layer, len(down)))
+        layer: Update(down.float(), _scaled(name, config, layer, ups[layer]))
         for layer, down in downs.items()
     }
-    return Adapter(name, updates, found[None])
+    return Adapter(name, updates, found[None], bool(config.get("fan_in_fan_out")))
+
+
+def _checked(name: str, key: str, read: Callable[[], Tensor]) -> Tensor:
+    tensor = read()
+    if not tensor.numel():
+        problem = "empty"
+    elif not tensor.is_floating_point() or tensor.itemsize < 2:
+        problem = f"{tensor.dtype}, and should be floats of 16 bits or more"
+    elif not tensor.float().isfinite().all():
+        problem = "not finite"
+    else:
+        return tensor
+    raise StartupError(f"the weight {key} of the adapter {name} is {problem}")
 
 
 def _require_plain_lora(name: str, config: Mapping[str, Any]) -> None:
@@ -153,11 +170,15 @@ def _require_plain_lora(name: str, config: Mapping[str, Any]) -> None:
         )
 
 
-def _scaling(name: str, config: Mapping[str, Any], layer: str, rank: int) -> float:
+def _scaled(name: str, config: Mapping[str, Any], layer: str, up: Tensor) -> Tensor:
+    """B, times the factor that PEFT gives the layer's update."""
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         matching = (value for key, value in patterns if re.match(rf"(.*\.)?({key})$", layer))
-        alpha = float(next(matching, config["lora_alpha"]))
-    except (KeyError, TypeError, ValueError, re.error) as error:
+        alpha, rank = float(next(matching, config["lora_alpha"])), up.shape[1]
+        scaled = up.float() * (alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+        if not scaled.isfinite().all():
+            raise ValueError(f"{alpha} makes the weights of {layer} infinite or NaN")
+    except (KeyError, TypeError, ValueError, OverflowError, re.error) as error:
         raise StartupError(f"the adapter {name} has no usable lora_alpha: {error!r}") from error
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return scaled

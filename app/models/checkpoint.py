@@ -1,20 +1,24 @@
 """A checkpoint: whatever MODEL_ID names, as a config, a tokenizer and a source of weights."""
 
-import json
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
-from ..errors import StartupError
-from .adapters import read_adapter_config
-from .hub import ADAPTER_CONFIG, fetch, fetch_gguf
+from ..errors import StartupError, UnsupportedModelError
+from .adapters import read_adapter, read_adapter_config
+from .hub import ADAPTER_CONFIG, cached_model, fetch, fetch_gguf
+from .merged import is_merged
 from .sources import Weights, gguf
 from .sources.packed import PackedWeights, packing_of
-from .sources.safetensors import has_weights, read_files, weight_files
-from .versions import config_overrides, tokenizer_loader
+from .sources.safetensors import has_weights, read_files, read_json, weight_files
+from .versions import config_overrides, read_tokenizer
+
+logger = logging.getLogger(__name__)
 
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -49,11 +53,7 @@ class Checkpoint:
         try:
             if self.gguf_file and not own:
                 return gguf.tokenizer_of(self.gguf_file)
-            folder = own or self.folder
-            kind, options = tokenizer_loader(_read_json(folder / "tokenizer_config.json"))
-            tokenizer = kind.from_pretrained(
-                folder, config=self.config, trust_remote_code=self.trust_remote_code, **options
-            )
+            tokenizer = read_tokenizer(own or self.folder, self.config, self.trust_remote_code)
         except StartupError:
             raise
         except Exception as error:
@@ -78,7 +78,8 @@ def _with_adapter(name: str, revision: str | None, trust_remote_code: bool) -> C
     if not isinstance(found, Path) or not (found / ADAPTER_CONFIG).exists():
         return _open(name, found, trust_remote_code)
     if has_weights(found):
-        return replace(_open(name, found, trust_remote_code), adapter=found)
+        opened = _open(name, found, trust_remote_code)
+        return opened if _contains_its_adapter(opened) else replace(opened, adapter=found)
     config = read_adapter_config(found)
     if not (base := config.get("base_model_name_or_path")):
         raise StartupError(f"{found / ADAPTER_CONFIG} has no base_model_name_or_path")
@@ -91,8 +92,38 @@ def _with_adapter(name: str, revision: str | None, trust_remote_code: bool) -> C
             f"the adapter {name} is for the model {base}, which did not open: {error}. To use "
             "another copy, name that as MODEL_ID and the adapter in LORA_ADAPTERS"
         ) from error
-    generation = opened.generation | _read_json(found / "generation_config.json")
+    generation = opened.generation | read_json(found / "generation_config.json")
     return replace(opened, name=name, generation=generation, adapter=found)
+
+
+def _contains_its_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether the adapter in a checkpoint's folder is merged into the weights there."""
+    folder, name = checkpoint.folder, checkpoint.name
+    try:
+        config, adapter = read_adapter_config(folder), read_adapter(name, folder)
+    except StartupError as error:
+        raise StartupError(
+            f"{error}. If the weights in {folder} are already merged, remove its {ADAPTER_CONFIG}"
+        ) from error
+    source, merged = config.get("base_model_name_or_path"), None
+    base = cached_model(source, config.get("revision")) if source else None
+    is_own_base = base is not None and base.samefile(folder)
+    with suppress(UnsupportedModelError):  # only transformers reads such weights
+        weights = checkpoint.open_weights()
+        if base and not is_own_base:
+            with suppress(StartupError):
+                merged = is_merged(adapter, weights, Weights(read_files(weight_files(base))))
+        if merged is None:
+            merged = is_merged(adapter, weights)
+    if merged is None and not is_own_base:
+        raise StartupError(
+            f"{name} has both weights and an adapter, and it is unclear whether the adapter is "
+            f"merged into them. If it is, remove {folder / ADAPTER_CONFIG}; if not, move the "
+            "adapter's files to a folder of their own, and name that as MODEL_ID"
+        )
+    if merged:
+        logger.info("The weights of %s already contain the adapter that lies beside them", name)
+    return bool(merged)
 
 
 def _locate(name: str, revision: str | None, with_code: bool) -> Path | list[Path]:
@@ -122,7 +153,7 @@ def _is_model(folder: Path) -> bool:
 def _open(name: str, found: Path | Sequence[Path], trust_remote_code: bool) -> Checkpoint:
     if not isinstance(found, Path):
         file = gguf.read_gguf(found)
-        config, generation = gguf.config_of(file), {"eos_token_id": gguf.end_tokens(file)}
+        config, generation = gguf.config_of(file), gguf.generation_of(file)
         return Checkpoint(name, file.path.parent, config, generation, gguf_file=file)
     if not (found / "config.json").exists():
         raise StartupError(
@@ -138,19 +169,12 @@ def _open(name: str, found: Path | Sequence[Path], trust_remote_code: bool) -> C
             ) from error
         raise StartupError(f"cannot read the config of {name}: {error}") from error
     config.update(config_overrides(config))
-    generation = _read_json(found / "config.json")
+    config.name_or_path = name  # by which transformers chooses some tokenizers
+    generation = read_json(found / "config.json")
     if (separate := found / "generation_config.json").exists():
         token_ids = {key: generation[key] for key in generation if key.endswith("_token_id")}
-        generation = token_ids | _read_json(separate)
+        generation = token_ids | read_json(separate)
     for file_name, method in _QUANTIZATION_FILES.items():
         if (found / file_name).exists() and not getattr(config, "quantization_config", None):
-            config.quantization_config = {"quant_method": method} | _read_json(found / file_name)
+            config.quantization_config = {"quant_method": method} | read_json(found / file_name)
     return Checkpoint(name, found, config, generation, trust_remote_code)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"cannot read the config {path}: {error}") from error

@@ -95,6 +95,14 @@ def _or_cached(download: Callable[[], Path], name: str, revision: str | None, se
         raise _explained(error, name, revision, setting) from error
 
 
+def cached_model(name: str, revision: str | None) -> Path | None:
+    """The folder of a model that is on this machine. Nothing is downloaded."""
+    if has_weights(Path(name)):
+        return Path(name)
+    config = _cached_file(name, revision, "config.json")
+    return config.parent if config and has_weights(config.parent) else None
+
+
 def _snapshot(name: str, revision: str | None) -> Path:
     """The folder of whichever of a model's files are in the cache."""
     return Path(
@@ -114,11 +122,13 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
     _download_adapter(name, folder)
     if not (folder / "config.json").exists():
         return folder
+    # Files are taken by commit, so that all are of one version.
     for weights in weight_names(folder):
-        index = folder / (weights if weights.endswith(".json") else f"{weights}.index.json")
-        files = shards_of(index) if index.exists() else [weights]
-        _take(name, folder.name, *files, _TEMPLATES)  # by commit, so that all are of one version
-        if all((folder / file).exists() for file in files):
+        index = folder / f"{weights.removesuffix('.index.json')}.index.json"
+        _take(name, folder.name, glob.escape(weights), _TEMPLATES)
+        if index.exists() and not has_weights(folder):
+            _take(name, folder.name, *map(glob.escape, shards_of(index)))
+        if has_weights(folder):
             break
     return folder
 
@@ -141,13 +151,14 @@ def _cached_file(name: str, revision: str | None, file: str) -> Path | None:
 def _cached(name: str, revision: str | None) -> Path | None:
     if adapter := _cached_file(name, revision, ADAPTER_CONFIG):
         return adapter.parent
-    config = _cached_file(name, revision, "config.json")
-    return config.parent if config and has_weights(config.parent) else None
+    return cached_model(name, revision)
 
 
 def _explained(
     error: Exception, name: str, revision: str | None, setting: str = "MODEL_ID"
 ) -> StartupError:
+    if isinstance(error, StartupError):
+        return StartupError(str(error))
     if isinstance(error, PermissionError) and error.filename:
         return StartupError.forbidden(error)
     if isinstance(error, GatedRepoError):

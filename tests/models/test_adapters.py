@@ -168,7 +168,14 @@ def test_a_memory_and_a_draft_model_leave_an_adapter_as_it_is(shared, checkpoint
         ({"init_lora_weights": "pissa"}, 'init_lora_weights="pissa"'),
         ({"peft_type": "IA3"}, 'peft_type="IA3"'),
         ({"some_later_variant": {"on": 1}}, "some_later_variant"),
-        ({"lora_alpha": None}, "no usable lora_alpha"),
+        *[
+            ({"lora_alpha": alpha}, "no usable lora_alpha")
+            for alpha in (None, float("nan"), float("inf"), 1e60, 10**400, [4])
+        ],
+        ({"alpha_pattern": {"q_proj": float("nan")}}, "no usable lora_alpha"),
+        ({"alpha_pattern": ["q_proj"]}, "no usable alpha_pattern"),
+        ({"use_rslora": "false"}, "no usable use_rslora"),
+        ({"base_model_name_or_path": ["a"]}, "no usable base_model_name_or_path"),
         ({"base_model_name_or_path": "/no/such.gguf"}, "is for the model /no/such.gguf"),
     ],
 )
@@ -192,6 +199,9 @@ _LAYER = "base_model.model.model.layers.0.mlp.up_proj"
         ),
         (lambda w: w | {f"{_LAYER}.lora_A.weight": torch.ones(4, 9)}, "for another model"),
         (lambda w: w | {f"{_LAYER}.lora_A.weight": torch.ones(4, 48) / 0}, "not finite"),
+        (lambda w: {k: v[:0] if "_A" in k else v[:, :0].clone() for k, v in w.items()}, "is empty"),
+        (lambda w: {k: v.to(torch.float8_e4m3fn) for k, v in w.items()}, "should be floats"),
+        (lambda w: {k: v.int() for k, v in w.items()}, "should be floats"),
         (lambda w: w | {f"{_LAYER}.lora_magnitude_vector": torch.ones(70)}, "plain LoRA lacks"),
         (lambda w: w | {"base_model.model.lm_head.weight": torch.ones(400, 48)}, "lm_head of its"),
     ],

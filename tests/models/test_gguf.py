@@ -81,6 +81,16 @@ def test_text_chat_and_the_end_token_come_from_the_file(small, file):
         assert chat["templated_text"] == "<s>[INST] tea [/INST]"
 
 
+def test_the_sampling_that_a_file_states_is_the_default(small, checkpoint, tmp_path):
+    stated = {"temp": 1.7, "top_k": 5, "top_p": 0.95, "min_p": 0.0}
+    keys = {f"general.sampling.{key}": value for key, value in stated.items()}
+    gguf_files.write(checkpoint("mistral"), path := tmp_path / "model.gguf", keys=keys)
+    with serve(path) as client:
+        sampled = client.ids("tea", seed=1, do_sample=True)
+    assert sampled == small.ids("tea", seed=1, temperature=1.7, top_k=5, top_p=0.95)
+    assert sampled != small.ids("tea", seed=1, do_sample=True)
+
+
 def test_the_token_that_ends_a_turn_in_the_template_ends_a_reply(checkpoint, tmp_path):
     pieces = [*tiny.tokenizer().convert_ids_to_tokens(range(399)), "<|end|>"]
     keys = {"tokenizer.ggml.tokens": pieces, "tokenizer.chat_template": "{{ messages }}<|end|>"}

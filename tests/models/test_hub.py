@@ -122,6 +122,30 @@ print(open_checkpoint("ours/tiny").adapter.name)"""
     assert run(imports + program, url, tmp_path / "cache", HF_HUB_OFFLINE="1") == online != ""
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gguf", "safetensors", "gptq"])
+def test_one_copy_of_the_weights_is_downloaded(checkpoint, tmp_path, kind):
+    folder, model = tmp_path / "repository", checkpoint("mistral")
+    if kind == "gguf":
+        folder.mkdir()
+        wanted = "t-F32.gguf"
+        for size in (0, 11):
+            shutil.rmtree(gguf_files.write(model, folder / wanted, split_max_tensors=size))
+    else:
+        tiny.save("mistral", folder, max_shard_size="100KB")
+        wanted = "model.safetensors" if kind == "safetensors" else "gptq_model-4bit-32g.safetensors"
+        shutil.copy(model / "model.safetensors", folder / wanted)
+    if kind == "gptq":
+        (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    assert len([*folder.glob("*-of-*")]) > 1
+    program = "from tokenmill.models.checkpoint import open_checkpoint\n"
+    program += 'print(open_checkpoint("ours/tiny").open_weights().fingerprint())'
+    with hub(folder) as (url, sent):
+        online = run(program, url, tmp_path / "cache")
+    assert {each for each in sent if each.endswith((".gguf", ".safetensors"))} == {wanted}
+    assert run(program, url, tmp_path / "cache", HF_HUB_OFFLINE="1") == online
+
+
 def test_a_sentencepiece_model_alone_is_a_tokenizer(translator, tmp_path):
     folder = shutil.copytree(translator("t5"), tmp_path / "model")
     (folder / "tokenizer.json").unlink()

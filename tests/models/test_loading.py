@@ -1,13 +1,16 @@
+import json
 import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.models.logits import assert_refused
-from tests.serving import serve
+from tests.serving import CHAT_MODEL, serve
+from tokenmill.models.checkpoint import open_checkpoint
 
 
 @pytest.fixture
@@ -51,6 +54,24 @@ def test_a_truncated_file_is_named(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
     assert_refused(folder, r"model\.safetensors.*download again")
+
+
+@pytest.mark.parametrize("text", ["[]", '{"weight_map": ["a"]}', '{"weight_map": {"a": 1}}', "{"])
+def test_a_damaged_index_is_named(folder, text):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(text)
+    assert_refused(folder, "download .* again")
+
+
+@pytest.mark.parametrize("declared", ["LlamaTokenizerFast", "CodeLlamaTokenizer", "GemmaTokenizer"])
+def test_a_byte_level_tokenizer_is_read_as_one_whatever_class_it_declares(tmp_path, declared):
+    own, text = AutoTokenizer.from_pretrained(CHAT_MODEL), "Snow is white,\n  and tea is hot."
+    tiny.save_around(own, tmp_path)
+    config = {"tokenizer_class": declared, "legacy": True, "eos_token": own.eos_token}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours = open_checkpoint(str(tmp_path)).load_tokenizer()
+    assert ours.encode(text, add_special_tokens=False) == own.encode(text)
+    assert ours.decode(own.encode(text)) == text
 
 
 def test_too_little_memory_is_named(folder, monkeypatch):

@@ -1,10 +1,12 @@
 """GPTQ and AWQ checkpoints, and QUANTIZE=int4."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests import packed_files, tiny
 from tests.models.logits import assert_refused, assert_same_logprobs, served
@@ -62,6 +64,26 @@ def test_settings_in_a_file_of_their_own_and_int8_on_request(source, tmp_path):
     with served(folder, quantize="int8") as client:
         assert client.get("/info").json()["runtime"].startswith("int8")
         assert_same_logprobs(client, floats, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("stated", "file"),
+    [
+        ("own.v2", "own.v2.safetensors"),
+        ("own", "own.bin"),
+        (None, "gptq_model-4bit-32g.safetensors"),
+        ("renamed since", "model.safetensors"),
+    ],
+)
+def test_autogptqs_file_is_found_and_preferred_to_the_floats(source, tmp_path, stated, file):
+    floats = packed_files.write(source, folder := tmp_path / "model")
+    weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    shutil.copy(source / "model.safetensors", folder)
+    (torch.save if file.endswith(".bin") else save_file)(weights, folder / file)
+    settings = {"bits": 4, "group_size": 32, "model_file_base_name": stated}
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    with served(folder, quantize="none") as client:
+        assert_same_logprobs(client, floats, 2e-4)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -14,14 +15,42 @@ from ...errors import StartupError
 from .weights import Readers
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """A config. Empty if there is no such file."""
+    try:
+        config = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"cannot read the config {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise StartupError(f"cannot read the config {path}: it is no JSON object")
+    return config
+
+
 def weight_names(folder: Path) -> list[str]:
-    """Where transformers looks for weights, in order. Each file may have an index instead."""
-    named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-    return [named] if named else ["model.safetensors", "pytorch_model.bin"]
+    """Where to look for weights, in order. Each file may have an index instead."""
+    config = read_json(folder / "config.json")
+    if named := config.get("transformers_weights"):
+        return [str(named)]
+    packing = config.get("quantization_config")
+    own = _autogptq_names(
+        (packing if isinstance(packing, dict) else {}) | read_json(folder / "quantize_config.json")
+    )
+    return [*dict.fromkeys([*own, "model.safetensors", "pytorch_model.bin"])]
+
+
+def _autogptq_names(packing: Mapping[str, Any]) -> list[str]:
+    """They come first, since a model is often quantized into the folder that has its floats."""
+    stems = [stem] if (stem := packing.get("model_file_base_name")) else []
+    if "bits" in packing and packing.get("quant_method", "gptq") == "gptq":
+        stems.append(f"gptq_model-{packing['bits']}bit-{packing.get('group_size', -1)}g")
+    return [Path(f"{stem}.{end}").name for stem in stems for end in ("safetensors", "bin", "pt")]
 
 
 def shards_of(index: Path) -> list[str]:
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    try:
+        return sorted({str(shard) for shard in read_json(index)["weight_map"].values()})
+    except (StartupError, LookupError, AttributeError) as error:
+        raise StartupError(f"cannot read {index}; download it again") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -31,10 +60,7 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / name).exists() and folder / name != index:
             return [folder / name]
         if index.exists():
-            try:
-                shards = [folder / shard for shard in shards_of(index)]
-            except (ValueError, LookupError) as error:
-                raise StartupError(f"cannot read {index}; download it again") from error
+            shards = [folder / shard for shard in shards_of(index)]
             if not (missing := [shard.name for shard in shards if not shard.exists()]):
                 return shards
             problem = problem or f"lacks {missing[0]}; download the model again"
@@ -43,7 +69,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def has_weights(folder: Path) -> bool:
     try:
-        return bool(weight_files(folder))
+        return (folder / "config.json").exists() and bool(weight_files(folder))
     except (StartupError, OSError, ValueError):
         return False
 

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 
 from torch import Tensor
@@ -53,6 +53,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
 
     def shape(self, name: str) -> list[int]:
         if name not in self._readers:

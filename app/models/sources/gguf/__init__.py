@@ -1,8 +1,8 @@
 """GGUF, llama.cpp's format: one file, or a few, with a model's config, tokenizer and weights."""
 
-from .config import config_of
+from .config import config_of, generation_of
 from .file import GgufFile, choose_parts, parts_beside, read_gguf
-from .tokenizer import end_tokens, tokenizer_of
+from .tokenizer import tokenizer_of
 from .weights import GgufWeights
 
 __all__ = [
@@ -10,7 +10,7 @@ __all__ = [
     "GgufWeights",
     "choose_parts",
     "config_of",
-    "end_tokens",
+    "generation_of",
     "parts_beside",
     "read_gguf",
     "tokenizer_of",

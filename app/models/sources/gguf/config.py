@@ -7,10 +7,14 @@ from transformers import AutoConfig
 
 from ....errors import StartupError
 from .file import GgufFile
+from .markers import Vocabulary
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3", "gemma2", "gemma3", "smollm3")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    k: k for k in ("top_k", "top_p", "min_p")
+}
 _YARN_KEYS = {"attn_factor": "attention_factor"} | {
     k: k for k in ("beta_fast", "beta_slow", "truncate")
 }
@@ -58,6 +62,19 @@ def config_of(file: GgufFile) -> Any:
     except Exception as error:
         reason = " ".join(str(error).split())[:200]
         raise StartupError(f"cannot make a config from {file.path.name}: {reason}") from error
+
+
+def generation_of(file: GgufFile) -> dict[str, Any]:
+    """As a generation config: the end tokens, and the sampling that the file states."""
+    vocabulary = Vocabulary.of(file)
+    sampling = {
+        name: round(value, 6)  # of its float32's noise
+        for key, name in _SAMPLING.items()
+        if (value := file.metadata.get(f"general.sampling.{key}", -1)) >= 0
+    }
+    if sampling.keys() - {"repetition_penalty"}:
+        sampling["do_sample"] = sampling.get("temperature") != 0
+    return {"eos_token_id": [vocabulary.ids[piece] for piece in vocabulary.ends()], **sampling}
 
 
 def _require_support(file: GgufFile, keys: _Keys) -> None:

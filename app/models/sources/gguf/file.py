@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -71,8 +71,10 @@ def choose_parts(names: Iterable[str], wanted: str, place: str) -> list[str]:
     matching = [
         n for n in models if not wanted or re.search(rf"(^|[-./]){ending}\.gguf$", n.lower())
     ]
+    # A model's parts may lie in a folder of their own, below the whole file.
+    matching = [n for n in matching if n in models[n] or _one_folder_up(n) not in matching]
     if len(matching) == 1:
-        return models[matching[0]]
+        return _one_copy(models[matching[0]])
     if not (models or wanted):
         return []
     if not models:
@@ -82,6 +84,19 @@ def choose_parts(names: Iterable[str], wanted: str, place: str) -> list[str]:
         f"{place} has {problem}; name one as MODEL_ID={place}:TYPE, with the end of one of these "
         f"names: {', '.join(matching or models)}"
     )
+
+
+def _one_folder_up(name: str) -> str | None:
+    path = PurePosixPath(name)
+    return str(path.parent.with_name(path.name)) if path.parent.name else None
+
+
+def _one_copy(names: Iterable[str]) -> list[str]:
+    """Of a model that is there whole and in parts, the complete copy with the fewest files."""
+    copies: dict[int, list[str]] = {}  # by how many parts each should have
+    for name in names:
+        copies.setdefault(int(part[2]) if (part := _PART.search(name)) else 0, []).append(name)
+    return copies[min(copies, key=lambda count: (len(copies[count]) < count, count))]
 
 
 def parts_beside(path: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import wraps
 from typing import Any, NamedTuple
 
 from gguf import TokenType
@@ -12,11 +13,9 @@ from transformers import PreTrainedTokenizerFast
 
 from ....errors import StartupError
 from .file import GgufFile
+from .markers import KEYS, Vocabulary
 
-_KEYS = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
-# Many files name one end token, and their template ends a turn with another.
-_ENDS_OF_TURNS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -50,61 +49,63 @@ _SPLITTINGS = {
 }
 
 
+class GgufTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
+    """A tokenizer whose chats start with BOS if its texts do.
+
+    llama.cpp adds that token to a chat by itself, so many files' templates leave it out.
+    """
+
+    opening = ""
+
+    @wraps(PreTrainedTokenizerFast.apply_chat_template)
+    def apply_chat_template(self, *arguments: Any, **options: Any) -> Any:
+        chat = super().apply_chat_template(*arguments, **options)
+        lacks = isinstance(chat, str) and not chat.lstrip().startswith(self.opening)
+        return self.opening + chat if lacks else chat
+
+
 def tokenizer_of(file: GgufFile) -> Any:
-    given, model = _tokenizer_keys(file), file.require(f"{_KEYS}model")
-    pieces: list[str] = file.require(f"{_KEYS}tokens")
-    kinds = given.get("token_type") or [TokenType.NORMAL] * len(pieces)
-    markers = {
-        name: pieces[token]
+    vocabulary, model = Vocabulary.of(file), file.require(f"{KEYS}model")
+    named = {
+        name: piece
         for name, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items()
-        if 0 <= (token := given.get(f"{key}_token_id", -1)) < len(pieces)
+        if (piece := vocabulary.named(key))
     }
     if model == "llama":
-        core, adds_bos = _sentencepiece(file, kinds, markers.get("unk")), True
+        core, adds_bos = _sentencepiece(file, vocabulary, named.get("unk")), True
     elif model == "gpt2":
         splitting = _splitting(file)
-        core, adds_bos = _byte_level(file, splitting), splitting.adds_bos
+        core, adds_bos = _byte_level(file, vocabulary, splitting), splitting.adds_bos
     else:
         raise StartupError(f"{file.path.name} has a {model!r} tokenizer, which is not supported")
     # Phi-3's markers swallow the white space after them, which only the model's name tells.
     strips = bool(re.search("phi-?3", file.metadata.get("general.name", ""), re.IGNORECASE))
+    markers = vocabulary.markers(lambda piece: piece in core.encode(piece).tokens)
     core.add_tokens(
         [
             AddedToken(
                 piece,
                 normalized=False,
-                special=kind != TokenType.USER_DEFINED,
+                special=special,
                 rstrip=strips and piece not in ("<unk>", "<s>", "<|endoftext|>"),
             )
-            for piece, kind in zip(pieces, kinds, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+            for piece, special in markers.items()
         ]
     )
-    frame = ["bos"] * given.get("add_bos_token", adds_bos) + ["$A"]
-    frame += ["eos"] * given.get("add_eos_token", False)
-    framing = [{"id": n, "ids": [pieces.index(p)], "tokens": [p]} for n, p in markers.items()]
+    adds_bos = vocabulary.keys.get("add_bos_token", adds_bos)
+    frame = ["bos"] * adds_bos + ["$A"] + ["eos"] * vocabulary.keys.get("add_eos_token", False)
+    framing = [{"id": n, "ids": [vocabulary.ids[p]], "tokens": [p]} for n, p in named.items()]
     core.post_processor = TemplateProcessing(
-        [name for name in frame if name in (*markers, "$A")], special_tokens=framing
+        [name for name in frame if name in (*named, "$A")], special_tokens=framing
     )
-    return PreTrainedTokenizerFast(
+    tokenizer = GgufTokenizer(
         tokenizer_object=core,
         chat_template=_chat_template(file),
         clean_up_tokenization_spaces=False,
-        **{f"{name}_token": piece for name, piece in markers.items()},
+        **{f"{name}_token": piece for name, piece in named.items()},
     )
-
-
-def end_tokens(file: GgufFile) -> list[int]:
-    given, template = _tokenizer_keys(file), str(_chat_template(file))
-    ends = [given.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-    pieces = given.get("tokens", [])
-    ends += [pieces.index(end) for end in _ENDS_OF_TURNS if end in template and end in pieces]
-    return [end for end in dict.fromkeys(ends) if end is not None]
-
-
-def _tokenizer_keys(file: GgufFile) -> dict[str, Any]:
-    items = file.metadata.items()
-    return {key.removeprefix(_KEYS): value for key, value in items if key.startswith(_KEYS)}
+    tokenizer.opening = named.get("bos", "") if adds_bos else ""
+    return tokenizer
 
 
 def _chat_template(file: GgufFile) -> str | dict[str, str] | None:
@@ -116,23 +117,19 @@ def _chat_template(file: GgufFile) -> str | dict[str, str] | None:
     return templates if templates.keys() - {"default"} else templates.get("default")
 
 
-def _vocabulary(file: GgufFile) -> dict[str, int]:
-    return {piece: token for token, piece in enumerate(file.require(f"{_KEYS}tokens"))}
-
-
 def _splitting(file: GgufFile) -> _Splitting:
     """Any other would tokenize without complaint, and quietly make the model worse."""
-    if (name := file.metadata.get(f"{_KEYS}pre")) not in _SPLITTINGS:
+    if (name := file.metadata.get(f"{KEYS}pre")) not in _SPLITTINGS:
         raise StartupError(
-            f"{file.path.name} has the pre-tokenizer {name!r} ({_KEYS}pre), which is not one of "
+            f"{file.path.name} has the pre-tokenizer {name!r} ({KEYS}pre), which is not one of "
             f"{', '.join(_SPLITTINGS)}; serve the model's safetensors checkpoint, or a newer file"
         )
     return _SPLITTINGS[name]
 
 
-def _byte_level(file: GgufFile, splitting: _Splitting) -> Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in file.require(f"{_KEYS}merges")]
-    core = Tokenizer(BPE(_vocabulary(file), merges, ignore_merges=splitting.whole_words))
+def _byte_level(file: GgufFile, vocabulary: Vocabulary, splitting: _Splitting) -> Tokenizer:
+    merges = [tuple(merge.split(" ")) for merge in file.require(f"{KEYS}merges")]
+    core = Tokenizer(BPE(vocabulary.ids, merges, ignore_merges=splitting.whole_words))
     splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -140,18 +137,18 @@ def _byte_level(file: GgufFile, splitting: _Splitting) -> Tokenizer:
     return core
 
 
-def _sentencepiece(file: GgufFile, kinds: Sequence[int], unknown: str | None) -> Tokenizer:
+def _sentencepiece(file: GgufFile, vocabulary: Vocabulary, unknown: str | None) -> Tokenizer:
     """SentencePiece merges the two neighbours whose joined piece has the best score."""
-    vocabulary, scores = _vocabulary(file), file.require(f"{_KEYS}scores")
-    normal = [piece for piece, token in vocabulary.items() if kinds[token] == TokenType.NORMAL]
+    ids, scores = vocabulary.ids, file.require(f"{KEYS}scores")
+    normal = [piece for piece, token in ids.items() if vocabulary.kinds[token] == TokenType.NORMAL]
     merges = [
         (piece[:cut], piece[cut:])
-        for piece in sorted(normal, key=lambda piece: -scores[vocabulary[piece]])
+        for piece in sorted(normal, key=lambda piece: -scores[ids[piece]])
         for cut in range(1, len(piece))
-        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+        if piece[:cut] in ids and piece[cut:] in ids
     ]
-    core = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    leads = file.metadata.get(f"{_KEYS}add_space_prefix", True)
+    core = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    leads = file.metadata.get(f"{KEYS}add_space_prefix", True)
     spaces = [*[normalizers.Prepend("▁")] * leads, normalizers.Replace(" ", "▁")]
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     core.normalizer = normalizers.Sequence(spaces)
