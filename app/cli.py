@@ -40,7 +40,14 @@ def _batch(arguments: argparse.Namespace) -> int:
     from .batch.run import run_batch
 
     job = BatchJob(**{each.name: getattr(arguments, each.name) for each in fields(BatchJob)})
-    return 1 if asyncio.run(run_batch(load_settings(given_settings(arguments)), job)) else 0
+    try:
+        return 1 if asyncio.run(run_batch(load_settings(given_settings(arguments)), job)) else 0
+    except KeyboardInterrupt:
+        logger.warning(
+            "Interrupted. Finished rows stay in %s; run the same command again to continue",
+            job.target,
+        )
+        raise
 
 
 def _compile(arguments: argparse.Namespace) -> int:
@@ -61,21 +68,29 @@ def _add_batch(parser: argparse.ArgumentParser) -> None:
     add("source", type=Path, metavar="IN", help="a table, a workbook, JSON, Arrow or plain lines")
     add("target", type=Path, metavar="OUT", help="JSON Lines; an unfinished one is continued")
     add("--parameters", default="{}", metavar="JSON", help="as for /generate")
-    add("--ignore-row-parameters", action="store_true", help="a row's `parameters` is only data")
+    add("--raw", action="store_true", help="complete text as it is, without the chat template")
+    add(
+        "--ignore-row-parameters",
+        action="store_true",
+        help="a row's `parameters`, `system` and `tools` are only data",
+    )
     add("--export", type=Path, metavar="FILE", help="also write .csv, .xlsx or .parquet")
     add("--resume-anyway", action="store_true", help="though the model or parameters have changed")
+    add("--retry-failed", action="store_true", help="run every row that has an error again")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--column", help="the field with text or conversations; found by itself when obvious")
     add("--template", help="a prompt made of fields, such as 'Translate: {English}'")
     table = parser.add_argument_group("reading", "What a file does not say itself")
     table.add_argument("--encoding", help="such as utf-8, cp1256 or shift_jis")
     table.add_argument("--delimiter", help="one character, or `tab`, or `none` for one column")
+    table.add_argument("--quoting", choices=("csv", "none"), help='whether " encloses a cell')
     table.add_argument("--sheet", help="of a workbook that has several")
+    table.add_argument("--stored-values", action="store_true", help="7 for a cell that shows 007")
     add = table.add_mutually_exclusive_group().add_argument
     add("--header", type=_positive, metavar="LINE", help="the line or row with the column names")
     add("--no-header", action="store_true", help="the columns are column_1, column_2 and so on")
     add_settings(parser)
-    parser.set_defaults(run=_batch)
+    parser.set_defaults(run=_batch, earlier=False)
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:

@@ -94,7 +94,7 @@ def _run_batch(work: Workload, rows: int, trial: int) -> tuple[float, float]:
         source = Path(folder, "in.jsonl")
         source.write_text("\n".join(json.dumps({"inputs": prompts[i % 16]}) for i in range(rows)))
         command = [sys.executable, "-m", "tokenmill", "batch", str(source), f"{folder}/out.jsonl"]
-        command += [f"--model-id={DECODER}", "--speculate=0", "--prefix-cache-tokens=0"]
+        command += [f"--model-id={DECODER}", "--speculate=0", "--prefix-cache-tokens=0", "--raw"]
         command += [f"--parameters={json.dumps(work.parameters)}"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             assert process.stderr

@@ -8,11 +8,11 @@ from typing import TextIO
 
 from ..errors import DatasetError
 from .job import BatchJob
+from .quoting import NO_DELIMITER, cells_of, uses_quoting
 from .rows import Dataset
 from .tables import TOP_ROWS, Record, read_table, usual_width
 
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"  # the csv module needs one, and no text has this
 LONGEST_CELL = 1 << 25
 _BY_NAME = {"tab": "\t", r"\t": "\t", "none": NO_DELIMITER}
 
@@ -26,17 +26,40 @@ def read_delimited(job: BatchJob, file: TextIO, candidates: str) -> Dataset:
         top[0] = "\n"
     delimiter = _given(job) or stated or _likeliest(job, top, candidates)
     said = "one column" if delimiter == NO_DELIMITER else f"the delimiter {delimiter!r}"
-    dataset = read_table(job, _records(chain(top, file), delimiter), [said])
+
+    def lines() -> Iterator[str]:
+        file.seek(0)
+        return chain(top, islice(file, len(top), None))
+
+    if job.quoting or job.earlier:
+        quoted = job.quoting != "none"
+    else:
+        quoted = uses_quoting(job, _records(lines(), delimiter), delimiter)
+    decisions = [said] if quoted else [said, "quotes as part of the text"]
+    padded = delimiter != "\t" or job.earlier  # nobody types a space after a tab
+    dataset = read_table(job, _records(lines(), delimiter, quoted, padded), decisions)
     if dataset.advice and not job.delimiter:
         dataset.advice += f". It was read with {said}, which --delimiter changes"
     return dataset
 
 
-def has_columns(file: TextIO) -> bool:
-    """Whether a file of no known kind is a table with tabs, as Excel's "Unicode Text" is."""
-    top = [each for each in _records(islice(file, TOP_ROWS), "\t") if each.filled]
+def delimiter_of(job: BatchJob, file: TextIO) -> str | None:
+    """The delimiter of a file of no known kind, or None if it is no table."""
+    lines = list(islice(file, TOP_ROWS))
     file.seek(0)
-    return len(top) > 1 and usual_width(top) > 1 and any(each.has_names for each in top[:5])
+    for delimiter in "\t" if job.earlier else "\t" + DELIMITERS:
+        top = _filled(lines, delimiter)
+        headers = [each for each in top[:5] if each.has_names]
+        if delimiter != "\t":  # which sentences have too
+            headers = [each for each in headers if each.names_the_prompt(job) and each.filled[1:]]
+            headers = [each for each in headers if not each.is_prose]
+        if headers and len(top) > 1 and usual_width(top) > 1:
+            return delimiter
+    return None
+
+
+def _filled(lines: Sequence[str], delimiter: str) -> list[Record]:
+    return [each for each in _records(lines, delimiter) if each.filled and not each.is_markup]
 
 
 def _given(job: BatchJob) -> str | None:
@@ -50,7 +73,7 @@ def _likeliest(job: BatchJob, top: Sequence[str], candidates: str) -> str:
     """The delimiter under which the top is most like a table, or none if it is a lone column."""
 
     def likeness(delimiter: str) -> tuple[bool, bool, float, int]:
-        records = [each for each in _records(top, delimiter) if each.filled]
+        records = _filled(top, delimiter)
         records = [each for each in records if each.line >= (job.header or 0)]
         width = usual_width(records)
         alike = [each for each in records if len(each.texts) == width]
@@ -71,7 +94,9 @@ def _likeliest(job: BatchJob, top: Sequence[str], candidates: str) -> str:
     return best if any(likeness(best)[:2]) else NO_DELIMITER
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+def _records(
+    lines: Iterable[str], delimiter: str, quoted: bool = True, padded: bool = True
+) -> Iterator[Record]:
     """Each record with its line number. A bad quote spoils one line, and the rest are reread."""
     source, again, number = iter(lines), deque[str](), 1
 
@@ -85,7 +110,11 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
         cells: list[str] | None
         try:
             reader = csv.reader(
-                feed(taken), delimiter=delimiter, strict=True, skipinitialspace=delimiter != " "
+                feed(taken),
+                delimiter=delimiter,
+                quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+                strict=True,
+                skipinitialspace=padded and delimiter != " ",
             )
             cells = next(reader, [])
         except csv.Error:
@@ -93,9 +122,9 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
             del taken[1:]
             # Many programs write TSV, or a lone column, with no quoting at all.
             unquoted = delimiter in ("\t", NO_DELIMITER)
-            cells = taken[0].rstrip("\r\n").split(delimiter) if unquoted else None
+            cells = cells_of(taken[0], delimiter) if unquoted else None
         if not taken:
             return
         is_prose = taken[0].count(delimiter) == taken[0].count(f"{delimiter} ") > 0
-        yield Record(number, cells, is_prose)
+        yield Record(number, cells, is_prose, taken)
         number += len(taken)

@@ -1,17 +1,20 @@
 """`--export`: the finished results as a table, in which text stays text."""
 
 import csv
+import io
 import json
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..errors import DatasetError
 from .job import BatchJob
-from .results import Outcome, outcome_of
+from .results import Outcome, outcome_of, replaced
 from .rows import optional_library
 
 Table = Iterator[dict[str, Any]]
@@ -43,16 +46,11 @@ def export(results: Path, path: Path) -> None:
     kinds: Kinds = {}
     for row in _table(results):
         for name, value in row.items():
-            kinds.setdefault(name, set()).update(() if value is None else [type(value)])
+            kind = str if isinstance(value, int) and abs(value) >= 1 << 63 else type(value)
+            kinds.setdefault(name, set()).update(() if value is None else [kind])
     kinds = dict(sorted(kinds.items(), key=lambda column: column[0] in _OURS))
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    try:
+    with replaced(path) as unfinished:
         _WRITERS[path.suffix.lower()](unfinished, kinds, _table(results))
-        unfinished.replace(path)
-    except OSError as error:
-        raise DatasetError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
 def _table(results: Path) -> Table:
@@ -95,9 +93,24 @@ def _write_csv(path: Path, kinds: Kinds, table: Table) -> None:
         writer.writerows([inert(row.get(name)) for name in kinds] for row in table)
 
 
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    """A workbook to fill. It is zipped in memory, since a zip file that failed to close prints a
+    traceback when it is collected."""
+    xlsxwriter, zipped = optional_library(*_LIBRARIES[".xlsx"]), io.BytesIO()
+    with TemporaryDirectory(prefix=".", dir=path.parent) as parts:
+        yield (book := xlsxwriter.Workbook(zipped, {"constant_memory": True, "tmpdir": parts}))
+        try:
+            book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            raise error.args[0] from None
+        except xlsxwriter.exceptions.FileSizeError as error:
+            raise OSError("it is too large for a workbook; export as .csv or .parquet") from error
+    path.write_bytes(zipped.getbuffer())
+
+
 def _write_xlsx(path: Path, kinds: Kinds, table: Table) -> None:
-    xlsxwriter = optional_library(*_LIBRARIES[".xlsx"])
-    with path.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as book:
+    with _workbook(path) as book:
         sheet, as_text = book.add_worksheet("results"), book.add_format({"num_format": "@"})
 
         def write(row: int, column: int, value: Any) -> None:

@@ -18,6 +18,8 @@ class BatchJob:
     ignore_row_parameters: bool = False
     export: Path | None = None
     resume_anyway: bool = False
+    retry_failed: bool = False
+    raw: bool = False
     column: str | None = None
     template: str | None = None
     encoding: str | None = None
@@ -25,6 +27,9 @@ class BatchJob:
     sheet: str | None = None
     header: int | None = None
     no_header: bool = False
+    quoting: str | None = None
+    stored_values: bool = False
+    earlier: bool = False  # no flag: an earlier release began OUT, and its reading of rows holds
 
     @property
     def asked_columns(self) -> list[str]:

@@ -1,18 +1,15 @@
 """Layouts: how a row's fields make its prompt, by a column, a template, Alpaca's or ShareGPT's."""
 
 import json
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InvalidRequestError
+from .chats import conversation_in, parsed, tools_in, unanswered, with_system
 from .job import PLACEHOLDER, BatchJob
-from .rows import OBVIOUS_COLUMNS, Row, named
+from .rows import OBVIOUS_COLUMNS, Row, Shown, named
 
 _WHOLE_PROMPTS = OBVIOUS_COLUMNS[: OBVIOUS_COLUMNS.index("input")]
-_SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
-_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +19,7 @@ class RowPrompt:
     inputs: Any
     origin: str
     prefix: str | None = ""  # the start of a template, if that ends with its only field
+    warning: str | None = None
 
 
 def is_openai_request(row: Row, job: BatchJob) -> bool:
@@ -29,39 +27,75 @@ def is_openai_request(row: Row, job: BatchJob) -> bool:
     return "custom_id" in fields and isinstance(fields.get("body"), dict) and not job.asked_columns
 
 
-def prompt_of(row: Row, job: BatchJob, chats: bool = True) -> RowPrompt:
-    """`chats` says whether the model has a chat template."""
+def prompt_of(row: Row, job: BatchJob, chats: bool = False, continues: bool = False) -> RowPrompt:
+    """A row's prompt.
+
+    With `chats`, text becomes a user's turn. With `continues`, a conversation keeps its last reply.
+    """
     fields = row.fields
+    system = None if job.ignore_row_parameters or job.template else _system(fields)
+    if not job.asked_columns and _is_alpaca(fields):
+        return RowPrompt(_from_alpaca(fields, system, chats), "Alpaca's instruction and input")
+    value: Any
     if job.template:
-        return _from_template(fields, job.template)
-    if not job.column and _is_alpaca(fields):
-        return RowPrompt(_from_alpaca(fields, chats), "Alpaca's instruction and input")
-    name = named(fields, [job.column] if job.column else OBVIOUS_COLUMNS)
-    if not (name or job.column):
-        possible = [key for key, value in fields.items() if isinstance(value, str | list)]
-        name = row.text_column or (possible[0] if len(possible) == 1 else None)
-    if name is None:
-        raise _no_column(fields, job.column)
-    value = fields.get(name, "")
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{.*?"(role|from)"', value, re.DOTALL):
-        with suppress(ValueError, RecursionError):  # a conversation in a table's cell
-            value = json.loads(value)
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "from" in value[0]:
-        return RowPrompt(_from_sharegpt(value, _text(fields, "system")), f"ShareGPT's {name!r}")
-    is_json = isinstance(value, list | dict)
-    return RowPrompt(value if is_json else _as_text(value), f"the column {name!r}")
+        value, prefix = _from_template(fields, job.template)
+        origin, messages = "the template", None
+    else:
+        name = _prompt_column(row, job)
+        value, prefix, origin = fields.get(name), "", f"the column {name!r}"
+        system = None if value is system else system
+        messages = conversation_in(value)
+        value = value if isinstance(value, list | dict) else _as_text(value, name)
+    if job.earlier and not (messages and "from" in parsed(value)[0]):  # only ShareGPT's was cut
+        return RowPrompt(messages or value, origin, prefix)
+    if chats and not messages and isinstance(value, str) and value.strip():
+        messages = [{"role": "user", "content": value}]
+    origin += ", with the row's `system`" if system else ""
+    if not messages:
+        unread = "The row's `system` was not read, since its prompt is not sent as a conversation."
+        return RowPrompt(value, origin, prefix, unread if system else None)
+    messages = with_system(messages if continues else unanswered(messages), system)
+    return RowPrompt(messages, origin, prefix)
 
 
 def row_parameters(row: Row, job: BatchJob) -> dict[str, Any]:
-    own = None if job.ignore_row_parameters else row.fields.get("parameters")
-    if isinstance(own, str):
-        with suppress(ValueError, RecursionError):
-            own = json.loads(own.strip() or "{}")
+    """A row's `parameters`, over its `tools` and what goes with those."""
+    if job.ignore_row_parameters:
+        return {}
+    own = parsed(_given(row.fields, "parameters"))
     if not isinstance(own, dict | None):
         raise InvalidRequestError(
             "`parameters` must be a JSON object; if it is only data, give --ignore-row-parameters"
         )
-    return own or {}
+    listed = None if job.template or job.earlier else _given(row.fields, "tools", "functions")
+    if not (tools := listed and tools_in(listed)):
+        return own or {}
+    beside = {name: _given(row.fields, name) for name in ("tool_choice", "parallel_tool_calls")}
+    return {"tools": tools} | {name: parsed(each) for name, each in beside.items()} | (own or {})
+
+
+def _given(fields: dict[str, Any], *names: str) -> Any:
+    """A field's value, or None if it is absent, empty or pandas' NaN."""
+    value = fields.get(named(fields, names) or "")
+    return None if value != value or (isinstance(value, str) and not value.strip()) else value
+
+
+def _system(fields: dict[str, Any]) -> Any:
+    names = "system", "system_prompt", "system_message"
+    return (
+        parts if isinstance(parts := _given(fields, *names), list | None) else _text(fields, *names)
+    )
+
+
+def _prompt_column(row: Row, job: BatchJob) -> str:
+    if job.column:
+        name = named(row.fields, [job.column])
+    else:
+        usual = [name for name in row.fields if name not in row.passed_over]
+        name = named(usual, OBVIOUS_COLUMNS) or row.text_column
+    if name not in row.fields:
+        raise _no_column(row.fields, job.column)
+    return name
 
 
 def _no_column(fields: dict[str, Any], column: str | None) -> InvalidRequestError:
@@ -70,18 +104,22 @@ def _no_column(fields: dict[str, Any], column: str | None) -> InvalidRequestErro
     return InvalidRequestError(f"{problem}; choose with --column or --template among {among}")
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Any, name: str) -> str:
     """A cell's text. pandas writes a missing value as NaN, which is not equal to itself."""
+    if isinstance(value, Shown) and value.fault:
+        raise InvalidRequestError(f"the cell in the column {name!r} has {value.fault}")
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None or value != value else str(value)
 
 
 def _text(fields: dict[str, Any], *names: str) -> str:
-    return _as_text(fields.get(named(fields, names) or ""))
+    name = named(fields, names) or ""
+    return _as_text(fields.get(name), name)
 
 
-def _from_template(fields: dict[str, Any], template: str) -> RowPrompt:
+def _from_template(fields: dict[str, Any], template: str) -> tuple[str, str | None]:
+    """The filled template, and what of it is apart as a prefix."""
     parts, values, at = [], [], 0
     for found in PLACEHOLDER.finditer(template):
         if found[1] and not named(fields, [found[1]]):
@@ -90,12 +128,11 @@ def _from_template(fields: dict[str, Any], template: str) -> RowPrompt:
         values += [text] if found[1] else []
         parts += [template[at : found.start()], text]
         at = found.end()
-    origin = "the template"
     if not any(map(str.strip, values)):  # refused as an empty cell is
-        return RowPrompt("", origin)
+        return "", ""
     if len(values) == 1 and at == len(template) and parts[-1] is values[0]:
-        return RowPrompt(values[0], origin, prefix="".join(parts[:-1]))
-    return RowPrompt("".join(parts) + template[at:], origin, prefix=None)
+        return values[0], "".join(parts[:-1])
+    return "".join(parts) + template[at:], None
 
 
 def _is_alpaca(fields: dict[str, Any]) -> bool:
@@ -104,28 +141,14 @@ def _is_alpaca(fields: dict[str, Any]) -> bool:
     return bool(named(fields, ["instruction"]) and beside and not named(fields, _WHOLE_PROMPTS))
 
 
-def _from_alpaca(fields: dict[str, Any], chats: bool) -> Any:
+def _from_alpaca(fields: dict[str, Any], system: Any, chats: bool) -> Any:
     texts = _text(fields, "instruction"), _text(fields, "input", "context")
-    request, system = "\n\n".join(text for text in texts if text.strip()), _text(fields, "system")
-    history = fields.get("history") or []
+    request = "\n\n".join(text for text in texts if text.strip())
+    history = parsed(_given(fields, "history")) or []
     if not (isinstance(history, list) and all(isinstance(h, list) for h in history)):
         raise InvalidRequestError("`history` must be a list of pairs of a question and its answer")
     if not request or not (chats or history):
-        return request and "\n\n".join(filter(None, (system, request)))
+        return request and "\n\n".join(filter(None, (_as_text(system, "system"), request)))
     turns = [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=False)]
-    return _messages([*turns, ("user", request)], system)
-
-
-def _from_sharegpt(turns: list[Any], system: str) -> Any:
-    """The conversation up to its last question, since what follows is the answer on record."""
-    if not all(isinstance(turn, dict) and isinstance(turn.get("from"), str) for turn in turns):
-        raise InvalidRequestError("each turn of a ShareGPT conversation needs `from` and `value`")
-    said = [(_SHAREGPT_ROLES.get(turn["from"], turn["from"]), turn.get("value")) for turn in turns]
-    while len(said) > 1 and said[-1][0] == "assistant":
-        said.pop()
-    return _messages(said, "" if said[0][0] == "system" else system)
-
-
-def _messages(turns: list[tuple[str, Any]], system: str) -> list[dict[str, Any]]:
-    opening = [("system", system)] if system.strip() else []
-    return [{"role": role, "content": content} for role, content in opening + turns]
+    said = [{"role": role, "content": text} for role, text in (*turns, ("user", request))]
+    return with_system(said, system)

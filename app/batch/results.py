@@ -1,8 +1,11 @@
 """The output file: one line for each row, in order, so that the file itself says how far it got."""
 
 import json
+import os
+import shutil
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,11 +14,12 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
 
-from ..errors import DatasetError
+from ..errors import DatasetError, DeadlineError, GenerationError
 from .job import BatchJob
 from .layouts import is_openai_request
 from .rows import Row
 
+PASSING = (DeadlineError.kind, GenerationError.kind)  # errors that are no fault of the row
 _ADDED = ("generated_text", "details", "error", "line")
 
 
@@ -28,6 +32,7 @@ class Outcome:
     was_cut: bool
     warnings: Sequence[str]
     error: str | None
+    error_type: str | None
 
 
 def outcome_of(line: dict[str, Any]) -> Outcome:
@@ -35,7 +40,8 @@ def outcome_of(line: dict[str, Any]) -> Outcome:
         fields = {name: value for name, value in line.items() if name not in _ADDED}
         details = line.get("details", {})
         was_cut, warnings = details.get("finish_reason") == "length", details.get("warnings", ())
-        return Outcome(fields, line.get("generated_text"), was_cut, warnings, line.get("error"))
+        text, error = line.get("generated_text"), line.get("error")
+        return Outcome(fields, text, was_cut, warnings, error, details.get("error_type"))
     body = line["response"]["body"]
     choices = body.get("choices", [])
     texts = [each["message"]["content"] if "message" in each else each["text"] for each in choices]
@@ -45,6 +51,7 @@ def outcome_of(line: dict[str, Any]) -> Outcome:
         any(each["finish_reason"] == "length" for each in choices),
         body.get("warnings") or (),
         line["error"] and line["error"]["message"],
+        line["error"] and line["error"].get("code"),
     )
 
 
@@ -73,10 +80,12 @@ class Results:
 
     def __init__(self, file: BinaryIO, job: BatchJob) -> None:
         self._file, self._job = file, job
-        self.rows = self.failures = self.cut = self.warned = 0
+        self.rows = self.failures = self.passing = self.cut = self.warned = 0
+        self.retries: deque[tuple[int, Row]] = deque()  # failed rows to run again, by their places
+        self._retried: dict[int, bytes] = {}  # their new lines
 
     def remaining(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Skip the rows that are done. Only half a line of our own is ever removed."""
+        """The rows to run: `retries`, then the rest. Only half a line of ours is ever removed."""
         self._file.seek(end := 0)
         for line in self._file:
             row = next(rows, None)
@@ -84,24 +93,48 @@ class Results:
             added = line[len(opening) :]
             if row and not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
                 self._file.truncate(end)
-                return chain([row], rows)
-            if not (line.startswith(opening) and (outcome := _ours(added))):
+                rows = chain([row], rows)
+                break
+            if not (row and line.startswith(opening) and (outcome := _ours(added))):
                 raise DatasetError(
-                    f"line {self.rows + 1} of {self._file.name} is not a result for this input; "
-                    "choose another output file"
+                    f"line {self.rows + 1} of {self._file.name} is not a result for this input, "
+                    "as it is read now; give the flags that began it, or choose another output file"
                 )
             end += len(line)
-            self._count(outcome)
-        return rows
+            if self._is_passing(outcome) or (self._job.retry_failed and outcome.error is not None):
+                self.retries.append((self.rows, row))
+            else:
+                self._count(outcome)
+            self.rows += 1
+        return chain([row for _, row in self.retries], rows)
 
     def add(self, row: Row, added: dict[str, Any]) -> None:
-        self._file.write(_opening(row, self._job) + _encoded(added)[1:] + b"\n")
-        self._file.flush()
+        """Keep the result of the next of the `remaining` rows."""
+        line = _opening(row, self._job) + _encoded(added)[1:] + b"\n"
         self._count(outcome_of(added))
+        if self.retries:
+            self._retried[self.retries.popleft()[0]] = line
+        else:
+            self._file.write(line)
+            self._file.flush()
+            self.rows += 1
+
+    def close(self) -> None:
+        """Put the retried rows in their places, through a copy, so that none can be lost."""
+        self._file.close()
+        if self._retried:
+            path = self._job.target.resolve()
+            with replaced(path) as copy, path.open("rb") as old, copy.open("wb") as new:
+                new.writelines(self._retried.get(place, line) for place, line in enumerate(old))
+            self._retried = {}
+
+    def _is_passing(self, outcome: Outcome) -> bool:
+        # An earlier release's output may have no record, and so nothing to tell its model by.
+        return outcome.error_type in PASSING and not self._job.earlier
 
     def _count(self, outcome: Outcome) -> None:
-        self.rows += 1
         self.failures += outcome.error is not None
+        self.passing += self._is_passing(outcome)
         self.cut += outcome.was_cut
         self.warned += bool(outcome.warnings)
 
@@ -115,13 +148,33 @@ def _ours(added: bytes) -> Outcome | None:
 
 
 @contextmanager
+def replaced(path: Path) -> Iterator[Path]:
+    """A place to write a file, which then takes `path`'s place whole, or not at all."""
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    try:
+        if path.exists():  # so that private results stay private
+            unfinished.touch()
+            shutil.copymode(path, unfinished)
+        yield unfinished
+        with unfinished.open("ab") as file:
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise DatasetError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+@contextmanager
 def open_results(job: BatchJob) -> Iterator[Results]:
     path = job.target
     lock = Path(f"{path.resolve()}.lock")
     try:
         with FileLock(lock, timeout=0), path.open("a+b") as file:
             try:
-                yield Results(file, job)
+                with closing(Results(file, job)) as results:
+                    yield results
             finally:
                 with suppress(OSError):  # Windows removes it on release instead
                     lock.unlink()

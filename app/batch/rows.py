@@ -13,7 +13,15 @@ OBVIOUS_COLUMNS = (
     *("inputs", "prompt", "messages", "conversation", "conversations", "input", "text"),
     *("question", "instruction", "source", "sentence", "article", "document"),
 )
+ROWS_TO_COLUMN = 100  # one of the first rows must have the prompt's column
+FENCE = re.compile(r"\s*(```|~~~)[`~]* ?[\w-]*\s*")  # a line of Markdown, around a pasted file
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class Shown(str):
+    """What a workbook's cell shows for something other than text, such as a number or a date."""
+
+    fault: str | None = None  # why no prompt can be made of it
 
 
 @dataclass(slots=True)
@@ -23,7 +31,8 @@ class Row:
     line: int  # where it starts; in a JSON array, Arrow or Parquet, its place
     fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    text_column: str | None = None  # of a table that has text in only one
+    text_column: str | None = None  # of a file that has text in only one
+    passed_over: Collection[str] = ()  # obvious columns, which in this file are not the prompt
 
 
 @dataclass(slots=True)
@@ -39,7 +48,7 @@ def undecoded(line: int, text: str) -> Row | None:
     if _UNDECODED.search(text):
         return Row(
             line,
-            error="this row is in another encoding than the file's start; save the file as UTF-8, "
+            error="this row is in another encoding than the others; save the file as UTF-8, "
             "or give --encoding",
         )
     return None

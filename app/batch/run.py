@@ -21,36 +21,55 @@ from .job import BatchJob
 from .layouts import is_openai_request, prompt_of
 from .readers import open_dataset
 from .results import Results, open_results
-from .resuming import check_unchanged, keep_record, recipe
-from .rows import Row
+from .resuming import as_begun, check_unchanged, earlier_defaults, keep_record, read_record, recipe
+from .rows import ROWS_TO_COLUMN, Row
 from .runner import RowRunner
 
 logger = logging.getLogger(__name__)
-
-ROWS_TO_COLUMN = 100  # one of the first rows must have the prompt's column
 
 
 async def run_batch(settings: Settings, job: BatchJob) -> int:
     """Run a dataset, and return how many rows failed, in this run or those that it continues."""
     parameters = _checked(job)
+    job = as_begun(job, record := read_record(job))
     total, made_with = _survey(job), recipe(settings, job, parameters)
     with open_results(job) as results, open_dataset(job) as dataset:
         rows = results.remaining(iter(dataset.rows))
-        if results.rows and not check_unchanged(job, made_with):
-            logger.warning("%s has no record of its model and parameters to compare", job.target)
+        check_unchanged(job, record or {}, made_with)
         if results.rows:
             logger.info("%s already has %d of %d rows", job.target, results.rows, total)
-        if results.rows < total:
-            queue = {"max_memory_queue": rows_at_once(settings)}
-            async with AsyncLLM(settings.model_copy(update=queue)) as llm:
+        if results.retries:
+            logger.info("Trying %d failed rows again", len(results.retries))
+        if results.rows < total or results.retries:
+            _warn_of_origin(job, record)
+            changed: dict[str, Any] = {"max_memory_queue": rows_at_once(settings)}
+            if job.earlier:
+                changed["generation_defaults"] = earlier_defaults(settings)
+            async with AsyncLLM(settings.model_copy(update=changed)) as llm:
                 await llm.check(parameters)
+                made_with["the model's commit"] = llm.info.model_sha
+                check_unchanged(job, record or {}, made_with)
                 keep_record(job, made_with)
                 await _run(llm, RowRunner(llm, job, parameters), rows, results, total)
+        results.close()
         if job.export:
             export(job.target, job.export)
             logger.info("Exported %d rows to %s", total, job.export)
     _report(job, results)
     return results.failures
+
+
+def _warn_of_origin(job: BatchJob, record: dict[str, Any] | None) -> None:
+    if record == {}:
+        logger.warning("%s has no record of its model and parameters to compare", job.target)
+    if job.earlier:
+        logger.warning(
+            "%s is continued as the earlier release that began it would: text without the chat "
+            "template, conversations as they stand, cells as they are stored, translations whole. "
+            "For today's defaults, choose another output file%s",
+            job.target,
+            "" if record else ", or give --resume-anyway",
+        )
 
 
 def _checked(job: BatchJob) -> Parameters:
@@ -91,7 +110,7 @@ def _survey(job: BatchJob) -> int:
 async def _run(
     llm: AsyncLLM, runner: RowRunner, rows: Iterator[Row], results: Results, total: int
 ) -> None:
-    began, before = time.monotonic(), results.rows
+    began, before = time.monotonic(), results.rows - len(results.retries)
     with (
         tqdm(total=total, initial=before, unit="row") as progress,
         Window[asyncio.Task[Any]](llm.settings) as window,
@@ -113,3 +132,7 @@ def _report(job: BatchJob, results: Results) -> None:
     ):
         if count:
             logger.log(level, "%d of %d rows %s in %s", count, results.rows, what, job.target)
+    if results.passing:
+        logger.info("%d of them may pass: the same command tries them again", results.passing)
+    elif results.failures:
+        logger.info("--retry-failed runs them again")

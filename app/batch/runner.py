@@ -20,10 +20,17 @@ from ..service.updates import Updates
 from ..service.window import rows_at_once
 from ..validation import check_json, validated
 from .job import BatchJob
-from .layouts import is_openai_request, prompt_of, row_parameters
+from .layouts import RowPrompt, is_openai_request, prompt_of, row_parameters
+from .results import PASSING
+from .resuming import EARLIER_SAMPLING
 from .rows import Row
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MARKED_START = 32  # characters, within which a chat template writes its first marker
+_TEMPLATED = (
+    "The text starts with a chat template's markers, and was sent as a user's turn; give --raw to "
+    "complete it as it is."
+)
 
 
 class RowRunner:
@@ -40,15 +47,16 @@ class RowRunner:
             try:
                 return row, await self._plain(row)
             except ROW_ERRORS as error:
-                return row, {"error": str(error), "line": row.line}
+                passing = {"details": {"error_type": error.kind}} if error.kind in PASSING else {}
+                return row, {"error": str(error), "line": row.line} | passing
 
     async def _plain(self, row: Row) -> dict[str, Any]:
         if row.error:
             raise InvalidRequestError(row.error)
-        prompt = prompt_of(row, self._job, self._info.features.chat)
         own = validated(Parameters, check_json(row_parameters(row, self._job)))
         parameters = self._over_the_flags(own)
-        if parameters.split and prompt.prefix is None:
+        prompt = self._prompt(row, parameters)
+        if parameters.split in ("sentences", "chunks") and prompt.prefix is None:
             raise InvalidRequestError(
                 "with `split`, --template must be some text and then one field"
             )
@@ -64,9 +72,22 @@ class RowRunner:
         notes = {name: added.pop(name) for name in ChatParts.model_fields if name in added}
         if reply.answers[0].finish_reason == "length":
             notes["finish_reason"] = "length"
-        if reply.warnings:
-            notes["warnings"] = list(reply.warnings)
+        if warnings := list(filter(None, (prompt.warning, *reply.warnings))):
+            notes["warnings"] = warnings
         return added | {"details": added.get("details", {}) | notes} if notes else added
+
+    def _prompt(self, row: Row, parameters: Parameters) -> RowPrompt:
+        given = self._info.default_parameters | parameters.given()
+        # Only a text that is completed can be repeated in front of its reply.
+        chats = self._info.features.chat and not (self._job.raw or given.get("return_full_text"))
+        continues = given.get("continue_final_message") or "add_generation_prompt" in given
+        prompt = prompt_of(row, self._job, chats, continues)
+        plain = prompt_of(row, self._job)
+        if chats and isinstance(plain.inputs, str) and prompt.inputs != plain.inputs:
+            start = ((plain.prefix or "") + plain.inputs)[:MARKED_START]
+            if self._llm.model.tokenizer.escape(start) != start:
+                return replace(prompt, warning=_TEMPLATED)
+        return prompt
 
     async def _openai(self, row: Row) -> dict[str, Any]:
         """A line of OpenAI's batch output."""
@@ -99,7 +120,12 @@ class RowRunner:
             if isinstance(body, ChatBody)
             else completion_call(body, adapter)
         )
-        call = replace(call, parameters=self._over_the_flags(call.parameters))
+        parameters = self._over_the_flags(call.parameters)
+        if self._job.earlier:
+            stated = llm.settings.generation_defaults | parameters.given()
+            unstated = {name: v for name, v in EARLIER_SAMPLING.items() if name not in stated}
+            parameters = parameters.model_copy(update=unstated)
+        call = replace(call, parameters=parameters)
         _, replies = await self._replies(call)
         served = adapter or llm.model.served_names[0]
         whole = CompletionWriter(body, call, served, llm.model.tokenizer).whole(replies)

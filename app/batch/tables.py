@@ -4,32 +4,35 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from ..errors import DatasetError
 from .job import BatchJob
-from .rows import OBVIOUS_COLUMNS, Dataset, Row, named, undecoded
+from .rows import FENCE, OBVIOUS_COLUMNS, Dataset, Row, named, undecoded
 
 TOP_ROWS = 50  # among which the header is sought
 HEADER_FLAGS = "give the header's line with --header, or --no-header if there is none"
 _NAME = re.compile(r"[^\d\W].{0,63}(?<![.!?:…。！？؟])|[#%].{0,63}")
+_RULE = re.compile(r":?-{2,}:?")
 _WORDS_IN_A_NAME, _TITLE_LINES = 6, 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Record:
     """One row of a table's cells. None stands for one whose quotes make it unreadable."""
 
     line: int
     cells: Sequence[Any] | None
     is_prose: bool = False  # a space follows each delimiter, as it does a sentence's commas
+    written: Sequence[str] = ()  # its lines, in a text file
 
-    @property
+    @cached_property
     def texts(self) -> list[str]:
-        return [str(cell).strip() for cell in self.cells or ()]
+        return [str(cell).lstrip("\ufeff").strip() for cell in self.cells or ()]
 
-    @property
+    @cached_property
     def filled(self) -> list[str]:
         return [text for text in self.texts if text]
 
@@ -42,6 +45,14 @@ class Record:
         fitting = [_NAME.fullmatch(c) and len(c.split()) <= _WORDS_IN_A_NAME for c in cells]
         return bool(fitting) and all(fitting)
 
+    @property
+    def is_markup(self) -> bool:
+        """Whether it is Markdown's fence, or the rule under a Markdown table's header."""
+        cells = self.filled
+        if len(cells) == 1:
+            return FENCE.fullmatch(cells[0]) is not None
+        return bool(cells) and all(map(_RULE.fullmatch, cells))
+
     def names_the_prompt(self, job: BatchJob) -> bool:
         asked = job.asked_columns
         if asked:
@@ -51,6 +62,7 @@ class Record:
 
 def read_table(job: BatchJob, records: Iterator[Record], decisions: Sequence[str]) -> Dataset:
     records = (record for record in records if record.filled or record.cells is None)
+    records = (record for record in records if job.earlier or not record.is_markup)
     if job.header:
         records = (record for record in records if record.line >= job.header)
     if not (top := list(islice(records, TOP_ROWS))):
@@ -63,9 +75,17 @@ def read_table(job: BatchJob, records: Iterator[Record], decisions: Sequence[str
             raise DatasetError(f"line {job.header} of {job.source} is empty, and so no header")
         names, top = header.texts, top[top.index(header) + 1 :]
         decision = f"the header on line {header.line} ({', '.join(map(repr, header.filled[:8]))})"
+    if len(names) == 1 and not (job.header or job.earlier) and _is_joined(names[0], job):
+        raise DatasetError(
+            f"{job.source} has each whole row in one cell, as in {names[0]!r}; split it into "
+            "columns, or give --header if that is one column's name"
+        )
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise DatasetError(f"the header of {job.source} has the column {twice[0]!r} twice")
-    rows = _rows(names, top, records)
+    columns = [name or f"column_{place}" for place, name in enumerate(names, 1)]
+    # Joined files repeat their header.
+    repeated = names if len(names) > 1 and not job.earlier else None
+    rows = (_row(each, names, columns) for each in chain(top, records) if each.texts != repeated)
     return Dataset(rows, [*decisions, decision], f"If the header is wrong, {HEADER_FLAGS}")
 
 
@@ -128,22 +148,14 @@ def _heads_a_column(first: Record, below: Sequence[Record]) -> bool:
     return 2 * len(single_words) <= len(below)
 
 
+def _is_joined(name: str, job: BatchJob) -> bool:
+    """Whether a lone name is a whole header, which a spreadsheet opened without splitting it."""
+    header = Record(0, re.split(r"[,;\t]", name))
+    return len(header.filled) > 1 and header.names_the_prompt(job)
+
+
 def _unclear(job: BatchJob, reason: str) -> DatasetError:
     return DatasetError(f"{job.source}: {reason}; {HEADER_FLAGS}")
-
-
-def _rows(header: Sequence[str], top: Sequence[Record], rest: Iterator[Record]) -> Iterator[Row]:
-    names = [name or f"column_{place}" for place, name in enumerate(header, 1)]
-    with_text = {
-        name
-        for record in top
-        for name, cell in zip(names, record.cells or (), strict=False)
-        if isinstance(cell, str) and cell.strip()
-    }
-    for record in chain(top, rest):
-        row = _row(record, header, names)
-        row.text_column = next(iter(with_text)) if len(with_text) == 1 else None
-        yield row
 
 
 def _row(record: Record, header: Sequence[str], names: Sequence[str]) -> Row:

@@ -1,75 +1,53 @@
-"""Text files: their bytes as text, and the rows of those with lines or JSON."""
+"""Text files that are no tables: those with a prompt on each line, and JSON."""
 
-import codecs
-import gzip
-import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from itertools import starmap
+from itertools import islice, starmap
 from typing import Any, TextIO
 
-import charset_normalizer
 import ijson
 
 from ..errors import DatasetError
 from .job import BatchJob
-from .rows import OBVIOUS_COLUMNS, Row, named, undecoded
+from .rows import FENCE, OBVIOUS_COLUMNS, Row, named, undecoded
 
 BLOCK = 1 << 16
-SAMPLE = 1 << 20  # bytes, from which the encoding is told
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "cp1252"]
 
 
-def open_text(job: BatchJob) -> TextIO:
-    """Open a text file. Invalid bytes become lone surrogates, and spoil only their own row."""
-    opener: Any = gzip.open if job.source.suffix.lower() == ".gz" else open
-    with opener(job.source, "rb") as file:
-        sample = file.read(SAMPLE)
-    try:
-        encoding = codecs.lookup(job.encoding or _encoding(job, sample)).name
-        "".encode(encoding)  # some codecs are not for text
-    except LookupError as error:
-        raise DatasetError(f"--encoding {job.encoding} is unknown") from error
-    errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
-    return io.TextIOWrapper(opener(job.source, "rb"), encoding, errors, newline="")
+def _pieces(file: TextIO, job: BatchJob, longest: int = -1) -> Iterator[str]:
+    """The file's lines from its start, a long one in pieces. A Markdown fence is an empty one."""
+    file.seek(0)
+    for text in iter(partial(file.readline, longest), ""):
+        yield "\n" if FENCE.fullmatch(text) and not job.earlier else text
 
 
-def _encoding(job: BatchJob, sample: bytes) -> str:
-    end = len(sample)
-    while len(sample) == SAMPLE and end > 4 and sample[end - 1] > 0x7F:  # not within a character
-        end -= 4
-    matches = charset_normalizer.from_bytes(
-        sample[:end], threshold=0.5, cp_isolation=ENCODINGS, preemptive_behaviour=False
-    )
-    # Bytes that make sense as UTF-8 are no accident, whatever else they could be.
-    if best := max(matches, key=lambda match: match.encoding == "utf_8", default=None):
-        return best.encoding
-    raise DatasetError(
-        f"{job.source} is not text in Unicode or Windows-1252; give --encoding, or if it is an "
-        "archive or a workbook, give it that suffix"
-    )
-
-
-def line_rows(file: TextIO) -> Iterator[Row]:
-    for line, text in enumerate(file, 1):
+def line_rows(file: TextIO, job: BatchJob) -> Iterator[Row]:
+    for line, text in enumerate(_pieces(file, job), 1):
         if text.strip():
             yield undecoded(line, text) or Row(line, {"inputs": text.strip()})
 
 
+def has_json(file: TextIO, job: BatchJob) -> bool:
+    """Whether a file of no known kind starts as JSON's objects do, or an array of rows."""
+    start = list(islice(filter(None, map(str.strip, _pieces(file, job, BLOCK))), 3))
+    file.seek(0)
+    opens = re.match(r'\[?\s*\{\s*"[^"]*"\s*:|\[\s*"[^"]*"\s*,', "".join(start))
+    return opens is not None and (start[0].endswith((*"{[,]}",)) or len(start[0]) > BLOCK // 2)
+
+
 def json_rows(file: TextIO, job: BatchJob, document: bool) -> Iterator[Row]:
     """Read an array, JSON Lines, or an object around an array, whichever suffix the file has."""
-    first = next((text for text in iter(lambda: file.readline(BLOCK), "") if text.strip()), "")
-    more = any(text.strip() for text in iter(lambda: file.readline(BLOCK), ""))
-    file.seek(0)
+    filled = filter(str.strip, _pieces(file, job, BLOCK))
+    first, more = next(filled, ""), any(filled)
     whole_line = first.rstrip().endswith(("}", "]", '"')) and first.endswith(("\n", "\r"))
     if first.strip() != "[" and ((whole_line and more) or not document):
-        yield from _json_lines(file)
+        yield from _json_lines(file, job)
     elif first.lstrip().startswith("["):
-        yield from _array(file)
+        yield from _array(file, job)
     elif first:
         yield from _object(file, job)
 
@@ -78,8 +56,8 @@ def _item(line: int, value: Any) -> Row:
     return Row(line, value if isinstance(value, dict) else {"inputs": value})
 
 
-def _json_lines(file: TextIO) -> Iterator[Row]:
-    for line, text in enumerate(file, 1):
+def _json_lines(file: TextIO, job: BatchJob) -> Iterator[Row]:
+    for line, text in enumerate(_pieces(file, job), 1):
         try:
             if text.strip():
                 yield undecoded(line, text) or _item(line, json.loads(text.lstrip("\ufeff")))
@@ -90,7 +68,7 @@ def _json_lines(file: TextIO) -> Iterator[Row]:
 
 def _object(file: TextIO, job: BatchJob) -> Iterator[Row]:
     try:
-        value = json.load(file)
+        value = json.loads("".join(_pieces(file, job)))
     except (ValueError, RecursionError) as error:
         raise DatasetError(f"the file is not valid JSON: {error}") from error
     lists = [v for v in value.values() if isinstance(v, list)] if isinstance(value, dict) else []
@@ -100,9 +78,9 @@ def _object(file: TextIO, job: BatchJob) -> Iterator[Row]:
     )
 
 
-def _array(file: TextIO) -> Iterator[Row]:
+def _array(file: TextIO, job: BatchJob) -> Iterator[Row]:
     """Read a JSON array one item at a time. It ends at an error, past which items run together."""
-    blocks = (text.encode(errors="surrogateescape") for text in iter(partial(file.read, BLOCK), ""))
+    blocks = (text.encode(errors="surrogateescape") for text in _pieces(file, job, BLOCK))
     place = 0
     try:
         for place, item in enumerate(ijson.items(ijson.from_iter(blocks), "item"), 1):
@@ -111,8 +89,8 @@ def _array(file: TextIO) -> Iterator[Row]:
         cause = str(error).partition("\n")[0]
         if "invalid char" in cause:  # Python writes NaN, which only its own parser reads
             with suppress(ValueError, RecursionError):
-                file.seek(0)
-                yield from starmap(_item, enumerate(json.load(file)[place:], place + 1))
+                items = json.loads("".join(_pieces(file, job)))
+                yield from starmap(_item, enumerate(items[place:], place + 1))
                 return
         yield Row(place + 1, error=f"the JSON cannot be read from this item on: {cause}")
 

@@ -3,6 +3,25 @@ import json
 import pytest
 
 from tokenmill import cli, launcher
+from tokenmill.batch.job import BatchJob
+from tokenmill.batch.layouts import prompt_of
+from tokenmill.batch.readers import open_dataset
+
+
+def prompts(path, **options):
+    """Each row's prompt, or its line and its error."""
+    job = BatchJob(path, path, **options)
+    with open_dataset(job) as dataset:
+        return [(r.line, r.error) if r.error else prompt_of(r, job).inputs for r in dataset.rows]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def written(name, data, **options):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return prompts(tmp_path / name, **options)
+
+    return written
 
 
 @pytest.fixture

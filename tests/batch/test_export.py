@@ -1,6 +1,10 @@
 """Exports, read back by other libraries than those that wrote them."""
 
 import csv
+import json
+import resource
+import subprocess
+import sys
 
 import openpyxl
 import pytest
@@ -55,3 +59,29 @@ def test_a_cell_that_a_workbook_would_cut_is_refused_and_the_results_stay(batch,
 def test_a_wrong_export_stops_before_the_run(batch, tmp_path, caplog, name, words):
     assert batch(ROWS, "--export", tmp_path / name) == 1
     assert (words in caplog.text, batch.output.exists()) == (True, False)
+
+
+def test_parquet_has_a_number_too_large_for_it_as_text(batch, tmp_path):
+    assert batch([{"prompt": "tea", "id": 2**70}], "--export", tmp_path / "out.parquet") == 0
+    assert parquet.read_table(tmp_path / "out.parquet")["id"].to_pylist() == [str(2**70)]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("a.csv", 2000), ("a.parquet", 2000), ("a.xlsx", 2000), ("a.xlsx", 1)]
+)
+def test_with_no_room_there_is_one_message_and_the_old_export_stays(tmp_path, name, count):
+    rows = [{"prompt": f"tea {n}"} for n in range(count)]
+    for file, added in (("in.jsonl", {}), ("out.jsonl", {"generated_text": "red"})):
+        (tmp_path / file).write_text("".join(json.dumps(row | added) + "\n" for row in rows))
+    (tmp_path / name).write_text("old")
+    result = subprocess.run(
+        [sys.executable, "-m", "tokenmill", "batch", "in.jsonl", "out.jsonl", "--export", name],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
+    )
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert f"cannot write {name}" in result.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == [name, "in.jsonl", "out.jsonl"]
+    assert (tmp_path / name).read_text() == "old"

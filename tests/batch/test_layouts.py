@@ -2,6 +2,7 @@
 
 import json
 
+import numpy
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
@@ -14,6 +15,11 @@ from tokenmill.batch.rows import Row
 ANSWER = [{"role": "assistant", "content": "red"}]
 SYSTEM = [{"role": "system", "content": "be"}]
 SHARED = [{"from": "human", "value": "tea"}, {"from": "gpt", "value": "red"}]
+CALLED = [
+    {"from": "function_call", "value": '{"name": "f"}'},
+    {"from": "observation", "value": "hot"},
+]
+FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
 
 
 @pytest.mark.parametrize(
@@ -26,14 +32,30 @@ SHARED = [{"from": "human", "value": "tea"}, {"from": "gpt", "value": "red"}]
             {"instruction": "say", "output": "", "history": [["tea", "red"]]},
             user("tea") + ANSWER + user("say"),
         ),
-        ({"instruction": "say"}, "say"),
+        ({"instruction": "say"}, user("say")),
+        ({"prompt": "tea", "System": "be"}, SYSTEM + user("tea")),
+        ({"question": "tea", "system_prompt": "be"}, SYSTEM + user("tea")),
+        ({"prompt": "tea", "system": float("nan")}, user("tea")),
+        ({"messages": user("tea"), "system": "be"}, SYSTEM + user("tea")),
+        ({"messages": SYSTEM + user("tea"), "system": "be"}, SYSTEM + user("tea")),
+        ({"messages": (user("tea") + ANSWER) * 2}, user("tea") + ANSWER + user("tea")),
+        ({"messages": str(user("tea") + ANSWER)}, user("tea")),
+        ({"messages": str(numpy.array(user("tea") + ANSWER))}, user("tea")),
+        (
+            {"conversations": [SHARED[0], *CALLED, SHARED[1]]},
+            [
+                *user("tea"),
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]},
+                {"role": "tool", "content": "hot"},
+            ],
+        ),
         ({"conversations": SHARED * 2}, user("tea") + ANSWER + user("tea")),
         ({"conversations": json.dumps(SHARED), "system": "be"}, SYSTEM + user("tea")),
-        ({"messages": json.dumps(user("tea") + ANSWER)}, user("tea") + ANSWER),
+        ({"messages": json.dumps(user("tea") + ANSWER)}, user("tea")),
     ],
 )
 def test_the_layouts_of_datasets(fields, inputs, tmp_path):
-    assert prompt_of(Row(1, fields), BatchJob(tmp_path, tmp_path)).inputs == inputs
+    assert prompt_of(Row(1, fields), BatchJob(tmp_path, tmp_path), chats=True).inputs == inputs
 
 
 def test_alpaca_is_plain_text_for_a_model_without_a_chat_template(tmp_path):
@@ -41,33 +63,83 @@ def test_alpaca_is_plain_text_for_a_model_without_a_chat_template(tmp_path):
     assert prompt_of(row, job, chats=False).inputs == "say\n\ntea"
 
 
+def test_text_is_a_users_turn_unless_it_is_to_be_completed(batch, small):
+    rows, turn, completed = [{"prompt": "tea"}], small.text(user("tea")), small.text("tea")
+    assert turn != completed
+    for flags, more, expected in (
+        ([], {}, turn),
+        (["--raw"], {}, completed),
+        ([], {"return_full_text": True}, f"tea{completed}"),
+    ):
+        assert batch(rows, *flags, parameters=json.dumps({"max_new_tokens": 12} | more)) == 0
+        assert batch.texts() == [expected]
+        batch.output.unlink()
+
+
+def test_a_row_says_when_its_system_is_unread_or_its_text_has_a_template(batch):
+    rows = [{"prompt": "<s>[INST] tea [/INST]"}, {"prompt": "tea", "system": "be"}]
+    for flags, place, words in (([], 0, "give --raw"), (["--raw"], 1, "`system` was not read")):
+        assert batch(rows, *flags) == 0
+        warnings = [each["details"].get("warnings") for each in batch.records()]
+        assert (words in warnings[place][0], warnings[1 - place]) == (True, None)
+        batch.output.unlink()
+
+
+def test_a_recorded_answer_is_continued_only_if_that_is_asked_for(batch, small):
+    chat, asked = user("tea") + ANSWER, {"continue_final_message": True}
+    assert batch([{"messages": chat}, {"messages": chat, "parameters": asked}]) == 0
+    assert batch.texts() == [small.text(user("tea")), small.text(chat)]
+
+
+def test_a_rows_tools_are_shown_in_any_usual_form(batch, small):
+    tools = [{"type": "function", "function": FUNCTION}]
+    padded = {"type": "object", "properties": {"a": {"type": "string"}, "b": None}}
+    forms = [tools, json.dumps(tools), [FUNCTION], [FUNCTION | {"parameters": padded}]]
+    rows = [{"messages": user("tea"), "tools": each} for each in (*forms, "", "saw, nails")]
+    parameters = {"max_new_tokens": 2, "decoder_input_details": True}
+    assert batch(rows, parameters=json.dumps(parameters)) == 1
+    *done, data = batch.records()
+    plain, shown = (small.details(user("tea"), **parameters, tools=t) for t in (None, tools))
+    assert plain["prefill"] != shown["prefill"]
+    assert [each["details"]["prefill"] for each in done] == [shown["prefill"]] * 4 + [
+        plain["prefill"]
+    ]
+    assert "--ignore-row-parameters" in data["error"]
+
+
+@pytest.mark.parametrize("flags", [["--ignore-row-parameters"], ["--template", "{text}"]])
+def test_system_and_tools_can_be_only_data(batch, small, flags):
+    assert batch([{"text": "tea", "system": "mail", "tools": "saw"}], *flags) == 0
+    assert batch.texts() == [small.text(user("tea"))]
+
+
 def test_a_template_takes_fields_as_text(batch, small):
     rows = [{"My word": "{n} tea", "n": 7}, {"My word": "", "n": None}, {"n": 1}]
     assert batch(rows, "--template", "{{a}} {my word}: {n}?") == 1
     filled, empty, lacking = batch.texts()
-    assert filled == small.text("{a} {n} tea: 7?")
+    assert filled == small.text(user("{a} {n} tea: 7?"))
     assert ("cannot be empty" in empty, "no column 'my word'" in lacking) == (True, True)
 
 
 def test_a_templates_opening_goes_before_each_sentence(batch, small):
     rows, split = [{"a": "The tea. The rain."}], '{"split": "sentences", "max_new_tokens": 12}'
     assert batch(rows, "--template", "say: {a}", parameters=split) == 0
-    assert batch.texts() == [small.text(rows[0]["a"], split="sentences", prefix="say: ")]
+    assert batch.texts() == [small.text(user(rows[0]["a"]), split="sentences", prefix="say: ")]
     batch.output.unlink()
     assert batch(rows, "--template", "{a}?", parameters=split) == 1
     assert "some text and then one field" in batch.texts()[0]
 
 
 def test_a_rows_own_parameters_win(batch, small):
-    own = [{"max_new_tokens": 3}, '{"max_length": 6}', "", {"top_q": 1}, "x and y"]
+    own = [{"max_new_tokens": 3}, '{"max_length": 20}', "", {"top_q": 1}, "x and y"]
     rows = [{"prompt": "tea", "parameters": each} for each in own]
     assert batch(rows) == 1
     *texts, unknown, unreadable = batch.texts()
-    assert texts == [small.text("tea", max_new_tokens=n) for n in (3, 4, 12)]
+    assert texts == [small.text(user("tea"), max_new_tokens=n) for n in (3, 4, 12)]
     assert ("`top_q` is unknown" in unknown, "--ignore-row" in unreadable) == (True, True)
     batch.output.unlink()
     assert batch(rows, "--ignore-row-parameters") == 0
-    assert batch.texts() == [small.text("tea")] * 5
+    assert batch.texts() == [small.text(user("tea"))] * 5
 
 
 def test_openais_batch_file_gets_openais_output(batch, small, caplog):

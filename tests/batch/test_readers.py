@@ -1,14 +1,12 @@
-import datetime
 import gzip
 import json
 
 import datasets
-import openpyxl
 import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
-from tokenmill.batch import text_files
+from tests.batch.conftest import prompts
 from tokenmill.batch.job import BatchJob
 from tokenmill.batch.layouts import prompt_of
 from tokenmill.batch.readers import open_dataset
@@ -21,21 +19,6 @@ SEMICOLONS = 'id;prompt\n0;thé, vert\n1;"say ""hi""; go"\n2;3\n'
 TABS = 'id\tprompt\n0\tthé, vert\n1\tsay "hi"; go\n2\t3'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 GREETINGS = ["Good morning.", "Wait; do not pay.", "Bye"]
-
-
-def prompts(path, **options):
-    job = BatchJob(path, path, **options)
-    with open_dataset(job) as dataset:
-        return [(r.line, r.error) if r.error else prompt_of(r, job).inputs for r in dataset.rows]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def written(name, data, **options):
-        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return prompts(tmp_path / name, **options)
-
-    return written
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
@@ -111,6 +94,7 @@ def test_the_header_is_the_tables_first_row(read, text, options, expected):
         ("a.csv", "Report,May\n\nid,text\n1,tea\n", {}, "line 1 or line 3 could be the header"),
         ("a.csv", "Phrases\n\nEnglish\nGood morning.\n", {}, "--header"),
         ("a.csv", "text,text\n", {}, "twice"),
+        ("a.csv", '"id,text"\n"1,Good morning"\n"2,See you"\n', {}, "whole row in one cell"),
         ("a.csv", CSV, {"delimiter": "ab"}, "--delimiter must be one character"),
         ("a.csv", CSV, {"encoding": "zip"}, "--encoding zip is unknown"),
         ("a.csv", CSV, {"sheet": "a"}, "--sheet does not apply"),
@@ -139,14 +123,6 @@ def test_what_is_unclear_or_unreadable_is_named(read, name, data, options, words
 def test_a_bad_row_costs_only_itself(read, name, data, word):
     first, (line, error), last = read(name, data, encoding="utf-8")
     assert (first, line, word in error, last) == ("a", 3, True, "b")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_sample_may_end_within_a_character(read, monkeypatch, encoding):
-    lines = ["Die Straße nach Köln ist gesperrt, schöne Grüße 😀"] * 40
-    for size in range(400, 480, 4):
-        monkeypatch.setattr(text_files, "SAMPLE", size)
-        assert read("a.txt", "\n".join(lines).encode(encoding)) == lines
 
 
 def test_an_array_keeps_its_numbers_and_what_came_before_an_error(tmp_path):
@@ -180,23 +156,49 @@ def test_arrow_and_its_folders(tmp_path):
             prompts(tmp_path / name)
 
 
-def test_a_workbook(tmp_path):
-    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
-    book.active["B2"] = "Phrases for May"
-    cells = [("No.", "English", "Due"), (1, "Good morning.", datetime.date(2026, 5, 3)), (2, 2026)]
-    for number, row in enumerate(cells, 4):
-        for column, value in enumerate(row, 2):
-            book.active.cell(number, column, value)
-    book.create_sheet("empty")
-    book.save(path)
-    assert prompts(path) == prompts(path, header=4) == ["Good morning.", "2026"]
-    with open_dataset(BatchJob(path, path)) as dataset:
-        first = next(dataset.rows)
-    assert (first.line, first.fields) == (5, dict(zip(*cells[:2], strict=True)))
-    for row in (["text"], ["007"]):
-        book["empty"].append(row)
-    book.save(path)
-    assert prompts(path, sheet="empty") == ["007"]
-    for sheet in (None, "third"):
-        with pytest.raises(TokenmillError, match="--sheet among 'Sheet', 'empty'"):
-            prompts(path, sheet=sheet)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", CSV),
+        ("a.csv", "text\n" + "\n".join(TEXTS) + "\n"),
+        ("a.tsv", TABS + "\n"),
+        ("a.txt", "\n".join(TEXTS) + "\n"),
+        ("a.txt", CSV),
+        ("a.txt", JSONL),
+        ("a.txt", json.dumps(ROWS, indent=2) + "\n"),
+        ("a.jsonl", JSONL),
+        ("a.json", json.dumps(ROWS) + "\n"),
+        ("a.json", json.dumps({"data": ROWS}, indent=2) + "\n"),
+        ("a.md", '| id | text |\n|---|:--|\n|0|thé, vert|\n|1|say "hi"; go|\n|2|3|\n'),
+    ],
+)
+def test_a_pasted_file_with_or_without_its_fences(read, name, text):
+    for pasted in ("{}", "```\n{}```", "```csv\n{}\n```\n\n", "{}```\n", "~~~\n{}~~~\n"):
+        assert read(name, pasted.format(text)) == TEXTS
+
+
+def test_a_fence_within_a_cell_stays(read):
+    code = "Fix:\n```python\nx = 1\n```\nThanks"
+    assert read("a.csv", f'id,text\n1,"{code}"\n') == read("a.csv", f'text\n"{code}"') == [code]
+
+
+def test_joined_files_repeat_their_header(read):
+    assert read("a.csv", CSV + CSV) == read("a.csv", f"\ufeff{CSV}\ufeff{CSV}") == TEXTS * 2
+
+
+@pytest.mark.parametrize(
+    "first", ["Hello, text", '["b", "a"] is a list. Sort it.', '{"a": 1}: why?']
+)
+def test_sentences_are_no_table_and_no_json(read, first):
+    lines = [first, "Yes, please", "No, thanks"]
+    assert read("a.txt", "\n".join(lines)) == lines
+
+
+@pytest.mark.parametrize(("usual", "other"), [("text", "due"), ("prompt", "source"), ("a", "b")])
+def test_a_row_that_lacks_its_prompt_takes_no_other_field(tmp_path, usual, other):
+    rows = [{usual: "tea", other: "web"}] * 2 + [{other: "web"}]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows))
+    with open_dataset(job := BatchJob(path, path)) as dataset:
+        *_, lacking = dataset.rows
+    with pytest.raises(TokenmillError, match="no column is obviously the prompt"):
+        prompt_of(lacking, job)

@@ -1,10 +1,15 @@
 import json
+import signal
+import subprocess
+import sys
 
 import pytest
 
 from tests.serving import user
 from tokenmill.batch.job import BatchJob
 from tokenmill.batch.results import open_results
+from tokenmill.batch.runner import RowRunner
+from tokenmill.errors import UnavailableError
 
 ROWS = [{"id": i, "prompt": f"the {'rain ' * (i % 5)}{i}"} for i in range(40)]
 
@@ -14,9 +19,9 @@ def test_rows_keep_their_order_and_fields_and_a_bad_one_is_recorded(batch, small
     assert batch([*ROWS, {"prompt": ""}, chat, clash, {"id": 7}]) == 1
     records = [{k: v for k, v in each.items() if k != "details"} for each in batch.records()]
     *plain, empty, chatted, kept, lacking = records
-    assert plain == [row | small.generate(row["prompt"]) for row in ROWS]
+    assert plain == [row | small.generate(user(row["prompt"])) for row in ROWS]
     assert chatted == chat | small.generate(user("tea"))
-    assert kept == {"prompt": "a", "input_generated_text": "old"} | small.generate("a")
+    assert kept == {"prompt": "a", "input_generated_text": "old"} | small.generate(user("a"))
     assert [(empty["line"], "empty" in empty["error"]), lacking["line"]] == [(41, True), 44]
 
 
@@ -83,6 +88,10 @@ def test_cut_rows_are_marked_and_counted_also_on_resuming(batch, caplog):
         ((), {"parameters": '{"max_new_tokens": 3}'}, '--parameters was {"max_new_tokens": 12}'),
         ((), {"model": "llama"}, "--model-id was"),
         (("--template", "say {prompt}"), {}, "--template was null"),
+        (("--raw",), {}, "--raw was false"),
+        (("--max-total-tokens", 64), {}, "--max-total-tokens was null"),
+        (("--max-input-tokens", 64), {}, "--max-input-tokens was null"),
+        (("--special-tokens-in-messages",), {}, "--special-tokens-in-messages was false"),
     ],
 )
 def test_resuming_otherwise_is_refused_unless_asked_for(batch, caplog, flags, options, words):
@@ -95,3 +104,69 @@ def test_resuming_otherwise_is_refused_unless_asked_for(batch, caplog, flags, op
     assert batch.output.read_bytes().startswith(begun)
     batch.output.unlink()
     assert batch(ROWS[:1]) == 0
+
+
+def test_a_damaged_record_is_not_taken_for_none(batch, caplog):
+    assert batch(ROWS[:1]) == 0
+    batch.output.with_name("out.jsonl.run.json").write_text("")
+    assert (batch(ROWS[:2]), "run.json cannot be read" in caplog.text) == (1, True)
+    assert (batch(ROWS[:2], "--resume-anyway"), batch(ROWS[:3])) == (0, 0)
+
+
+REQUEST = {"custom_id": "a", "body": {"messages": user("tea"), "temperature": 0}}
+
+
+def test_rows_that_timed_out_are_tried_again_in_their_places(batch, small, caplog):
+    rows = [ROWS[0], {"prompt": "a", "parameters": "x"}, REQUEST, ROWS[1], ROWS[2]]
+    assert batch(rows[:1]) == 0
+    first = batch.output.read_bytes().replace(b'text": "', b'text": "earlier')
+    batch.output.write_bytes(first)
+    batch.output.chmod(0o600)
+    assert batch(rows[:4], "--request-timeout", "1e-9") == 1
+    assert "2 of them may pass" in caplog.text
+    caplog.clear()
+    assert batch(rows) == 1
+    assert ("Trying 2 failed rows" in caplog.text, "1 of 5 rows failed" in caplog.text) == (
+        True,
+    ) * 2
+    _, bad, request, *plain = batch.records()
+    assert (batch.output.read_bytes().startswith(first), bad["line"]) == (True, 2)
+    assert (request["error"], request["response"]["status_code"]) == (None, 200)
+    assert [each["generated_text"] for each in plain] == [
+        small.text(user(row["prompt"])) for row in rows[3:]
+    ]
+    assert batch.output.stat().st_mode & 0o777 == 0o600
+
+
+def test_any_failed_row_is_tried_again_on_request(batch):
+    rows = [{"prompt": "tea", "parameters": {"num_beams": 3}}, ROWS[0]]
+    assert [batch(rows, "--max-beams", 2), batch(rows), batch(rows, "--retry-failed")] == [1, 1, 0]
+    assert [each["prompt"] for each in batch.records()] == [row["prompt"] for row in rows]
+
+
+def test_a_retry_that_is_broken_off_loses_nothing(batch, monkeypatch):
+    assert batch(ROWS[:3], "--request-timeout", "1e-9") == 1
+    failed, run = batch.records(), RowRunner.run
+
+    async def breaking(runner, row):
+        if row.line == 2:
+            raise UnavailableError("the engine stopped")
+        return await run(runner, row)
+
+    monkeypatch.setattr(RowRunner, "run", breaking)
+    assert batch(ROWS[:3]) == 1
+    retried, *others = batch.records()
+    assert ("generated_text" in retried, others) == (True, failed[1:])
+
+
+def test_ctrl_c_says_how_to_go_on(checkpoint, tmp_path):
+    (tmp_path / "in.txt").write_text("the rain\n" * 100_000)
+    command = [sys.executable, "-m", "tokenmill", "batch", "in.txt", "out.jsonl", "--threads", "1"]
+    command += ["--model-id", checkpoint("mistral"), "--parameters", '{"max_new_tokens": 2}']
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        assert any("row/s" in line and "| 0/" not in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        log = process.stderr.read()
+    assert (process.returncode, "Traceback" in log) == (130, False)
+    assert "stay in out.jsonl; run the same command again" in log
+    assert (tmp_path / "out.jsonl").read_text().endswith("}\n")

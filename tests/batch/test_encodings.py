@@ -1,0 +1,58 @@
+"""Text in the code pages that spreadsheets save in."""
+
+import pytest
+
+from tokenmill.batch import encodings
+from tokenmill.errors import DatasetError
+
+WRITTEN = [
+    ("cp1250", ["Zamówienie zostało złożone.", "Dziękujemy za cierpliwość."]),
+    ("cp1250", ["Vaše objednávka byla přijata.", "Děkujeme za trpělivost."]),
+    ("cp1251", ["Ваш заказ принят.", "Спасибо за терпение."]),
+    ("cp1252", ["Votre commande a été reçue.", "Merci d’avoir patienté."]),
+    ("cp1252", ["Ihre Bestellung wird geprüft.", "Schöne Grüße aus Köln."]),
+    ("cp1252", ["It’s on its way.", "The café is closed."]),
+    ("cp1253", ["Η παραγγελία σας ελήφθη.", "Ευχαριστούμε για την υπομονή."]),
+    ("cp1254", ["Siparişiniz alındı ve hazırlanıyor.", "Sabrınız için teşekkür ederiz."]),
+    ("cp1255", ["ההזמנה שלך התקבלה.", "תודה על הסבלנות."]),
+    ("cp1256", ["تم استلام طلبك.", "شكرا على صبرك."]),
+    ("cp932", ["ご注文を承りました。", "お待ちいただきありがとうございます。"]),
+    ("cp949", ["주문이 접수되었습니다.", "기다려 주셔서 감사합니다."]),
+    ("gbk", ["我们已经收到您的订单。", "感谢您的耐心等待。"]),
+    ("mac-roman", ["Ihre Bestellung wird geprüft.", "Schöne Grüße aus Köln."]),
+]
+
+
+def table(texts):
+    return "id,text\r\n" + "".join(f"{n},{text}\r\n" for n, text in enumerate(texts))
+
+
+@pytest.mark.parametrize(("encoding", "texts"), WRITTEN)
+def test_a_code_page_is_told_however_late_its_letters_come(read, encoding, texts):
+    for rows in (texts, texts * 300, ["The shop is closed today. " * 40] * 1100 + texts):
+        assert read("a.csv", table(rows).encode(encoding)) == rows
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1251", "Да"), ("cp1252", "La città è bella"), ("cp1254", "kapalı")]
+)
+def test_too_little_to_tell_by_is_refused(read, encoding, text):
+    data = table([text]).encode(encoding)
+    with pytest.raises(DatasetError, match=r"could be in .* or .*; say which with --encoding"):
+        read("a.csv", data)
+    assert read("a.csv", data, encoding=encoding) == [text]
+
+
+def test_one_stray_row_does_not_garble_those_in_utf_8(read):
+    data = table(["Votre commande a été reçue."] * 5).encode() + "9,Fermé\r\n".encode("cp1252")
+    with pytest.raises(DatasetError, match="or utf-8"):
+        read("a.csv", data)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_sample_may_end_within_a_character(read, monkeypatch, encoding):
+    lines = ["Die Straße nach Köln ist gesperrt, schöne Grüße 😀" * 9] * 4
+    monkeypatch.setattr(encodings, "SAMPLE_LINES", 1)
+    for size in range(400, 460):
+        monkeypatch.setattr(encodings, "SAMPLE_WIDTH", size)
+        assert read("a.txt", "\n".join(lines).encode(encoding)) == lines
