@@ -20,6 +20,7 @@ class RowPrompt:
     origin: str
     prefix: str | None = ""  # the start of a template, if that ends with its only field
     warning: str | None = None
+    turn: str | None = None  # the row's text, if that was made a user's turn
 
 
 def is_openai_request(row: Row, job: BatchJob) -> bool:
@@ -48,14 +49,14 @@ def prompt_of(row: Row, job: BatchJob, chats: bool = False, continues: bool = Fa
         value = value if isinstance(value, list | dict) else _as_text(value, name)
     if job.earlier and not (messages and "from" in parsed(value)[0]):  # only ShareGPT's was cut
         return RowPrompt(messages or value, origin, prefix)
-    if chats and not messages and isinstance(value, str) and value.strip():
-        messages = [{"role": "user", "content": value}]
+    turn = value if chats and not messages and isinstance(value, str) and value.strip() else None
+    messages = [{"role": "user", "content": turn}] if turn else messages
     origin += ", with the row's `system`" if system else ""
     if not messages:
         unread = "The row's `system` was not read, since its prompt is not sent as a conversation."
         return RowPrompt(value, origin, prefix, unread if system else None)
     messages = with_system(messages if continues else unanswered(messages), system)
-    return RowPrompt(messages, origin, prefix)
+    return RowPrompt(messages, origin, prefix, turn=turn)
 
 
 def row_parameters(row: Row, job: BatchJob) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class RowRunner:
         own = validated(Parameters, check_json(row_parameters(row, self._job)))
         parameters = self._over_the_flags(own)
         prompt = self._prompt(row, parameters)
-        if parameters.split in ("sentences", "chunks") and prompt.prefix is None:
+        if parameters.in_parts and prompt.prefix is None:
             raise InvalidRequestError(
                 "with `split`, --template must be some text and then one field"
             )
@@ -82,9 +82,8 @@ class RowRunner:
         chats = self._info.features.chat and not (self._job.raw or given.get("return_full_text"))
         continues = given.get("continue_final_message") or "add_generation_prompt" in given
         prompt = prompt_of(row, self._job, chats, continues)
-        plain = prompt_of(row, self._job)
-        if chats and isinstance(plain.inputs, str) and prompt.inputs != plain.inputs:
-            start = ((plain.prefix or "") + plain.inputs)[:MARKED_START]
+        if prompt.turn:
+            start = ((prompt.prefix or "") + prompt.turn)[:MARKED_START]
             if self._llm.model.tokenizer.escape(start) != start:
                 return replace(prompt, warning=_TEMPLATED)
         return prompt
