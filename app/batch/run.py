@@ -5,6 +5,8 @@ import json
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -16,6 +18,7 @@ from ..service.defaults import checked_layer
 from ..service.parameters import Parameters
 from ..service.window import Window, rows_at_once
 from ..settings import Settings
+from ..text.chat import Conversation, Message
 from .export import check_export, export
 from .job import BatchJob
 from .layouts import is_openai_request, prompt_of
@@ -50,13 +53,26 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
                 made_with["the model's commit"] = llm.info.model_sha
                 check_unchanged(job, record or {}, made_with)
                 keep_record(job, made_with)
-                await _run(llm, RowRunner(llm, job, parameters), rows, results, total)
+                runner = RowRunner(llm, await _within_limits(llm, job), parameters)
+                await _run(llm, runner, rows, results, total)
         results.close()
         if job.export:
             export(job.target, job.export)
             logger.info("Exported %d rows to %s", total, job.export)
     _report(job, results)
     return results.failures
+
+
+async def _within_limits(llm: AsyncLLM, job: BatchJob) -> BatchJob:
+    """The job, with `--raw` if the chat template alone is longer than a prompt may be."""
+    if job.raw or job.earlier or not llm.info.features.chat:
+        return job
+    with suppress(InvalidRequestError):  # each row will say what the template wants
+        _, tokens = await llm.tokenize(Conversation([Message("user", "a")]))
+        if len(tokens) > (most := llm.info.max_input_tokens):
+            logger.warning("No chat fits in %d tokens, so text is completed as with --raw", most)
+            return replace(job, raw=True)
+    return job
 
 
 def _warn_of_origin(job: BatchJob, record: dict[str, Any] | None) -> None:

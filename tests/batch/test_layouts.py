@@ -76,6 +76,11 @@ def test_text_is_a_users_turn_unless_it_is_to_be_completed(batch, small):
         batch.output.unlink()
 
 
+def test_text_is_completed_where_no_chat_could_fit(batch, small, caplog):
+    assert batch([{"prompt": "tea"}], "--max-input-tokens", 6) == 0
+    assert (batch.texts(), "No chat fits" in caplog.text) == ([small.text("tea")], True)
+
+
 def test_a_row_says_when_its_system_is_unread_or_its_text_has_a_template(batch):
     rows = [{"prompt": "<s>[INST] tea [/INST]"}, {"prompt": "tea", "system": "be"}]
     for flags, place, words in (([], 0, "give --raw"), (["--raw"], 1, "`system` was not read")):
