@@ -95,13 +95,13 @@ def _write_csv(path: Path, kinds: Kinds, table: Table) -> None:
 
 @contextmanager
 def _workbook(path: Path) -> Iterator[Any]:
-    """A workbook to fill. It is zipped in memory, since a zip file that failed to close prints a
-    traceback when it is collected."""
+    """A workbook to fill, which is then saved."""
+    # Zipped in memory, since a zip file that failed to close prints a traceback when collected.
     xlsxwriter, zipped = optional_library(*_LIBRARIES[".xlsx"]), io.BytesIO()
     with TemporaryDirectory(prefix=".", dir=path.parent) as parts:
-        yield (book := xlsxwriter.Workbook(zipped, {"constant_memory": True, "tmpdir": parts}))
         try:
-            book.close()
+            with xlsxwriter.Workbook(zipped, {"constant_memory": True, "tmpdir": parts}) as book:
+                yield book
         except xlsxwriter.exceptions.FileCreateError as error:
             raise error.args[0] from None
         except xlsxwriter.exceptions.FileSizeError as error:
