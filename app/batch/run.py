@@ -5,6 +5,8 @@ import json
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -16,41 +18,74 @@ from ..service.defaults import checked_layer
 from ..service.parameters import Parameters
 from ..service.window import Window, rows_at_once
 from ..settings import Settings
+from ..text.chat import Conversation, Message
 from .export import check_export, export
 from .job import BatchJob
 from .layouts import is_openai_request, prompt_of
 from .readers import open_dataset
 from .results import Results, open_results
-from .resuming import check_unchanged, keep_record, recipe
-from .rows import Row
+from .resuming import as_begun, check_unchanged, earlier_defaults, keep_record, read_record, recipe
+from .rows import ROWS_TO_COLUMN, Row
 from .runner import RowRunner
 
 logger = logging.getLogger(__name__)
-
-ROWS_TO_COLUMN = 100  # one of the first rows must have the prompt's column
 
 
 async def run_batch(settings: Settings, job: BatchJob) -> int:
     """Run a dataset, and return how many rows failed, in this run or those that it continues."""
     parameters = _checked(job)
+    job = as_begun(job, record := read_record(job))
     total, made_with = _survey(job), recipe(settings, job, parameters)
     with open_results(job) as results, open_dataset(job) as dataset:
         rows = results.remaining(iter(dataset.rows))
-        if results.rows and not check_unchanged(job, made_with):
-            logger.warning("%s has no record of its model and parameters to compare", job.target)
+        check_unchanged(job, record or {}, made_with)
         if results.rows:
             logger.info("%s already has %d of %d rows", job.target, results.rows, total)
-        if results.rows < total:
-            queue = {"max_memory_queue": rows_at_once(settings)}
-            async with AsyncLLM(settings.model_copy(update=queue)) as llm:
+        if results.retries:
+            logger.info("Trying %d failed rows again", len(results.retries))
+        if results.rows < total or results.retries:
+            _warn_of_origin(job, record)
+            changed: dict[str, Any] = {"max_memory_queue": rows_at_once(settings)}
+            if job.earlier:
+                changed["generation_defaults"] = earlier_defaults(settings)
+            async with AsyncLLM(settings.model_copy(update=changed)) as llm:
                 await llm.check(parameters)
+                made_with["the model's commit"] = llm.info.model_sha
+                check_unchanged(job, record or {}, made_with)
                 keep_record(job, made_with)
-                await _run(llm, RowRunner(llm, job, parameters), rows, results, total)
+                runner = RowRunner(llm, await _within_limits(llm, job), parameters)
+                await _run(llm, runner, rows, results, total)
+        results.close()
         if job.export:
             export(job.target, job.export)
             logger.info("Exported %d rows to %s", total, job.export)
     _report(job, results)
     return results.failures
+
+
+async def _within_limits(llm: AsyncLLM, job: BatchJob) -> BatchJob:
+    """The job, with `--raw` if the chat template alone is longer than a prompt may be."""
+    if job.raw or job.earlier or not llm.info.features.chat:
+        return job
+    with suppress(InvalidRequestError):  # each row will say what the template wants
+        _, tokens = await llm.tokenize(Conversation([Message("user", "a")]))
+        if len(tokens) > (most := llm.info.max_input_tokens):
+            logger.warning("No chat fits in %d tokens, so text is completed as with --raw", most)
+            return replace(job, raw=True)
+    return job
+
+
+def _warn_of_origin(job: BatchJob, record: dict[str, Any] | None) -> None:
+    if record == {}:
+        logger.warning("%s has no record of its model and parameters to compare", job.target)
+    if job.earlier:
+        logger.warning(
+            "%s is continued as the earlier release that began it would: text without the chat "
+            "template, conversations as they stand, cells as they are stored, translations whole. "
+            "For today's defaults, choose another output file%s",
+            job.target,
+            "" if record else ", or give --resume-anyway",
+        )
 
 
 def _checked(job: BatchJob) -> Parameters:
@@ -91,7 +126,7 @@ def _survey(job: BatchJob) -> int:
 async def _run(
     llm: AsyncLLM, runner: RowRunner, rows: Iterator[Row], results: Results, total: int
 ) -> None:
-    began, before = time.monotonic(), results.rows
+    began, before = time.monotonic(), results.rows - len(results.retries)
     with (
         tqdm(total=total, initial=before, unit="row") as progress,
         Window[asyncio.Task[Any]](llm.settings) as window,
@@ -113,3 +148,7 @@ def _report(job: BatchJob, results: Results) -> None:
     ):
         if count:
             logger.log(level, "%d of %d rows %s in %s", count, results.rows, what, job.target)
+    if results.passing:
+        logger.info("%d of them may pass: the same command tries them again", results.passing)
+    elif results.failures:
+        logger.info("--retry-failed runs them again")
