@@ -10,7 +10,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_path
+import chardet
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic_core import to_json
 
@@ -111,7 +111,8 @@ def _import(folder: Path) -> Any:
 
 
 def _unmet_requirements(path: Path) -> Iterator[str]:
-    for line in str(from_path(path).best()).splitlines() if path.exists() else ():
+    saved = path.read_bytes() if path.exists() else b""
+    for line in saved.decode(chardet.detect(saved)["encoding"] or "utf-8", "replace").splitlines():
         try:
             wanted = Requirement(line.partition("#")[0].strip())
             if wanted.marker and not wanted.marker.evaluate():
