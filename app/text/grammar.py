@@ -17,19 +17,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from ..errors import InvalidRequestError
+from .lark import Lark
 from .schemas import Schema, enforceable
+from .shapes import outline
 from .tokenizer import Tokenizer
+from .values import Notation, Values, json_grammar
 
 MOST_CHARACTERS = 200_000
 # The default fuel holds one mask to some milliseconds, so that no grammar can stall a step.
-_LIMITS = LLParserLimits(verbose_errors=False)
-_JSON_OPTIONS: Any = {
-    # Given the freedom, small models write white space until their tokens run out.
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-}
+# A row has an item for each key that can come next, in each object of a union.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 
 
 @dataclass(slots=True)
@@ -46,7 +43,8 @@ class _Parser:
         shared = _shared_length(tokens, self.consumed)
         if shared < len(self.consumed):
             matcher.rollback(len(self.consumed) - shared)
-        matcher.consume_tokens(list(tokens[shared:]))
+            shared = self._replace_kept_mask(matcher, shared)
+        matcher.consume_tokens([self.grammar.prelude, *tokens][shared + 1 :])
         self.consumed = tokens
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         _check(matcher, self.grammar.field)
@@ -54,6 +52,18 @@ class _Parser:
         allowed[self.grammar.own_end] = False
         allowed[self.ends] = matcher.is_accepting()
         return allowed[: self.grammar.vocabulary]
+
+    def _replace_kept_mask(self, matcher: LLMatcher, length: int) -> int:
+        """Have the matcher forget another row's mask, and return how many tokens it then holds.
+
+        llguidance gives its last mask again after as many lexemes, even if those have been rolled
+        back. It keeps a mask only where no text is forced, as is so before the prelude at -1.
+        """
+        while length >= 0 and self.grammar.forces and matcher.compute_ff_bytes():
+            matcher.rollback(1)
+            length -= 1
+        matcher.compute_bitmask()
+        return length
 
 
 def _shared_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
@@ -92,6 +102,8 @@ class CompiledGrammar:
 
     matcher: LLMatcher
     own_end: int  # the end token that llguidance knows, which a request need not have
+    prelude: int  # a token that the matcher has taken before the text
+    forces: bool  # where only one text can follow, only its usual tokens can
     vocabulary: int
     unenforced: Sequence[str]
     field: str
@@ -120,24 +132,29 @@ class GrammarCompiler:
         # the text of a marker, whose usual token is no text.
         bare = text.replace("\\", "")
         canonical &= not any(json.dumps(m)[1:-1].replace("\\", "") in bare for m in self.markers)
-        if drops_space or not canonical:
-            # JSON starts with no space of its own, so it reads the same with one or without.
-            space = "" if not drops_space else '" "?' if source.is_json else '" "'
-            options = json.dumps({"no_forcing": not canonical})
-            outer = {"lark_grammar": f"%llguidance {options}\nstart: {space} @body"}
-            inner, *others = json.loads(text)["grammars"]
-            text = json.dumps({"grammars": [outer, inner | {"name": "body"}, *others]})
+        # JSON starts with no space of its own, so it reads the same with one or without.
+        space = "" if not drops_space else '" "?' if source.is_json else '" "'
+        options = json.dumps({"no_forcing": not canonical})
+        outer = {"lark_grammar": f"%llguidance {options}\nstart: <[*]> {space} @body"}
+        inner, *others = json.loads(text)["grammars"]
+        text = json.dumps({"grammars": [outer, inner | {"name": "body"}, *others]})
         matcher = LLMatcher(index, text, log_level=0, limits=_LIMITS)
+        end, prelude = index.eos_token, int(index.eos_token == 0)
+        matcher.consume_token(prelude)
         matcher.compute_bitmask()  # whatever is wrong with the grammar shows now
         _check(matcher, source.field)
         notes = [*source.unenforced, *map(_plainly, matcher.get_grammar_warnings())]
-        return CompiledGrammar(matcher, index.eos_token, self._vocabulary, notes, source.field)
+        return CompiledGrammar(
+            matcher, end, prelude, canonical, self._vocabulary, notes, source.field
+        )
 
     @cached_property
     def markers(self) -> dict[str, int]:
-        """The added tokens that llguidance does not count as text, which a grammar names by id."""
-        index, added = self._indexed()[0], self._tokenizer.pretrained.get_added_vocab()
-        return {text: token for text, token in added.items() if index.is_special_token(token)}
+        """The tokens that are not text, which a grammar names by id."""
+        tokenizer = self._tokenizer
+        added = {token: text for text, token in tokenizer.pretrained.get_added_vocab().items()}
+        texts = {added.get(each) or tokenizer.token_text(each): each for each in tokenizer.special}
+        return {text: token for text, token in texts.items() if text}
 
     def _indexed(self) -> tuple[LLTokenizer, bool]:
         """The vocabulary's index, and whether it also knows how text is tokenized."""
@@ -146,27 +163,36 @@ class GrammarCompiler:
                 tokenizer, size = self._tokenizer, max(self._vocabulary, self._tokenizer.size)
                 end = tokenizer.pretrained.eos_token_id
                 end = min(tokenizer.special, default=size) if end is None else end
-                try:
-                    text = tokenizer.pretrained.backend_tokenizer.to_str()
-                    self._index = LLTokenizer(text, size, end), True
-                except (AttributeError, ValueError):  # it reads only BPE that can spell any byte
-                    spellings = TokenizerWrapper(_Spellings(tokenizer, max(size, end + 1), end))
-                    self._index = LLTokenizer(spellings), False
+                self._index = _index(tokenizer, size, end)
             return self._index
 
 
-class _Spellings:
-    """A vocabulary for llguidance that has each token's bytes, and no way to tokenize."""
+def _index(tokenizer: Tokenizer, size: int, end: int) -> tuple[LLTokenizer, bool]:
+    try:
+        own = LLTokenizer(tokenizer.pretrained.backend_tokenizer.to_str(), size, end, slices=[])
+    except (AttributeError, ValueError):  # it reads only BPE that can spell any byte
+        texts = [tokenizer.token_bytes(token) for token in range(max(size, end + 1))]
+        return LLTokenizer(TokenizerWrapper(_Spellings(texts, end, None))), False
+    # llguidance takes any added token in angle brackets for a marker, such as Gemma's `<b>`.
+    added = {*tokenizer.pretrained.get_added_vocab().values(), *tokenizer.special}
+    texts = [
+        tokenizer.token_bytes(token) if token in added else own.decode_bytes([token])
+        for token in range(size)
+    ]
+    return LLTokenizer(TokenizerWrapper(_Spellings(texts, end, own))), True
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end: int) -> None:
-        self.eos_token_id, self.bos_token_id = end, None
-        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        self.special_token_ids = [token for token, text in enumerate(self.tokens) if not text]
-        for token in self.special_token_ids:
-            self.tokens[token] = b"\xff[%d]" % token  # llguidance's mark for what is not text
+
+class _Spellings:
+    """A vocabulary for llguidance, from the bytes of each token. A marker has none."""
+
+    def __init__(self, texts: Sequence[bytes], end: int, encoder: LLTokenizer | None) -> None:
+        self.eos_token_id, self.bos_token_id, self._encoder = end, None, encoder
+        self.special_token_ids = [token for token, text in enumerate(texts) if not text]
+        # With llguidance's mark for what is not text.
+        self.tokens = [text or b"\xff[%d]" % token for token, text in enumerate(texts)]
 
     def __call__(self, text: bytes) -> list[int]:
-        return []
+        return self._encoder.tokenize_bytes(text) if self._encoder else []
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,14 +217,17 @@ def grammar_source(kind: str, value: Any) -> GrammarSource:
             schema = schema.get("schema", schema)
         if not isinstance(schema, dict):
             raise ValueError("a JSON Schema must be an object")
-        schema, notes = enforceable(schema)
-        return GrammarSource(json_grammar(schema), is_json=True, unenforced=tuple(notes))
+        return _json_source(*enforceable(schema))
 
 
-def json_grammar(schema: Schema, strict: bool = False) -> str:
-    """Unless `strict`, what llguidance cannot enforce becomes a warning."""
-    options = _JSON_OPTIONS | {"lenient": not strict}
-    return LLMatcher.grammar_from_json_schema(json.dumps(schema), options)
+def _json_source(schema: Schema, notes: Sequence[str]) -> GrammarSource:
+    """Required keys keep their order, which people use to put the reasoning before the answer."""
+    found = None if "x-guidance" in schema else outline(schema)  # those are llguidance's options
+    if not (found and found.has_optional_keys):  # llguidance's one order loses nothing
+        return GrammarSource(json_grammar(schema, Notation()), True, tuple(notes))
+    lark = Lark({})
+    text = lark.text([Values(lark, Notation(), in_order=True).of(found.shape)])
+    return GrammarSource(text, True, (*notes, *found.unenforced))
 
 
 def check_size(value: Any, field: str = "grammar") -> None:
@@ -229,7 +258,8 @@ def _check(matcher: LLMatcher, field: str) -> None:
         reason = "this model's vocabulary has no token for the character that must come next"
         raise refusal(reason, field)
     if matcher.is_error():
-        raise refusal(matcher.get_error(), field)
+        place = r"^at \d+\(\d+\): (failed to compile JSON schema: )?"  # in a text of ours
+        raise refusal(re.sub(place, "", matcher.get_error()), field)
 
 
 def _plainly(warning: str) -> str:

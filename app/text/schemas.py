@@ -12,6 +12,11 @@ _ONE = ("items", "additionalItems", "additionalProperties")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _UNIONS = ("anyOf", "oneOf")
 _MORE_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames")
+_BEYOND_GRAMMARS = {
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+    *("propertyNames", "not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
+}
 # Look-arounds, word boundaries and back-references, which no finite automaton has.
 _BEYOND_AUTOMATA = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[bBk1-9])")
 # The formats allow a 60th second, and the parsers of Python and JavaScript do not.
@@ -27,6 +32,20 @@ def enforceable(schema: Schema) -> tuple[Schema, list[str]]:
     """
     rewriter = _Rewriter(schema)
     return rewriter.rewrite(schema), list(rewriter.notes)
+
+
+def target(root: Schema, node: Schema) -> Any:
+    """What a node's `$ref` points to, if that is in this schema."""
+    reference, found = node.get("$ref"), root
+    if not (isinstance(reference, str) and re.match("#(/|$)", reference)):
+        return None
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(name)] if isinstance(found, list) else found[name]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return found
 
 
 class _Rewriter:
@@ -51,10 +70,10 @@ class _Rewriter:
         merged = sum(keys != {} for keys in self._declarations(node)) > 1
         keys = self._declared_keys(node) if merged or "properties" in node else None
         node = self._simplified(dict(node))
-        if (merged or shared) and (target := self._target(node)):
+        if (merged or shared) and (referred := target(self._root, node)):
             # Elsewhere the definition may stand alone, and be closed.
             del node["$ref"]
-            node["allOf"] = [target, *node.get("allOf", ())]
+            node["allOf"] = [referred, *node.get("allOf", ())]
         self._descend(node, merged or shared)
         if keys is not None and not shared:
             own = node.get("properties", {})
@@ -77,7 +96,8 @@ class _Rewriter:
         """The keys from each of the schemas that one value must all fit. None is any key."""
         is_open = any(node.get(name, False) is not False for name in _MORE_KEYS)
         own = None if is_open else dict.fromkeys(node.get("properties", ()))
-        found = [own, *map(self._declared_keys, [self._target(node), *node.get("allOf", ())])]
+        parts = [target(self._root, node), *node.get("allOf", ())]
+        found = [own, *map(self._declared_keys, parts)]
         return found + [
             _joined([*map(self._declared_keys, node.get(name, ()))]) for name in _UNIONS
         ]
@@ -93,19 +113,6 @@ class _Rewriter:
                 keys |= dict.fromkeys(required)
             self._keys[id(node)] = keys
         return self._keys[id(node)]
-
-    def _target(self, node: Schema) -> Any:
-        """What the node's `$ref` points to, if that is in this schema."""
-        reference, target = node.get("$ref"), self._root
-        if not (isinstance(reference, str) and re.match("#(/|$)", reference)):
-            return None
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(name)] if isinstance(target, list) else target[name]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return target
 
     def _simplified(self, node: Schema) -> Schema:
         """The node, with keywords that llguidance lacks put in terms of those that it has."""
@@ -126,11 +133,14 @@ class _Rewriter:
                 self.notes[f"the {bound} {node.pop(bound)}"] = None
         if isinstance(node.get("propertyNames"), dict):
             self._replace_property_names(node)
+        for name in [name for name in node if name in _BEYOND_GRAMMARS]:
+            del node[name]
+            self.notes[name] = None
         return node
 
     def _replace_property_names(self, node: Schema) -> None:
         """Records and dictionaries, whose keys are any string, one of a list, or fit a pattern."""
-        names = {**(self._target(node["propertyNames"]) or {}), **node["propertyNames"]}
+        names = {**(target(self._root, node["propertyNames"]) or {}), **node["propertyNames"]}
         rules = names.keys() - {"type", "title", "description", "$ref"}
         values = node.get("additionalProperties", True)
         if rules and ("properties" in node or "patternProperties" in node):

@@ -164,12 +164,17 @@ FAMILIES = {
 }
 
 
-def save(name, folder):
-    family, tokenizer = FAMILIES[name], copy.deepcopy(tiny.tokenizer())
+def tokenizer_of(family):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
     tokenizer.add_tokens(["<|turn|>", *family.special], special_tokens=True)
     tokenizer.add_tokens(family.tags)
     tokenizer.chat_template = family.template
-    tiny.save_around(tokenizer, folder)
+    return tokenizer
+
+
+def save(name, folder):
+    family = FAMILIES[name]
+    tiny.save_around(tokenizer_of(family), folder)
     if family.response_template:
         tiny.edit_json(folder / "tokenizer_config.json", response_template=family.response_template)
     return folder

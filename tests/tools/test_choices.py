@@ -96,7 +96,7 @@ def test_what_cannot_be_enforced_is_a_warning_or_with_strict_an_error(model):
     (warning,) = model.chat(tools=[loose, strict])["warnings"]
     assert "uniqueItems" in warning
     loose["function"]["strict"] = True
-    assert "`tools` cannot be used" in model.refusal(tools=[loose])
+    assert "`tools.0` cannot be used" in model.refusal(tools=[loose])
 
 
 @pytest.mark.parametrize(

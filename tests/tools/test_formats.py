@@ -184,10 +184,9 @@ def test_results_arguments_and_descriptions_stay_text(actor, name):
 
 
 def test_a_schema_that_key_values_cannot_hold_gets_the_plain_format(actor):
-    model, parameters = actor("xml"), {"type": "object", "additionalProperties": {"const": 1}}
-    tools = [{"type": "function", "function": {"name": "count", "parameters": parameters}}]
-    model.will_say(FAMILIES["plain"].write([("count", {"any key": 1})]))
-    assert calls_of(model.chat(tools=tools)) == [("count", {"any key": 1})]
+    model, tools = actor("xml"), [tool("count", **{"a>b": {"const": 1}})]
+    model.will_say(FAMILIES["plain"].write([("count", {"a>b": 1})]))
+    assert calls_of(model.chat(tools=tools)) == [("count", {"a>b": 1})]
     assert '{"name": "function_name"' in model.prompt(tools=tools)
 
 
@@ -195,5 +194,5 @@ def test_key_values_keep_their_types_and_their_definitions(actor):
     model, text = actor("xml"), {"type": "string"}
     tools = [tool("f", zip=text, code=text | {"pattern": "^a+$"}, to={"$ref": "#/$defs/point"})]
     tools[0]["function"]["parameters"]["$defs"] = {"point": {"enum": [[1, 2]]}}
-    model.will_say(model.family.write([("f", {"zip": "007", "code": '"aa"', "to": [1, 2]})]))
+    model.will_say(model.family.write([("f", {"zip": "007", "code": "aa", "to": [1, 2]})]))
     assert calls_of(model.chat(tools=tools)) == [("f", {"zip": "007", "code": "aa", "to": [1, 2]})]

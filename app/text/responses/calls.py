@@ -4,21 +4,21 @@ transformers' parser gives a call only once it has ended, and ends it at a closi
 a string. This text was written under the grammar, so it can simply be read off in order.
 """
 
-import json
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
-
-import regex
 
 from ..parts import Part, Stage
-from .formats import CALL_ID, CALL_ID_PATTERN, NAME_CHARACTER, TAG, KeyValues
+from ..shapes import Shape
+from ..strings import ANY_STRING
+from ..values import BARE_KEY, NOT_IN_BARE_KEY
+from .arguments import WORD_OR_NUMBER, fits, without_strings
+from .formats import CDATA, NAME_CHARACTER, KeyValues
 from .layout import Calls
-from .tools import Tool, is_raw
+from .reading import Reading, ValueReader, raw_end
+from .tools import Tool
 
-Result = TypeVar("Result")
-Reading = Generator[Part | None, None, Result]  # None asks for more text
+_MAY_BE_NO_STRING = re.compile(rf"[\[{{]|(?:{WORD_OR_NUMBER}|[A-Za-z-]{{0,4}})\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,103 +45,82 @@ class CallReader(Stage):
     def __init__(self, calls: Calls) -> None:
         self._format = calls.format
         self._tools = {tool.name: tool for tool in calls.tools.allowed}
-        self._unread, self._reading = "", self._read()
+        self._text, self._reading = ValueReader(calls.format.notation), self._read()
 
     def feed(self, part: Part) -> list[Part]:
         if part.kind != "calls":
             return [part]
-        self._unread += part.text
+        self._text.unread += part.text
         return list(iter(lambda: next(self._reading, None), None))
 
     def _read(self) -> Iterator[Part | None]:
-        form = self._format
+        form, text = self._format, self._text
         # SentencePiece drops the first space of an output, which may lie in the opening.
-        lead: str | None = " ?".join(map(_pattern, form.opening.split(" ")))
+        lead: str | None = form.pattern(form.opening).replace(" ", " ?")
         # One character more, so that a call never has the empty arguments that clients read as {}.
-        head = f"({NAME_CHARACTER}+)(?!{NAME_CHARACTER}){_pattern(form.before_arguments)}(?=.)"
+        head = f"({NAME_CHARACTER}+)(?!{NAME_CHARACTER}){form.pattern(form.before_arguments)}"
+        head += "(?=.)" if form.key_values else r"(?=\s*\S)"
         while lead:
-            name = (yield from self._take(lead + head))[1]
+            name = (yield from text.take(lead + head))[1]
             yield Part("call", name)
             if form.key_values:
                 yield from self._key_values(self._tools[name], form.key_values)
             else:
-                yield from self._json()
-            lead = form.between and _pattern(form.between)
+                yield from text.value()
+            lead = form.between and form.pattern(form.between)
 
     def _key_values(self, tool: Tool, form: KeyValues) -> Reading[None]:
-        ends = "|".join(
-            _pattern(end) for end in (self._format.closing, self._format.between) if end
-        )
-        arguments, before, comma = tool.arguments, form.first, ""
-        yield Part("arguments", "{")
-        while key := (yield from self._take(rf"(?={ends})|{_pattern(before)}([\w.-]+)(?=[^\w.-])"))[
-            1
-        ]:
-            yield Part("arguments", f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
-            if is_raw(arguments[key], form):
-                yield from self._take(_pattern(form.string.opening))
-                yield from self._raw_string(form.string.closing)
-            else:
-                yield from self._take(_pattern(form.value.opening))
-                yield from self._json()
-                yield from self._take(_pattern(form.value.closing))
-            before, comma = form.separator, ", "
-        yield Part("arguments", "}")
+        assert tool.shape
+        (arguments,), text, pattern = tool.shape.objects, self._text, self._format.pattern
+        ends = "|".join(pattern(end) for end in (self._format.closing, self._format.between) if end)
+        before, whole_key = form.first, f"({BARE_KEY})(?=[{NOT_IN_BARE_KEY}])"
+        written = yield from text.open(is_object=True)
+        while key := (yield from text.take(f"(?={ends})|{pattern(before)}{whole_key}"))[1]:
+            yield from text.begin_member(written, key)
+            shape = arguments.declared.get(key) or arguments.other
+            assert shape
+            yield from self._value(shape, form)
+            before = form.separator
+        yield from text.close(written)
 
-    def _take(self, pattern: str) -> Reading[re.Match[str]]:
-        while not (found := re.match(pattern, self._unread, re.S)):
-            yield None
-        self._unread = self._unread[found.end() :]
-        return found
+    def _value(self, shape: Shape, form: KeyValues) -> Reading[None]:
+        text = self._text
+        openings = [form.value.opening, *[form.string.opening] * form.bare]
+        opening = (yield from text.take("|".join(map(re.escape, openings))))[0]
+        is_bare = form.bare and shape.strings and opening == form.string.opening
+        if is_bare and (form.string != form.value or (yield from self._is_string(shape, form))):
+            yield from self._bare_string(form)
+        else:
+            yield from text.value(self._format.after_unescaped_string)
+            yield from text.take(re.escape(form.value.closing))
 
-    def _json(self) -> Reading[None]:
-        """Pass one JSON value on."""
-        depth, in_string, escaped, ended = 0, False, False, False
-        while not ended:
-            length = 0
-            for character in self._unread:
-                if in_string:
-                    in_string = escaped or character != '"'
-                    escaped = not escaped and character == "\\"
-                    ended = not (in_string or depth)
-                elif character in '"[{':
-                    in_string, depth = character == '"', depth + (character != '"')
-                elif depth:
-                    depth -= character in "]}"
-                    ended = not depth
-                elif not (character.isalnum() or character in "+-."):
-                    ended = True  # a number or a word ends only with what follows it
-                    break
-                length += 1
-                if ended:
-                    break
-            yield from self._give(length, self._unread[:length], ended)
-
-    def _raw_string(self, closing: str) -> Reading[None]:
-        """Pass bare text on as a JSON string. White space before its closing tag is optional."""
-        tagged = closing.lstrip()
-        tag = found[0] if (found := TAG.match(tagged)) else tagged
-        end = regex.compile(
-            f"(?:{regex.escape(closing.removesuffix(tagged))})?(?={regex.escape(tag)})"
-        )
-        yield Part("arguments", '"')
-        ended = False
-        while not ended:
-            place = end.search(self._unread, partial=True)
-            length = place.start() if place else len(self._unread)
-            ended = bool(place and not place.partial)
-            text = json.dumps(self._unread[:length], ensure_ascii=False)[1:-1]
-            yield from self._give(length, text + '"' * ended, ended)
-        yield from self._take(rf"\s*{_pattern(tagged)}")
-
-    def _give(self, length: int, text: str, ended: bool) -> Reading[None]:
-        """Give `text` for the next `length` characters, and unless the value has ended, wait."""
-        self._unread = self._unread[length:]
-        if text:
-            yield Part("arguments", text)
-        if not ended:
+    def _is_string(self, shape: Shape, form: KeyValues) -> Reading[bool]:
+        """Whether bare text is a string. It is, unless the schema takes it as some other value."""
+        if not (others := without_strings(shape)):
+            return True
+        text, end, length = self._text, raw_end(form.string.closing), 0
+        brackets = ("[",) * bool(shape.arrays) + ("{",) * bool(shape.objects)
+        while True:
+            if text.unread.startswith(brackets) and ANY_STRING not in shape.strings:
+                return False  # the grammar lets no string start so
+            place = end.search(text.unread, length, partial=True)
+            length = place.start() if place else len(text.unread)
+            may_be_other = _MAY_BE_NO_STRING.match(text.unread, 0, length)
+            if not may_be_other or (may_be_other[0] in ("[", "{") and not brackets):
+                return True
+            if place and not place.partial:
+                if not fits(text.unread[:length], others, form.notation):
+                    return True
+                # Any other value has the closing in full.
+                space = form.value.closing.removesuffix(form.value.closing.lstrip())
+                text.unread = text.unread[:length] + space + text.unread[place.end() :]
+                return False
             yield None
 
-
-def _pattern(literal: str) -> str:
-    return CALL_ID_PATTERN.join(map(re.escape, literal.split(CALL_ID)))
+    def _bare_string(self, form: KeyValues) -> Reading[None]:
+        text, padding = self._text, ""
+        while form.cdata and CDATA.opening.startswith(text.unread):
+            yield None
+        if form.cdata and text.unread.startswith(CDATA.opening):
+            text.unread, padding = text.unread.removeprefix(CDATA.opening), CDATA.closing
+        yield from text.raw_string(form.string.closing, padding)

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-TAG = re.compile(r"<[^<>\s]{1,40}>|\[[A-Z_/]{3,40}\]")  # such as <tool_call> or [TOOL_CALLS]
+from ..lark import TAG, escaped
+from ..values import GAP, Notation
+
 NAME_CHARACTER = r"[A-Za-z0-9_.:/-]"  # of a tool's name
 CALL_ID = "\0"  # stands in a format for an id that the model makes up
 CALL_ID_PATTERN = "[A-Za-z0-9]{9}"  # Mistral's templates take no other
 CALL_ANNOUNCEMENT = "<|python_tag|>"  # Llama 3.1 may write it first, though its template does not
+_JSON = Notation(loose=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +24,31 @@ class Delimiters:
     closing: str
 
 
+CDATA = Delimiters("<![CDATA[", "]]>")
+
+
 @dataclass(frozen=True, slots=True)
 class KeyValues:
     """Arguments that are written one by one, as in `<parameter=KEY>VALUE</parameter>`."""
 
     first: str  # before the first key
     separator: str  # before each other key
-    value: Delimiters  # around JSON; the opening follows the key
-    string: Delimiters  # around a string that is written as it is
+    value: Delimiters  # the opening follows the key
+    string: Delimiters  # the same for a string, with its quotes if it has any
+    notation: Notation = _JSON
+    escapes_quotes: bool = True  # within a string that has them around it
+    cdata: bool = False  # a bare string may be in a CDATA section
+
+    @property
+    def quote(self) -> str:
+        """What a string has on both sides that other values have not."""
+        quote = self.string.opening.removeprefix(self.value.opening)
+        return quote if self.string.closing == quote + self.value.closing else ""
+
+    @property
+    def bare(self) -> bool:
+        """Whether a string is written as it is, up to a closing tag."""
+        return not self.quote and TAG.search(self.string.closing) is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +67,25 @@ class CallFormat:
         found = TAG.match(self.opening)
         return found[0] if found else None
 
+    @property
+    def notation(self) -> Notation:
+        return self.key_values.notation if self.key_values else _JSON
+
+    @property
+    def after_unescaped_string(self) -> str:
+        """The characters before which a quote ends its string, if others are left within it."""
+        if not (form := self.key_values) or form.escapes_quotes:
+            return ""
+        ends = (form.separator, self.between or self.closing, self.closing)
+        return "".join((form.value.closing + end)[:1] for end in ends)
+
+    def pattern(self, text: str) -> str:
+        """What is taken for a piece of the format's text. Models vary the JSON around a call."""
+        spell = _as_any_json if self.opening.endswith('"') and not self.key_values else escaped
+        pieces = enumerate(re.split(f"({TAG.pattern})", text))
+        pattern = "".join(escaped(piece) if place % 2 else spell(piece) for place, piece in pieces)
+        return pattern.replace(escaped(CALL_ID), CALL_ID_PATTERN)
+
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         """These names and arguments, in a format whose arguments are JSON."""
         written = [
@@ -55,6 +94,28 @@ class CallFormat:
         ]
         between = self.between or self.closing + self.opening
         return (self.opening + between.join(written) + self.closing).replace(CALL_ID, "a" * 9)
+
+
+def _as_any_json(text: str) -> str:
+    """A pattern for a piece of JSON with any spacing, and the usual other words for a call."""
+
+    def loosened(found: re.Match[str]) -> str:
+        piece = found[0].strip()
+        if found["bracket"]:
+            return f"{GAP}{escaped(piece)}{GAP}"
+        if found["name"]:  # Llama may say what kind of call it is
+            return f'(?:"type":{GAP}"function",{GAP})?{piece}'
+        if found["arguments"]:
+            return '"(?:arguments|parameters)"'
+        if found["count"]:  # Command R numbers its calls
+            return '"[0-9]{1,4}"'
+        return piece + GAP if found["mark"] else escaped(found[0])
+
+    pieces = (
+        r'(?P<bracket>\s*[\[\]{}]\s*)|(?P<mark>[,:]\s*)|(?P<name>"name")'
+        r'|(?P<arguments>"arguments"|"parameters")|(?P<count>"\d+")|.'
+    )
+    return re.sub(pieces, loosened, text, flags=re.S)
 
 
 def json_between(opening: str, closing: str) -> CallFormat:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from ..lark import escaped
 from .formats import PLAIN, UNTAGGED, CallFormat, ChatFormat, Delimiters
 from .tools import Toolbox
 
@@ -28,7 +29,7 @@ class Calls:
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """The texts after which the response is calls."""
+        """The texts after which the response is calls, as the format spells them."""
         form = self.format
         if form.tag:
             return (form.tag,)
@@ -36,6 +37,15 @@ class Calls:
         return tuple(
             form.opening + tool.name + form.before_arguments for tool in self.tools.allowed
         )
+
+    @property
+    def trigger_pattern(self) -> str:
+        """The same in every spelling that is taken."""
+        form = self.format
+        if form.tag:
+            return escaped(form.tag)
+        names = "|".join(escaped(tool.name) for tool in self.tools.allowed)
+        return f"{form.pattern(form.opening)}(?:{names}){form.pattern(form.before_arguments)}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,15 +7,18 @@ checkpoint's `response_template`, if it has one, says the rest.
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
+from ..lark import TAG
 from ..tokenizer import Tokenizer
+from ..values import NOT_IN_BARE_KEY, Notation
 from .formats import (
     CALL_ID,
+    CDATA,
     NAME_CHARACTER,
     PLAIN,
-    TAG,
     CallFormat,
     ChatFormat,
     Delimiters,
@@ -134,7 +137,26 @@ def _call_format(template: _Template) -> CallFormat | None:
     )
     name_ends = not re.match(NAME_CHARACTER, form.before_arguments)
     named_once = _NAMES[0] not in form.before_arguments + form.closing
-    return form if told_from_text and name_ends and named_once else None
+    if not (told_from_text and name_ends and named_once):
+        return None
+    return replace(form, key_values=form.key_values and _with_habits(form.key_values, template))
+
+
+def _with_habits(form: KeyValues, template: _Template) -> KeyValues:
+    """The format, with what the template does to values other than plain words and numbers."""
+    odd = template.calls([{"key_c": None, "key_b": True, "key_a": ["text_a", False]}])
+    marked = template.calls([{"key_a": "a'b\"c<d"}])
+    is_tag = TAG.fullmatch(form.quote) is not None
+    notation = Notation(
+        loose=True,
+        python=form.quote == "'" or re.search("None|True|False|'text_a'", odd) is not None,
+        quote=form.quote if is_tag else "",
+        sorts=odd.find("key_a") < odd.find("key_c"),
+    )
+    unescaped = form.quote in ("'", '"') and "a'b\"c" in marked
+    return replace(
+        form, notation=notation, escapes_quotes=not unescaped, cdata=CDATA.opening in marked
+    )
 
 
 def _json_format(one: str, two: str) -> CallFormat | None:
@@ -158,6 +180,8 @@ def _key_value_format(one: str, two: str, empty: str) -> CallFormat | None:
     before = empty.partition(_NAMES[0])[2].removesuffix(closing)
     if not (closing and to_key.startswith(before) and after_string.endswith(separator)):
         return None
+    if not all(re.match(f"[{NOT_IN_BARE_KEY}]", each) for each in (string_opening, value_opening)):
+        return None  # the end of a key could not be told
     between = re.search(f"{marks[-1]}{re.escape(value_closing)}(.*?){_NAMES[1]}", two, re.S)
     key_values = KeyValues(
         to_key[len(before) :],

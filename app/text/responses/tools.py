@@ -1,18 +1,12 @@
 """The tools of one request, and which of them the model may or must call."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..schemas import Schema, enforceable
-from .formats import TAG, KeyValues
-
-DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"title", "description", "default", "examples", "$schema", "optional"}
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *DEFINITIONS, *_NOTES}
-_LARGEST_COPIES = 1_000_000  # characters of definitions, which each argument's grammar repeats
+from ..shapes import Shape, outline
+from ..values import is_bare_key
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +15,7 @@ class Tool:
 
     name: str
     schema: Schema  # of its arguments, in the form that llguidance enforces
+    shape: Shape | None  # the same; None if only llguidance can compile it
     unenforced: Sequence[str]
     strict: bool
 
@@ -30,40 +25,18 @@ class Tool:
         schema: Schema = {"type": "object"} | (parameters or {"properties": {}})
         if schema["type"] not in ("object", ["object"]):
             raise ValueError("its parameters must have the type object")
-        return cls(name, *enforceable(schema), strict)
-
-    @property
-    def arguments(self) -> dict[str, Schema]:
-        """Each declared argument's schema."""
-        declared = self.schema.get("properties", {}).items()
-        return {key: {} if each is True else each for key, each in declared if each is not False}
+        schema, notes = enforceable(schema)
+        if found := outline(schema):
+            return cls(name, schema, found.shape, [*notes, *found.unenforced], strict)
+        return cls(name, schema, None, notes, strict)
 
     @property
     def fits_key_values(self) -> bool:
-        """Whether each argument can be held to its schema by itself."""
-        text = json.dumps(self.schema)
-        referring = sum("$ref" in json.dumps(each) for each in self.arguments.values())
-        return (
-            self.schema.keys() <= _PLAIN_OBJECT
-            and self.schema.get("additionalProperties") is False
-            and all(re.fullmatch(r"[\w.-]+", key) for key in self.arguments)
-            and all(isinstance(each, dict) for each in self.arguments.values())
-            and not re.search(r'"\$ref": "(?!#/\$defs/|#/definitions/)', text)
-            and referring * len(text) <= _LARGEST_COPIES
-        )
-
-
-def is_raw(schema: Schema, key_values: KeyValues) -> bool:
-    """Whether an argument is written as bare text. A string with other rules is written as JSON."""
-    choices = schema.get("enum", [""])
-    return (
-        TAG.search(key_values.string.closing) is not None
-        and schema.get("type") == "string"
-        and schema.keys() <= {"type", "enum", *_NOTES}
-        and isinstance(choices, list)
-        and bool(choices)
-        and all(isinstance(each, str) and not re.search(r"[<\[\n\0]", each) for each in choices)
-    )
+        """Whether each key can stand without quotes, and alone tells the shape of its value."""
+        if not self.shape or len(self.shape.objects) > 1:
+            return False
+        (arguments,) = self.shape.objects
+        return not arguments.patterned and all(map(is_bare_key, arguments.declared))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
