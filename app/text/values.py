@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from llguidance import LLMatcher
 
@@ -45,7 +46,7 @@ def _json_options(notation: Notation) -> Schema:
 
 def json_grammar(schema: Schema, notation: Notation, strict: bool = False) -> str:
     """llguidance's own grammar. Unless `strict`, what it cannot enforce becomes a warning."""
-    options = _json_options(notation) | {"lenient": not strict}
+    options: Any = _json_options(notation) | {"lenient": not strict}
     return LLMatcher.grammar_from_json_schema(json.dumps(schema), options)
 
 
