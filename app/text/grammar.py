@@ -258,8 +258,9 @@ def _check(matcher: LLMatcher, field: str) -> None:
         reason = "this model's vocabulary has no token for the character that must come next"
         raise refusal(reason, field)
     if matcher.is_error():
-        place = r"^at \d+\(\d+\): (failed to compile JSON schema: )?"  # in a text of ours
-        raise refusal(re.sub(place, "", matcher.get_error()), field)
+        # Without the place in the grammar's text and the lines around it, which no caller wrote.
+        place = r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \| .*"
+        raise refusal(re.sub(place, "", matcher.get_error(), flags=re.S), field)
 
 
 def _plainly(warning: str) -> str:

@@ -12,6 +12,7 @@ import transformers
 
 from tests import tiny
 from tests.tools.generated import Schemas
+from tokenmill.errors import InvalidRequestError
 from tokenmill.text.grammar import GrammarCompiler, grammar_source
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -101,6 +102,19 @@ def test_the_number_of_keys_is_held(count):
 def test_beside_optional_keys_what_is_not_enforced_is_still_named(schema, notes):
     grammar = compiled({"properties": {"first": FLAG, "second": FLAG, "third": schema}})
     assert (grammar.unenforced, takes(grammar, {"second": True, "first": True})) == (notes, True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        (TEXT | {"pattern": "("}, r"used: regex parse error: .* unclosed group$"),
+        ({"type": "text"}, "used: Invalid type: text$"),
+        ({"$ref": "#/nowhere"}, "'/nowhere' does not exist$"),
+    ],
+)
+def test_beside_optional_keys_a_wrong_schema_is_refused_in_its_own_terms(schema, reason):
+    with pytest.raises(InvalidRequestError, match=reason):
+        compiled({"properties": {"a": schema}})
 
 
 def test_a_schema_whose_unions_multiply_is_left_to_llguidance():
