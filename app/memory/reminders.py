@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
+from itertools import groupby
 
 from ..errors import ContextLengthError
 from ..service.calls import Prompt
@@ -14,10 +15,8 @@ from .episodes import Episode
 
 Topics = Sequence[Sequence[Episode]]  # the best first, and the best of each first
 
-# Small models believe what comes first or last, so a topic's newest episode stands in both places.
-NEWEST, OLDER = '\nThe user said{date}: "{text}"', " (previously{date}: {text})"
-AGAIN = " Now: {text}"
-CLOSING = "\nAnswer the user's question using this information."
+LINE = 'The user said{date}: "{text}"'
+CLOSING = "Answer the user's question using this information."
 LINE_TOKENS = 4  # at the least, besides an episode's own
 
 
@@ -92,15 +91,18 @@ def _reminded(prompt: Prompt, topics: Topics) -> Prompt:
 
 
 def _note(topics: Topics) -> str:
-    """A line for each topic. A date is given where it differs from the one before."""
-    parts, day = [], None
-    for topic in topics:
-        for place, episode in enumerate(ordered := sorted(topic, key=_newness, reverse=True)):
-            date, day = "" if _day(episode) == day else f" ({_day(episode)})", _day(episode)
-            parts.append((OLDER if place else NEWEST).format(date=date, text=episode.text))
-        if len(ordered) > 1:
-            parts.append(AGAIN.format(text=ordered[0].text))
-    return "".join(parts).lstrip() + CLOSING
+    """A line for each topic and day. A date is given where it differs from the one before.
+
+    Like episodes may all be true, so none is called outdated. But small models believe what comes
+    first or last, so the newest stands in both places, in case it is a correction.
+    """
+    lines, shown = [], None
+    for topic in filter(None, topics):
+        newest, *older = sorted(topic, key=_newness, reverse=True)
+        for day, episodes in groupby([newest, *older, newest] if older else [newest], _day):
+            date, shown = "" if day == shown else f" ({day})", day
+            lines.append(LINE.format(date=date, text=" ".join(each.text for each in episodes)))
+    return "\n".join([*lines, CLOSING])
 
 
 def _plain_lines(topics: Topics) -> str:

@@ -9,6 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from tests.serving import serve, user, wait_until
 from tokenmill.errors import StartupError
+from tokenmill.memory import reminders
 from tokenmill.memory.recall import encoders, meaning, service
 from tokenmill.models.hub import fetch_encoder
 from tokenmill.settings import DEFAULT_EMBEDDER
@@ -60,22 +61,33 @@ def test_the_english_encoder_helps_with_english_and_keeps_out_of_other_languages
     assert recalled(client, "f", "这座桥有多高？") == []
 
 
-def test_a_correction_is_shown_before_what_it_corrects(client):
+def note(client, name, question):
+    details = client.details(user(question), memory_id=name, decoder_input_details=True)
+    return "".join(token["text"] for token in details["prefill"]).partition(reminders.CLOSING)[0]
+
+
+def test_a_correction_is_shown_before_and_after_what_it_corrects(client):
     texts = ["The meeting is on Monday.", "I like figs.", "It turns out the meeting is on Friday."]
     client.ok("/memories/b/episodes", {"texts": texts})
-    details = client.details(
-        user("When is the meeting?"), memory_id="b", decoder_input_details=True
-    )
-    prompt = "".join(token["text"] for token in details["prefill"])
-    assert f'"{texts[2]}" (previously: {texts[0]}) Now: {texts[2]}\n' in prompt
-    assert "figs" not in prompt
+    shown = note(client, "b", "When is the meeting?")
+    assert (f'"{texts[2]} {texts[0]} {texts[2]}"\n' in shown, "figs" in shown) == (True, False)
 
 
-def test_a_like_fact_about_something_else_is_no_correction(client):
-    client.ok("/memories/e/episodes", {"texts": ["My dog is called Rex.", "My cat is called Tom."]})
-    asked = user("What is my dog called?")
-    details = client.details(asked, memory_id="e", decoder_input_details=True)
-    assert "previously" not in "".join(token["text"] for token in details["prefill"])
+@pytest.mark.parametrize(
+    ("name", "question", "facts"),
+    [
+        ("g", "What medicines do I take?", ["I take metformin.", "I take warfarin."]),
+        ("h", "Welche Sprachen spreche ich?", ["Ich spreche Dänisch.", "Ich spreche Polnisch."]),
+    ],
+)
+def test_of_like_facts_the_prompt_says_only_when_each_was_said(client, name, question, facts):
+    path = f"/memories/{name}/episodes"
+    client.ok(path, {"texts": facts})
+    client.delete(f"{path}/1")
+    client.put(f"{path}/1", json={"text": facts[0], "created": "2020-01-02T12:00:00Z"})
+    today = client.get(path).json()["episodes"][0]["created"][:10]
+    old, new = map('The user said ({}): "{}"\n'.format, ["2020-01-02", today], facts)
+    assert note(client, name, question).endswith(f"[INST] {new}{old}{new}")
 
 
 def test_an_import_is_encoded_and_until_then_replies_say_so(client, monkeypatch):
