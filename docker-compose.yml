@@ -1,6 +1,6 @@
 # docker compose up           a chat model on the CPU, at port 8080
 # docker compose up seq2seq   a translator, at 8081
-# docker compose up memory    a Llama that remembers, on a GPU, at 8082
+# docker compose up memory    a Llama that remembers, on a GPU, at 8082; it needs API_KEY
 # docker compose up inf2      Mistral-7B on Inferentia2, at 8083
 # Ports are published on loopback. Set API_KEY before you publish them further.
 name: tokenmill
@@ -44,8 +44,7 @@ services:
       <<: *secrets
       MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       BACKEND: memory
-      # Each caller sends its own memory_id. One set here would show them each other's text.
-      GENERATION_DEFAULTS: '{"update_rule": "associative"}'
+      ALLOW_UNAUTHENTICATED: ${ALLOW_UNAUTHENTICATED:-} # in place of API_KEY
     deploy:
       resources:
         reservations:

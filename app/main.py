@@ -1,8 +1,10 @@
 """The app factory, which puts the routes and the middleware around a model or a handler."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
@@ -14,7 +16,7 @@ from .errors import StartupError
 from .launcher import load_settings
 from .routes import episodes, handler, memories, operations, pages, sagemaker
 from .routes.errors import handle_errors
-from .routes.middleware.access import Access
+from .routes.middleware.access import Access, is_loopback
 from .routes.middleware.limits import Limits
 from .routes.middleware.recording import Recording
 from .routes.openai import completions
@@ -28,19 +30,30 @@ from .telemetry.logs import log_call
 if TYPE_CHECKING:
     from .telemetry.tracing import Tracing
 
+logger = logging.getLogger(__name__)
 
-def create_app(settings: Settings | None = None) -> FastAPI:
+
+def create_app(settings: Settings | None = None, listens_on: str | None = None) -> FastAPI:
     """Make the ASGI app. Its model loads in the background, so that `/live` answers meanwhile.
 
-    `app.state.loading` is that task, and raises if the model cannot be loaded.
+    `app.state.loading` is that task, and raises if the model cannot be loaded. `listens_on` is the
+    address that the app's server binds. Without it, other machines are taken to reach the app.
     """
     settings = settings or load_settings()
+    if listens_on is None:
+        settings = settings.exposed("another server decides where it listens")
+    elif not is_loopback(listens_on):
+        settings = settings.exposed(f"it would listen on {listens_on or 'every address'}")
+    if settings.backend == "memory":  # `auto` is checked when it has chosen
+        settings.check_memories_are_guarded()
     llm: Host = HandlerHost(settings) if settings.backend == "handler" else AsyncLLM(settings)
     tracing = _tracing(settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.loading = asyncio.create_task(llm.start())
+        if listens_on is None:
+            app.state.loading.add_done_callback(partial(_report_failure, llm))
         yield
         app.state.loading.cancel()
         await llm.stop()
@@ -74,6 +87,13 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     observers = [observer.observe_call for observer in (llm.metrics, tracing) if observer]
     app.add_middleware(Recording, reporters=[log_call, *observers])
     return app
+
+
+def _report_failure(llm: Host, loading: "asyncio.Task[None]") -> None:
+    """Another server knows nothing of the task, and would go on without a word."""
+    if not loading.cancelled() and (error := loading.exception()):
+        llm.lifecycle.failure = "the model was not loaded; the server's log says why"
+        logger.error("%s", error, exc_info=None if isinstance(error, StartupError) else error)
 
 
 def _tracing(settings: Settings) -> "Tracing | None":

@@ -32,7 +32,7 @@ def replica_settings(arguments: dict[str, Any], assigned: dict[str, float]) -> S
     if not assigned.get("GPU"):  # Ray would let it use those of other actors
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     settings = load_settings({"threads": max(1, int(assigned.get("CPU", 1)))} | arguments)
-    if not settings.api_key:
+    if settings.admits_anyone:
         logger.warning(
             "This replica has no API_KEY, so anyone who reaches Ray's proxy may call; %s",
             WHERE_VARIABLES_GO,

@@ -33,8 +33,8 @@ class Server(uvicorn.Server):
 
     def __init__(self, settings: Settings) -> None:
         self._began = time.monotonic()
+        self._app = create_app(settings, settings.hostname)
         self._listener = _listen(settings.hostname, settings.port)
-        self._app = create_app(settings)
         self.llm: Host = self._app.state.llm
         host, port = self._listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
@@ -67,7 +67,7 @@ class Server(uvicorn.Server):
         self._accepting = asyncio.create_task(listener.serve(self._protocol))
         logger.info("Listening on %s; loading the model", self.url)
         settings = self.llm.settings
-        if not (settings.api_key or is_loopback(settings.hostname)):
+        if settings.admits_anyone and not is_loopback(settings.hostname):
             logger.warning("Listening on %s with no API_KEY: anyone may call", settings.hostname)
         self._app.state.loading.add_done_callback(self._loaded)
 

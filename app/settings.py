@@ -10,6 +10,7 @@ from platformdirs import user_data_path
 from pydantic import (
     AliasChoices,
     Field,
+    PrivateAttr,
     SecretStr,
     ValidationError,
     ValidationInfo,
@@ -152,6 +153,11 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = _setting(
         None, "Bearer token, or several as name:secret separated by commas."
     )
+    allow_unauthenticated: bool = _setting(
+        False,
+        "Say that something in front checks callers. Otherwise the memory backend needs API_KEY, "
+        "unless `tokenmill serve` listens on loopback.",
+    )
     cors_allow_origin: Annotated[tuple[str, ...], NoDecode] = _setting(
         (), "Origins that browsers may call from, separated by commas; * is any."
     )
@@ -212,6 +218,8 @@ class Settings(BaseSettings):
     otlp_service_name: str = _setting("tokenmill", "The service's name in traces.")
     compute_type: str = _setting("tokenmill", "TGI's `x-compute-type` header.", pattern="^[ -~]+$")
 
+    _exposure: str | None = PrivateAttr(None)  # how other machines can call, if they can
+
     @field_validator(
         "threads", "speculate", "max_input_tokens", "max_total_tokens", "postprocess", mode="before"
     )
@@ -268,6 +276,25 @@ class Settings(BaseSettings):
     def api_keys(self) -> dict[str, str]:
         """Each secret with its owner's name. A bare token, like no key at all, owns the name ""."""
         return _named_keys(self.api_key)
+
+    @property
+    def admits_anyone(self) -> bool:
+        """Whether nothing is known to check callers."""
+        return not (self.api_key or self.allow_unauthenticated)
+
+    def exposed(self, how: str) -> "Settings":
+        """These settings, for a server that other machines may be able to call."""
+        copy = self.model_copy()
+        copy._exposure = how
+        return copy
+
+    def check_memories_are_guarded(self) -> None:
+        if self._exposure and self.admits_anyone:
+            raise StartupError(
+                f"the memory backend has no API key, and {self._exposure}, so anyone could read "
+                "every memory; set API_KEY, or set ALLOW_UNAUTHENTICATED=true if something in "
+                "front checks callers"
+            )
 
 
 # The heading of each run of settings, by its first one.

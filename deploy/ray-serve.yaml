@@ -6,6 +6,7 @@ applications:
   - name: tokenmill
     import_path: tokenmill.ray_serve:build
     # Any setting, such as `model_id`. Replicas also read the variables of their node's `ray start`.
+    # The memory backend needs API_KEY among those, or else `allow_unauthenticated: true`.
     args: {}
     # args:
     #   hostname: 0.0.0.0

@@ -1,4 +1,4 @@
-"""A causal model with a memory for each caller, which it sees as one vector before the prompt."""
+"""A causal model with a memory for each caller."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from ..contracts import Lease, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
-from ..memory.initial import initial_state, learning_rates
+from ..memory.initial import has_own_memory, initial_state, learning_rates
 from ..memory.rules import VectorMemory
 from .base import Backend
 from .decoder import DecoderBackend
@@ -36,7 +36,7 @@ class MemoryBackend(Backend[Lease]):
         "top_p": 0.95,
         "max_new_tokens": 20,
         "use_memory": True,
-        "update_rule": "ema",
+        "update_rule": "associative",
     }
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
@@ -44,6 +44,11 @@ class MemoryBackend(Backend[Lease]):
         config = checkpoint.config
         if config.is_encoder_decoder:
             raise StartupError("the memory backend needs a causal model; use BACKEND=seq2seq")
+        settings.check_memories_are_guarded()
+        # The matrix helps only a model that was trained with it. But slots can be recited, so they
+        # are no default where the operator has said that no text is to be kept.
+        if has_own_memory(checkpoint) or not settings.memory_episodes:
+            self.defaults = {**self.defaults, "update_rule": "ema"}
         initial, rates = initial_state(checkpoint), learning_rates(config)
         self._model: Any = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description

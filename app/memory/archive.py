@@ -36,6 +36,7 @@ class Archive:
     learned: Mapping[Learner, Learned]  # the exporting model's first
     model: str
     turns: int
+    last_episode: int = 0  # the highest id that it gave, which an import does not give again
 
 
 def dump_archive(archive: Archive) -> bytes:
@@ -48,6 +49,7 @@ def dump_archive(archive: Archive) -> bytes:
         arrays |= {_prefix(place) + name: array for name, array in _arrays_of(own).items()}
     about = {"format": FORMAT, "version": str(VERSION), "model": archive.model}
     about |= {"turns": str(archive.turns), "learners": " ".join(map(str, archive.learned))}
+    about["last_episode"] = str(archive.last_episode)
     about["fingerprint"] = next(iter(archive.learned)).fingerprint
     return save(arrays, about)
 
@@ -72,12 +74,14 @@ def load_archive(data: bytes, most_episodes: int = 1 << 20) -> Archive:
             times = [*map(float, arrays["created"][: len(texts) + 1])]
         episodes = [Episode(n, *each) for n, each in enumerate(zip(texts, times, strict=True), 1)]
         learned = {each: _learned(each, arrays, _prefix(at)) for at, each in enumerate(learners)}
-        archive = Archive(episodes, learned, about["model"][:200], int(about["turns"]))
+        counts = int(about["turns"]), int(about.get("last_episode", 0))
+        archive = Archive(episodes, learned, about["model"][:200], *counts)
     except InvalidRequestError:
         raise
     except Exception as error:
         raise refusal("it is not a whole file from GET /memories/{id}/state") from error
     _require(0 <= archive.turns < 2**53, "its count of turns is out of range")
+    _require(0 <= archive.last_episode < 2**52, "its last episode's id is out of range")
     _require(all(0 <= each < LATEST_TIME for each in times), "its times are out of range")
     return archive
 

@@ -3,6 +3,7 @@
 An import is built under a hidden owner, and takes its address in one step when it is whole. A
 memory that is replaced or deleted moves to another hidden owner in one step, and is erased from
 there. So a kill at any moment leaves the old memory or the new, and `clean_up` removes the rest.
+An import holds a claim on its hidden name, by which any process can tell whether it is alive.
 """
 
 import time
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import Connection, Table, and_, or_, select
+from sqlalchemy import Connection, Table, and_, select
 
 from ..errors import ConflictError
 from .database import Database
@@ -21,7 +22,8 @@ from .schema import episodes, lessons, matrices, memories, postings, vectors
 
 # No API key's name is one of these, since a name ends at the first colon.
 IMPORTING, ERASING = ":importing", ":erasing"
-ABANDONED_SECONDS = 600  # after which an import that has not moved counts as dead
+# After which an import that has not moved counts as dead, since a lost host's claim can linger.
+ABANDONED_SECONDS = 600
 PAUSE_SECONDS = 0.002  # between transactions, for whoever waits to write
 
 
@@ -30,9 +32,15 @@ def hidden(owner: str) -> dict[str, str]:
     return {"owner": owner, "name": uuid.uuid4().hex}
 
 
-def fill(database: Database, key: int, kept: Sequence[Episode], check: Callable[[], None]) -> None:
-    """Write a hidden memory's episodes, with their index. `check` raises to give that up."""
+def fill(
+    database: Database, key: int, kept: Sequence[Episode], after: int, check: Callable[[], None]
+) -> None:
+    """Write a hidden memory's episodes, with their index, under the ids that follow `after`.
+
+    `check` raises to give that up.
+    """
     unique = list({digest(episode.text): episode for episode in kept}.items())
+    last = after + len(unique)
     mine, length = and_(memories.c.key == key, memories.c.owner == IMPORTING), 0
 
     def touch(connection: Connection, **totals: int) -> None:
@@ -53,24 +61,23 @@ def fill(database: Database, key: int, kept: Sequence[Episode], check: Callable[
         (
             {"memory": key, "number": number, "digest": hashed, "created": each.created}
             | {"text": each.text.encode()}
-            for number, (hashed, each) in enumerate(unique, 1)
+            for number, (hashed, each) in enumerate(unique, after + 1)
         ),
     )
     index = Index(key)
-    for number, (_, episode) in enumerate(unique, 1):
+    for number, (_, episode) in enumerate(unique, after + 1):
         length += index.add(number, episode.text)
-        if index.full or number == len(unique):
+        if index.full or number == last:
             insert(postings, index.drain())
     with database.transaction(write=True) as connection:
-        touch(connection, episodes=len(unique), last_episode=len(unique), terms=length)
+        touch(connection, episodes=len(unique), last_episode=last, terms=length)
 
 
-def set_aside(connection: Connection, where: Any) -> int | None:
-    """Hide a memory for erasing, and return its key. A turn that had read it now conflicts."""
+def set_aside(connection: Connection, where: Any) -> Any:
+    """Hide a memory for erasing, and return its row, if any. A turn that had read it conflicts."""
     changes = {**hidden(ERASING), "revision": memories.c.revision + 1}
     update = memories.update().where(where).values(changes)
-    key: int | None = connection.scalar(update.returning(memories.c.key))
-    return key
+    return connection.execute(update.returning(memories)).first()
 
 
 def erase(database: Database, key: int) -> None:
@@ -97,13 +104,19 @@ def erase(database: Database, key: int) -> None:
 
 
 def clean_up(database: Database) -> None:
-    """Erase what a process that was killed left hidden."""
-    dead = and_(memories.c.owner == IMPORTING, memories.c.updated < time.time() - ABANDONED_SECONDS)
-    left = or_(dead, memories.c.owner == ERASING)
+    """Erase what was set aside, and the imports of processes that have died."""
+    query = select(memories).where(memories.c.owner.in_((IMPORTING, ERASING)))
     with database.transaction() as connection:
-        keys = connection.scalars(select(memories.c.key).where(left)).all()
-    for key in keys:
-        with database.transaction(write=True) as connection:
-            still = set_aside(connection, left & (memories.c.key == key))
-        if still:
-            erase(database, key)
+        rows = connection.execute(query).all()
+    for row in rows:
+        if row.owner == ERASING or _set_aside_if_dead(database, row):
+            erase(database, row.key)
+
+
+def _set_aside_if_dead(database: Database, row: Any) -> bool:
+    with database.claim(row.name) as unclaimed:
+        if not (unclaimed or row.updated < time.time() - ABANDONED_SECONDS):
+            return False
+    unfinished = and_(memories.c.key == row.key, memories.c.owner == IMPORTING)
+    with database.transaction(write=True) as connection:
+        return set_aside(connection, unfinished) is not None

@@ -1,14 +1,16 @@
 """Connections and transactions: all that differs between SQLite and PostgreSQL."""
 
+import fcntl
 import logging
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
 from sqlalchemy.exc import ArgumentError, OperationalError, SQLAlchemyError
 
 from ..errors import StartupError, UnavailableError
@@ -32,7 +34,8 @@ class Database:
         self.name = address.set(query={}).render_as_string(hide_password=True)
         self._writing = threading.Lock()
         size = 2 * largest_row + LOG_BYTES
-        self._reserve = Reserve(Path(address.database or ""), size) if self._sqlite else None
+        self._file = Path(address.database or "")
+        self._reserve = Reserve(self._file, size) if self._sqlite else None
         try:
             self._engine = _sqlite(address) if self._sqlite else _postgresql(address)
             with self.making_room():
@@ -67,6 +70,17 @@ class Database:
         self._reserve.release_if_needed()
         yield
         self._reserve.restore()
+
+    @contextmanager
+    def claim(self, name: str) -> Iterator[bool]:
+        """Try for a lock that ends with the block or with its process. Yields whether it got it."""
+        if self._sqlite:
+            with _file_lock(self._file.with_name(f"{self._file.name}-{name}")) as free:
+                yield free
+            return
+        lock = func.pg_try_advisory_xact_lock(zlib.crc32(name.encode()))
+        with self.transaction(write=True) as connection:
+            yield bool(connection.scalar(select(lock)))
 
     def erase_traces(self) -> None:
         """Empty SQLite's write-ahead log, which would keep deleted pages and their disk space."""
@@ -130,6 +144,24 @@ def _address(url: str | None, folder: Path) -> URL:
     if address.drivername != "sqlite" or address.database in (None, "", ":memory:"):
         raise StartupError("DATABASE_URL must be sqlite:///FILE or postgresql://USER@HOST/NAME")
     return address
+
+
+@contextmanager
+def _file_lock(path: Path) -> Iterator[bool]:
+    try:
+        file = path.open("ab")
+    except OSError as error:
+        raise UnavailableError(f"the memory store failed ({error.strerror}); try again") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def _sqlite(address: URL) -> Engine:

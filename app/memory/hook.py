@@ -44,7 +44,7 @@ class MemoryHook(Hook):
         if name is None and call.parameters.update_rule not in (None, "none"):
             raise InvalidRequestError.about("{update_rule} needs a {memory_id} to write to")
         self.address = None if name is None else Address(call.owner, name)
-        self._rule = "none" if name is None else resolved.merged.update_rule or "ema"
+        self._rule = "none" if name is None else resolved.merged.update_rule or memories.rule
         self.needs_hidden_states = self._rule in MATRIX_RULES
         if self._rule != "none" and len(call.prompts) * resolved.sequences > 1:
             raise InvalidRequestError.about(
@@ -112,11 +112,9 @@ class MemoryHook(Hook):
 
     @property
     def _reads_matrix(self) -> bool:
-        """A memory that lives without the matrix is spared its vector, which would be noise."""
-        snapshot = self._snapshot
-        if self._rule in MATRIX_RULES or self._memories.model_has_memory:
-            return True
-        return bool(snapshot.learned.state) if snapshot else self._rule == "none"
+        """A matrix that is neither the checkpoint's own nor written to is only noise."""
+        written = self._snapshot and self._snapshot.learned.state
+        return bool(written) or self._memories.model_has_memory
 
     @property
     def _state(self) -> State:

@@ -19,7 +19,7 @@ class Index:
     def __init__(self, key: int) -> None:
         self._key, self._size = key, 0
         # By term, a flat run of (episode, uses, length).
-        self._entries: dict[str, array[int]] = defaultdict(lambda: array("i"))
+        self._entries: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
     @property
     def full(self) -> bool:

@@ -18,6 +18,7 @@ from ..service.resolve import Resolved
 from .archive import dump_archive, largest_archive, load_archive, refusal
 from .bulk import clean_up
 from .database import Database
+from .episodes import Episode
 from .hook import MemoryHook
 from .initial import has_own_memory
 from .learned import Learner
@@ -40,6 +41,9 @@ class MemoryManager:
         settings, matrix = model.settings, model.backend.memory
         assert matrix
         self.model, self.bridge, self.matrix = model, bridge, matrix
+        settings.check_memories_are_guarded()  # a plug-in's backend may not have
+        defaults = {**model.backend_defaults, **model.operator_defaults}
+        self.rule: str = defaults.get("update_rule") or "ema"  # where a call names none
         self.model_has_memory = has_own_memory(model.checkpoint)
         embedder, reranker = load_encoders(settings)
         url = settings.database_url and settings.database_url.get_secret_value()
@@ -58,7 +62,7 @@ class MemoryManager:
         with suppress(UnavailableError), database.making_room():  # the next deletion tries again
             clean_up(database)
         logger.info("Memories are stored in %s", database.name)
-        _warn_of_sharing(model)
+        _warn_of_sharing(model, self.rule)
 
     @property
     def recalls_by(self) -> Literal["meaning", "words"] | None:
@@ -101,7 +105,7 @@ class MemoryManager:
         If that is cut short, the first texts are kept.
         """
         store, settings = self.store, self.model.settings
-        teach = (rule or self.model.operator_defaults.get("update_rule")) == "associative"
+        teach = (rule or self.rule) == "associative"
         if not (teach or settings.memory_episodes):
             raise InvalidRequestError.about(
                 'MEMORY_EPISODES is false, so only {update_rule} "associative" could keep {texts}'
@@ -121,6 +125,17 @@ class MemoryManager:
         async with self.locked(address):
             erase = partial(self.store.erase_episode, address, number)
             await self.threads.queries.run(address.owner, erase)
+
+    async def put_back(self, address: Address, episode: Episode, rule: str | None = None) -> None:
+        """Keep an erased episode again, with its id and its time, and so in its old place."""
+        if not self.model.settings.memory_episodes:
+            raise InvalidRequestError("MEMORY_EPISODES is false, so no episode can be put back")
+        teach = (rule or self.rule) == "associative"
+        said = Said([episode.text], self.teacher.tokens(episode.text) if teach else [])
+        async with self.locked(address):
+            change = await self.scribe.change(address.owner, [said])
+            write = partial(self.store.put_back, address, episode, change)
+            await self.threads.queries.run(address.owner, write)
 
     async def delete(self, address: Address) -> None:
         async with self.locked(address):
@@ -171,12 +186,11 @@ def _portions(turns: Sequence[Said]) -> Iterator[Sequence[Said]]:
             start, episodes = end, 0
 
 
-def _warn_of_sharing(model: Model) -> None:
-    defaults = model.operator_defaults
-    keeps_text = model.settings.memory_episodes or defaults.get("update_rule") == "associative"
-    if defaults.get("memory_id") and keeps_text:
+def _warn_of_sharing(model: Model, rule: str) -> None:
+    keeps_text = model.settings.memory_episodes or rule == "associative"
+    if model.operator_defaults.get("memory_id") and keeps_text:
         logger.warning(
             "GENERATION_DEFAULTS has a memory_id, so what one caller says can appear in replies "
             "to others with the same API key. Let each caller send its own memory_id, or set "
-            "MEMORY_EPISODES=false and use `ema` or `surprise`"
+            "MEMORY_EPISODES=false and do not choose `associative`"
         )

@@ -56,8 +56,13 @@ def _index_again(connection: Connection, key: int) -> None:
     connection.execute(memories.update().where(memories.c.key == key).values(totals))
 
 
+def _to_version_3(connection: Connection) -> None:
+    """Episode ids outlast their memory."""
+    schema.spent.create(connection, checkfirst=True)
+
+
 # Each takes a store from one version to the next, starting at 1. Only ever append.
-MIGRATIONS: Sequence[Callable[[Connection], None]] = (_to_version_2,)
+MIGRATIONS: Sequence[Callable[[Connection], None]] = (_to_version_2, _to_version_3)
 
 
 def migrate(connection: Connection) -> None:

@@ -32,6 +32,13 @@ memories = Table(
     UniqueConstraint("owner", "name"),
     sqlite_autoincrement=True,  # a write must never mistake a new memory for a deleted one
 )
+spent = Table(
+    "tokenmill_spent",
+    metadata,
+    Column("owner", String, primary_key=True),
+    Column("bucket", Integer, primary_key=True),  # of a memory's name
+    Column("last_episode", BigInteger, nullable=False),  # of its deleted and replaced memories
+)
 episodes = Table(
     "tokenmill_episodes",
     metadata,

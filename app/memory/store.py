@@ -10,7 +10,7 @@ from sqlalchemy import Connection, and_, func, select
 from sqlalchemy.exc import IntegrityError
 
 from ..errors import ConflictError, InvalidRequestError, NotFoundError
-from . import bulk, episodes, learned, schema, vectors
+from . import bulk, episodes, learned, schema, spent, vectors
 from .archive import Archive
 from .database import Database
 from .episodes import Episode
@@ -125,22 +125,38 @@ class Store:
         """Erase an episode, with its words, its vectors and the slots that were learned from it."""
         with self.database.making_room():
             with self.database.transaction(write=True) as connection:
-                touch = memories.update().where(_at(address)).values(updated=time.time())
-                if (key := connection.scalar(touch.returning(memories.c.key))) is None:
-                    raise _not_found()
+                key = _touch(connection, address).key
                 if not (removed := _remove(connection, key, schema.episodes.c.number == number)):
                     raise NotFoundError("this memory has no episode with this id")
                 learned.unlearn(connection, key, removed[number].digest)
+            bulk.clean_up(self.database)  # a killed import may have the same text
             self.database.erase_traces()
+
+    def put_back(self, address: Address, episode: Episode, change: Change) -> None:
+        """Undo an erasure. `change` has the episode's vector and lessons."""
+        new = episodes.indexed(episode.text)
+        with self.database.transaction(write=True) as connection:
+            row = _touch(connection, address)
+            if episode.id > row.last_episode:
+                raise NotFoundError("this memory never had an episode with this id")
+            if episodes.count_known(connection, row.key, [new.digest]):
+                return  # it is back already, or was said again
+            if episodes.by_id(connection, row.key, [episode.id]):
+                raise InvalidRequestError("another episode has this id")
+            self._check_episodes(row.episodes + 1)
+            _insert(connection, row.key, {episode.id: new}, episode.created, change.encoded)
+            if change.lessons:
+                learned.add_lessons(
+                    connection, row.key, self.learner, change.lessons, self.max_slots
+                )
 
     def export(self, address: Address) -> Archive:
         with self.database.transaction() as connection:
             row = _existing(connection, address)
             learners = dict.fromkeys([self.learner, *learned.learners(connection, row.key)])
             states = {each: learned.read(connection, row.key, each) for each in learners}
-            return Archive(
-                episodes.newest(connection, row.key)[::-1], states, row.model, row.revision
-            )
+            kept = episodes.newest(connection, row.key)[::-1]
+            return Archive(kept, states, row.model, row.revision, row.last_episode)
 
     def replace(
         self, address: Address, archive: Archive, check: Callable[[], None] = lambda: None
@@ -148,6 +164,26 @@ class Store:
         """Import a memory, and return its key. `check` may raise, which leaves the old one."""
         self._check_episodes(len(archive.episodes))
         place = Address(**bulk.hidden(bulk.IMPORTING))
+        try:
+            with self.database.claim(place.name):
+                key, after = self._begin_import(address, place, archive)
+                bulk.fill(self.database, key, archive.episodes, after, check)
+                self._finish_import(address, place, after)
+        finally:  # the old memory goes, or else what there is of the new
+            with self.database.making_room():
+                bulk.clean_up(self.database)
+        return key
+
+    def delete(self, address: Address) -> None:
+        with self.database.making_room():
+            with self.database.transaction(write=True) as connection:
+                existed = _retire(connection, address)
+            bulk.clean_up(self.database)  # of an earlier attempt too
+        if not existed:
+            raise _not_found()
+
+    def _begin_import(self, address: Address, place: Address, archive: Archive) -> tuple[int, int]:
+        """Make the hidden memory. Returns its key, and the last id that it must not give."""
         with self.database.transaction(write=True) as connection:
             self._check_count(connection, address)
             key = self._create(connection, place, archive.turns)
@@ -156,28 +192,18 @@ class Store:
                     learned.write_state(connection, key, learner, own.state)
                 if own.lessons:
                     learned.add_lessons(connection, key, learner, own.lessons, own.slots)
-        try:
-            bulk.fill(self.database, key, archive.episodes, check)
-            with self.database.transaction(write=True) as connection:
-                self._check_count(connection, address)
-                bulk.set_aside(connection, _at(address))
-                arrival = memories.update().where(_at(place)).values(address._asdict())
-                with _conflicts():
-                    connection.execute(arrival.returning(memories.c.key)).one()
-        finally:
-            with self.database.making_room():
-                with self.database.transaction(write=True) as connection:
-                    bulk.set_aside(connection, _at(place))
-                bulk.clean_up(self.database)
-        return key
+            given = connection.scalar(select(memories.c.last_episode).where(_at(address))) or 0
+            return key, max(given, spent.last(connection, *address), archive.last_episode)
 
-    def delete(self, address: Address) -> None:
-        with self.database.making_room():
-            with self.database.transaction(write=True) as connection:
-                key = bulk.set_aside(connection, _at(address))
-            bulk.clean_up(self.database)  # of an earlier attempt too
-        if key is None:
-            raise _not_found()
+    def _finish_import(self, address: Address, place: Address, after: int) -> None:
+        with self.database.transaction(write=True) as connection:
+            self._check_count(connection, address)
+            _retire(connection, address)
+            arrival = memories.update().where(_at(place)).values(address._asdict())
+            with _conflicts():
+                arrived = connection.execute(arrival).rowcount
+            if not arrived or spent.last(connection, *address) > after:  # a turn took its ids
+                raise _conflict()
 
     def _stamp(self, revision: int) -> dict[str, Any]:
         shape = {"memory_size": self.learner.rows, "hidden_size": self.learner.width}
@@ -188,6 +214,9 @@ class Store:
         row = memories.insert().values(**address._asdict(), **self._stamp(turns), **empty)
         with _conflicts():
             key: int = connection.execute(row.returning(memories.c.key)).scalar_one()
+        # Read after the insertion, which waits for a deletion at this address to be committed.
+        if last := spent.last(connection, *address):
+            connection.execute(memories.update().filter_by(key=key).values(last_episode=last))
         return key
 
     def _keep(
@@ -201,22 +230,13 @@ class Store:
         places = sorted({each.digest: place for place, each in enumerate(said)}.values())
         new = [said[place] for place in places]
         known = _remove(connection, key, schema.episodes.c.digest.in_([x.digest for x in new]))
-        growth = {
-            "episodes": memories.c.episodes + len(new),
-            "last_episode": memories.c.last_episode + len(new),
-            "terms": memories.c.terms + sum(each.uses.total() for each in new),
-        }
-        row = connection.execute(
-            memories.update().filter_by(key=key).values(growth).returning(memories)
-        ).one()
+        numbering = memories.update().values(last_episode=memories.c.last_episode + len(new))
+        row = connection.execute(numbering.filter_by(key=key).returning(memories)).one()
         if len(new) > len(known):
-            self._check_episodes(row.episodes)
+            self._check_episodes(row.episodes + len(new))
         numbered = dict(enumerate(new, row.last_episode - len(new) + 1))
-        episodes.add(connection, key, numbered, row.updated)
-        if encoded:
-            vectors.write(
-                connection, key, [*numbered], encoded._replace(codes=encoded.codes[places])
-            )
+        encoded = encoded._replace(codes=encoded.codes[places]) if encoded else None
+        _insert(connection, key, numbered, row.updated, encoded)
 
     def _check_count(self, connection: Connection, address: Address) -> None:
         others = and_(memories.c.owner == address.owner, memories.c.name != address.name)
@@ -236,6 +256,23 @@ class Store:
             )
 
 
+def _insert(
+    connection: Connection,
+    key: int,
+    new: dict[int, episodes.Indexed],
+    created: float,
+    encoded: Encoded | None,
+) -> None:
+    episodes.add(connection, key, new, created)
+    if encoded:
+        vectors.write(connection, key, [*new], encoded)
+    more = {
+        "episodes": memories.c.episodes + len(new),
+        "terms": memories.c.terms + sum(each.uses.total() for each in new.values()),
+    }
+    connection.execute(memories.update().filter_by(key=key).values(more))
+
+
 def _remove(connection: Connection, key: int, which: Any) -> dict[int, episodes.Indexed]:
     if removed := episodes.remove(connection, key, which):
         vectors.erase(connection, key, [*removed])
@@ -245,6 +282,21 @@ def _remove(connection: Connection, key: int, which: Any) -> dict[int, episodes.
         }
         connection.execute(memories.update().filter_by(key=key).values(less))
     return removed
+
+
+def _retire(connection: Connection, address: Address) -> bool:
+    """Set a memory aside for erasing, and note the ids that it gave. False if there is none."""
+    if row := bulk.set_aside(connection, _at(address)):
+        spent.record(connection, *address, row.last_episode)
+    return row is not None
+
+
+def _touch(connection: Connection, address: Address) -> Any:
+    """Lock a memory for a change that is no turn, and return its row."""
+    touch = memories.update().where(_at(address)).values(updated=time.time())
+    if (row := connection.execute(touch.returning(memories)).first()) is None:
+        raise _not_found()
+    return row
 
 
 def _at(address: Address) -> Any:

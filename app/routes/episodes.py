@@ -1,11 +1,11 @@
-"""List, search, add and erase the single episodes of a memory."""
+"""List, search, add, erase and put back the single episodes of a memory."""
 
 from datetime import datetime, timezone
 from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import Path, Query
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StringConstraints
 
 from ..errors import InvalidRequestError
 from .bodies import json_router
@@ -23,13 +23,19 @@ router = json_router("memories")
 EPISODES = "/memories/{memory_id}/episodes"
 MOST_LISTED = 1000  # in a page, and in all the pages of a search
 LARGEST_ID = 2**53
+_EXAMPLE = "My dog is called Waffles."
 Text = Annotated[str, StringConstraints(pattern=r"\S", max_length=32_000)]
+EpisodeId = Annotated[int, Path(ge=0, le=LARGEST_ID, description="Its id.", examples=[1])]
+Rule = Annotated[
+    Literal["associative", "none"] | None,
+    Field(description="`associative` also learns the text. Default: the server's rule."),
+]
 
 
 class Episode(BaseModel):
     """A piece of what the caller said, of up to 400 characters."""
 
-    id: int = Field(description="Higher is newer. A text that is said again gets a new one.")
+    id: int = Field(description="Higher is newer. None is ever given to another text.")
     text: str = Field(description="As it was said, on one line.")
     created: datetime = Field(description="When it was last said.")
 
@@ -47,15 +53,28 @@ class NewEpisodes(BaseModel):
 
     model_config = ConfigDict(
         extra="forbid",
-        json_schema_extra={
-            "examples": [{"texts": ["My dog is called Waffles."], "update_rule": "associative"}]
-        },
+        json_schema_extra={"examples": [{"texts": [_EXAMPLE]}]},
     )
 
     texts: list[Text] = Field(min_length=1, max_length=10_000, description="Oldest first.")
-    update_rule: Literal["associative", "none"] | None = Field(
-        None, description="`associative` also learns them. Default: as in GENERATION_DEFAULTS."
+    update_rule: Rule = None
+
+
+class ErasedEpisode(BaseModel):
+    """An episode as it was listed, without its id."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        json_schema_extra={"examples": [{"text": _EXAMPLE, "created": "2026-03-02T09:00:00Z"}]},
     )
+
+    text: str = Field(pattern=r"\S", max_length=400, description="As it was listed.")
+    created: AwareDatetime = Field(
+        ge=datetime(1970, 1, 1, tzinfo=timezone.utc),
+        lt=datetime(6000, 1, 1, tzinfo=timezone.utc),  # as an export's times must be
+        description="When it was last said.",
+    )
+    update_rule: Rule = None
 
 
 @router.get(EPISODES, responses=documented())
@@ -103,10 +122,25 @@ async def add_episodes(
 
 @router.delete(EPISODES + "/{episode}", status_code=204, responses=documented())
 async def erase_episode(
-    episode: Annotated[int, Path(ge=0, le=LARGEST_ID, description="Its id.", examples=[1])],
+    episode: EpisodeId,
     address: AddressDependency,
     caller: CallerDependency,
     memories: MemoriesDependency,
 ) -> None:
     """Erase one episode, with the slots that were learned from its turn."""
     await caller.call(partial(memories.erase_episode, address, episode))
+
+
+@router.put(EPISODES + "/{episode}", status_code=204, responses=documented())
+async def put_episode_back(
+    body: ErasedEpisode,
+    episode: EpisodeId,
+    address: AddressDependency,
+    caller: CallerDependency,
+    memories: MemoriesDependency,
+) -> None:
+    """Undo an erasure. The episode has its old id and time, so it is no newer than it was."""
+    from ..memory import episodes
+
+    erased = episodes.Episode(episode, body.text, body.created.timestamp())
+    await caller.call(partial(memories.put_back, address, erased, body.update_rule))

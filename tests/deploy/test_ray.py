@@ -102,8 +102,9 @@ def a_kill_loses_no_acknowledged_turn(client):
 
 
 if __name__ == "__main__":
-    # The tests' seed does not reach a replica, and `ema` would learn from a sampled reply.
+    # The tests' seed does not reach a replica, so its replies must be greedy.
     settings = {"model_id": sys.argv[1], "backend": "memory", "generation_defaults": LEARNING}
+    settings["allow_unauthenticated"] = True  # nothing else is in this network
     with (
         postgres_server() as database,
         ray_serve({"/": 2}, database_url=database.new_database(), **settings),

@@ -77,8 +77,6 @@ def test_a_kill_during_an_import_leaves_the_old_memory(start, tmp_path):
         pool.submit(server.client.put, "/memories/a/state", content=data)
         wait_until(lambda: rows(tmp_path, "SELECT count(*) > 9 FROM tokenmill_postings") == [(1,)])
         server.process.kill()
-    with closing(sqlite3.connect(tmp_path / "memories.db")) as connection, connection:
-        connection.execute("UPDATE tokenmill_memories SET updated = updated - 3600")
     with start() as server:
         assert server.client.get("/memories/a").json()["episodes"] == ["old."]
     assert rows(tmp_path, "SELECT count(*) FROM tokenmill_episodes") == [(1,)]

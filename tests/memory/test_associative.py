@@ -101,9 +101,7 @@ def test_answers_are_the_same_in_a_crowd_and_with_drafts(start):
 
 
 def test_erasing_an_episode_unlearns_it(start):
-    with start(
-        memory_recall_tokens=0, generation_defaults={"update_rule": "associative"}
-    ) as client:
+    with start(memory_recall_tokens=0) as client:
         client.generate("rain is due.", memory_id="a")
         before = client.tokens(TEXT[:12], **READ)
         client.ok("/memories/a/episodes", {"texts": [TEXT]})

@@ -59,7 +59,7 @@ def test_facts_are_recalled_after_a_restart_by_their_own_memory_alone(
 def test_the_vector_does_not_harm_perplexity(start, record_property):
     with start(model=CHAT_MODEL, generation_defaults={"seed": 0}) as client:
         for text in CHATTER:
-            client.generate(text, memory_id="a", max_new_tokens=20)
+            client.generate(text, memory_id="a", update_rule="ema", max_new_tokens=20)
         ids = client.encode(prose("execmodel"))
 
         def perplexity(**options):

@@ -76,10 +76,16 @@ def test_two_turns_equal_the_plain_version(start, tmp_path, variant, rule):
             assert_relatively_close(stored["momentum"], momentum)
 
 
+def test_a_checkpoint_with_a_matrix_learns_by_ema(start, tmp_path):
+    memory_checkpoint("llama", tmp_path)
+    with start(model=tmp_path) as client:
+        assert client.details("a", memory_id="a")["memory"]["update_rule"] == "ema"
+
+
 def test_the_vector_is_capped(start, checkpoint):
     norms = oracle.reference(checkpoint("mistral")).get_input_embeddings().weight.norm(dim=1)
     with start(memory_max_norm=0.5) as client:
-        client.generate("a", memory_id="a")
+        client.generate("a", memory_id="a", update_rule="ema")
         memories = client.llm.memories
         state = memories.store.read(Address("", "a")).learned.state
     vector = memories.matrix.read(state, memories.matrix.embed([5]))

@@ -153,6 +153,7 @@ def test_a_bad_import_replaces_nothing(client):
         (b"", "whole file"),
         (good[:-9], "whole file"),
         (save(load(good), about | {"version": "3"}), "version"),
+        (save(load(good), about | {"last_episode": str(2**63)}), "out of range"),
         (save(load(good), about | {"learners": "\x00:512:48"}), "fingerprint"),
         (save(load(good) | {"tokens": torch.zeros(1, dtype=torch.int32)}, about), "`tokens`"),
         (save(load(good) | {"lessons": -load(good)["lessons"]}, about), "lessons"),
@@ -280,3 +281,66 @@ def test_service_resumes_after_a_database_restart(start, postgres):
 def test_an_id_that_no_address_could_hold_is_refused(start, name, words):
     with start() as client:
         assert words in client.refusal("tea", memory_id=name)
+
+
+def test_an_erased_episode_is_put_back_as_it_was(start, database_url):
+    path, reading = "/memories/a/episodes", {"memory_id": "a", "update_rule": "none", "seed": 1}
+    with start(database_url=database_url, max_episodes=3) as client:
+        client.ok(path, {"texts": [FACT, "my cat is old.", "tea is hot."]})
+        listed, answer = client.get(path).json(), client.tokens(QUESTION, **reading)
+        contents = client.get("/memories/a").json()
+        erased = {name: listed["episodes"][-1][name] for name in ("text", "created")}
+        client.delete(f"{path}/1")
+        for address, changes, status in (
+            (f"{path}/2", {}, 422),
+            (f"{path}/4", {}, 404),
+            ("/memories/b/episodes/1", {}, 404),
+            (f"{path}/1", {"text": "x" * 401}, 422),
+            (f"{path}/1", {"created": "9999-01-01T00:00:00Z"}, 422),
+            (f"{path}/1", {}, 204),
+            (f"{path}/1", {}, 204),
+        ):
+            assert client.put(address, json=erased | changes).status_code == status
+        assert client.get(path).json() == listed
+        assert client.get("/memories/a").json() | {"updated": 0} == contents | {"updated": 0}
+        assert client.tokens(QUESTION, **reading) == answer
+        client.delete(f"{path}/1")
+        client.ok(path, {"texts": ["rain is due."]})
+        assert "MAX_EPISODES" in client.put(f"{path}/1", json=erased).text
+
+
+@pytest.mark.parametrize("rule", [None, "none", "associative", "ema", "surprise"])
+def test_a_memory_with_nothing_in_it_leaves_the_model_plain(start, small, rule):
+    with start(memory_max_norm=0) as client:
+        assert client.tokens(FACT, temperature=0) == small.tokens(FACT)
+        for _ in range(2):  # the second time, it has been deleted
+            tokens = client.tokens(FACT, memory_id="a", update_rule=rule, temperature=0)
+            assert tokens == small.tokens(FACT)
+            client.delete("/memories/a")
+
+
+@pytest.mark.parametrize(
+    ("options", "rule"),
+    [
+        ({}, "associative"),
+        ({"generation_defaults": {"update_rule": "surprise"}}, "surprise"),
+        ({"memory_episodes": False}, "ema"),  # slots would keep the text after all
+    ],
+)
+def test_the_default_rule_holds_on_every_route(start, options, rule):
+    with start(**options) as client:
+        assert client.get("/info").json()["default_parameters"]["update_rule"] == rule
+        assert client.details(FACT, memory_id="a")["memory"]["update_rule"] == rule
+        chat = {"messages": user(FACT), "memory_id": "b", "max_tokens": 2}
+        assert client.ok("/v1/chat/completions", chat)["memory"]["update_rule"] == rule
+        client.post("/memories/c/episodes", json={"texts": [FACT]})
+        learned = [bool(client.get(f"/memories/{name}").json().get("slots")) for name in "abc"]
+        assert learned == [rule == "associative"] * 3
+
+
+def test_what_ema_has_learned_is_still_read_and_kept_under_the_default_rule(start, small):
+    with start(memory_max_norm=0, memory_recall_tokens=0) as client:
+        client.generate(FACT, memory_id="a", update_rule="ema")
+        matrix = state(client, "a")["memory"]
+        assert client.tokens(QUESTION, memory_id="a", temperature=0) != small.tokens(QUESTION)
+        assert state(client, "a")["memory"] == matrix

@@ -1,6 +1,8 @@
 """The store and its recall, on SQLite and on PostgreSQL."""
 
 import sqlite3
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -11,9 +13,9 @@ import pytest
 import torch
 from sqlalchemy import event
 
-from tests.serving import together
+from tests.serving import together, wait_until
 from tokenmill import errors
-from tokenmill.memory import bulk, database, index, migrations, schema
+from tokenmill.memory import bulk, database, index, migrations, schema, spent
 from tokenmill.memory.archive import (
     OTHER_MODELS_BYTES,
     Archive,
@@ -32,6 +34,18 @@ from tokenmill.memory.words import EPISODE_CHARACTERS, split_episodes
 
 ADA, STATE = Address("", "ada"), State(torch.ones(2, 3), torch.zeros(2, 3))
 LEARNER = Learner("print", 2, 3)
+
+# An import into "copy" that says when its episodes are in the store, and then waits.
+STALLED_IMPORT = """
+import sys
+from tests.memory.test_store import ADA, Address, opened, rows
+store = opened(sys.argv[1])
+def wait():
+    if rows(store)["tokenmill_episodes"] > 1:
+        print(flush=True)
+        sys.stdin.read()
+store.replace(Address("", "copy"), store.export(ADA), wait)
+"""
 
 
 def opened(url):
@@ -70,7 +84,7 @@ def taught(store):
 
 def rows(store):
     with store.database.transaction() as connection:
-        tables = set(schema.metadata.sorted_tables) - {schema.versions}
+        tables = set(schema.metadata.sorted_tables) - {schema.versions, schema.spent}
         return {table.name: len(connection.execute(table.select()).all()) for table in tables}
 
 
@@ -154,7 +168,7 @@ def test_processes_that_start_together_migrate_once(database_url, monkeypatch):
     stores = together(*[lambda: opened(database_url)] * 4)
     assert (len(runs), kept(stores[0])) == (1, ["Kept."])
     monkeypatch.undo()
-    with pytest.raises(errors.StartupError, match="format 3"):
+    with pytest.raises(errors.StartupError, match="format 4"):
         opened(database_url)
 
 
@@ -280,3 +294,93 @@ def test_a_turn_writes_only_what_has_changed(store):
     store.write(ADA, read, Change(state=replace(read.learned.state, matrix=torch.zeros(2, 3))))
     store.write(ADA, store.read(ADA), Change(["Second."], lessons=[lesson("a", 1)]))
     assert written.count("UPDATE tokenmill_matrices") == 1
+
+
+def ids(store, address=ADA):
+    return {each.id: each.text for each in store.newest(address, 100)}
+
+
+@pytest.mark.parametrize("buckets", [1, spent.BUCKETS])
+def test_an_id_never_comes_to_name_another_fact(store, monkeypatch, buckets):
+    monkeypatch.setattr(spent, "BUCKETS", buckets)
+    bob, named = Address("", "bob"), {}
+    tell(store, "One.", "Two.", "Three.")
+    tell(store, "Bob's.", address=bob)
+    older = store.export(ADA)
+    for step in (
+        lambda: store.erase_episode(ADA, 1),
+        lambda: store.replace(ADA, store.export(ADA)),
+        lambda: tell(store, "Four."),
+        lambda: store.replace(ADA, older),
+        lambda: store.replace(ADA, store.export(bob)),
+        lambda: (store.delete(ADA), store.delete(bob), tell(store, "Five.")),
+        lambda: store.replace(ADA, replace(older, episodes=[])),
+        lambda: (store.delete(ADA), store.replace(ADA, older)),
+    ):
+        named |= ids(store)
+        step()
+        assert all(named.get(number, text) == text for number, text in ids(store).items())
+    with pytest.raises(errors.NotFoundError):
+        store.erase_episode(ADA, 2)
+    tell(store, "Another owner's.", address=Address("other", "ada"))
+    assert [*ids(store, Address("other", "ada"))] == [1]
+
+
+def test_nor_after_a_move_to_another_store(store, tmp_path):
+    tell(store, "One.", "Two.", "Three.")
+    store.erase_episode(ADA, 1)
+    with closing((other := opened(f"sqlite:///{tmp_path}/other.db")).database):
+        other.replace(ADA, load_archive(dump_archive(store.export(ADA))))
+        assert (ids(other), recalled(other, "two")) == ({4: "Two.", 5: "Three."}, ["Two."])
+
+
+def test_ids_may_be_large(store):
+    tell(store, "One.")
+    store.replace(ADA, replace(store.export(ADA), last_episode=2**51))
+    tell(store, "Two.")
+    assert (max(ids(store)), recalled(store, "one")) == (2**51 + 2, ["One."])
+
+
+def test_an_import_gives_way_to_a_turn_that_takes_its_ids(store):
+    tell(store, "One.")
+    with pytest.raises(errors.ConflictError):
+        store.replace(ADA, store.export(ADA), lambda: tell(store, "Meanwhile."))
+    assert (kept(store), rows(store)["tokenmill_memories"]) == (["One.", "Meanwhile."], 1)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "left"),
+    [
+        (lambda store: bulk.clean_up(store.database), 1),
+        (lambda store: store.replace(ADA, store.export(ADA)), 1),
+        (lambda store: store.erase_episode(ADA, 1), 0),
+        (lambda store: store.delete(ADA), 0),
+    ],
+    ids=["start", "import", "erase", "delete"],
+)
+def test_an_import_is_swept_as_soon_as_its_process_is_dead(store, database_url, sweep, left):
+    tell(store, "Secret.")
+    command, pipe = [sys.executable, "-c", STALLED_IMPORT, database_url], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as importer:
+        assert importer.stdout.readline()
+        bulk.clean_up(store.database)
+        assert rows(store)["tokenmill_episodes"] == 2
+        importer.kill()
+    with store.database.transaction() as connection:
+        dead = connection.execute(schema.memories.select().filter_by(owner=bulk.IMPORTING)).one()
+
+    def unclaimed():  # PostgreSQL takes a moment to see that the connection is closed
+        with store.database.claim(dead.name) as free:
+            return free
+
+    wait_until(unclaimed)
+    sweep(store)
+    assert rows(store)["tokenmill_episodes"] == left
+
+
+def test_an_import_that_stalls_is_swept_in_spite_of_its_claim(on_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(bulk, "ABANDONED_SECONDS", -1)
+    with pytest.raises(errors.ConflictError, match="stalled"):
+        on_file.replace(ADA, on_file.export(ADA), partial(bulk.clean_up, on_file.database))
+    assert rows(on_file)["tokenmill_episodes"] == 1
+    assert {path.name[4:] for path in tmp_path.iterdir()} == {"", "-wal", "-shm", "-reserve"}

@@ -1,4 +1,4 @@
-"""A version 1 store on each database, also when the migration is killed."""
+"""Older stores on each database, also when the migration is killed."""
 
 import shutil
 import sqlite3
@@ -10,8 +10,9 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from tests.memory.conftest import database_url, postgres  # noqa: F401
-from tests.released.test_stored import EXPECTED, KEYS, STORED, assert_whole
+from tests.released.test_stored import EXPECTED, KEYS, STORED, assert_listed, assert_whole
 from tests.serving import serve
+from tokenmill.memory import schema
 
 # As that release made them on PostgreSQL.
 TABLES = {
@@ -54,6 +55,25 @@ def test_a_kill_midway_loses_nothing(database_url, tmp_path):  # noqa: F811
     assert killed.returncode == -9
     options = {"database_url": database_url, "api_key": KEYS, "quantize": "none"}
     with serve(STORED / "model", **options) as client:
-        for secret, memory in EXPECTED.items():
+        for secret, memory in EXPECTED[1].items():
             client.headers["authorization"] = f"Bearer {secret}"
             assert_whole(client, memory)
+
+
+@pytest.mark.slow
+def test_a_version_2_store_on_postgresql(postgres, tmp_path):  # noqa: F811
+    url, path = postgres.new_database(), shutil.copy(STORED / "memories-v2.db", tmp_path)
+    engine = create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    with closing(sqlite3.connect(path)) as old, engine.begin() as new:
+        old.row_factory = sqlite3.Row
+        for (name,) in old.execute("SELECT name FROM sqlite_master WHERE name LIKE 'tokenmill_%'"):
+            (table := schema.metadata.tables[name]).create(new)  # none has changed since
+            if rows := [*map(dict, old.execute(f"SELECT * FROM {name}"))]:
+                new.execute(table.insert(), rows)
+    engine.dispose()
+    with serve(STORED / "model", database_url=url, api_key=KEYS, quantize="none") as client:
+        for secret, memory in EXPECTED[2].items():
+            client.headers["authorization"] = f"Bearer {secret}"
+            assert_listed(client, memory, "id", "text", "created")
+            assert_whole(client, memory)
+            assert client.delete(f"/memories/{memory['id']}").status_code == 204
