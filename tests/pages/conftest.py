@@ -36,3 +36,7 @@ def expect(locator):
 
     expect.set_options(timeout=60_000)
     return expect(locator)
+
+
+def local_storage(page):
+    return page.evaluate("JSON.stringify({...localStorage})")

@@ -6,7 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.backends.conftest import neuron_host
-from tests.pages.conftest import expect
+from tests.pages.conftest import expect, local_storage
 from tests.serving import serve
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,9 @@ def execute_examples(page, operation, folder):
     operation.locator(".opblock-summary-control").click()
     operation.get_by_role("button", name="Try it out").click()
     method = operation.locator(".opblock-summary-method").inner_text()
-    if method == "PUT":  # no file can be prefilled
+    if (
+        operation.locator("[data-path$='/state']").count() and method == "PUT"
+    ):  # no file can be prefilled
         operation.locator("input[type=file]").set_input_files(folder / "exported")
     choices = operation.locator(".opblock-section-request-body .examples-select select")
     for name in choices.locator("option").all_inner_texts() or [None]:
@@ -64,7 +66,7 @@ def execute_examples(page, operation, folder):
         ("decoder", CHAT | {"Beams"}, 20),
         ("transformers", CHAT | {"Beams"}, 20),
         ("seq2seq", ALWAYS | {"Beams"}, 17),
-        ("memory", OPTIONAL, 28),
+        ("memory", OPTIONAL, 29),
         ("neuron", CHAT, 20),
         ("handler", set(), 12),
     ],
@@ -84,12 +86,31 @@ def test_every_example_works_as_it_is_prefilled(page, start, tmp_path, backend, 
         assert b'"split"' in bodies["generate", "A document"]
 
 
-def test_the_key_outlasts_a_reload(page, checkpoint, tmp_path):
-    with serve(checkpoint("mistral"), api_key="k") as client:
+def test_the_key_lasts_as_long_as_the_tab(page, checkpoint, tmp_path):
+    with serve(checkpoint("mistral"), api_key="s3cret") as client:
         page.goto(f"{client.url}/docs")
         page.locator(".auth-wrapper .authorize").click()
-        page.locator(".modal-ux input").fill("k")
+        page.locator(".modal-ux input").fill("s3cret")
         page.locator(".modal-ux .authorize").click()
         page.reload()
         operation = page.locator(".opblock:has([data-path='/info'])")
         assert [x.status for _, x in execute_examples(page, operation, tmp_path)] == [200]
+        assert "s3cret" not in local_storage(page)
+        (other := page.context.new_page()).goto(f"{client.url}/docs")
+        expect(other.locator(".auth-wrapper .unlocked").first).to_be_visible()
+        page.locator(".auth-wrapper .authorize").click()
+        page.get_by_text("Logout").click()
+        page.reload()
+        assert [x.status for _, x in execute_examples(page, operation, tmp_path)] == [401]
+
+
+@pytest.mark.parametrize("path", ["docs", "playground"])
+def test_keys_that_were_left_in_local_storage_are_removed(page, small, path):
+    left = {
+        "authorized": '{"key":{"name":"key","schema":{"type":"http"},"value":"s3cret"}}',
+        "tokenmill:/playground": '{"fields":{"key":"s3cret","message":"a draft"}}',
+    }
+    page.goto(f"{small.url}/info")
+    page.evaluate("left => Object.assign(localStorage, left) && null", left)
+    page.goto(f"{small.url}/{path}")
+    assert ("s3cret" in local_storage(page), "a draft" in local_storage(page)) == (False, True)

@@ -219,6 +219,7 @@ def test_a_chat_outlasts_a_reload_and_a_visit_to_the_docs(page, remembering):
     page.get_by_role("link", name="API docs").click()
     with page.expect_popup() as opened:
         page.get_by_role("link", name="playground").click()
+    fill(opened.value, key="one")
     expect(reply(opened.value)).to_contain_text("Stored in “ada”")
     sent = say(opened.value, "more")
     assert [each["role"] for each in sent["inputs"]] == ["system", "user", "assistant", "user"]
@@ -227,7 +228,7 @@ def test_a_chat_outlasts_a_reload_and_a_visit_to_the_docs(page, remembering):
 def test_a_second_tab_does_not_bring_back_what_was_forgotten(page, remembering):
     unlock(page, remembering)
     say(page, "tea")
-    visit(other := page.context.new_page(), remembering)
+    unlock(other := page.context.new_page(), remembering)
     expect(other.locator("article")).to_have_count(2)
     press(page, "Forget")
     expect(other.locator("article")).to_have_count(0)
@@ -255,7 +256,7 @@ def test_the_memory_panel(page, remembering, tmp_path):
     texts = [*(f"note {number}." for number in range(24)), "my cat is Tom."]
     remembering.ok("/memories/playground/episodes", {"texts": texts})
     unlock(page, remembering)
-    episodes = page.locator("#episodes .text")
+    episodes = page.locator("#episodes li:not(.erased) .text")
     press(page, "More")
     expect(episodes).to_have_text(texts[::-1])
     with page.expect_download() as download:

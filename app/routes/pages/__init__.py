@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
 from ...errors import NotFoundError
@@ -14,8 +13,8 @@ router = APIRouter(include_in_schema=False)
 
 _PLAYGROUND = Path(__file__).with_name("playground")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-_HEADERS = {
-    "cache-control": "no-cache",  # so that an upgrade leaves no mixture of old and new files
+_FRESH = {"cache-control": "no-cache"}  # so that an upgrade leaves no mixture of old and new files
+_HEADERS = _FRESH | {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'",
 }
@@ -34,22 +33,15 @@ def playground_file(name: str) -> Response:
     raise NotFoundError("the playground has no such file")
 
 
+@router.get("/caller")
+def caller(request: Request) -> dict[str, str]:
+    """The name of the request's key, under which the playground files its chats."""
+    return {"name": request.state.owner}
+
+
 @router.get("/docs")
 def docs() -> Response:
-    # Relative addresses keep working behind a proxy that adds a prefix.
-    return get_swagger_ui_html(
-        openapi_url="openapi.json",
-        title="tokenmill API",
-        swagger_js_url="docs/swagger-ui-bundle.js",
-        swagger_css_url="docs/swagger-ui.css",
-        swagger_favicon_url="docs/favicon-32x32.png",
-        swagger_ui_parameters={
-            "validatorUrl": None,
-            "defaultModelsExpandDepth": 0,
-            "persistAuthorization": True,
-            "displayRequestDuration": True,
-        },
-    )
+    return FileResponse(_PLAYGROUND.with_name("docs.html"), headers=_FRESH, media_type="text/html")
 
 
 @router.get("/docs/{name}")

@@ -71,7 +71,7 @@ def _generate_examples(info: Info, text: str) -> dict[str, Body]:
         schema = _body(said("Name a city."), 32, grammar={"type": "json", "value": _CITY})
     letter = "Dear Ada,\n\nThe parcel came today. Thank you for the tea."
     weather = _user("What is the weather in Oslo?")
-    remembering: Body = {"memory_id": "ada", "update_rule": "associative", "details": True}
+    remembering: Body = {"memory_id": "ada", "details": True}
     offers = (
         ("A chat", features.chat, _body(_user("Name a river."), 32)),
         ("Timings", True, _body(text, details=True)),

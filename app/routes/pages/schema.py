@@ -31,8 +31,8 @@ _REQUESTS = ("Parameters", "ChatBody", "CompletionBody", "ResponseBody")
 _MEMORY_ROUTES = (
     "/memories/{memory_id}/episodes",
     "/memories",
-    "/memories/{memory_id}/state",
     "/memories/{memory_id}/episodes/{episode}",
+    "/memories/{memory_id}/state",
     "/memories/{memory_id}",
 )
 

@@ -108,7 +108,12 @@ export function turnElement(turn, place, shade) {
   );
 }
 
-export function episodeElement({id, text, created}) {
+/** An erased one keeps its room, and has no button where "Erase" was, so a second click hits nothing. */
+export function episodeElement({id, text, created, erased}) {
+  if (erased) {
+    const undo = element("p", action("Put back", "putBack", id));
+    return element("li.erased", element("div", plain(text), undo), element("span.faint", "Erased"));
+  }
   const when = new Date(created).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
   return element("li", element("div", plain(text), element("p.faint", when)), action("Erase", "erase", id));
 }

@@ -1,11 +1,13 @@
 // What the user's actions, and the server's answers, do to the state.
 
+import {keepKey} from "./key.js";
 import {listEpisodes, memoryActions} from "./memory.js";
 import {render, shownTurns} from "./render.js";
 import {NUMBERS_OF_METHOD, curlCommand, requestBody} from "./request.js";
 import {Problem, call, frames} from "./server.js";
 import {
-  chatName, conditions, field, onChange, onSavedElsewhere, openCall, save, state, turns, update,
+  becomeCaller, chatName, conditions, field, mine, onChange, onSavedElsewhere, openCall, place,
+  replyName, save, state, turns, update,
 } from "./state.js";
 
 const POLL_MS = 3000;  // so that the page follows a server that restarts with another model
@@ -24,27 +26,33 @@ function fitTo(info) {
   if (!info.adapters?.includes(fields.adapter_id)) fields.adapter_id = "";
   if (features?.memory) {
     fields.memory_id ??= defaults.memory_id ?? "playground";
-    // `ema` is the backend's default only so that older programs keep their results.
-    fields.update_rule ??= defaults.update_rule === "ema" ? "associative" : defaults.update_rule;
+    fields.update_rule ??= defaults.update_rule;
   }
   if (state.model !== (state.model = `${info.model_id} ${info.backend}`)) {
     fields.method = defaults.do_sample ? "sampling" : defaults.num_beams > 1 ? "beams" : "greedy";
-    state.replies = {};
   }
 }
 
 async function connect() {
-  const key = field("key"), before = JSON.stringify(state.info);
-  const info = await call("info").then(response => response.json()).catch(error => error);
-  if (key !== field("key")) return;  // the answer for a newer key is on its way
+  const key = field("key").trim(), known = state.info && !state.locked;
+  const before = JSON.stringify(state.info), get = async path => (await call(path)).json();
+  let info = null, caller = state.caller, error = null;
+  try {
+    [info, caller] = [await get("info"), known ? caller : (await get("caller")).name];
+  } catch (failure) {
+    error = failure;
+  }
+  if (key !== field("key").trim()) return;  // the answer for a newer key is on its way
   update(() => {
-    const failed = info instanceof Error;
-    Object.assign(state, {info: failed ? null : info, locked: info.status === 401});
+    state.locked = error?.status === 401;
+    if (!state.locked || !field("key")) state.info = info;  // a slip in the key leaves the page as it is
     if (!state.locked && state.error?.field === "key") state.error = null;
-    if (state.locked && state.error?.message !== info.message) state.error = info;
-    if (!failed) fitTo(info);
+    if (state.locked && state.error?.message !== error.message) state.error = error;
+    if (!info) return;
+    becomeCaller(caller);
+    fitTo(info);
   });
-  if (state.info?.features?.memory && JSON.stringify(state.info) !== before) await listEpisodes();
+  if (info?.features?.memory && (!known || JSON.stringify(info) !== before)) await listEpisodes();
 }
 
 /** The turns that a request would have now. */
@@ -70,10 +78,10 @@ async function receive(reply, body, signal) {
 }
 
 async function send() {
-  if (state.running || !state.info) return;
+  if (state.running || !state.info || state.locked) return;
   const {view} = state, input = INPUT_OF_VIEW[view], text = field(input), asked = asking();
-  const [place, name] = view === "chat" ? [state.chats, chatName()] : [state.replies, view];
-  const before = place[name], controller = new AbortController();
+  const [shelf, name] = view === "chat" ? [mine().chats, chatName()] : [mine().replies, replyName()];
+  const before = shelf[name], controller = new AbortController();
   const reply = {role: "assistant", text: "", tokens: [], outcome: "running", remembering: conditions().memoryId};
   let body;
   try {
@@ -86,9 +94,9 @@ async function send() {
     Object.assign(state, {error: null, status: "", curl: "", charted: null});
     if (view === "chat") state.fields.message = "";
     if (view === "document") reply.source = text;
-    place[name] = view === "document" || view === "handler" ? [] : asked;
+    shelf[name] = view === "document" || view === "handler" ? [] : asked;
     if (view === "chat" && openCall()) return;  // another call still waits for its result
-    place[name].push(reply);
+    shelf[name].push(reply);
     Object.assign(state, {running: {reply, controller}, status: "Generating…"});
   });
   if (!state.running) return;
@@ -101,7 +109,7 @@ async function send() {
     if (reply.tokens.length) {
       reply.error = error instanceof Problem ? error.message : "The reply broke off.";
     } else {  // it was refused, so the text goes back to be sent again
-      place[name] = before;
+      shelf[name] = before;
       state.error = error.field === "inputs" ? Object.assign(error, {field: input}) : error;
       if (view === "chat") state.fields.message = [text, field("message")].filter(Boolean).join("\n");
     }
@@ -126,47 +134,59 @@ async function copyAsCurl() {
 
 const stop = () => state.running?.controller.abort();
 
+/** Show these turns as the chat. The one that they replace can be brought back. */
+function changeChat(next) {
+  stop();
+  update(() => {
+    if (turns().length) state.closed[place()] = turns();
+    else if (next.length) delete state.closed[place()];
+    mine().chats[chatName()] = next;
+    Object.assign(state, {error: null, status: "", curl: "", charted: null});
+  });
+}
+
 const actions = {
   ...memoryActions, send, stop, copyAsCurl,
   show: view => update(() => Object.assign(state, {view, error: null, curl: "", charted: null})),
-  chart: place => update(() => (state.charted = shownTurns()[place])),
-  newChat: () => update(() => {
-    stop();
-    delete state.chats[chatName()];
-    Object.assign(state, {error: null, status: "", curl: "", charted: null});
-  }),
+  chart: index => update(() => (state.charted = shownTurns()[index])),
+  newChat: () => changeChat([]),
+  lastChat: () => changeChat(state.closed[place()]),
   exampleTool: () => update(() => {
     state.fields.tools = JSON.stringify([{type: "function", function: EXAMPLE_TOOL}]);
   }),
 };
 
 function edit(name, value) {
+  const changed = value.trim() !== field(name).trim();
   update(() => {
     Object.assign(state, {error: null, curl: ""});
     state.fields[name] = value;
     for (const [method, names] of Object.entries(NUMBERS_OF_METHOD)) {
       if (names.includes(name) && value) state.fields.method = method;
     }
-    if (name === "key" || name === "memory_id") {
-      stop();
-      Object.assign(state, {charted: null, replies: {}});
-      state.memory = {episodes: [], next: null, note: "", error: ""};
+    if (changed && (name === "key" || name === "memory_id")) {  // its ids may be another memory's
+      Object.assign(state, {charted: null, memory: {episodes: [], next: null, note: "", error: ""}});
+      state.locked ||= name === "key";
     }
-    if (name === "key") Object.assign(state, {chats: {}, info: null, locked: true});  // another caller
   });
-  if (name === "key") connect();
+  if (name === "key") {
+    keepKey(value.trim());
+    connect();
+  }
   if (name === "memory_id" || name === "query") listEpisodes();
 }
 
 addEventListener("input", ({target}) => target.name && edit(target.name, target.value));
-addEventListener("click", ({target}) => actions[target.dataset.action]?.(target.value));
+// The second click of a double one would repeat the action, or hit what has moved under the pointer.
+addEventListener("click", ({target, detail}) => detail > 1 || actions[target.dataset.action]?.(target.value));
 addEventListener("change", ({target}) => {
   if (target.type !== "file" || !target.files.length) return;
   actions.importMemory(target.files[0]);
   target.value = "";  // so that the same file can be chosen again
 });
 addEventListener("keydown", event => {
-  if (event.key === "Escape") stop();
+  if (event.key === "Escape" && !event.isComposing) stop();
+  if (event.key === "Enter" && event.repeat && event.target.dataset.action) return event.preventDefault();
   const chatting = event.target.name === "message" && !event.shiftKey && !event.isComposing;
   if (event.key === "Enter" && (chatting || event.ctrlKey || event.metaKey)) {
     event.preventDefault();

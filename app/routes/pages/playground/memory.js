@@ -2,14 +2,28 @@
 
 import {memoryIdProblem} from "./request.js";
 import {call} from "./server.js";
-import {chatName, field, memoryId, save, state, update} from "./state.js";
+import {chatName, field, memoryId, mine, place, save, state, update} from "./state.js";
 
 const address = (rest = "") => `memories/${encodeURIComponent(memoryId())}${rest}`;
 let latest = 0;  // so that a slow answer cannot replace a newer one
 
+const stored = episodes => episodes.filter(each => !each.erased);
+
+/** A list with the episodes that can still be put back: in their places, or after a search's own. */
+function withErased(episodes, query) {
+  const listed = new Set(episodes.map(each => each.text));
+  const erased = (state.erased[place()] ?? []).filter(each => each.erased && !listed.has(each.text));
+  const all = [...episodes, ...erased];
+  return query ? all : all.sort((one, other) => other.id - one.id);
+}
+
 export async function listEpisodes(note = "", more = false) {
-  const ticket = ++latest, query = field("query").trim(), earlier = more ? state.memory.episodes : [];
-  const asked = new URLSearchParams({query, limit: 20, ...(more && {after: state.memory.next})});
+  if (state.locked) return;
+  const ticket = ++latest, whose = place(), query = field("query").trim();
+  const earlier = more ? stored(state.memory.episodes) : [];
+  // A search can go on only from an episode that it still finds.
+  const after = more && (query ? earlier.at(-1)?.id : state.memory.next);
+  const asked = new URLSearchParams({query, limit: 20, ...(after && {after})});
   const memory = {episodes: earlier, next: null, note, error: ""};
   try {
     if (memoryIdProblem()) throw memoryIdProblem();
@@ -22,10 +36,12 @@ export async function listEpisodes(note = "", more = false) {
     if (error.status !== 404) memory.error = error.message;
   }
   if (!memory.episodes.length && !memory.error) memory.note ||= query ? "Nothing matches." : "Nothing is stored yet.";
-  if (ticket === latest) update(() => (state.memory = memory));
+  if (ticket !== latest || whose !== place() || state.locked) return;
+  update(() => (state.memory = {...memory, episodes: withErased(memory.episodes, query)}));
 }
 
 async function attempt(work) {
+  if (state.locked) return;
   try {
     if (memoryIdProblem()) throw memoryIdProblem();
     await work();
@@ -36,7 +52,7 @@ async function attempt(work) {
 
 /** Change the whole memory. Its chat goes too, since that would tell the model the old facts again. */
 function replace(question, path, options, note) {
-  const name = chatName();
+  const name = chatName(), whose = place(), {chats, replies} = mine();
   return attempt(async () => {
     if (!confirm(question)) return;
     state.running?.controller.abort();
@@ -44,8 +60,10 @@ function replace(question, path, options, note) {
       if (error.status !== 404) throw error;
     });
     update(() => {
-      delete state.chats[name];
-      delete state.replies.text;
+      delete chats[name];
+      delete replies[`text${name}`];
+      delete state.closed[whose];
+      delete state.erased[whose];
       state.charted = null;
     });
     save();
@@ -53,16 +71,38 @@ function replace(question, path, options, note) {
   });
 }
 
+const changing = new WeakSet();  // episodes whose request is on its way
+
+/** Erase a listed episode or put it back. Its row stays, so that no other moves under the pointer. */
+function setErased(id, erased) {
+  const episode = state.memory.episodes.find(each => String(each.id) === id), whose = place();
+  if (changing.has(episode)) return;
+  const {text, created} = episode, learning = field("update_rule") === "associative";
+  const body = JSON.stringify({text, created, update_rule: learning ? "associative" : "none"});
+  changing.add(episode);
+  return attempt(async () => {
+    await call(address(`/episodes/${id}`), erased ? {method: "DELETE"} : {method: "PUT", body});
+    update(() => {
+      const shown = whose === place() && state.memory.episodes.find(each => each.id === episode.id);
+      for (const each of [episode, shown || episode]) each.erased = erased;  // the list may be newer
+      const others = (state.erased[whose] ?? []).filter(each => each.id !== episode.id);
+      state.erased[whose] = erased ? [...others, episode] : others;
+      const note = erased ? "Erased. A chat that mentions it still does." : "Put back.";
+      Object.assign(state.memory, {note, error: ""});
+    });
+  }).finally(() => changing.delete(episode));
+}
+
 export const memoryActions = {
   moreEpisodes: () => listEpisodes("", true),
-  erase: id => attempt(async () => {
-    await call(address(`/episodes/${id}`), {method: "DELETE"});
-    await listEpisodes("Erased. A chat that mentions it still does.");
-  }),
-  forget: () => replace(`Erase all of the memory “${memoryId()}”?`, "", {method: "DELETE"}, "Forgotten."),
+  erase: id => setErased(id, true),
+  putBack: id => setErased(id, false),
+  forget: () => replace(
+    `Erase all of the memory “${memoryId()}”, and its chat, for good?`, "", {method: "DELETE"}, "Forgotten."),
   chooseFile: () => document.getElementById("file").click(),
   importMemory: file => replace(
-    `Replace the memory “${memoryId()}” with ${file.name}?`, "/state", {method: "PUT", body: file}, "Imported."),
+    `Replace the memory “${memoryId()}” with ${file.name}, and erase its chat?`,
+    "/state", {method: "PUT", body: file}, "Imported."),
   exportMemory: () => attempt(async () => {
     const href = URL.createObjectURL(await (await call(address("/state"))).blob());
     Object.assign(document.createElement("a"), {href, download: `${memoryId()}.safetensors`}).click();

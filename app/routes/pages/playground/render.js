@@ -2,7 +2,7 @@
 
 import {element, episodeElement, slowest, turnElement} from "./elements.js";
 import {NUMBERS_OF_METHOD, placeholder} from "./request.js";
-import {conditions, field, openCall, state, turns} from "./state.js";
+import {conditions, field, mine, openCall, replyName, state, turns} from "./state.js";
 
 const $ = id => document.getElementById(id);
 const all = selector => document.querySelectorAll(selector);
@@ -19,7 +19,7 @@ export function render() {
   for (const each of all("[data-if]")) each.hidden = !on[each.dataset.if];
   for (const tab of all("nav button")) tab.ariaCurrent = tab.value === state.view;
   const waiting = state.locked ? "Locked" : "Waiting for the server and its model…";
-  setText($("model"), info ? `${info.model_id} · ${info.backend} · ${info.runtime}` : waiting);
+  setText($("model"), info && !state.locked ? `${info.model_id} · ${info.backend} · ${info.runtime}` : waiting);
   renderControls();
   renderComposer();
   renderTurns(info ? HINTS[state.view] : state.locked ? "This server needs an API key." : waiting);
@@ -28,7 +28,7 @@ export function render() {
   renderError();
 }
 
-export const shownTurns = () => (state.view === "chat" ? turns() : state.replies[state.view] ?? []);
+export const shownTurns = () => (state.view === "chat" ? turns() : mine().replies[replyName()] ?? []);
 
 function setText(target, text) {
   if (target.textContent !== text) target.textContent = text;  // which would undo a selection
@@ -69,7 +69,7 @@ function renderControls() {
 function renderComposer() {
   const call = openCall();
   setText($("asking"), call ? `The result of ${call.function.name}` : "Message");
-  $("send").disabled = !state.info || Boolean(state.running);
+  $("send").disabled = !state.info || state.locked || Boolean(state.running);
   $("stop").disabled = !state.running;
   setText($("status"), state.status);
   setText($("curl"), state.curl);
@@ -104,7 +104,7 @@ function renderLatency(reply) {
 
 function renderMemory() {
   const {episodes, note, error} = state.memory;
-  renderList($("episodes"), episodes, episodeElement);
+  renderList($("episodes"), episodes, episodeElement, episode => String(episode.erased));
   setText($("memory-note"), note);
   setText($("memory-error"), error);
   $("memory-error").hidden = !error;

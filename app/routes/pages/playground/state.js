@@ -1,16 +1,21 @@
 // All that the page knows, and what follows from it. Only `update` changes it.
 
-const STORAGE = `tokenmill:${location.pathname}`;
-const KEPT = ["fields", "view", "chats", "replies", "model"];
+import {PLAYGROUND_STORAGE as STORAGE, keptKey, removeLastingKeys} from "./key.js";
+
+const KEPT = ["fields", "view", "callers", "chats", "replies", "model"];
+
+removeLastingKeys();
 
 export const state = {
   info: null,       // the server's /info, while it answers
-  locked: false,    // the server wants another key
+  locked: false,    // the server has not accepted the key that is in the field
+  caller: null,     // the name of the last key that it did accept
   model: null,      // that which `fields` were last fitted to
   view: "chat",
   fields: {},       // each control's text, by its name
-  chats: {},        // the turns of a chat for each memory id, so that none hears another's
-  replies: {},      // the last reply of each other view
+  callers: {},      // what each has said and been told; see `mine`
+  closed: {},       // the chats that "New chat" ended, by `place`, until the page is left
+  erased: {},       // likewise, the episodes that can be put back
   running: null,    // {reply, controller}
   charted: null,    // an earlier reply, chosen for the chart
   error: null,      // {message, field}; without a field it shows above the buttons
@@ -23,20 +28,37 @@ export const state = {
 const INITIAL_FIELDS = {
   shade: "latency", split: "sentences", tool_choice: "auto", body: '{"inputs": "Good morning."}',
 };
-state.fields = {...INITIAL_FIELDS, ...state.fields};
+state.fields = {...INITIAL_FIELDS, ...state.fields, key: keptKey()};
 
 export const field = name => state.fields[name] ?? "";
 export const memoryId = () => (state.info?.features?.memory ? field("memory_id").trim() : "");
 export const chatName = () => `/${memoryId()}`;  // no id, such as `__proto__`, is a key by itself
-export const turns = () => state.chats[chatName()] ?? [];
+export const replyName = () => state.view + (state.view === "text" && memoryId() ? chatName() : "");
+export const place = () => `${state.caller}:${memoryId()}`;
+export const turns = () => mine().chats[chatName()] ?? [];
+
+/** The caller's chat for each memory id, so that none hears another's, and each other view's reply. */
+export function mine() {
+  const none = {chats: {}, replies: {}};
+  return state.caller === null ? none : (state.callers[`:${state.caller}`] ??= none);
+}
+
+export function becomeCaller(name) {
+  if (name !== state.caller) state.charted = null;
+  state.caller = name;
+  for (const kind of ["chats", "replies"]) {  // as saved before they were filed by caller
+    Object.assign(mine()[kind], state[kind]);
+    delete state[kind];
+  }
+}
 
 /** A turn's tool calls, unless a limit cut them short. */
 export const callsOf = turn => (turn?.details?.finish_reason === "eos_token" && turn.calls) || undefined;
 
 /** The first tool call of the chat's last reply that has no result yet. */
 export function openCall() {
-  const place = turns().findLastIndex(turn => turn.role !== "tool");
-  return callsOf(turns()[place])?.[turns().length - 1 - place];
+  const last = turns().findLastIndex(turn => turn.role !== "tool");
+  return callsOf(turns()[last])?.[turns().length - 1 - last];
 }
 
 /** What the server offers and the view needs, under the names that `data-if` uses. */
@@ -54,6 +76,7 @@ export function conditions() {
     adapters: info?.adapters?.length > 0,
     memory,
     memoryId: memory && memoryId() !== "",
+    closedChat: Boolean(info) && view === "chat" && place() in state.closed,
     moreEpisodes: state.memory.next !== null,
     tools: field("tools").trim() !== "",
     noTools: field("tools").trim() === "",
@@ -78,17 +101,21 @@ export function update(change, soon = false) {
 export function onSavedElsewhere(listener) {
   addEventListener("storage", ({key, newValue}) => {
     if (key !== STORAGE || !newValue || state.running) return;
-    update(() => Object.assign(state, JSON.parse(newValue), {charted: null}));
+    const saved = JSON.parse(newValue), fields = {...saved.fields, key: field("key")};
+    update(() => Object.assign(state, saved, {fields, charted: null}));
     listener();
   });
 }
 
 export function save() {
   const kept = Object.fromEntries(KEPT.map(name => [name, state[name]]));
+  kept.fields = {...kept.fields, key: undefined};
   const stopped = (name, value) => (name === "outcome" && value === "running" ? "stopped" : value);
-  try {
-    localStorage.setItem(STORAGE, JSON.stringify(kept, stopped));
-  } catch {  // the storage is full, and an older chat must not come back in place of this one
-    localStorage.setItem(STORAGE, JSON.stringify({...kept, chats: {}, replies: {}}));
+  // Where the storage is full, the least goes that must. What it holds is older, and must not stay.
+  for (const omitted of [[], ["replies"], ["replies", "chats"]]) {
+    const fitted = (name, value) => (value && omitted.includes(name) ? {} : stopped(name, value));
+    try {
+      return localStorage.setItem(STORAGE, JSON.stringify(kept, fitted));
+    } catch { /* too large */ }
   }
 }
