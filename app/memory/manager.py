@@ -126,15 +126,17 @@ class MemoryManager:
             erase = partial(self.store.erase_episode, address, number)
             await self.threads.queries.run(address.owner, erase)
 
-    async def put_back(self, address: Address, episode: Episode, rule: str | None = None) -> None:
+    async def put_back(
+        self, address: Address, number: int, text: str, created: float, rule: str | None = None
+    ) -> None:
         """Keep an erased episode again, with its id and its time, and so in its old place."""
         if not self.model.settings.memory_episodes:
             raise InvalidRequestError("MEMORY_EPISODES is false, so no episode can be put back")
         teach = (rule or self.rule) == "associative"
-        said = Said([episode.text], self.teacher.tokens(episode.text) if teach else [])
+        said = Said([text], self.teacher.tokens(text) if teach else [])
         async with self.locked(address):
             change = await self.scribe.change(address.owner, [said])
-            write = partial(self.store.put_back, address, episode, change)
+            write = partial(self.store.put_back, address, Episode(number, text, created), change)
             await self.threads.queries.run(address.owner, write)
 
     async def delete(self, address: Address) -> None:

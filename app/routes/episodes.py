@@ -140,7 +140,5 @@ async def put_episode_back(
     memories: MemoriesDependency,
 ) -> None:
     """Undo an erasure. The episode has its old id and time, so it is no newer than it was."""
-    from ..memory import episodes
-
-    erased = episodes.Episode(episode, body.text, body.created.timestamp())
-    await caller.call(partial(memories.put_back, address, erased, body.update_rule))
+    erased = episode, body.text, body.created.timestamp()
+    await caller.call(partial(memories.put_back, address, *erased, body.update_rule))
