@@ -43,6 +43,7 @@ class PromptText:
     warnings: Sequence[str] = ()
     layout: Layout = field(default_factory=Layout)
     is_chat: bool = True
+    turn_end: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class EncodedPrompt:
     warnings: Sequence[str] = ()
     layout: Layout = field(default_factory=Layout)  # of the response
     slots: Slots | None = None  # that a hook added
+    turn_end: str = ""  # a marker that ends the reply, and that the vocabulary has no token for
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.embeddings is None else len(self.embeddings))
@@ -111,7 +113,10 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
         prompt = Conversation([Message("user", prompt)])
     rendered = render(tokenizer, prompt, chat)
     continues = rendered.continues and not encoder
-    return PromptText(rendered.text, (), (), continues, rendered.warnings, rendered.layout)
+    end = "" if chat.answer_has_grammar else model.turn_end
+    return PromptText(
+        rendered.text, (), (), continues, rendered.warnings, rendered.layout, turn_end=end
+    )
 
 
 def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPrompt:
@@ -152,7 +157,8 @@ def _encode_text(model: Model, prompt: PromptText, options: PromptOptions) -> En
     ids = _with_prefix(tokenizer, ids[kept], prompt, options) if cut else ids
     warnings = [*prompt.warnings, *cut, *_unknown_characters(tokenizer, prompt.text, ids, options)]
     ids = [*before, *ids, *after]
-    return EncodedPrompt(ids, None, prompt.continues, warnings=warnings, layout=prompt.layout)
+    layout, end = prompt.layout, prompt.turn_end
+    return EncodedPrompt(ids, None, prompt.continues, 0, warnings, layout, turn_end=end)
 
 
 def _with_prefix(
