@@ -4,7 +4,7 @@ import base64
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from ..contracts import Floats
 from ..errors import InvalidRequestError
@@ -21,8 +21,11 @@ MOST_CALLS = 1024  # in one message
 class TextPart(BaseModel):
     """One part of a message's content."""
 
-    type: Literal["text"] = Field(description="Images, audio and files are refused.")
-    text: str = Field(description="Joined to the other parts with nothing between.")
+    type: Literal["text", "refusal"] = Field(description="Images, audio and files are refused.")
+    text: str = Field(
+        description="Joined to the other parts with nothing between. A refusal's is `refusal`.",
+        validation_alias=AliasChoices("text", "refusal"),
+    )
 
 
 def _text_or_parts(content: Any) -> str:
@@ -54,8 +57,8 @@ class ChatMessage(BaseModel):
             raise ValueError("`function_call` is not supported; send `tool_calls`")
         if given.get("role") != "assistant" and given.get("tool_calls"):
             raise ValueError("only the assistant can have `tool_calls`")
-        silent = given.get("role") == "assistant" and given.get("content") is None
-        return given | {"content": ""} if silent else given
+        silent = given.get("role") == "assistant" and given.get("content") in (None, "", [])
+        return given | {"content": given.get("refusal") or ""} if silent else given
 
     def message(self) -> Message:
         content = self.content

@@ -1,5 +1,6 @@
 """The parameters for tools, and the calls in a conversation, as OpenAI defines them."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator
@@ -12,6 +13,7 @@ from ..text.responses.tools import Tool, Toolbox
 from ..validation import Items, option
 
 MOST_TOOLS = 128
+UNPARSED = "unparsed_arguments"
 ToolName = Annotated[str, Field(pattern=f"^{NAME_CHARACTER}{{1,128}}$")]
 
 
@@ -98,19 +100,22 @@ class CalledFunction(BaseModel):
     name: str = Field(description="Its name.")
     arguments: dict[str, Any] = Field(
         {},
-        description="A JSON object, or its text.",
+        description="A JSON object, or its text. Any other text, such as that of a cut call, "
+        f"reaches the model as the one argument `{UNPARSED}`.",
         json_schema_extra={"type": ["object", "string"]},
     )
 
     @field_validator("arguments", mode="before")
     @classmethod
     def _parsed(cls, given: Any) -> Any:
-        """Chat templates take an object."""
-        return (
-            from_json(given.strip() or "{}", allow_inf_nan=False)
-            if isinstance(given, str)
-            else given
-        )
+        """Chat templates take an object. Completing a cut one would show a call never made."""
+        if not isinstance(given, str):
+            return {} if given is None else given
+        with suppress(ValueError):
+            parsed = from_json(given.strip() or "{}", allow_inf_nan=False)
+            if isinstance(parsed, dict | None):
+                return parsed or {}
+        return {UNPARSED: given}
 
 
 class EarlierCall(BaseModel):

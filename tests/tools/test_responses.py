@@ -87,6 +87,30 @@ def test_a_conversation_is_the_same_prompt_as_a_chats(model, responses):
     assert second.usage.input_tokens == len(tokens)
 
 
+@pytest.mark.parametrize("limit", [2, 8, 60])
+def test_a_cut_response_can_be_sent_back(responses, limit):
+    first = responses.create(**ask(max_output_tokens=limit))
+    calls = [item for item in first.output if item.type == "function_call"]
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": "cut"} for call in calls
+    ]
+    assert (first.status, bool(calls)) == ("incomplete", limit == 60)
+    for items in (first.output, [item.model_dump() for item in first.output]):
+        again = [*user("hello"), *items, *results, *user("again")]
+        assert responses.create(**ask(input=again, tools=first.tools)).status == "completed"
+
+
+def test_a_refusal_is_what_the_assistant_said(responses):
+    def tokens(part):
+        items = [*user("a"), {"role": "assistant", "content": [part]}, *user("b")]
+        return responses.create(**ask(input=items)).usage.input_tokens
+
+    said = "i would rather not"
+    assert tokens({"type": "refusal", "refusal": said}) == tokens(
+        {"type": "output_text", "text": said}
+    )
+
+
 @pytest.mark.parametrize(
     "choice",
     [

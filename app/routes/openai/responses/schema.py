@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from ....openai.schema import Lenient
 from ....service.inputs import MOST_MESSAGES
@@ -25,10 +25,13 @@ def _text_or(other: Any, text: Any = str) -> Any:
 class InputText(BaseModel):
     """One part of a text."""
 
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"] = Field(
+    type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text"] = Field(
         description="Images, audio and files are refused."
     )
-    text: str = Field(description="Joined to the other parts with nothing between.")
+    text: str = Field(
+        description="Joined to the other parts with nothing between. A refusal's is `refusal`.",
+        validation_alias=AliasChoices("text", "refusal"),
+    )
 
 
 Content: Any = _text_or(Items[InputText])
