@@ -3,27 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 from .detokenizer import Detokenizer
-from .parts import Part, TextFilter
+from .parts import Part, Stage, TextFilter, fold
+from .responses.layout import Layout
+from .responses.regions import answer_stages
 
 
 @dataclass(slots=True)
 class StopStrings:
-    """A row's progress towards its stop strings: the engine's `Stops`."""
+    """A row's progress towards its stop strings: the engine's `Stops`.
+
+    It reads the output through the same stages as `StopFilter`, and so finds a string only in the
+    answer, never in reasoning or in a call.
+    """
 
     strings: Sequence[str]
     detokenizer: Detokenizer
+    stages: Sequence[Stage] = ()  # never fed, only their forks are
     tail: str = ""  # enough of the output for a match that began earlier
     matched: bool = False
 
+    @classmethod
+    def start(cls, strings: Sequence[str], detokenizer: Detokenizer, layout: Layout) -> StopStrings:
+        # Whoever stops at the end of the reasoning wants no answer.
+        if layout.reasoning and any(layout.reasoning.closing in each for each in strings):
+            return cls(strings, detokenizer)
+        return cls(strings, detokenizer, answer_stages(layout))
+
     def after(self, token: int) -> StopStrings:
         detokenizer, new = self.detokenizer.after(token)
-        text, tokenizer = self.tail + new, detokenizer.tokenizer
-        marker = token in tokenizer.special and tokenizer.decode([token]) in self.strings
-        matched = marker or any(string in text for string in self.strings)
-        return StopStrings(self.strings, detokenizer, text[-max(map(len, self.strings)) :], matched)
+        tokenizer, stages = detokenizer.tokenizer, [_forked(stage) for stage in self.stages]
+        marker = tokenizer.token_text(token) if token in tokenizer.special else None
+        parts = [Part("text", new) if marker is None else Part("marker", marker)]
+        for stage in stages:
+            parts = [out for part in parts for out in stage.feed(part)]
+        text = self.tail + fold(parts, "text")
+        matched = marker in self.strings or any(string in text for string in self.strings)
+        tail = text[-max(map(len, self.strings)) :]
+        return StopStrings(self.strings, detokenizer, stages, tail, matched)
+
+
+def _forked(stage: Stage) -> Stage:
+    """A copy to feed. Its parser's place is in strings and numbers, so one level is deep enough."""
+    fork = copy(stage)
+    vars(fork).update({name: copy(value) for name, value in vars(stage).items()})
+    return fork
 
 
 class StopFilter(TextFilter):
@@ -32,6 +59,7 @@ class StopFilter(TextFilter):
     def __init__(self, strings: Sequence[str], keep: bool) -> None:
         self._strings, self._keep = strings, keep
         self._open = ""  # the end of the text that could be the start of a match
+        self._ended = False  # earlier stages may still give text that they held
 
     @property
     def holding(self) -> bool:
@@ -44,11 +72,13 @@ class StopFilter(TextFilter):
         return [*held, part]
 
     def filter(self, new: str) -> str:
+        if self._ended:
+            return ""
         text, given = self._open + new, len(self._open) * self._keep
         matches = [(text.find(string), len(string)) for string in self._strings if string in text]
         if matches:
             start, length = min(matches)
-            self._open = ""
+            self._open, self._ended = "", True
             return text[given : start + length * self._keep]
         starts = range(len(text))
         first = next(

@@ -7,6 +7,7 @@ from tests.tools.models import TOOLS, calls_of
 
 each_spelling = pytest.mark.parametrize("name", ["hermes", "hermes-spelled", "hermes-special"])
 BEGUN = {"chat_template_kwargs": {"begin_thinking": True}}
+CALLS = [("weather", {"city": "Oslo"}), ("clock.now", {})]
 NUMBER = {"type": "json_schema", "json_schema": {"schema": {"type": "integer"}}}
 
 
@@ -47,15 +48,90 @@ def test_the_tag_within_an_answer_is_text(actor):
     assert parts(model.chat(tools=None)) == (None, "Write <think>this</think>.")
 
 
-@pytest.mark.parametrize(
-    ("cut", "reason"), [({"max_tokens": 4}, "length"), ({"stop": "c"}, "stop")]
-)
-def test_reasoning_that_is_cut_is_no_answer(actor, cut, reason):
+def test_reasoning_that_is_cut_is_no_answer(actor):
     model = actor("hermes")
     model.will_say("<think>abcdef")
-    reply = model.chat(tools=None, **cut)
-    assert (parts(reply), reply["finish_reason"]) == (("abc", None), reason)
+    reply = model.chat(tools=None, max_tokens=4)
+    assert (parts(reply), reply["finish_reason"]) == (("abc", None), "length")
     assert "within its reasoning" in reply["warnings"][0]
+
+
+@each_spelling
+@pytest.mark.parametrize(("opening", "options"), [("\n<think>\n", {}), ("", BEGUN)])
+@pytest.mark.parametrize(
+    ("stop", "answer"), [("\n", "at 7 k"), ("\n\n", "at 7 k"), ("k", "at 7 "), ("7", "at ")]
+)
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_a_stop_string_ends_only_the_answer(actor, name, opening, options, stop, answer, tools):
+    model = actor(name)
+    model.will_say(f"{opening}6 k\n\nso 7\n</think>\n\nat 7 k\n\nand more and more")
+    reply = model.chat(tools=tools, stop=stop, **options)
+    assert (parts(reply), reply["finish_reason"]) == (("6 k\n\nso 7", answer), "stop")
+    ending = model.client.details(
+        user("a"), stop=[stop], separate_reasoning=True, max_new_tokens=99, **options
+    )
+    assert ending["finish_reason"] == "stop_sequence"
+
+
+def test_each_beam_finds_its_own_stop_string(actor):
+    model = actor("hermes-spelled")
+    model.will_say("<think>a, b</think>c, d")
+    body = model.body(tools=None, stop=",", use_beam_search=True, n=3)
+    assert parts(model.client.ok("/v1/chat/completions", body)["choices"][0]) == ("a, b", "c")
+
+
+def test_a_stop_string_is_not_found_in_the_delimiters_of_an_answer(actor):
+    model = actor("declared")
+    model.will_say("<|channel|>thought\nhm<|done|><|channel|>final\n42\n43")
+    assert parts(model.chat(tools=None, stop="\n")) == ("hm", "42")
+
+
+@each_spelling
+def test_the_closing_tag_as_a_stop_string_gives_the_reasoning_alone(actor, name):
+    model = actor(name)
+    model.will_say("<think>hm</think>42")
+    assert parts(model.chat(tools=None, stop="</think>")) == ("hm", None)
+
+
+@each_spelling
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(("opening", "options"), [("<think>\n", {}), ("", BEGUN)])
+@pytest.mark.parametrize("count", [1, 2])
+def test_calls_may_follow_unclosed_reasoning(actor, name, choice, opening, options, count):
+    model = actor(name)
+    model.will_say(f"{opening}look it up\n\n{model.family.write(CALLS[:count])}")
+    reply = model.chat(tool_choice=choice, **options)
+    assert (parts(reply), calls_of(reply)) == (("look it up", None), CALLS[:count])
+    assert (reply["finish_reason"], reply["warnings"]) == ("tool_calls", [])
+
+
+@each_spelling
+def test_a_call_in_unclosed_reasoning_is_held_to_its_schema(actor, name):
+    model = actor(name)
+    model.will_say(f"<think>so{model.family.write([('weather', {'city': 'a', 'unit': 'K'})])}")
+    ((_, arguments),) = calls_of(model.chat())
+    assert arguments["unit"] in ("C", "F")
+
+
+@each_spelling
+@pytest.mark.parametrize("after", ["", "\n", "\nno, not that"])
+@pytest.mark.parametrize("answer", ["", "42"])
+def test_a_call_in_reasoning_that_is_then_closed_is_not_made(actor, name, after, answer):
+    model = actor(name)
+    model.will_say(f"<think>try {model.family.write(CALLS[:1])}{after}</think>{answer}")
+    reply = model.chat()
+    assert (parts(reply)[1] or "", calls_of(reply), reply["finish_reason"]) == (answer, [], "stop")
+    assert "Oslo" in parts(reply)[0]
+
+
+@each_spelling
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("closing", ["", "</think>"])
+def test_the_tag_may_be_mentioned_before_a_call(actor, name, choice, closing):
+    model = actor(name)
+    model.will_say(f"<think>use <tool_call> tags\n{closing}{model.family.write(CALLS[:1])}")
+    reply = model.chat(tool_choice=choice)
+    assert (parts(reply), calls_of(reply)) == (("use <tool_call> tags", None), CALLS[:1])
 
 
 def test_a_template_that_turns_it_off_leaves_no_way_around_the_grammar(actor):

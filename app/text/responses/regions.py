@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import regex
+
 from ..parts import Part, PartKind, Stage
 from .calls import CallReader
-from .formats import CALL_ANNOUNCEMENT, Delimiters
+from .formats import CALL_ANNOUNCEMENT, CALL_ID, Delimiters
 from .layout import LEADING_SPACE, Layout, response_parser
 
 # Patterns bound the white space that they take, since a search is quadratic in its length.
@@ -16,7 +18,7 @@ _NEWLINES, _SPACES = r"\n{0,8}", r"\s{0,8}"
 def stages_for(layout: Layout) -> list[Stage]:
     stages: list[Stage] = []
     if layout.reasoning:
-        stages.append(_reasoning(layout.reasoning, layout.reasoning_is_open))
+        stages.append(Reasoning(layout.reasoning, layout.reasoning_is_open, call_opening(layout)))
     after_text = None
     for calls in layout.calls.spellings if layout.calls else ():
         if calls.lead:
@@ -28,13 +30,15 @@ def stages_for(layout: Layout) -> list[Stage]:
     return [*stages, _answer(layout.answer, None)] if layout.answer else stages
 
 
-def _reasoning(around: Delimiters, is_open: bool) -> Stage:
-    field = {
-        "open_pattern": rf"\A[{LEADING_SPACE}]*{re.escape(around.opening)}{_NEWLINES}",
-        "close_pattern": _NEWLINES + re.escape(around.closing) + _NEWLINES,
-    }
-    delimiters = [around.opening, around.closing]
-    return Regions({"reasoning": field, "text": {}}, delimiters, around.opening * is_open)
+def answer_stages(layout: Layout) -> list[Stage]:
+    """The stages that decide what is text."""
+    return [stage for stage in stages_for(layout) if not isinstance(stage, CallReader)]
+
+
+def call_opening(layout: Layout) -> str | None:
+    """The text that opens a call even within reasoning, where its tag may be only mentioned."""
+    form = layout.calls.format if layout.calls else None
+    return form.opening.partition(CALL_ID)[0] if form and form.tag else None
 
 
 def _answer(around: Delimiters | None, tag: str | None) -> Stage:
@@ -88,6 +92,54 @@ class Regions(Stage):
             pieces = re.split(f"({'|'.join(map(re.escape, markers)) or '(?!)'})", text)
             parts += [Part("marker" if each in markers else kind, each) for each in pieces if each]
         return parts
+
+
+class Reasoning(Regions):
+    """The stage that sets apart the reasoning at the start of a response.
+
+    A model may forget to close it before its calls. So from a call's opening on, it is held back.
+    If the model then ends its turn, those were its calls. Otherwise they were only thought of.
+    """
+
+    def __init__(self, around: Delimiters, is_open: bool, call_opening: str | None) -> None:
+        field = {
+            "open_pattern": rf"\A[{LEADING_SPACE}]*{re.escape(around.opening)}{_NEWLINES}",
+            "close_pattern": _NEWLINES + re.escape(around.closing) + _NEWLINES,
+        }
+        delimiters = [around.opening, around.closing]
+        super().__init__({"reasoning": field, "text": {}}, delimiters, around.opening * is_open)
+        self._call = regex.compile(_SPACES + regex.escape(call_opening)) if call_opening else None
+        self._closing, self._held = around.closing, ""
+        self._is_closed = self._at_marker = False
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held) or super().holding
+
+    def feed(self, part: Part) -> list[Part]:
+        self._is_closed |= self._closing in self._tail + part.text
+        self._at_marker = part.kind == "marker"
+        return super().feed(part)
+
+    def finish(self) -> list[Part]:
+        parts = super().finish()
+        held, self._held = self._held, ""
+        if self._at_marker and self._call and self._call.match(held):
+            # As text, in which the later stages find calls.
+            return parts + super()._parts([{"field": "text", "text": held.lstrip()}])
+        return [*parts, Part("reasoning", held)] if held else parts
+
+    def _parts(self, events: Sequence[Mapping[str, Any]]) -> list[Part]:
+        if not self._call:
+            return super()._parts(events)
+        new = [event.get("text", "") for event in events if event["field"] == "reasoning"]
+        thought = self._held + "".join(new)
+        call = None if self._is_closed else self._call.search(thought, partial=True)
+        free = call.start() if call else len(thought)
+        self._held = thought[free:]
+        others = super()._parts([event for event in events if event["field"] != "reasoning"])
+        # Its markers stay in it, since a later stage would take one for the start of a call.
+        return [Part("reasoning", thought[:free]), *others] if free else others
 
 
 class LeadingCalls(Stage):
