@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -10,10 +10,15 @@ from typing import Any
 
 from ..errors import InvalidRequestError, TemplateError
 from .responses.formats import CallFormat, ChatFormat
-from .responses.history import Turn, presentations
+from .responses.history import presentations
 from .responses.layout import Calls, Layout, layout_after, response_parser
+from .responses.pairing import Turn
 from .responses.tools import Toolbox
 from .tokenizer import Tokenizer, unescaped
+
+_SYSTEM_ROLES = ("system", "developer")
+# A key for `Message.extra`: this system message is never moved to the start of the conversation.
+IN_PLACE = "in_place"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +77,8 @@ def check_options(tokenizer: Tokenizer, options: ChatOptions) -> None:
 def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOptions) -> Rendered:
     """Apply the chat template.
 
-    If it refuses the messages or has no place for one, as Mistral's does with a system message or
-    two user turns in a row, neighbouring messages are merged and it is tried again. If that fails
+    If it refuses the messages or has no place for one, as Mistral's does with a second system
+    message or two user turns in a row, messages are merged and it is tried again. If that fails
     too, tools and their calls are put into the messages' text.
     """
     if not (template := str(tokenizer.pretrained.chat_template or "")):
@@ -97,7 +102,7 @@ def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOption
             **arguments,
             **variables,
         )
-        for attempt in (list(way.turns), _merged(way.turns)):
+        for attempt in _arrangements(way.turns, continues):
             try:
                 text = apply(attempt)
             except Exception as error:
@@ -182,15 +187,35 @@ def _has_a_place_for_each(apply: Callable[[list[Turn]], str], turns: Sequence[Tu
     )
 
 
+def _arrangements(turns: Sequence[Turn], continues: bool) -> Iterator[list[Turn]]:
+    """The turns as they are; with one system message; and with that as the user's words."""
+    yield list(turns)
+    others = [place for place, turn in enumerate(turns) if turn["role"] not in _SYSTEM_ROLES]
+    start, end = others[0] if others else len(turns), len(turns) - continues
+    if others and turns[others[-1]]["role"] == "assistant":
+        end = others[-1]  # what follows the last reply is all that there is to answer
+    system, rest = list(turns[:start]), list[Turn]()
+    for place, turn in enumerate(turns[start:], start):
+        moves = turn["role"] in _SYSTEM_ROLES and place < end and not turn.get(IN_PLACE)
+        (system if moves else rest).append(turn)
+    if system:
+        yield [system[0] | {"content": _joined(system)}, *_merged(rest)]
+    yield _merged(turns)
+
+
+def _joined(turns: Sequence[Turn]) -> str:
+    return "\n\n".join(turn["content"] for turn in turns)
+
+
 def _merged(turns: Sequence[Turn]) -> list[Turn]:
     def role_of(turn: Turn) -> object:
         if turn["role"] == "tool" or "tool_calls" in turn:
             return object()  # each stands alone
-        return "user" if turn["role"] in ("system", "developer") else turn["role"]
+        return "user" if turn["role"] in _SYSTEM_ROLES else turn["role"]
 
     merged = []
     for role, group in groupby(turns, key=role_of):
         run = list(group)
-        joined = {"role": role, "content": "\n\n".join(turn["content"] for turn in run)}
+        joined = {"role": role, "content": _joined(run)}
         merged.append(run[-1] | joined if isinstance(role, str) else run[-1])
     return merged

@@ -6,6 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.serving import user
+from tokenmill.text.chat import IN_PLACE
 
 # It has a switch that it removes, tidies line ends, names speakers and drops old reasoning.
 TEMPLATE = (
@@ -104,3 +105,48 @@ def test_a_template_with_no_place_for_a_system_message_gets_it_merged(shared, pr
     messages = [{"role": "system", "content": "a"}, *user("a tea")]  # "a" does appear in the prompt
     reply = shared(tiny.save_around(silent, tmp_path)).ok("/chat_tokenize", {"messages": messages})
     assert reply["templated_text"] == "<a\n\na tea>"
+
+
+@pytest.fixture(scope="module", params=["{{ raise_exception('one only') }}", ""])
+def one_system(request, pretrained, tmp_path_factory):
+    """A template that refuses a later system message, or that leaves it out."""
+    strict = copy.deepcopy(pretrained)
+    strict.chat_template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+        f"{request.param}"
+        "{% else %}{{ m.role[0] }}({{ m.content }}){% endif %}{% endfor %}"
+    )
+    return tiny.save_around(strict, tmp_path_factory.mktemp("strict"))
+
+
+@pytest.mark.parametrize(
+    ("roles", "prompt"),
+    [
+        ("sdu", "s(0 1)u(2)"),
+        ("ssuu", "s(0 1)u(2 3)"),
+        ("suadu", "s(0 3)u(1)a(2)u(4)"),
+        ("uasu", "s(2)u(0)a(1)u(3)"),
+        ("sus", "s(0 2)u(1)"),
+        ("suad", "s(0)u(1)a(2)u(3)"),  # there would be nothing else to answer
+        ("suanu", "s(0)u(1)a(2)u(3 4)"),
+    ],
+)
+def test_system_messages_become_the_one_that_a_template_takes(shared, one_system, roles, prompt):
+    kinds = {role[0]: {"role": role} for role in ("system", "developer", "user", "assistant")}
+    kinds["n"] = kinds["s"] | {IN_PLACE: True}
+    messages = [kinds[role] | {"content": str(place)} for place, role in enumerate(roles)]
+    reply = shared(one_system).ok("/chat_tokenize", {"messages": messages})
+    assert reply["templated_text"].replace("\n\n", " ") == prompt
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"content": None, "refusal": "no tea", "annotations": [], "audio": None},
+        {"content": [{"type": "text", "text": "no "}, {"type": "refusal", "refusal": "tea"}]},
+    ],
+)
+def test_a_refusal_is_what_the_assistant_said(client, said):
+    messages = [*ASKED, {"role": "assistant"} | said, *ASKED]
+    prompt = client.ok("/chat_tokenize", {"messages": messages})["templated_text"]
+    assert "assistant:\nno tea</s>" in prompt
