@@ -4,16 +4,18 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
 
+from benchmarks.agents import AGENTS, outcome
 from benchmarks.server import server_process
 from benchmarks.tools import MODEL
 from tests.docs.generated import ROOT
-from tests.serving import user
+from tests.serving import together, user
 
 pytestmark = pytest.mark.slow
 ASKED = user("What is the weather in Lisbon, in celsius?")
@@ -87,3 +89,15 @@ def test_the_documented_agent(url):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.S)
     command = [sys.executable, "-c", program.replace("http://127.0.0.1:8080", url)]
     assert "17" in subprocess.check_output(command, text=True)
+
+
+def test_with_no_parameters_an_agent_answers_from_its_result(url):
+    agent = AGENTS["The docs' agent"]
+    runs = together(*(partial(outcome, url, agent, {}, seed) for seed in range(10)))
+    assert sum(right for right, _ in runs) >= 9, runs
+
+
+def test_a_small_model_that_must_call_then_ends_its_turn(real):
+    body = {"messages": ASKED, "tools": TOOLS, "tool_choice": "required", "max_tokens": 150}
+    (choice,) = real.ok("/v1/chat/completions", body | USUAL)["choices"]
+    assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "tool_calls")

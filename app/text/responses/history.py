@@ -5,21 +5,28 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby, repeat
 from typing import Any
 
 from .formats import CALL_ID_PATTERN, PLAIN, CallFormat, ChatFormat
+from .pairing import Turn, paired
 
-Turn = dict[str, Any]  # a message, as a chat template takes it
-
+# Small models are led by every word of these. `benchmarks/agents.py` measures a change.
 _LISTING = """\
-You can call these functions:
+You have access to these functions:
+<tools>
 {definitions}
+</tools>
 
-When one of them helps with the request, reply with the call alone, in this form:
+If a function can help with the request, call it, and write no other text. Use exactly this form:
 {example}
-You will then be given its result. Otherwise, answer in words."""
-# Without this, a small model often repeats the call that it has just made.
-_AFTER_RESULTS = "Use this result to answer me, or to take the next step."
+You will then be given its result. If no function is needed, answer in words."""
+# What follows results. The more it invites another call, the more often the last one is repeated.
+_ANSWER = "Now answer my question in a sentence, using this result."
+_ANSWER_FIRST = f"{_ANSWER} Call another function only if you need more."
+_ANSWER_OR_CALL = (
+    "Now use this result to answer my request in words, unless you need another function first."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +45,7 @@ def presentations(
     if not (tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)):
         yield Presentation(turns)
         return
+    turns = paired(turns)
     if own.calls and own_format_fits and (own.lists_tools or not own.calls.key_values):
         if own.shows_calls:
             shown = _with_short_ids(turns) if own.short_ids else list(turns)
@@ -48,7 +56,7 @@ def presentations(
             yield Presentation(shown, tools or None, own.calls)
         else:
             yield Presentation(_with_listing(shown, tools, own.calls), None, own.calls)
-    plain = _with_results_as_text(_with_calls_as_text(turns, PLAIN))
+    plain = _with_calls_as_text(_with_results_as_text(turns, tools), PLAIN)
     yield Presentation(_with_listing(plain, tools, PLAIN), None, PLAIN)
 
 
@@ -74,19 +82,37 @@ def _with_calls_as_text(turns: Sequence[Turn], form: CallFormat) -> list[Turn]:
     return written
 
 
-def _with_results_as_text(turns: Sequence[Turn]) -> list[Turn]:
-    """Each run of results as one message from the user."""
+def _with_results_as_text(turns: Sequence[Turn], tools: Sequence[Any]) -> list[Turn]:
+    """Each run of results as one message from the user, with no tags, which a model would echo."""
     written: list[Turn] = []
-    results: list[str] = []
-    for turn, following in zip(turns, [*turns[1:], {"role": None}], strict=True):
-        if turn["role"] != "tool":
-            written.append(turn)
+    names = {tool["function"]["name"] for tool in tools}
+    made: set[tuple[str, str]] = set()  # the calls since the user last spoke
+    unused = names
+    for are_results, group in groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        if not are_results:
+            written += run
+            if any(turn["role"] == "user" for turn in run):
+                made, unused = set(), names
             continue
-        results.append(f"<tool_response>\n{turn['content']}\n</tool_response>")
-        if following["role"] != "tool":
-            written.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
-            results = []
+        calls = [_called(call) for turn in written[-1:] for call in turn.get("tool_calls", ())]
+        labels = [f"{name} for {arguments}" if calls[1:] else name for name, arguments in calls]
+        texts = [
+            f"The result of {label} is:\n{result['content']}"
+            for result, label in zip(run, chain(labels, repeat("a function")), strict=False)
+        ]
+        unused = unused - {name for name, _ in calls}
+        if not names or (calls and made.issuperset(calls)):
+            texts.append(_ANSWER)
+        else:
+            texts.append(_ANSWER_OR_CALL if unused else _ANSWER_FIRST)
+        made.update(calls)
+        written.append({"role": "user", "content": "\n\n".join(texts)})
     return written
+
+
+def _called(call: Turn) -> tuple[str, str]:
+    return call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False)
 
 
 def _with_one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
@@ -99,9 +125,7 @@ def _with_one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
 
     for turn in [*turns, None]:
         if turn and turn["role"] == "tool" and waiting:
-            ids = [call.get("id") for call in waiting]
-            answered = turn.get("tool_call_id")
-            add_call(waiting.pop(ids.index(answered) if answered in ids else 0))
+            add_call(waiting.pop(0))
         else:
             while waiting:
                 add_call(waiting.pop(0))
