@@ -29,8 +29,9 @@ class _Round:
                     "{inputs} has a result whose `tool_call_id`, {id!r}, is that of no call",
                     id=unescaped(result["tool_call_id"])[:64],
                 )
+            # With no id, it answers the first call of its name, or else the first.
             named = (p for p, c in waiting.items() if c["function"]["name"] == result.get("name"))
-            place = next(named if "name" in result else iter(()), next(iter(waiting)))
+            place = next(named, min(waiting))
             self.results[place] = [result]
             del waiting[place]
         answered = sorted(self.results)
