@@ -155,6 +155,14 @@ def test_words_after_a_call_end_the_turn_and_force_no_other_call(actor, name, ch
     assert reply["message"]["content"] is None
 
 
+@pytest.mark.parametrize(("name", "count"), [("plain", 5), ("hermes", 8)])
+def test_only_a_model_with_no_format_of_its_own_is_stopped_in_a_loop(actor, name, count):
+    model, calls = actor(name), [WEATHER, CLOCK] * 4
+    model.will_say(model.family.write(calls))
+    reply = model.chat(max_tokens=900)
+    assert (calls_of(reply), reply["finish_reason"]) == (calls[:count], "tool_calls")
+
+
 @each_family
 def test_a_stop_string_cuts_no_call(actor, name):
     model = actor(name)

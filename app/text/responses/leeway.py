@@ -5,7 +5,6 @@ Each class is a `Grammar` around the response's own.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -20,8 +19,10 @@ from .regions import call_opening
 
 Mask = NDArray[np.bool_]
 
-# No JSON string has a bare line break, so this is never found within an argument.
-_AFTER_CALL = re.compile(r"(\n</tool_call>|</tool_call>\n)\Z")
+# No JSON string has a bare line break, so these are never found within an argument.
+_AFTER_CALL = ("\n</tool_call>", "</tool_call>\n")
+# For a model with no format of its own. A call may be meant twice, as for two dice.
+_MOST_REPEATS = 3
 _TAIL = 256  # characters of output that are kept, which is more than any delimiter has
 
 
@@ -37,7 +38,8 @@ def with_leeway(
         signs = _Signs(tokenizer, layout.reasoning, opening, tags, min(ends))
         grammar = Thinking(grammar, signs, layout.reasoning_is_open)
     if calls.tools.parallel and calls.format.between == PLAIN.between:
-        grammar = Afterword(grammar, tokenizer, sorted(ends))
+        most_repeats = _MOST_REPEATS if calls.format is PLAIN else None
+        grammar = Afterword(grammar, tokenizer, sorted(ends), most_repeats)
     return grammar
 
 
@@ -53,25 +55,31 @@ class Afterword:
     inner: Grammar
     tokenizer: Tokenizer
     ends: list[int]
-    tail: str = ""
+    most_repeats: int | None  # the turn also ends once it has one call this often
+    text: str = ""
     has_left: bool = False
 
     def allowed(self) -> Mask:
         allowed = self.inner.allowed()
-        if self.has_left:
-            allowed = np.zeros_like(allowed)
-            allowed[self.ends] = True
-        return np.ones_like(allowed) if self._may_leave() else allowed
+        if not (self.has_left or self._is_after_call()):
+            return allowed
+        allowed = np.full_like(allowed, not (self.has_left or self._is_looping()))
+        allowed[self.ends] = True
+        return allowed
 
     def after(self, token: int) -> Afterword:
-        if self.has_left or (self._may_leave() and not self.inner.allowed()[token]):
-            return replace(self, tail="", has_left=True)
-        tail = (self.tail + self.tokenizer.token_text(token))[-_TAIL:]
-        return Afterword(self.inner.after(token), self.tokenizer, self.ends, tail)
+        if self.has_left or (self._is_after_call() and not self.inner.allowed()[token]):
+            return replace(self, has_left=True)
+        text = self.text + self.tokenizer.token_text(token)
+        return replace(self, inner=self.inner.after(token), text=text)
 
-    def _may_leave(self) -> bool:
+    def _is_after_call(self) -> bool:
         # Where most tokens are allowed anyway, this is free text, which may quote a call.
-        return bool(_AFTER_CALL.search(self.tail)) and self.inner.allowed().mean() < 0.5
+        return self.text.endswith(_AFTER_CALL) and self.inner.allowed().mean() < 0.5
+
+    def _is_looping(self) -> bool:
+        last = self.text.rpartition("<tool_call>\n")[2].rstrip()
+        return self.most_repeats is not None and self.text.count(last) >= self.most_repeats
 
 
 @dataclass(frozen=True, slots=True)
