@@ -6,7 +6,7 @@ from itertools import permutations
 import pytest
 
 from tests.serving import user
-from tests.tools.models import FAMILIES, calls_of
+from tests.tools.models import FAMILIES, TOOLS, calls_of
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 CITIES = {"Oslo": "snow", "Bergen": "sleet", "Bodo": "hail"}
@@ -153,6 +153,13 @@ def test_words_after_a_call_end_the_turn_and_force_no_other_call(actor, name, ch
     reply = model.chat(tool_choice=choice)
     assert (calls_of(reply), reply["finish_reason"]) == ([WEATHER, CLOCK], "tool_calls")
     assert reply["message"]["content"] is None
+
+
+def test_a_second_call_without_its_tag_is_not_taken_for_words(actor):
+    model = actor("plain")
+    model.will_say(f"{model.family.write([WEATHER])}\n{{")
+    tokens = model.client.tokens(user("a"), tools=TOOLS, max_new_tokens=200)
+    assert tokens[len(model.model.backend.script) - 2]["id"] != model.model.backend.script[-2]
 
 
 @pytest.mark.parametrize(("name", "count"), [("plain", 5), ("hermes", 8)])

@@ -20,7 +20,8 @@ You have access to these functions:
 
 If a function can help with the request, call it, and write no other text. Use exactly this form:
 {example}
-You will then be given its result. If no function is needed, answer in words."""
+If the request is about several things, write all the calls that it needs, one after another. \
+You will then be given the results. If no function is needed, answer in words."""
 # What follows results. The more it invites another call, the more often the last one is repeated.
 _ANSWER = "Now answer my question in a sentence, using this result."
 _ANSWER_FIRST = f"{_ANSWER} Call another function only if you need more."

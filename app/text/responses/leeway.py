@@ -65,6 +65,9 @@ class Afterword:
             return allowed
         allowed = np.full_like(allowed, not (self.has_left or self._is_looping()))
         allowed[self.ends] = True
+        # A brace starts no sentence but another call, whose tag the model has left out.
+        starts = [token for each in ("\n{", '\n{"') for token in self.tokenizer.encode(each, False)]
+        allowed[[t for t in starts if self.tokenizer.token_text(t).startswith("{")]] = False
         return allowed
 
     def after(self, token: int) -> Afterword:
