@@ -87,7 +87,8 @@ def test_structured_answers(client):
 
 def test_the_documented_agent(url):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.S)
-    command = [sys.executable, "-c", program.replace("http://127.0.0.1:8080", url)]
+    program = program.replace("http://127.0.0.1:8080", url).replace("tools=", "seed=0, tools=")
+    command = [sys.executable, "-c", program]
     assert "17" in subprocess.check_output(command, text=True)
 
 
