@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -232,6 +232,8 @@ class Settings(BaseSettings):
     @field_validator("quantize", "log_level", mode="before")
     @classmethod
     def _other_spellings(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
         return {"s8": "int8", "warn": "warning", "trace": "debug"}.get(value.lower(), value.lower())
 
     @field_validator("lora_adapters", mode="before")
@@ -239,8 +241,11 @@ class Settings(BaseSettings):
     def _named_adapters(cls, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: str(source) for name, source in value.items()}
+        entries = value.split(",") if isinstance(value, str) else value
+        if not isinstance(entries, Iterable):
+            return value
         adapters: dict[str, str] = {}
-        for entry in filter(str.strip, value.split(",") if isinstance(value, str) else value):
+        for entry in filter(str.strip, map(str, entries)):
             name, named, source = (part.strip() for part in entry.partition("="))
             name, source = (name, source) if named else (name.partition("@")[0], name)
             if not (name and source) or name in adapters:

@@ -10,7 +10,7 @@ from ..service.calls import Prompt
 from ..service.model import Model
 from ..service.prompts import EncodedPrompt, encode
 from ..service.resolve import Resolved
-from ..text.chat import Conversation, Message
+from ..text.chat import IN_PLACE, Conversation, Message
 from .episodes import Episode
 
 Topics = Sequence[Sequence[Episode]]  # the best first, and the best of each first
@@ -86,7 +86,7 @@ def _reminded(prompt: Prompt, topics: Topics) -> Prompt:
     if last and (before := messages[last - 1]).role in ("system", "developer"):
         messages[last - 1] = replace(before, content=f"{before.content}\n\n{note}")
     else:
-        messages.insert(last, Message("system", note))
+        messages.insert(last, Message("system", note, {IN_PLACE: True}))
     return Conversation(messages)
 
 

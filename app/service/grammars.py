@@ -4,10 +4,11 @@ import asyncio
 import os
 import subprocess
 import sys
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from weakref import WeakValueDictionary
 
 from ..contracts import Grammar
 from ..text import grammar_trial
@@ -67,7 +68,8 @@ class Grammars:
         self._tokenizer, self._compiler = tokenizer, GrammarCompiler(tokenizer, vocabulary)
         self._spellings = cache(partial(Spellings, tokenizer, vocabulary))
         self._workers = Workers("grammar", share=1)
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # Each lasts only while it is in use, since it belongs to the loop that first waits on it.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._cache: OrderedDict[Hashable, tuple[CompiledGrammar, int]] = OrderedDict()
 
     async def rules(
@@ -106,7 +108,7 @@ class Grammars:
     ) -> CompiledGrammar:
         key = owner, source, drops_space
         if key not in self._cache:
-            async with self._turns[owner]:
+            async with self._turns.setdefault(owner, asyncio.Lock()):
                 if key not in self._cache:  # the call before may have wanted the same
                     size = await self._trial(owner, source)
                     compiling = partial(self._compiler.compile, source, drops_space)

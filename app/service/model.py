@@ -14,6 +14,7 @@ from ..text.languages import Languages
 from ..text.responses.formats import ChatFormat
 from ..text.responses.probe import probe
 from ..text.tokenizer import Tokenizer
+from ..text.turn_end import turn_end
 from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, sampling_layer, unheeded
 from .parameters import LARGEST
 
@@ -37,6 +38,7 @@ class Model:
     chat_format: ChatFormat
     languages: Languages
     end_tokens: frozenset[int]
+    turn_end: str  # the chat template's marker, if the vocabulary has no token for it
     decoder_start: int | None
     operator_defaults: Layer
     backend_defaults: Layer
@@ -109,9 +111,11 @@ def load_model(settings: Settings) -> Model:
         raise StartupError(f"the {name} backend checks no drafts; leave DRAFT_MODEL_ID unset")
     backend.draft_model = draft_model
     _log_unused(settings, name, backend)
-    # A chat fine-tune often names its end of turn in only one of these places.
+    # A chat fine-tune often names its end of turn in only one of these places, or in none.
     named = [pretrained.eos_token_id, getattr(pretrained, "eot_token_id", None)]
     named += token_list(generation.get("eos_token_id"))
+    marker = turn_end(pretrained, [each for each in named if each is not None])
+    named.append(marker.token)
     ends = [each for each in named if each is not None and 0 <= each < backend.limits.vocabulary]
     encoder = backend.limits.encoder
     languages = _languages(checkpoint, pretrained) if encoder else Languages()
@@ -130,6 +134,7 @@ def load_model(settings: Settings) -> Model:
         probe(tokenizer, ends),
         languages,
         frozenset(ends),
+        marker.text,
         _decoder_start(generation) if encoder else None,
         operator_defaults,
         raised_for(generation, backend.defaults) if encoder else backend.defaults,

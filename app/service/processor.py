@@ -24,6 +24,7 @@ from ..text.transcript import Piece, Transcript, parts_of, piece_of
 from .calls import Answer, Call, Delta, Reply
 from .model import Model
 from .prompts import EncodedPrompt
+from .requests import turn_ends
 from .resolve import Resolved
 from .translation import dropped_text
 
@@ -133,6 +134,8 @@ class OutputProcessor:
 
     def _transcript(self) -> Transcript:
         stages = stages_for(self._prompt.layout)
+        if ends := turn_ends(self.resolved, self._prompt):
+            stages.append(StopFilter(ends, keep=False))
         if self.resolved.stop:
             stages.append(StopFilter(self.resolved.stop, self._call.dialect.keeps_stop_string))
         if self._model.settings.postprocess == "arabic":

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..contracts import Constraints, Grammar, Limits, Request, Sampling
 from ..errors import ContextLengthError, InvalidRequestError
+from ..text.responses.leeway import with_leeway
 from ..text.stops import StopStrings
 from .model import Model, token_list
 from .prompts import EncodedPrompt
@@ -25,6 +26,7 @@ def build_request(
         # 53 bits survive clients that read numbers as doubles.
         search = replace(search, seed=secrets.randbits(53))
     detokenizer = prompt.detokenizer(model.tokenizer)
+    stops = [*resolved.stop, *turn_ends(resolved, prompt)]
     request = Request(
         ids,
         max_new_tokens,
@@ -34,8 +36,8 @@ def build_request(
         sequences=resolved.sequences,
         constraints=_constraints(model, resolved, length, max_new_tokens),
         end_tokens=resolved.end_tokens,
-        stops=StopStrings(resolved.stop, detokenizer) if resolved.stop else None,
-        grammar=grammar,
+        stops=StopStrings.start(stops, detokenizer, prompt.layout) if stops else None,
+        grammar=with_leeway(grammar, prompt.layout, model.tokenizer, resolved.end_tokens),
         logprobs=resolved.logprobs,
         top_n_tokens=resolved.top_n_tokens,
         prompt_logprobs=resolved.prompt_logprobs,
@@ -44,6 +46,11 @@ def build_request(
     )
     _check_size(request, model.backend.limits)
     return request
+
+
+def turn_ends(resolved: Resolved, prompt: EncodedPrompt) -> list[str]:
+    """The texts that act as end tokens."""
+    return [prompt.turn_end] if prompt.turn_end and resolved.end_tokens else []
 
 
 def _max_new_tokens(model: Model, resolved: Resolved, length: int, source: int) -> int:

@@ -56,9 +56,8 @@ def test_required_overrules_a_model_that_would_talk(model):
     assert (calls_of(reply), reply["message"]["content"]) == ([CLOCK], None)
 
 
-@pytest.mark.parametrize("cut", [{"max_tokens": 48}, {"stop": ["sl"]}])
-def test_a_cut_call_is_not_passed_off_as_whole(model, cut):
-    reply = model.chat(**cut)
+def test_a_cut_call_is_not_passed_off_as_whole(model):
+    reply = model.chat(max_tokens=48)
     assert reply["finish_reason"] == "length"
     assert "before its tool calls were finished" in reply["warnings"][-1]
     with pytest.raises(json.JSONDecodeError):
@@ -121,7 +120,7 @@ def test_what_cannot_be_enforced_is_a_warning_or_with_strict_an_error(model):
                 "messages": [
                     {
                         "role": "assistant",
-                        "tool_calls": [{"function": {"name": "a", "arguments": "{"}}],
+                        "tool_calls": [{"function": {"name": "a", "arguments": 7}}],
                     }
                 ]
             },

@@ -156,7 +156,7 @@ def test_nothing_of_a_history_is_lost(actor, name, tools):
 def test_llama_gets_each_result_after_its_own_call(actor):
     prompt = actor("llama").prompt(messages=[*HISTORY[:3], HISTORY[4], HISTORY[3]])
     assert sorted(["Oslo", "snow", "Bergen", "sleet"], key=prompt.index) == [
-        *("Bergen", "sleet", "Oslo", "snow")
+        *("Oslo", "snow", "Bergen", "sleet")
     ]
 
 

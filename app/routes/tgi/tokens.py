@@ -57,6 +57,7 @@ class Detokenized(BaseModel):
 @router.post("/tokenize", response_model=list[TokenSpan], responses=documented())
 async def tokenize(body: TokenizeBody, request: Request, llm: LlmDependency) -> Response:
     """The tokens that `/generate` would give the model for this text."""
+    llm.lifecycle.check_ready()
     _, spans = await llm.tokenize(body.inputs, body.parameters, request.state.owner)
     return await llm.workers.run(request.state.owner, partial(json_response, spans))
 
@@ -64,6 +65,7 @@ async def tokenize(body: TokenizeBody, request: Request, llm: LlmDependency) -> 
 @router.post("/chat_tokenize", response_model=TokenizedChat, responses=documented())
 async def chat_tokenize(body: ChatBody, request: Request, llm: LlmDependency) -> Response:
     """The text that the chat template makes of these messages, and its tokens."""
+    llm.lifecycle.check_ready()
     chat, parameters = conversation(body.messages), chat_call(body).parameters
     text, spans = await llm.tokenize(chat, parameters, request.state.owner)
     content = {"tokenize_response": spans, "templated_text": text}
@@ -73,5 +75,6 @@ async def chat_tokenize(body: ChatBody, request: Request, llm: LlmDependency) ->
 @router.post("/detokenize", responses=documented())
 async def detokenize(body: DetokenizeBody, request: Request, llm: LlmDependency) -> Detokenized:
     """The text of these token ids."""
+    llm.lifecycle.check_ready()
     skip = body.skip_special_tokens is not False
     return Detokenized(text=await llm.detokenize(body.ids, skip, request.state.owner))
