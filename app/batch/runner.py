@@ -67,7 +67,7 @@ class RowRunner:
         if several:
             raise InvalidRequestError("a row must be one prompt, not a list of prompts")
         updates, (reply,) = await self._replies(call)
-        added = ReplyWriter(updates).generations([reply])[0].model_dump()
+        added = ReplyWriter(updates).generations([reply])[0].model_dump(exclude={"warnings"})
         # These go under `details`, since datasets often have columns of their names.
         notes = {name: added.pop(name) for name in ChatParts.model_fields if name in added}
         if reply.answers[0].finish_reason == "length":

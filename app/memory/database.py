@@ -1,6 +1,5 @@
 """Connections and transactions: all that differs between SQLite and PostgreSQL."""
 
-import fcntl
 import logging
 import threading
 import time
@@ -10,6 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
 from sqlalchemy.exc import ArgumentError, OperationalError, SQLAlchemyError
 
@@ -148,20 +148,19 @@ def _address(url: str | None, folder: Path) -> URL:
 
 @contextmanager
 def _file_lock(path: Path) -> Iterator[bool]:
+    lock = FileLock(path, blocking=False)
     try:
-        file = path.open("ab")
+        lock.acquire()
+    except Timeout:
+        yield False
+        return
     except OSError as error:
         raise UnavailableError(f"the memory store failed ({error.strerror}); try again") from None
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            path.unlink(missing_ok=True)
+    try:
+        yield True
+    finally:
+        lock.release()
+        path.unlink(missing_ok=True)
 
 
 def _sqlite(address: URL) -> Engine:

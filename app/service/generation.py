@@ -106,6 +106,7 @@ class Generator:
                         # A part's latencies count from now, not from the call's arrival.
                         one = replace(call, prompts=[part], exchange=CallRecord())
                         (prompt,) = await self._encode(one, resolved, hook)
+                        rules = await self.grammars.extended(rules, call.owner, resolved, prompt)
                         own = self._sized(whole, resolved, whole.prompts[place], prompt)
                         running[job] = self._processor(
                             one if place in joiners else whole, own, prompt, rules, hook

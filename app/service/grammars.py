@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from weakref import WeakValueDictionary
 
@@ -41,7 +41,7 @@ _Form = tuple[Layout, bool]
 class TextRules:
     """The rules on one call's text: its grammar, and its banned strings."""
 
-    grammars: Mapping[_Form, CompiledGrammar]
+    grammars: Mapping[_Form, CompiledGrammar | None]  # for the form of each of its prompts
     banned: BannedStrings | None
     warnings: Sequence[str]
 
@@ -50,7 +50,7 @@ class TextRules:
     ) -> Grammar | None:
         """The first state of one prompt's job."""
         banned = self.banned.start() if self.banned else None
-        if not (compiled := self.grammars.get(_form(tokenizer, prompt))):
+        if not (compiled := self.grammars[_form(tokenizer, prompt)]):
             return banned
         exempt = int(resolved.constraints.forced_tokens.get(0) in tokenizer.special)
         grammar = compiled.start(resolved.end_tokens, exempt)
@@ -78,19 +78,37 @@ class Grammars:
         def ban() -> BannedStrings:
             return BannedStrings(self._spellings(), resolved.banned_strings, resolved.end_tokens)
 
-        grammars = {}
-        for form in {_form(self._tokenizer, prompt) for prompt in prompts}:
-            if resolved.grammar or form[0].calls:
-                grammars[form] = await self._grammar(owner, resolved.grammar, *form)
-        notes = list(dict.fromkeys(note for each in grammars.values() for note in each.unenforced))
+        grammars = await self._for_forms(owner, resolved, prompts, {})
+        notes = [note for each in grammars.values() if each for note in each.unenforced]
+        notes = list(dict.fromkeys(notes))
         if notes and resolved.strict:
             raise refusal(f"`strict` is true, and this cannot be enforced: {'; '.join(notes)}")
         warnings = [f"This part of the schema is not enforced: {note}." for note in notes[:10]]
         banned = await self._workers.run(owner, ban) if resolved.banned_strings else None
         return TextRules(grammars, banned, warnings)
 
+    async def extended(
+        self, rules: TextRules, owner: str, resolved: Resolved, prompt: EncodedPrompt
+    ) -> TextRules:
+        """The rules for one more prompt of their call."""
+        grammars = await self._for_forms(owner, resolved, [prompt], rules.grammars)
+        return replace(rules, grammars=grammars)
+
     def close(self) -> None:
         self._workers.close()
+
+    async def _for_forms(
+        self,
+        owner: str,
+        resolved: Resolved,
+        prompts: Sequence[EncodedPrompt],
+        known: Mapping[_Form, CompiledGrammar | None],
+    ) -> Mapping[_Form, CompiledGrammar | None]:
+        grammars = dict(known)
+        for form in {_form(self._tokenizer, prompt) for prompt in prompts} - known.keys():
+            needed = resolved.grammar or form[0].calls
+            grammars[form] = await self._grammar(owner, resolved.grammar, *form) if needed else None
+        return grammars
 
     async def _grammar(
         self, owner: str, answer: GrammarSource | None, layout: Layout, drops_space: bool

@@ -47,6 +47,7 @@ class Info(ServerInfo):
 
     model_pipeline_tag: str = Field(description="`text-generation` or `text2text-generation`.")
     features: Features = Field(description="What the model and backend can do.")
+    languages: list[str] = Field(description="The codes that `tgt_lang` can be.")
     adapters: list[str] = Field(description="The names that `adapter_id` takes.")
     default_parameters: dict[str, Any] = Field(description="What a request without any gets.")
     max_input_tokens: int = Field(description="In a prompt.")
@@ -96,6 +97,7 @@ def describe_model(
             prefill_logprobs=limits.prompt_logprobs,
             languages=bool(model.languages.codes or model.languages.target_tags),
         ),
+        languages=[*(model.languages.codes or model.languages.target_tags)],
         adapters=[*settings.lora_adapters],
         default_parameters=merge(Parameters(), model.default_sources()).given(),
         max_input_tokens=limits.input_tokens,

@@ -146,6 +146,7 @@ class Generation(ChatParts):
     """The reply to one prompt."""
 
     generated_text: str = Field(description="The reply, without special tokens.")
+    warnings: list[str] | None = if_given("Whatever was lost or not enforced, if anything was.")
     details: Details | None = if_given("With `details`.")
 
 
@@ -166,4 +167,5 @@ class StreamFrame(BaseModel):
     generated_text: str | None = Field(description="The whole reply, on the last frame.")
     reasoning: str | None = if_given("What this token adds to the reasoning.")
     tool_calls: list[ToolCall] | None = if_given("The whole calls, on the last frame.")
+    warnings: list[str] | None = if_given("On the last frame, if there are any.")
     details: StreamDetails | None = Field(description="On the last frame, with `details`.")

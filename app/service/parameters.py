@@ -167,7 +167,7 @@ class CommonParameters(BaseModel):
     )
 
     use_memory: bool | None = option("Read and write a memory, on the memory backend.")
-    update_rule: UpdateRule | None = option("How the memory learns; `associative` is the best.")
+    update_rule: UpdateRule | None = option("How the memory learns.")
     memory_id: MemoryId | None = option("Which memory: 1 to 128 characters, with no slash.")
 
 

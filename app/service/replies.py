@@ -65,7 +65,10 @@ class ReplyWriter:
                 **self._additions(reply, echo),
             )
         return outputs.Generation(
-            generated_text=echo + best.text, details=details, **_chat_parts(best)
+            generated_text=echo + best.text,
+            warnings=list(reply.warnings) or None,
+            details=details,
+            **_chat_parts(best),
         )
 
     def _frame(self, index: int, piece: Piece, reply: Reply | None) -> outputs.StreamFrame:
@@ -84,6 +87,7 @@ class ReplyWriter:
             generated_text=self._echo(0) + reply.answers[0].text if reply else None,
             reasoning=fold(piece.parts, "reasoning") or None,
             tool_calls=tool_calls(reply.answers[0].tool_calls) if reply else None,
+            warnings=list(reply.warnings) if reply and reply.warnings else None,
             details=details,
         )
 

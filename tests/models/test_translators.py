@@ -53,6 +53,15 @@ def test_no_language_is_assumed(shared, translator, kind):
         )
 
 
+@pytest.mark.parametrize("kind", ["nllb", "marian"])
+def test_the_examples_of_docs_name_their_languages(shared, translator, kind):
+    client = shared(translator(kind), quantize="none")
+    paths = client.get("/openapi.json").json()["paths"]
+    for path in ("/generate", "/v1/completions"):
+        examples = paths[path]["post"]["requestBody"]["content"]["application/json"]["examples"]
+        assert client.ok(path, examples["A prompt"]["value"])
+
+
 @pytest.mark.parametrize("stated_by", ["operator", "tokenizer", "task"])
 def test_a_stated_source_language_is_taken(shared, translator, tmp_path, stated_by):
     folder, settings = shutil.copytree(translator("nllb"), tmp_path / "copy"), {}

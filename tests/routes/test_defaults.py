@@ -65,6 +65,15 @@ def test_a_text_without_prose_is_copied(t5):
     assert joined(frames) == frames[-1]["generated_text"] == t5.text(TASK + code) == code
 
 
+def test_warnings_are_in_the_body_whenever_there_are_any(t5):
+    lossy = f"{TASK}Tea is 茶."
+    warnings = t5.details(lossy)["warnings"]
+    assert "lacks some characters" in warnings[0]
+    assert t5.generate(lossy)["warnings"] == t5.frames(lossy)[-1]["warnings"] == warnings
+    assert t5.ok("/", {"inputs": lossy})[0]["warnings"] == warnings
+    assert t5.generate(f"{TASK}Hello.").keys() == {"generated_text"}
+
+
 def test_several_sequences_need_one_sentence(t5):
     several = {"num_beams": 3, "num_return_sequences": 3}
     for sentence in (SAID[0], f"- {SAID[0]}"):

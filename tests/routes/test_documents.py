@@ -1,5 +1,7 @@
 """`split` and `prefix`, over HTTP."""
 
+import re
+
 import pytest
 
 from tests import tiny
@@ -120,6 +122,15 @@ def test_an_empty_output_is_told_and_the_layout_survives(small):
 def test_sentences_without_spaces_get_them_where_the_output_has_them(small, output, whole):
     fixed = {"type": "regex", "value": output}
     assert small.text("他来了。她走了。", split="sentences", grammar=fixed) == whole
+
+
+@pytest.mark.parametrize("text", ["</s>\n\nTea.\n\nRain.", "Tea.\n\n<unk> a\n\n<unk>\n\nRain."])
+def test_every_part_is_held_to_the_grammar(small, monkeypatch, text):
+    """A part of markers alone has a grammar of its own, since its output's first space is dropped."""
+    monkeypatch.setattr("tokenmill.text.markdown._ONLY_TAGS", re.compile("$^"))
+    details = small.details(text, split="sentences", grammar={"type": "regex", "value": "yes|no"})
+    assert len(details["parts"]) == len(text.split("\n\n"))
+    assert {part["generated_text"] for part in details["parts"]} <= {"yes", "no"}
 
 
 def test_hanging_up_ends_the_rest(small):

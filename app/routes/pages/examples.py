@@ -20,8 +20,9 @@ _ONE_CALL: Body = {
 
 
 def sample_prompt(info: ServerInfo) -> str:
-    translates = isinstance(info, Info) and info.features.seq2seq
-    return f"{_TRANSLATE}Good morning." if translates else "The capital of France is"
+    if not (isinstance(info, Info) and info.features.seq2seq):
+        return "The capital of France is"
+    return "Good morning." if info.languages else f"{_TRANSLATE}Good morning."
 
 
 def named_examples(info: Info) -> dict[str, dict[str, Body]]:
@@ -51,9 +52,21 @@ def named_examples(info: Info) -> dict[str, dict[str, Body]]:
         },
     }
     return {
-        path: {name: {"value": body} for name, body in named.items()}
+        path: {name: {"value": _with_languages(info, body)} for name, body in named.items()}
         for path, named in bodies.items()
     }
+
+
+def _with_languages(info: Info, body: Body) -> Body:
+    """A translator of many languages takes no text without them."""
+    if not info.languages:
+        return body
+
+    def code(start: str) -> str:
+        return next((each for each in info.languages if each.startswith(start)), info.languages[0])
+
+    codes = {"src_lang": code("en"), "tgt_lang": code("de")}
+    return body | ({"parameters": body["parameters"] | codes} if "inputs" in body else codes)
 
 
 def _generate_examples(info: Info, text: str) -> dict[str, Body]:
@@ -70,6 +83,7 @@ def _generate_examples(info: Info, text: str) -> dict[str, Body]:
     else:
         schema = _body(said("Name a city."), 32, grammar={"type": "json", "value": _CITY})
     letter = "Dear Ada,\n\nThe parcel came today. Thank you for the tea."
+    task: Body = {} if info.languages else {"prefix": _TRANSLATE}
     weather = _user("What is the weather in Oslo?")
     remembering: Body = {"memory_id": "ada", "details": True}
     offers = (
@@ -78,7 +92,7 @@ def _generate_examples(info: Info, text: str) -> dict[str, Body]:
         ("Beams", beams > 1, _body(text, num_beams=beams, num_return_sequences=beams)),
         ("A schema", True, schema),
         ("Tools", features.chat, _body(weather, 64, **_ONE_CALL)),
-        ("A document", True, _body(said(letter), 32, split="sentences", prefix=_TRANSLATE)),
+        ("A document", True, _body(said(letter), 32, split="sentences", **task)),
         ("Memory: tell", features.memory, _body(said("My cat is called Tom."), **remembering)),
         ("Memory: ask", features.memory, _body(said("What is my cat called?"), **remembering)),
         ("An adapter", info.adapters, _body(text, adapter_id=next(iter(info.adapters), None))),
