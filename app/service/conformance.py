@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import GenerationError
+from ..text.grammar import schema_in
 from .calls import Answer
 from .parameters import Parameters
 
@@ -52,8 +53,8 @@ def _values(merged: Parameters, answer: Answer) -> Iterator[tuple[str | None, An
     texts: list[tuple[str | None, Any, str]] = [
         (call.name, schemas.get(call.name), call.arguments) for call in answer.tool_calls
     ]
-    if merged.grammar and merged.grammar.type != "regex" and not answer.tool_calls:
-        texts.append((None, merged.grammar.json_schema, answer.text))
+    if (spec := merged.grammar) and spec.type != "regex" and not answer.tool_calls:
+        texts.append((None, schema_in(spec.type, spec.value), answer.text))
     for name, schema, text in texts:
         with suppress(json.JSONDecodeError):
             yield name, schema or {}, json.loads(text)

@@ -1,6 +1,5 @@
 """Generation parameters: each is declared, described and range-checked here, for every protocol."""
 
-import json
 import re
 from typing import Annotated, Any, Literal, cast
 
@@ -60,12 +59,6 @@ class GrammarSpec(Strict):
         description="A regular expression, or a JSON Schema as an object or a string. "
         "`json_schema` takes `{schema, name, strict}`."
     )
-
-    @property
-    def json_schema(self) -> Any:
-        """The JSON Schema, out of its string or its wrapper. For a grammar that has compiled."""
-        schema = json.loads(self.value) if isinstance(self.value, str) else self.value
-        return schema.get("schema", schema) if self.type == "json_schema" else schema
 
     @property
     def is_strict(self) -> bool:

@@ -212,12 +212,17 @@ def grammar_source(kind: str, value: Any) -> GrammarSource:
             raise refusal("a regex must be a string")
         return GrammarSource(LLMatcher.grammar_from_regex(value), is_json=False)
     with refusing_bad_schemas():
-        schema = json.loads(value) if isinstance(value, str) else value
-        if kind == "json_schema" and isinstance(schema, dict):
-            schema = schema.get("schema", schema)
-        if not isinstance(schema, dict):
-            raise ValueError("a JSON Schema must be an object")
-        return _json_source(*enforceable(schema))
+        return _json_source(*enforceable(schema_in(kind, value)))
+
+
+def schema_in(kind: str, value: Any) -> Schema:
+    """A JSON grammar's schema, out of its string or its wrapper."""
+    schema = json.loads(value) if isinstance(value, str) else value
+    if kind == "json_schema" and isinstance(schema, dict):
+        schema = schema.get("schema", schema)
+    if not isinstance(schema, dict):
+        raise ValueError("a JSON Schema must be an object")
+    return schema
 
 
 def _json_source(schema: Schema, notes: Sequence[str]) -> GrammarSource:

@@ -1,7 +1,5 @@
 """`split` and `prefix`, over HTTP."""
 
-import re
-
 import pytest
 
 from tests import tiny
@@ -124,10 +122,9 @@ def test_sentences_without_spaces_get_them_where_the_output_has_them(small, outp
     assert small.text("他来了。她走了。", split="sentences", grammar=fixed) == whole
 
 
-@pytest.mark.parametrize("text", ["</s>\n\nTea.\n\nRain.", "Tea.\n\n<unk> a\n\n<unk>\n\nRain."])
-def test_every_part_is_held_to_the_grammar(small, monkeypatch, text):
-    """A part of markers alone has a grammar of its own, since its output's first space is dropped."""
-    monkeypatch.setattr("tokenmill.text.markdown._ONLY_TAGS", re.compile("$^"))
+@pytest.mark.parametrize("text", ["</s></s>\n\nTea.\n\nRain.", "Tea.\n\n</s></s>\n\nRain."])
+def test_every_part_is_held_to_the_grammar(small, text):
+    """After a part of markers alone, the output's first space is dropped."""
     details = small.details(text, split="sentences", grammar={"type": "regex", "value": "yes|no"})
     assert len(details["parts"]) == len(text.split("\n\n"))
     assert {part["generated_text"] for part in details["parts"]} <= {"yes", "no"}
