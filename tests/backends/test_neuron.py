@@ -50,7 +50,7 @@ def test_a_tool_is_called_and_its_result_is_read(start, checkpoint, tmp_path):
         body["messages"] += [choice["message"], {"role": "tool", "content": "it is hot"}]
         prompt = client.ok("/chat_tokenize", body)["templated_text"]
     assert calls_of(choice) in ([("brew", {"tea": tea})] for tea in ("red", "green"))
-    assert "<tool_response>\nit is hot" in prompt
+    assert "it is hot" in prompt.rpartition("[INST]")[2]
 
 
 def test_more_jobs_than_slots_and_a_failure_among_them(start, monkeypatch):

@@ -19,9 +19,13 @@ def test_rows_keep_their_order_and_fields_and_a_bad_one_is_recorded(batch, small
     assert batch([*ROWS, {"prompt": ""}, chat, clash, {"id": 7}]) == 1
     records = [{k: v for k, v in each.items() if k != "details"} for each in batch.records()]
     *plain, empty, chatted, kept, lacking = records
-    assert plain == [row | small.generate(user(row["prompt"])) for row in ROWS]
-    assert chatted == chat | small.generate(user("tea"))
-    assert kept == {"prompt": "a", "input_generated_text": "old"} | small.generate(user("a"))
+
+    def reply(text):
+        return {"generated_text": small.text(user(text))}
+
+    assert plain == [row | reply(row["prompt"]) for row in ROWS]
+    assert chatted == chat | reply("tea")
+    assert kept == {"prompt": "a", "input_generated_text": "old"} | reply("a")
     assert [(empty["line"], "empty" in empty["error"]), lacking["line"]] == [(41, True), 44]
 
 
@@ -163,6 +167,7 @@ def test_ctrl_c_says_how_to_go_on(checkpoint, tmp_path):
     (tmp_path / "in.txt").write_text("the rain\n" * 100_000)
     command = [sys.executable, "-m", "tokenmill", "batch", "in.txt", "out.jsonl", "--threads", "1"]
     command += ["--model-id", checkpoint("mistral"), "--parameters", '{"max_new_tokens": 2}']
+    command = ["env", "--default-signal=INT", *command]  # a background job inherits it as ignored
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         assert any("row/s" in line and "| 0/" not in line for line in process.stderr)
         process.send_signal(signal.SIGINT)

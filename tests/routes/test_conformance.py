@@ -34,13 +34,13 @@ def test_a_breach_is_an_error_that_names_the_part(small, schema, part):
     assert part in last["error"]
 
 
-def test_openais_routes_name_their_own_fields(small):
+def test_openais_routes_name_their_own_fields(real):
     chat = {"messages": user("a"), "max_tokens": 200}
     wanted = {"type": "json_schema", "json_schema": {"name": "twins", "schema": within(TWINS)}}
-    reply = small.post("/v1/chat/completions", json=chat | {"response_format": wanted})
+    reply = real.post("/v1/chat/completions", json=chat | {"response_format": wanted})
     assert "the output breaks a part of `response_format`" in reply.json()["error"]["message"]
     tools = [{"type": "function", "function": {"name": "f", "parameters": within(TWINS)}}]
-    reply = small.post("/v1/chat/completions", json=chat | {"tools": tools, "tool_choice": "f"})
+    reply = real.post("/v1/chat/completions", json=chat | {"tools": tools, "tool_choice": "f"})
     assert "the call of `f` breaks a part of `tools`" in reply.json()["error"]["message"]
 
 

@@ -47,7 +47,7 @@ def test_seq2seq_has_its_own_defaults_and_never_echoes(shared, checkpoint):
     assert client.ok("/", body("the rain")) == [client.generate("the rain")]
     assert "sequences" not in client.details("the rain", temperature=0.5)
     (choice,) = client.ok("/v1/completions", {"prompt": "the rain", "temperature": 0})["choices"]
-    assert choice["text"] == client.text("the rain", num_beams=1, max_new_tokens=16)
+    assert choice["text"] == client.text("the rain", num_beams=1, max_new_tokens=None)
 
 
 def test_details_timings_and_headers(small):

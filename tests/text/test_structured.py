@@ -57,7 +57,7 @@ def replies(client, schema, count=6):
         (dict[Colour, bool], None),
         (dict[Annotated[str, pydantic.Field(pattern="^k[0-9]$")], bool], None),
         (tuple[Small, datetime.time], None),
-        (set[Small], "uniqueItems"),
+        (Annotated[set[Small], pydantic.Field(max_length=1)], "uniqueItems"),
         (pathlib.Path, "the format path"),
     ],
     ids=str,
@@ -116,7 +116,8 @@ def test_more_keys_come_only_where_the_schema_allows_them(small):
 )
 def test_what_is_not_enforced_is_a_warning_or_under_strict_a_refusal(small, schema, word):
     def ask(**options):
-        wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema} | options}
+        endless = {"type": "array", "items": schema, "minItems": 40}  # so that no value is whole
+        wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": endless} | options}
         return small.post("/v1/completions", json={"prompt": "a", "response_format": wanted})
 
     lenient, strict = ask(), ask(strict=True)
@@ -158,7 +159,7 @@ def test_a_regex_holds_for_the_text_as_it_is_shown(small, inputs):
 def test_on_a_seq2seq_tokenizer(shared, checkpoint, translator, kind, beams):
     folder = checkpoint(kind) if kind == "bart" else translator(kind)
     client, options = shared(folder, quantize="none"), {"num_beams": beams, "max_new_tokens": 40}
-    options |= {"tgt_lang": tiny.LANGUAGES[kind][1]} if kind in tiny.LANGUAGES else {}
+    options |= dict(zip(("src_lang", "tgt_lang"), tiny.LANGUAGES.get(kind, ()), strict=False))
     text = client.text("the rain", grammar={"type": "regex", "value": "(red|green) tea"}, **options)
     assert text in ("red tea", "green tea")
     number = {"type": "json", "value": {"type": "integer", "minimum": 10, "maximum": 99}}
