@@ -98,7 +98,8 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
         prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix"))
     assert isinstance(prompt, str | Conversation)
     if isinstance(prompt, str) and not model.backend.text_is_chat:
-        return PromptText(prompt, *options.frame, continues=not encoder, is_chat=False)
+        text = model.languages.as_trained(prompt)
+        return PromptText(text, *options.frame, continues=not encoder, is_chat=False)
     size = characters(prompt) + len(to_json(chat.variables))
     if size > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
         raise ContextLengthError.about(

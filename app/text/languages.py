@@ -16,6 +16,7 @@ _TASK = re.compile(
     r"([\w ()-]{0,40}?[\w)]) ?:[ \t]*",
     re.IGNORECASE,
 )
+_BARE_TASK = re.compile(r"\s*translate (\w{1,30}) to (\w{1,30})[.,]?\s", re.IGNORECASE)
 _NO_LANGUAGE = ("following", "it", "sentence", "sentences", "text", "this")  # before "to"
 _ENGLISH = ("en", "en_XX", "eng_Latn")
 
@@ -74,10 +75,20 @@ class Languages:
         if self.only_translates:  # "translate ... to ...:" is then just some words to translate
             tag = _OPENING_TAG.match(text)
             return Task(tag[0]) if tag and (tag[1] or tag[2]) in self.target_tags else None
-        if not (found := _TASK.match(text)):
+        if not (found := _TASK.match(text) or (self.pairs and _BARE_TASK.match(text))):
             return None
         source = (found[1] or "").lower()
         return Task(found[0], "" if source in _NO_LANGUAGE else source, found[2].lower())
+
+    def as_trained(self, text: str) -> str:
+        """A text with its task in the only wording that the model knows, if it has one."""
+        if not (self.pairs and (task := self.task(text))):
+            return text
+        for source, target in filter(task.fits, self.pairs):
+            words = f"translate {source} to {target}:"
+            if not task.words.lstrip()[1:].startswith(words[1:]):  # a capital T does too
+                return f"{words} {text[len(task.words) :]}"
+        return text
 
 
 def _matching(pattern: re.Pattern[str], vocabulary: dict[str, int]) -> dict[str, int]:

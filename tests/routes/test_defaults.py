@@ -40,6 +40,15 @@ def test_a_translation_is_split_by_sentences_on_every_route(t5, german):
     assert [(TASK + LETTER)[part["start"] : part["end"]] for part in parts] == SAID
 
 
+@pytest.mark.parametrize(
+    "task",
+    ["translate english to german:", "translate English to German ", "Translate to German: "],
+)
+def test_a_task_is_put_in_the_wording_that_the_model_knows(t5, german, task):
+    assert t5.text(task + LETTER, **OWN_LIMIT) == german
+    assert t5.tokens(SAID[0], prefix=task) == t5.tokens(TASK + SAID[0])
+
+
 def test_split_none_runs_the_text_whole(t5):
     whole = t5.details(TASK + LETTER, split="none", num_beams=2, num_return_sequences=2)
     as_ids = t5.details(t5.encode(TASK + LETTER), num_beams=2, num_return_sequences=2)
@@ -102,7 +111,12 @@ def test_a_seq2seq_model_keeps_its_decoding_on_openais_route(t5):
 @pytest.mark.parametrize("split", [None, "none", "sentences"])
 @pytest.mark.parametrize(
     "task",
-    ["translate English to Spanish: ", "Translate German to English:", "translate to Dutch:"],
+    [
+        "translate English to Spanish: ",
+        "Translate German to English:",
+        "translate to Dutch:",
+        "translate English to Dutch ",
+    ],
 )
 def test_a_pair_that_the_model_lacks_is_refused(t5, task, split):
     pairs = "only English to German, English to French, English to Romanian"
