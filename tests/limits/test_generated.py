@@ -64,14 +64,16 @@ schemas = st.recursive(
 
 
 def constrained(client, kind, value):
-    """The text, if the grammar was taken, enforced whole, and finished."""
+    """The text, if the grammar was taken and the text finished within it."""
     grammar = {"type": kind, "value": value}
     request = body("a", grammar=grammar, max_new_tokens=40, details=True, do_sample=True, seed=0)
     response = client.post("/generate", content=json.dumps(request))
+    if kind == "json" and response.status_code == 424:
+        assert "breaks a part of `grammar` that cannot be enforced" in response.text
+        return None
     assert response.status_code in (200, 422), response.text
-    details = response.json().get("details", {})
-    whole = details.get("finish_reason") == "eos_token" and not details.get("warnings")
-    return response.json()["generated_text"] if whole else None
+    finished = response.json().get("details", {}).get("finish_reason") == "eos_token"
+    return response.json()["generated_text"] if finished else None
 
 
 @with_one_server
