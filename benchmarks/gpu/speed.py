@@ -118,13 +118,14 @@ def _in_transformers(
 ) -> Figures:
     model = bench.model(folder, config, bench.dtype)
 
-    def run(load: Load, count: int) -> None:
+    def run(load: Load) -> None:
+        count = bench.sized(load.new_tokens)
         prompts = random_prompts(config, bench.sized(load.clients), bench.sized(load.prompt_tokens))
         ids = torch.tensor(prompts).to("cuda")
         limits = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
         model.generate(ids, attention_mask=torch.ones_like(ids), **limits, **load.options).cpu()
 
     for load in loads:
-        run(load, 2)
-        seconds = _seconds(partial(run, load, bench.sized(load.new_tokens)), trials=1)
+        run(load)  # whole, since a library may plan its attention anew for each length
+        seconds = _seconds(partial(run, load), trials=1)
         yield f"{name}, {load.name}, in transformers", _figure(bench, load, seconds), ""
