@@ -105,6 +105,30 @@ AGENTS = {
         "What is Maria Okafor's balance?", [CUSTOMER, BALANCE], ["238"]
     ),
 }
+NEED_NO_TOOL = (
+    *("Hi there!", "Many thanks for your help.", "Who are you?", "See you tomorrow."),
+    *("Write a haiku about autumn.", "Give me a tip for sleeping better."),
+    *("What is the longest river in Africa?", "How do bees make honey?"),
+    *("What does 'frugal' mean?", "Say 'thank you' in Italian."),
+)
+
+
+def _reply(url: str, body: Mapping[str, Any]) -> Any:
+    reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=None)
+    return reply.raise_for_status().json()["choices"][0]
+
+
+def _in_words(text: str) -> bool:
+    return bool(text) and not any(mark in text for mark in "<{")
+
+
+def small_talk(url: str, sampling: Mapping[str, Any], seed: int) -> tuple[bool, str]:
+    """Whether a message that needs no tool was answered without one, and that message."""
+    said = NEED_NO_TOOL[seed % len(NEED_NO_TOOL)]
+    tools = [tool.definition for tool in (STOCK, ORDER, TRAIN)]
+    body = {"messages": [{"role": "user", "content": said}], "tools": tools, **sampling}
+    message = _reply(url, body | {"max_tokens": MOST_TOKENS // 4, "seed": seed})["message"]
+    return _in_words(message["content"] or "") and not message.get("tool_calls"), said
 
 
 def outcome(url: str, agent: Agent, sampling: Mapping[str, Any], seed: int) -> tuple[bool, str]:
@@ -115,12 +139,10 @@ def outcome(url: str, agent: Agent, sampling: Mapping[str, Any], seed: int) -> t
     body = {"messages": messages, "tools": [tool.definition for tool in agent.tools], **sampling}
     for turn in range(MOST_TURNS):
         body |= {"max_tokens": MOST_TOKENS, "seed": seed * MOST_TURNS + turn}
-        reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=None)
-        (choice,) = reply.raise_for_status().json()["choices"]
+        choice = _reply(url, body)
         if choice["finish_reason"] != "tool_calls":
             text = choice["message"]["content"] or ""
-            in_words = not any(mark in text for mark in "<{")
-            return turn > 0 and in_words and all(fact in text for fact in agent.facts), text
+            return turn > 0 and _in_words(text) and all(fact in text for fact in agent.facts), text
         messages.append(choice["message"])
         for call in choice["message"]["tool_calls"]:
             result = tools[call["function"]["name"]].run(
@@ -143,8 +165,12 @@ def main() -> None:
     ):
         for sampling in options.sampling or [{}]:
             print(f"Of {options.runs} runs, with {sampling or 'no sampling parameters'}:")
-            for name, agent in AGENTS.items():
-                run = partial(outcome, server.url, agent, sampling)
+            runs = {
+                name: partial(outcome, server.url, agent, sampling)
+                for name, agent in AGENTS.items()
+            }
+            runs["No tool is needed"] = partial(small_talk, server.url, sampling)
+            for name, run in runs.items():
                 outcomes = list(pool.map(run, range(options.runs)))
                 print(f"{sum(right for right, _ in outcomes):4}  {name}", flush=True)
                 wrong = Counter(text[:100] for right, text in outcomes if not right)
