@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from string import ascii_letters
 
 import pytest
 
@@ -45,7 +46,7 @@ def test_the_largest_reply_that_is_allowed(wide):
 
 def test_slow_grammars_hold_up_no_other_caller_and_end_with_their_requests(wide):
     client, digits = wide.client, {"type": "regex", "value": "[0-9]{3}"}
-    requests = [costly.schema(costly.optional_keys(12_000, chr(97 + i))) for i in range(26)]
+    requests = [costly.schema(costly.optional_keys(12_000, c)) for c in ascii_letters]
     with ExitStack() as stack, other_key(client) as other:
         for request in requests:
             stack.enter_context(send(client, *request))
