@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests import tiny
 from tokenmill import cli, launcher
 from tokenmill.batch.job import BatchJob
 from tokenmill.batch.layouts import prompt_of
@@ -24,6 +25,13 @@ def read(tmp_path):
     return written
 
 
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """The folder of a random model whose context holds a listing of tools."""
+    longer = {"max_position_embeddings": 1024}
+    return tiny.save("mistral", tmp_path_factory.mktemp("roomy"), changes=longer)
+
+
 @pytest.fixture
 def batch(checkpoint, tmp_path, monkeypatch, caplog):
     """Runs rows through the command, and returns its status."""
@@ -34,7 +42,8 @@ def batch(checkpoint, tmp_path, monkeypatch, caplog):
     def run(rows, *flags, parameters='{"max_new_tokens": 12}', model="mistral"):
         (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         files = [str(tmp_path / name) for name in ("in.jsonl", "out.jsonl")]
-        chosen = ["--model-id", str(checkpoint(model)), "--device", "cpu"]
+        folder = checkpoint(model) if isinstance(model, str) else model
+        chosen = ["--model-id", str(folder), "--device", "cpu"]
         return cli.run(["batch", *files, *chosen, "--parameters", parameters, *map(str, flags)])
 
     run.output = tmp_path / "out.jsonl"

@@ -96,15 +96,16 @@ def test_a_recorded_answer_is_continued_only_if_that_is_asked_for(batch, small):
     assert batch.texts() == [small.text(user("tea")), small.text(chat)]
 
 
-def test_a_rows_tools_are_shown_in_any_usual_form(batch, small):
+def test_a_rows_tools_are_shown_in_any_usual_form(batch, shared, roomy):
     tools = [{"type": "function", "function": FUNCTION}]
     padded = {"type": "object", "properties": {"a": {"type": "string"}, "b": None}}
     forms = [tools, json.dumps(tools), [FUNCTION], [FUNCTION | {"parameters": padded}]]
     rows = [{"messages": user("tea"), "tools": each} for each in (*forms, "", "saw, nails")]
     parameters = {"max_new_tokens": 2, "decoder_input_details": True}
-    assert batch(rows, parameters=json.dumps(parameters)) == 1
+    assert batch(rows, parameters=json.dumps(parameters), model=roomy) == 1
     *done, data = batch.records()
-    plain, shown = (small.details(user("tea"), **parameters, tools=t) for t in (None, tools))
+    client = shared(roomy)
+    plain, shown = (client.details(user("tea"), **parameters, tools=t) for t in (None, tools))
     assert plain["prefill"] != shown["prefill"]
     assert [each["details"]["prefill"] for each in done] == [shown["prefill"]] * 4 + [
         plain["prefill"]

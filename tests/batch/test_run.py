@@ -63,10 +63,10 @@ def test_a_second_run_on_one_output_is_refused(batch, caplog):
     assert sorted(path.name for path in batch.output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
-def test_tool_calls_leave_a_column_of_that_name_alone_and_resume(batch):
+def test_tool_calls_leave_a_column_of_that_name_alone_and_resume(batch, roomy):
     rows = [{"messages": user("a"), "tool_calls": "expected"}]
     options = {"tools": [{"function": {"name": "f"}}], "tool_choice": "f", "max_new_tokens": 99}
-    assert [batch(rows, parameters=json.dumps(options)) for _ in range(2)] == [0, 0]
+    assert [batch(rows, parameters=json.dumps(options), model=roomy) for _ in range(2)] == [0, 0]
     (record,) = batch.records()
     (call,) = record["details"]["tool_calls"]
     assert (record["tool_calls"], call["function"]) == (

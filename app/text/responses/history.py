@@ -20,8 +20,10 @@ You have access to these functions:
 
 If a function can help with the request, call it, and write no other text. Use exactly this form:
 {example}
-If the request is about several things, write all the calls that it needs, one after another. \
-You will then be given the results. If no function is needed, answer in words."""
+If the request is about several things, write a call for each, one after another, in the same \
+reply. You will then be given the results.
+
+Answer everything else yourself, in words: greetings, thanks, general questions and writing."""
 # What follows results. The more it invites another call, the more often the last one is repeated.
 _ANSWER = "Now answer my question in a sentence, using this result."
 _ANSWER_FIRST = f"{_ANSWER} Call another function only if you need more."
