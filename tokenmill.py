@@ -1,4 +1,4 @@
-"""The import name of a checkout or an editable install: it loads `app/` as `tokenmill`.
+"""The import name of a checkout: it loads `app/` as `tokenmill`.
 
 A wheel has no need of this file, since it installs that folder under the right name.
 """

@@ -15,7 +15,3 @@ else:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(".api", __name__), name)
-
-
-if __name__ == "app":  # imported from a checkout, by its folder's name
-    import_module("app.alias")

@@ -139,11 +139,6 @@ class Request:
             return max(2, 1 + len(self.end_tokens)) * self.search.width
         return 1
 
-    @property
-    def most_cells(self) -> int:
-        """The KV cells that the job needs if every row runs to the limit."""
-        return len(self.source) + self.prompt_length + self.width * self.max_new_tokens
-
 
 @dataclass(slots=True)
 class Token:

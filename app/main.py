@@ -23,7 +23,6 @@ from .routes.openai import completions
 from .routes.openai.responses import route as responses
 from .routes.pages.schema import fit_schema
 from .routes.tgi import generate, tokens
-from .service.facade import Service
 from .settings import Settings
 from .telemetry.logs import log_call
 
@@ -71,7 +70,6 @@ def create_app(settings: Settings | None = None, listens_on: str | None = None) 
     )
     app.state.llm, routers = llm, [handler.router]
     if isinstance(llm, AsyncLLM):
-        app.state.service = Service(settings, llm)
         protocols = (generate, completions, responses, sagemaker, tokens, memories, episodes)
         routers = [*(module.router for module in protocols), operations.model_router]
     for router in (*routers, operations.router, pages.router):

@@ -22,8 +22,7 @@ def _servers_flag() -> str | None:
     """The `--port` of a server that has our environment, since an image's check has no flags."""
     for process in psutil.process_iter(["cmdline"]):
         words = [os.path.basename(word) for word in process.info["cmdline"] or ()]  # noqa: PTH119
-        is_server = "tokenmill" in words[:3] or words[1:3] == ["-m", "app"]
-        if is_server and (port := _port_flag(words)) not in (None, "0"):
+        if "tokenmill" in words[:3] and (port := _port_flag(words)) not in (None, "0"):
             theirs = process.as_dict(["environ"])["environ"] or {}
             if all(theirs.get(name) == os.environ.get(name) for name in _VARIABLES):
                 return port

@@ -199,7 +199,7 @@ class AsyncLLM:
             updates = Updates(call)
             work = partial(self._ready_generator().run, updates)
             stack.enter_context(
-                self.lifecycle.admit(call.owner, call.exchange.arrived, work, updates.fail)
+                self.lifecycle.admit(call.owner, call.record.arrived, work, updates.fail)
             )
             await updates.accepted()
             return updates

@@ -46,18 +46,18 @@ class Graphs:
         versions = {x: [each.version for each in metadata.distributions(name=x)] for x in _TOOLS}
         config = (checkpoint.folder / "config.json").read_text()
         parts = [config, asdict(plan), versions, os.environ.get("NEURON_CC_FLAGS")]
-        if rope := old_rope_fields(checkpoint.config):  # the first release compiled without them
+        if rope := old_rope_fields(checkpoint.config):  # `uncompiled` gives the SDK these too
             parts.append(rope)
         root = settings.neuron_cache_dir or user_cache_path("tokenmill") / "neuron"
         self.folder = root / hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
     @property
     def whole(self) -> bool:
-        """Whether they are saved, and undamaged. Those of an older release have no checksums."""
+        """Whether they are saved, and undamaged."""
         try:
-            if (listed := self.folder / CHECKSUMS).exists():
-                return bool(json.loads(listed.read_bytes()) == _checksums(self.folder))
-            return min(graph.stat().st_size for graph in self.folder.glob("*.neff")) > 0
+            return bool(
+                json.loads((self.folder / CHECKSUMS).read_text()) == _checksums(self.folder)
+            )
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return False
         except OSError as error:  # no damage, so other replicas must keep them

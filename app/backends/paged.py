@@ -120,8 +120,6 @@ class PagedBackend(Backend[CellLease]):
         self.network, self.cache = network, PrefixCache(CellPool(cells), cached)
         self.description, self._ranking = kernels.description, kernels.ranking(network.vocabulary)
 
-    serve = allocate_pool  # its released name
-
     def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
         variant = partial(self.network.variant, request.prompt_length)
         steady = not (variant(0) or variant(self.limits.context))  # a variant never goes back to 0

@@ -118,7 +118,7 @@ class CompletionWriter:
         return last if self._body.from_old_client else last + b"data: [DONE]\n\n"
 
     def _usage(self) -> wire.Usage:
-        prompts = sum(job.prompt_tokens for job in self._call.exchange.jobs)
+        prompts = sum(job.prompt_tokens for job in self._call.record.jobs)
         return wire.Usage(
             prompt_tokens=prompts,
             completion_tokens=self._tokens,

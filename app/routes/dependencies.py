@@ -20,4 +20,4 @@ HostDependency = Annotated[Host, Depends(_llm)]
 
 def on_behalf_of(request: Request, call: Call) -> Call:
     """The call, with the owner and the record that the middleware gave the request."""
-    return replace(call, exchange=request.state.record, owner=request.state.owner)
+    return replace(call, record=request.state.record, owner=request.state.owner)

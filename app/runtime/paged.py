@@ -21,7 +21,7 @@ class CellLease(RowLease):
     and before each chunk it looks for those that other jobs have added.
 
     Cells of abandoned beams stay with the lease until it closes, which spares counting their
-    readers. `Request.most_cells` allows for them.
+    readers. The service allows for them, by refusing a job whose rows could outgrow the pool.
     """
 
     def __init__(

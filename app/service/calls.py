@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..contracts import FinishReason, Floats
-from ..telemetry.latency import Exchange, JobRecord
+from ..telemetry.latency import CallRecord, JobRecord
 from ..text.chat import Conversation
 from ..text.responses.calls import ToolCall
 from ..text.transcript import Piece
@@ -41,7 +41,7 @@ class Call:
     parameters: Parameters
     stream: bool = False
     dialect: Dialect = Dialect()
-    exchange: Exchange = field(default_factory=Exchange)  # the call's record
+    record: CallRecord = field(default_factory=CallRecord)
     owner: str = ""  # the API key's name; owners share no cached prefix and no stored data
 
 

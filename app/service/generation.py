@@ -68,7 +68,7 @@ class Generator:
                 self._processor(call, self._sized(call, resolved, given, each), each, rules, hook)
                 for given, each in zip(call.prompts, prompts, strict=True)
             ]
-            call.exchange.jobs += [processor.record for processor in processors]
+            call.record.jobs += [processor.record for processor in processors]
             with self.bridge.running() as (inbox, submit):
                 submit(dict(enumerate(processors)))
                 updates.accept(resolved)
@@ -95,7 +95,7 @@ class Generator:
         rules = await self.grammars.rules(call.owner, resolved, first)
         resolved = _under(rules, resolved)
         joiners = {n: Joiner(whole, resolved, n, each) for n, each in enumerate(documents) if each}
-        whole.exchange.jobs += [joiner.record for joiner in joiners.values()]
+        whole.record.jobs += [joiner.record for joiner in joiners.values()]
         waiting, running, size = deque(enumerate(jobs)), dict[int, OutputProcessor](), 0
         rows = min(2 * model.backend.limits.rows, model.settings.max_request_rows)
         async with self._hook(call, resolved) as hook:
@@ -104,7 +104,7 @@ class Generator:
                     while waiting and len(running) < max(1, rows // resolved.width):
                         job, (place, _, part) = waiting.popleft()
                         # A part's latencies count from now, not from the call's arrival.
-                        one = replace(call, prompts=[part], exchange=CallRecord())
+                        one = replace(call, prompts=[part], record=CallRecord())
                         (prompt,) = await self._encode(one, resolved, hook)
                         rules = await self.grammars.extended(rules, call.owner, resolved, prompt)
                         own = self._sized(whole, resolved, whole.prompts[place], prompt)
@@ -112,7 +112,7 @@ class Generator:
                             one if place in joiners else whole, own, prompt, rules, hook
                         )
                         if place not in joiners:
-                            whole.exchange.jobs.append(running[job].record)
+                            whole.record.jobs.append(running[job].record)
                         submit({job: running[job]})
                         updates.accept(resolved)
                         await asyncio.sleep(0)  # other calls go on meanwhile
@@ -166,7 +166,7 @@ class Generator:
         grammar = rules.start(self.model.tokenizer, resolved, prompt)
         request = build_request(self.model, resolved, prompt, grammar)
         request = replace(request, keep_hidden=hook.needs_hidden_states, owner=call.owner)
-        latency = LatencyStreamer(call.exchange.arrived, self.metrics.observe_token)
+        latency = LatencyStreamer(call.record.arrived, self.metrics.observe_token)
         return OutputProcessor(self.model, call, resolved, prompt, request, latency)
 
     async def _update(

@@ -93,11 +93,8 @@ def _locate(name: str, revision: str | None) -> Path:
 
 def _import(folder: Path) -> Any:
     """Import `handler.py`, so that both `from .memory import` and `import memory` find siblings."""
-    taken = {PACKAGE}  # by a handler that this process loaded earlier
-    if (folder / "app").is_dir() or (folder / "app.py").exists():
-        taken.add("app")  # by our own earlier name
-    for name in [name for name in [*sys.modules] if name.partition(".")[0] in taken]:
-        del sys.modules[name]
+    for name in [name for name in [*sys.modules] if name.partition(".")[0] == PACKAGE]:
+        del sys.modules[name]  # of a handler that this process loaded earlier
     sys.path.insert(0, str(folder))
     package = ModuleSpec(PACKAGE, None, is_package=True)
     package.submodule_search_locations = [str(folder)]

@@ -23,7 +23,7 @@ class Joiner:
     def __init__(self, call: Call, resolved: Resolved, place: int, document: Document) -> None:
         self._call, self._resolved, self._place, self._document = call, resolved, place, document
         # The parts' own clocks feed the metrics. This one times tokens as the caller gets them.
-        self.record = JobRecord(LatencyStreamer(call.exchange.arrived, lambda *_: None), 0, 0)
+        self.record = JobRecord(LatencyStreamer(call.record.arrived, lambda *_: None), 0, 0)
         self._early: dict[int, Reply] = {}
         self._parts: list[DocumentPart] = []
         self._pieces: list[Piece] = []

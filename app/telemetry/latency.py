@@ -56,7 +56,6 @@ class CallRecord:
     """What logs, metrics and traces know of one call. It never holds a prompt or a reply."""
 
     id: str = ""
-    owner: str = ""  # for programs that use `Service`; everything else sets `Call.owner`
     traceparent: str | None = None
     method: str = ""
     route: str = ""
@@ -65,6 +64,3 @@ class CallRecord:
     arrived: float = field(default_factory=time.monotonic)
     jobs: list[JobRecord] = field(default_factory=list)
     failure: str | None = None  # an error's kind, or "cancelled"
-
-
-Exchange = CallRecord  # its released name

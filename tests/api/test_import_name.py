@@ -1,4 +1,4 @@
-"""The package is `tokenmill`, and `app` is the same objects unless the user has an `app`."""
+"""The package is `tokenmill`, however it is installed, and the name `app` is the user's."""
 
 import os
 import re
@@ -12,14 +12,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SAME = """
-import {}
-import app.contracts, tokenmill.contracts
-from app.runtime.lease import RowLease
-assert app is tokenmill and app.contracts is tokenmill.contracts
-assert RowLease is tokenmill.runtime.lease.RowLease
-assert RowLease.__module__ == app.runtime.lease.__spec__.name == "tokenmill.runtime.lease"
-"""
 
 
 @pytest.fixture(scope="module")
@@ -53,16 +45,15 @@ def isolated(package, folder, *words):
     return run([sys.executable, "-S", *words], folder, PYTHONPATH=os.pathsep.join(path))
 
 
-@pytest.mark.parametrize("first", ["app", "tokenmill"])
-def test_both_names_give_the_same_objects(python, first):
-    assert python("-W", "error", "-c", SAME.format(first)).stderr == ""
+def test_its_modules_have_its_name(python):
+    program = "from tokenmill.contracts import Request; print(Request.__module__)"
+    assert python("-W", "error", "-c", program).stdout == "tokenmill.contracts\n"
 
 
-@pytest.mark.parametrize("name", ["app", "tokenmill"])
-def test_both_names_run_as_modules(python, name, monkeypatch):
-    assert re.fullmatch(r"[\d.]+\n", python("-m", name, "--version").stdout)
+def test_it_runs_as_a_module(python, monkeypatch):
+    assert re.fullmatch(r"[\d.]+\n", python("-m", "tokenmill", "--version").stdout)
     monkeypatch.setenv("PORT", "0")  # where nothing can listen
-    assert "no answer on port 0" in python("-m", f"{name}.probe").stderr
+    assert "no answer on port 0" in python("-m", "tokenmill.probe").stderr
 
 
 @pytest.mark.parametrize("own", ["app.py", "app/__init__.py", "app/main.py"])

@@ -28,16 +28,12 @@ def test_graphs_are_reused_until_a_setting_changes(start):
     assert [compiles(start, **options) for options in changes] == [True, False, True, False]
 
 
-@pytest.mark.parametrize(
-    ("text", "checksums"), [(None, True), ("cut", True), ("", False), (None, False)]
-)
-def test_a_lost_or_damaged_graph_is_compiled_again_once(start, tmp_path, text, checksums):
+@pytest.mark.parametrize("text", [None, "cut", ""])
+@pytest.mark.parametrize("name", ["*.neff", "checksums.json"])
+def test_a_lost_or_damaged_graph_is_compiled_again_once(start, tmp_path, name, text):
     compiles(start)
-    (graph,) = tmp_path.glob("graphs/*/*.neff")
-    if not checksums:  # as the first release saved them
-        graph.with_name("checksums.json").unlink()
-        assert not compiles(start)
-    graph.rename(graph.with_stem("another")) if text is None else graph.write_text(text)
+    (file,) = tmp_path.glob(f"graphs/*/{name}")
+    file.rename(file.with_stem("another")) if text is None else file.write_text(text)
     assert [compiles(start), compiles(start)] == [True, False]
 
 
