@@ -8,8 +8,9 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import chain
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ Ints = NDArray[np.int32]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 # "final" comes after penalties, temperature and filters; "raw" before them.
 LogprobKind = Literal["none", "final", "raw"]
+_BLOCK = 32  # tokens of a row
 
 
 class Stops(Protocol):
@@ -41,7 +43,7 @@ class Grammar(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Constraints:
-    """Edits to the scores that apply in greedy, sampled and beam search alike."""
+    """LogitEdits to the scores that apply in greedy, sampled and beam search alike."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repetition_penalty: float = 1.0
@@ -150,25 +152,68 @@ class Token:
     hidden: Floats | None = None  # the final hidden state that predicted it
 
 
-@dataclass(slots=True)
+class _Block(NamedTuple):
+    """Some of a row's older tokens, which all the rows that continue it share."""
+
+    earlier: _Block | None
+    tokens: tuple[Token, ...]
+
+
+@dataclass(slots=True, eq=False)
 class Row:
-    """One history of generated tokens. Never changed once made: `extended` gives a new row."""
+    """One history of generated tokens. Never changed once made: `extended` gives a new row.
+
+    That copies at most one block of tokens, however long the history is. `tokens` and `ids` read
+    all of it, so work that is done at every step uses `length`, `last` and `since`.
+    """
 
     index: int = 0  # which of the request's sequences; part of the random stream's key
-    ids: tuple[int, ...] = ()
-    tokens: tuple[Token, ...] = ()
+    _: KW_ONLY
     score: float = 0.0
     stops: Stops | None = None
     grammar: Grammar | None = None
+    length: int = 0
+    _recent: tuple[Token, ...] = field(default=(), repr=False)
+    _earlier: _Block | None = field(default=None, repr=False)
+
+    @property
+    def last(self) -> Token:
+        return self._recent[-1]
+
+    @property
+    def tokens(self) -> tuple[Token, ...]:
+        return self.since(0)
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return tuple(self.ids_since(0))
+
+    def since(self, start: int) -> tuple[Token, ...]:
+        """The tokens from that place on."""
+        first = self.length - len(self._recent)
+        if start >= first:
+            return self._recent[start - first :]
+        blocks, block = [self._recent], self._earlier
+        while block and first > start:
+            blocks.append(block.tokens)
+            first, block = first - _BLOCK, block.earlier
+        return tuple(chain.from_iterable(reversed(blocks)))[start - first :]
+
+    def ids_since(self, start: int) -> list[int]:
+        return [token.id for token in self.since(start)]
 
     def extended(self, token: Token, score: float) -> Row:
+        recent, earlier = self._recent, self._earlier
+        if len(recent) == _BLOCK:
+            recent, earlier = (), _Block(earlier, recent)
         return Row(
             self.index,
-            self.ids + (token.id,),  # noqa: RUF005  # unpacking would copy them twice
-            self.tokens + (token,),  # noqa: RUF005
-            score,
-            self.stops and self.stops.after(token.id),
-            self.grammar and self.grammar.after(token.id),
+            score=score,
+            stops=self.stops and self.stops.after(token.id),
+            grammar=self.grammar and self.grammar.after(token.id),
+            length=self.length + 1,
+            _recent=(*recent, token),
+            _earlier=earlier,
         )
 
 

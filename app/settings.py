@@ -188,7 +188,7 @@ class Settings(BaseSettings):
         None, "Size of the KV pool. Default: from free memory."
     )
     max_batch_size: Count | None = _setting(
-        None, "Rows in a step. Default: 256; on Neuron, 4 slots."
+        None, "Rows in a step. Default: 256; on Neuron, 4 cache lines."
     )
     max_batch_prefill_tokens: Count | None = _setting(
         None,

@@ -19,7 +19,7 @@ from benchmarks.workloads import prose, tokenizer_of
 from tokenmill.backends.base import Backend
 from tokenmill.contracts import Request
 from tokenmill.kernels.cpu.formats import FASTEST, FORMATS
-from tokenmill.runtime.scoring import PromptScores
+from tokenmill.runtime.sampler import PromptScores
 from tokenmill.service.model import load_model
 from tokenmill.settings import Settings
 

@@ -10,8 +10,8 @@ from ..contracts import Lease, Limits, Outcome, Request, Row
 from ..errors import StartupError
 
 if TYPE_CHECKING:
-    from ..memory.rules import VectorMemory
     from ..models.checkpoint import Checkpoint
+    from ..models.memory import VectorMemory
     from ..settings import Settings
 
 LeaseT = TypeVar("LeaseT", bound=Lease)

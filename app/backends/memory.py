@@ -10,8 +10,7 @@ import torch
 
 from ..contracts import Lease, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
-from ..memory.initial import has_own_memory, initial_state, learning_rates
-from ..memory.rules import VectorMemory
+from ..models.memory import VectorMemory, has_own_memory, initial_state, learning_rates
 from .base import Backend
 from .decoder import DecoderBackend
 from .registry import own_backend

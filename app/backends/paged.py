@@ -18,15 +18,11 @@ from ..models.families import family_of
 from ..models.loader import Loader
 from ..models.network import Network
 from ..models.sources import Weights
-from ..runtime.cells import CellPool
-from ..runtime.packing import pack
-from ..runtime.paged import CellLease
-from ..runtime.prefix import PrefixCache
-from ..runtime.sampler import Choice
-from ..runtime.scoring import PromptScores
+from ..runtime.cells import CellPool, PrefixCache
+from ..runtime.paged import CellLease, pack
+from ..runtime.sampler import PromptScores, Sampler
 from .base import DEFAULT_ROWS, Backend
-from .devices import choose_kernels, free_bytes
-from .headroom import room_for_pool, step_bounds
+from .devices import choose_kernels, free_bytes, room_for_pool, step_bounds
 
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
 CPU_POOL_SHARE = 0.4  # of the memory that is free once the weights are in
@@ -121,9 +117,9 @@ class PagedBackend(Backend[CellLease]):
         self.description, self._ranking = kernels.description, kernels.ranking(network.vocabulary)
 
     def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
-        variant = partial(self.network.variant, request.prompt_length)
-        steady = not (variant(0) or variant(self.limits.context))  # a variant never goes back to 0
-        lease = CellLease(request, rows, self.cache, None if steady else variant)
+        regime = partial(self.network.regime, request.prompt_length)
+        steady = not (regime(0) or regime(self.limits.context))  # a regime never goes back to 0
+        lease = CellLease(request, rows, self.cache, None if steady else regime)
         lease.adapter = self.adapter_of(request)
         if lease.reserve():
             return lease
@@ -132,27 +128,29 @@ class PagedBackend(Backend[CellLease]):
 
     @torch.inference_mode()
     def run(self, leases: Sequence[CellLease]) -> list[Outcome]:
-        network, (packed, layout) = self.network, pack(leases)
+        network, (packed, rows) = self.network, pack(leases)
         transfers, batch = Transfers(network.kernels.device), packed.batch
-        choice = Choice(leases, network.vocabulary, transfers)
+        sampler = Sampler(leases, network.vocabulary, transfers)
         scored = {
             place: PromptScores(lease, network.vocabulary, transfers)
             for place, lease in enumerate(leases)
             if lease.request.reports_prompt and lease.in_prompt
         }
-        output_rows = transfers.put(layout.output_rows, np.int64)
+        output_rows = transfers.put(rows.output_rows, np.int64)
         hidden = network.forward(packed, transfers)
         for place, scores in scored.items():
-            own = hidden[layout.first_rows[place] :]
+            own = hidden[rows.first_rows[place] :]
             logits_of = partial(self._prompt_logits, batch, leases[place].adapter, own)
             scores.score(own, logits_of, self._ranking)
-        if len(layout.output_rows) < len(hidden):
+        if len(rows.output_rows) < len(hidden):
             hidden = hidden[output_rows.tensor]
             if batch.adapters is not None:
                 batch = replace(batch, adapters=batch.adapters[output_rows.array])
-        choice.rank(network.logits(hidden, batch) if len(hidden) else hidden, hidden, self._ranking)
+        sampler.rank(
+            network.logits(hidden, batch) if len(hidden) else hidden, hidden, self._ranking
+        )
         transfers.receive()
-        outcomes = choice.outcomes()
+        outcomes = sampler.outcomes()
         for place, scores in scored.items():
             outcomes[place].prompt_tokens = scores.tokens()
         return outcomes

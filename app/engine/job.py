@@ -20,9 +20,8 @@ from ..contracts import (
     Started,
     Token,
 )
-from .beam import BeamSearch
 from .drafts import Drafter
-from .search import Search, SingleChoiceSearch
+from .search import BeamSearch, Search, SingleChoiceSearch
 
 
 class Job:
@@ -49,7 +48,7 @@ class Job:
 
     @property
     def generated(self) -> int:
-        return len(self.search.rows[0].ids)
+        return self.search.rows[0].length
 
     @property
     def cells(self) -> int:
@@ -89,7 +88,7 @@ class Job:
     def guess(self, limits: Limits, model: Runner | None) -> None:
         """Set the draft for the next step."""
         request, row = self.request, self.search.rows[0]
-        if limits.draft_tokens and row.ids and request.width == 1 and not request.grammar:
+        if limits.draft_tokens and row.length and request.width == 1 and not request.grammar:
             self._drafter = self._drafter or Drafter(request, limits.draft_tokens, model)
             # A draft model's vocabulary may be padded further.
             known = takewhile(lambda token: token < limits.vocabulary, self._drafter.propose(row))
@@ -102,7 +101,7 @@ class Job:
 
     def advance(self, lease: Lease, outcome: Outcome) -> int:
         """Take in a step's outcome, and return how many draft tokens it confirmed."""
-        if not self.search.rows[0].ids:  # later, the prompt is only being computed again
+        if not self.search.rows[0].length:  # later, the prompt is only being computed again
             self._note_prompt(lease, outcome)
         if not outcome.candidates:
             lease.commit([Move(place, row) for place, row in enumerate(self.search.rows)])

@@ -5,12 +5,12 @@ an API key, can take all of each while it is alone, but cannot keep another owne
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable
+from itertools import count
 
 from ..contracts import Lease, Runner
 from .job import Job
-from .waiting import WaitingJobs
 
 DRAFTING_ROWS = 2  # with more rows a step is bound by arithmetic, and wrong drafts cost real time
 MASK_SECONDS = 0.02  # of a step, for one call's grammar masks; what is left waits for the next
@@ -174,3 +174,49 @@ class _RowCounts:
             or own + width <= limit // len(self.by_owner)
             or (not self.by_call[job.call] and self._one_job_a_call + width <= limit)
         )
+
+
+class WaitingJobs:
+    """The jobs that have no lease. One owner's single-prompt calls leave in order of arrival."""
+
+    def __init__(self) -> None:
+        self._calls: OrderedDict[Hashable, deque[Job]] = OrderedDict()
+        self._turns = count(1)
+        self._last_turn: Counter[str] = Counter()  # by owner
+
+    def __len__(self) -> int:
+        return sum(map(len, self._calls.values()))
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def append(self, job: Job) -> None:
+        self._calls.setdefault(job.call, deque()).append(job)
+
+    def put_back(self, job: Job) -> None:
+        """Add a preempted job, ahead of its equals."""
+        self._calls.setdefault(job.call, deque()).appendleft(job)
+        self._calls.move_to_end(job.call, last=False)
+
+    def first(self, owner_rows: Counter[str], call_rows: Counter[Hashable]) -> Job:
+        """The next job: that of the owner, and then of the call, with the fewest running rows."""
+
+        def rank(job: Job) -> tuple[int, int, int]:
+            owner = job.request.owner
+            return owner_rows[owner], self._last_turn[owner], call_rows[job.call]
+
+        return min((jobs[0] for jobs in self._calls.values()), key=rank)
+
+    def take(self, job: Job) -> None:
+        """Remove what `first` gave. Its owner and its call go to the back."""
+        self._last_turn[job.request.owner] = next(self._turns)
+        jobs = self._calls.pop(job.call)
+        jobs.remove(job)
+        if jobs:
+            self._calls[job.call] = jobs
+
+    def drop_cancelled(self) -> None:
+        for call in [call for call, jobs in self._calls.items() if jobs[0].over]:
+            self._calls[call] = deque(job for job in self._calls[call] if not job.over)
+            if not self._calls[call]:
+                del self._calls[call]

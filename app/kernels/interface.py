@@ -51,7 +51,7 @@ class Linear:
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class LoraUpdate:
     """What a LoRA adapter adds to a layer's output, from `column` on: `x @ down.T @ up.T`."""
 
     down: Tensor  # A: [rank, inputs]
@@ -153,7 +153,7 @@ class Kernels(ABC):
         return self.pack(matrix, bias)
 
     @abstractmethod
-    def pack_updates(self, adapters: Sequence[Sequence[Update]], outputs: int) -> LowRank:
+    def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
         """Pack what adapters 1, 2 and so on add to a layer with that many outputs."""
 
     @abstractmethod

@@ -18,10 +18,10 @@ from .interface import (
     Cache,
     Kernels,
     Linear,
+    LoraUpdate,
     LowRank,
     Norm,
     Rotary,
-    Update,
 )
 from .matrices import Int4, Matrix
 
@@ -70,7 +70,7 @@ class ReferenceKernels(Kernels):
             weight, None if bias is None else self._placed(bias), len(weight), weight.shape[1]
         )
 
-    def pack_updates(self, adapters: Sequence[Sequence[Update]], outputs: int) -> LowRank:
+    def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
         """All ranks side by side in one A and one B, with the adapter that each belongs to."""
         ups, downs, owners = [], [], []
         for number, updates in enumerate(adapters, 1):

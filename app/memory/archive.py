@@ -14,9 +14,9 @@ from pydantic_core import from_json
 from safetensors.numpy import load, save
 
 from ..errors import InvalidRequestError
+from ..models.memory import LARGEST_ENTRY, State, is_sound
 from .episodes import Episode
 from .learned import DIGEST_BYTES, Learned, Learner, Lesson
-from .rules import LARGEST_ENTRY, State, is_sound
 from .words import EPISODE_CHARACTERS
 
 FORMAT, VERSION = "tokenmill-memory", 2

@@ -13,6 +13,7 @@ import torch
 
 from ..contracts import Completion, Request, Slots, Token
 from ..errors import GenerationError, InvalidRequestError
+from ..models.memory import State, is_sound
 from ..service.calls import Call, MemoryReport, Prompt, Reply
 from ..service.hooks import Hook
 from ..service.prompts import EncodedPrompt, encode
@@ -20,7 +21,6 @@ from ..service.resolve import Resolved
 from ..text.chat import Conversation, Message
 from .episodes import Episode
 from .reminders import last_said, with_episodes
-from .rules import State, is_sound
 from .store import Address, Snapshot
 from .turns import Said
 

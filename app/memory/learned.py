@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sqlalchemy import Connection, Table, func, select, union
 
 from ..contracts import Ints
-from .rules import State
+from ..models.memory import State
 from .schema import lessons, matrices
 
 DIGEST_BYTES = 16

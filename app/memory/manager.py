@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal
 
 from ..errors import InvalidRequestError, OverloadedError, UnavailableError
+from ..models.memory import has_own_memory
 from ..service.bridge import Bridge
 from ..service.calls import Call
 from ..service.hooks import Hook
@@ -20,7 +21,6 @@ from .bulk import clean_up
 from .database import Database
 from .episodes import Episode
 from .hook import MemoryHook
-from .initial import has_own_memory
 from .learned import Learner
 from .recall.search import Found, Search, load_encoders
 from .recall.service import Recall

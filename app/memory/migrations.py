@@ -8,9 +8,9 @@ from safetensors.torch import load
 from sqlalchemy import Connection, inspect, select, text
 
 from ..errors import StartupError
+from ..models.memory import State
 from . import learned, schema
 from .index import ROWS_AT_ONCE, Index
-from .rules import State
 from .schema import episodes, memories, postings, versions
 
 logger = logging.getLogger(__name__)

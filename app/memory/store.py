@@ -10,12 +10,12 @@ from sqlalchemy import Connection, and_, func, select
 from sqlalchemy.exc import IntegrityError
 
 from ..errors import ConflictError, InvalidRequestError, NotFoundError
+from ..models.memory import State
 from . import bulk, episodes, learned, schema, spent, vectors
 from .archive import Archive
 from .database import Database
 from .episodes import Episode
 from .learned import Learned, Learner, Lesson
-from .rules import State
 from .schema import memories
 from .vectors import Encoded
 

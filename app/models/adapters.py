@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import StartupError
-from ..kernels.interface import Update
+from ..kernels.interface import LoraUpdate
 from ..kernels.matrices import Matrix, row_runs
 from .hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, fetch_adapter
+from .sources import shortened, unexplained
 from .sources.safetensors import read_files, read_json
-from .sources.weights import shortened, unexplained
 
 # Keys of the config that we follow, or that only matter while training or to choose layers.
 # Any other one that is set makes a variant of LoRA, with other arithmetic.
@@ -44,7 +44,7 @@ class Adapter:
     """An adapter's tensors, by the name of the layer that each belongs to. All must be taken."""
 
     name: str
-    updates: dict[str, Update]  # an embedding's `down` is [rank, vocabulary]
+    updates: dict[str, LoraUpdate]  # an embedding's `down` is [rank, vocabulary]
     # PEFT saves an embedding or a head too, since training may have added tokens to it.
     base_copies: dict[str, Tensor]
     transposed: bool = False  # its model stores weights as [inputs, outputs], as GPT-2 does
@@ -55,7 +55,7 @@ class Adapter:
         copies = {shortened(name, prefixes): each for name, each in self.base_copies.items()}
         return Adapter(self.name, updates, copies, self.transposed)
 
-    def take(self, layer: str, outputs: int, inputs: int) -> Update | None:
+    def take(self, layer: str, outputs: int, inputs: int) -> LoraUpdate | None:
         if (update := self.updates.pop(layer, None)) is None:
             return None
         if (shape := [len(update.up), update.down.shape[1]]) != [outputs, inputs]:
@@ -135,7 +135,7 @@ def read_adapter(name: str, folder: Path) -> Adapter:
         if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1]:
             raise StartupError(f"the adapter {name} has no matching A and B for {layer}")
     updates = {
-        layer: Update(down.float(), _scaled(name, config, layer, ups[layer]))
+        layer: LoraUpdate(down.float(), _scaled(name, config, layer, ups[layer]))
         for layer, down in downs.items()
     }
     return Adapter(name, updates, found[None], bool(config.get("fan_in_fan_out")))

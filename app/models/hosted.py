@@ -167,7 +167,7 @@ class HostedNetwork:
         self._caches = [self.kernels.new_cache(cells, each) for each in self._attentions]
         self._step = self.kernels.capture_step(self._pass, self.width, bounds)
 
-    def variant(self, prompt_length: int, length: int) -> int:
+    def regime(self, prompt_length: int, length: int) -> int:
         return 0
 
     def forward(self, packed: Packed, transfers: Transfers) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedModelError
-from ..kernels.interface import ActivationName, Kernels, Linear, LowRank, Norm, Update
+from ..kernels.interface import ActivationName, Kernels, Linear, LoraUpdate, LowRank, Norm
 from ..kernels.matrices import Int4, Matrix, Stacked, row_runs, stack, stack_together, to_int4
 from .adapters import Adapter
 from .layers import Embedding, Head, Projection, TableUpdates
@@ -184,13 +184,13 @@ class Loader:
     def _updates(
         self, matrices: Mapping[str, Matrix], gains: Tensor | None = None
     ) -> LowRank | None:
-        found: list[list[Update]] = [[] for _ in self._adapters]
+        found: list[list[LoraUpdate]] = [[] for _ in self._adapters]
         column = 0
         for name, matrix in matrices.items():
             for adapter, updates in zip(self._adapters, found, strict=True):
                 if update := adapter.take(name, *matrix.shape):
                     down = update.down if gains is None else update.down * gains
-                    updates.append(Update(down, update.up, column))
+                    updates.append(LoraUpdate(down, update.up, column))
             column += matrix.shape[0]
         return self.kernels.pack_updates(found, column) if any(found) else None
 

@@ -19,7 +19,7 @@ class Packed:
     batch: Batch
     embeddings: Sequence[tuple[int, Floats]] = ()  # a first row, and vectors in place of ids
     source: "Packed | None" = None  # what the encoder must read first
-    variants: Sequence[tuple[slice, int]] = ()  # runs of rows whose `Network.variant` is not 0
+    regimes: Sequence[tuple[slice, int]] = ()  # runs of rows whose `Network.regime` is not 0
 
 
 class Network(Protocol):
@@ -37,7 +37,7 @@ class Network(Protocol):
     def allocate(self, cells: int, bounds: StepBounds) -> None:
         """Make the KV cache, in place of any earlier one, and get ready for the first pass."""
 
-    def variant(self, prompt_length: int, length: int) -> int:
+    def regime(self, prompt_length: int, length: int) -> int:
         """A number that changes where a sequence's length changes its keys; usually always 0."""
 
     def forward(self, packed: Packed, transfers: Transfers) -> Tensor:

@@ -20,10 +20,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelTooLargeError, StartupError, UnsupportedModelError
 from .adapters import Adapter
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, config_overrides
 from .hub import ADAPTER_CONFIG
 from .sources.packed import packing_of
-from .versions import config_overrides
 
 logger = logging.getLogger(__name__)
 

@@ -66,8 +66,8 @@ class Rope:
 
     Two scalings depend on a sequence's length, as in transformers. `longrope` has other factors
     for all of a sequence that is past the original length. `dynamic` turns a prompt by factors
-    for its whole length, and each later token by those for its own position. A *variant* names
-    the case, and keys of different variants do not mix. Variant 0 takes the table's first half.
+    for its whole length, and each later token by those for its own position. A *regime* names
+    the case, and keys of different regimes do not mix. Regime 0 takes the table's first half.
     """
 
     def __init__(self, config: Any, head_size: int, context: int, device: torch.device) -> None:
@@ -89,27 +89,27 @@ class Rope:
         table = torch.cat([*halves, halves[0].new_zeros(SPARE_ROWS, *halves[0].shape[1:])])
         self.rotary = Rotary(table.to(device)[:-SPARE_ROWS], head_size)
 
-    def variant(self, prompt_length: int, length: int) -> int:
+    def regime(self, prompt_length: int, length: int) -> int:
         deciding = length if self._scaling == "longrope" else prompt_length
         if not self.varies or deciding <= self._usual:
             return 0
         return self._context if self._scaling == "longrope" else prompt_length
 
     def table_rows(
-        self, positions: Ints, variants: Sequence[tuple[slice, int]]
+        self, positions: Ints, regimes: Sequence[tuple[slice, int]]
     ) -> tuple[Ints, Floats | None]:
-        """Each position's row of the table, given the runs of them that are not of variant 0.
+        """Each position's row of the table, given the runs of them that are not of regime 0.
 
         `dynamic` has too many lengths to keep a table for each. Its rows are made now, and are
         returned too, for `write_rows`.
         """
         rows, free, made = positions.copy(), self._context, []
-        for run, variant in variants:
+        for run, regime in regimes:
             if self._scaling == "longrope":
                 rows[run] += self._context
                 continue
-            places = run.start + np.flatnonzero(positions[run] < variant)
-            made.append(self._rows(torch.from_numpy(positions[places]), variant))
+            places = run.start + np.flatnonzero(positions[run] < regime)
+            made.append(self._rows(torch.from_numpy(positions[places]), regime))
             rows[places], free = np.arange(free, free + len(places)), free + len(places)
         return rows, torch.cat(made).numpy() if free > self._context else None
 

@@ -52,8 +52,8 @@ class Transformer:
         if self.encoder:
             self._passes["encode"] = kernels.capture_step(self._encoder_pass, self.width, bounds)
 
-    def variant(self, prompt_length: int, length: int) -> int:
-        return self._rope.variant(prompt_length, length) if self._rope else 0
+    def regime(self, prompt_length: int, length: int) -> int:
+        return self._rope.regime(prompt_length, length) if self._rope else 0
 
     def forward(self, packed: Packed, transfers: Transfers) -> Tensor:
         encode = None
@@ -77,8 +77,8 @@ class Transformer:
     ) -> Callable[[], Tensor]:
         """Put a pass's numbers on their way, and return what runs it once they are sent."""
         batch, rope, rotations = packed.batch, self._rope, None
-        if rope and packed.variants:  # nothing but the rotation reads these positions
-            rows, made = rope.table_rows(batch.positions, packed.variants)
+        if rope and packed.regimes:  # nothing but the rotation reads these positions
+            rows, made = rope.table_rows(batch.positions, packed.regimes)
             batch = replace(batch, positions=rows)
             rotations = None if made is None else transfers.put(made)
         ids, positions = transfers.put(packed.ids, np.int64), transfers.put(packed.batch.positions)

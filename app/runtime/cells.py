@@ -1,4 +1,8 @@
-"""Which KV cells are free."""
+"""KV cells: the pool of free ones, and the prefix cache, a radix tree from tokens to cells."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,3 +26,104 @@ class CellPool:
     def give_back(self, cells: Ints) -> None:
         self._stack[self.free : self.free + len(cells)] = cells[::-1]
         self.free += len(cells)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A run of cached tokens with their cells."""
+
+    parent: "Node | None"
+    scope: Hashable  # whatever shaped the KV besides the tokens, and who may see it
+    tokens: Ints
+    cells: Ints
+    readers: int = 0  # leases that hold this node or one below it
+    children: dict[Hashable, "Node"] = field(default_factory=dict)
+
+    @property
+    def key(self) -> Hashable:
+        return self.scope, int(self.tokens[0])
+
+
+class PrefixCache:
+    """The tree of cached prefixes. It evicts the least recently used when the pool runs short."""
+
+    def __init__(self, pool: CellPool, capacity: int) -> None:
+        self.pool = pool
+        self.idle_cells = 0
+        self.capacity = capacity  # of idle cells; 0 turns sharing off
+        self.root = Node(None, None, NO_CELLS, NO_CELLS)
+        self.claims: set[Hashable] = set()  # the continuations that the next step computes
+        # Unread nodes, oldest first. Paths are released leaf first, so the oldest is always a leaf.
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+
+    def take(self, count: int) -> Ints | None:
+        """Free cells, after evicting as many as it takes; None if there are not enough."""
+        if count > self.pool.free + self.idle_cells:
+            return None
+        self._evict(count - self.pool.free)
+        return self.pool.take(count)
+
+    def hold(self, node: Node, scope: Hashable, tokens: Ints) -> tuple[Node, Ints]:
+        """Move a hold down from `node`, over as many of the next tokens as are cached.
+
+        Returns the node that is now held, and the cells passed. They stay until `release`.
+        """
+        found, cells = 0, [NO_CELLS]
+        while found < len(tokens) and (child := node.children.get((scope, int(tokens[found])))):
+            length = min(len(child.tokens), len(tokens) - found)
+            differences = np.flatnonzero(child.tokens[:length] != tokens[found : found + length])
+            shared = int(differences[0]) if len(differences) else length
+            if shared < len(child.tokens):
+                child = self._split(child, shared)
+            elif not child.readers:
+                del self._idle[child]
+            if not child.readers:
+                self.idle_cells -= shared
+            child.readers += 1
+            node, found = child, found + shared
+            cells.append(child.cells)
+        return node, np.concatenate(cells)
+
+    def release(self, node: Node) -> None:
+        while node.parent:
+            node.readers -= 1
+            if not node.readers:
+                self._idle[node] = None
+                self.idle_cells += len(node.cells)
+            node = node.parent
+        self._evict(self.idle_cells - self.capacity)
+
+    def insert(self, node: Node, scope: Hashable, tokens: Ints, cells: Ints) -> tuple[Node, Ints]:
+        """As `hold`, but over all the tokens. It takes over their cells, and frees duplicates."""
+        node, known = self.hold(node, scope, tokens)
+        self.pool.give_back(cells[: len(known)])
+        if len(fresh := cells[len(known) :].copy()):
+            leaf = Node(node, scope, tokens[len(known) :].copy(), fresh, readers=1)
+            node.children[leaf.key] = leaf
+            node = leaf
+        return node, np.concatenate([known, fresh])
+
+    def _split(self, node: Node, length: int) -> Node:
+        """Put a new node for the first `length` tokens above `node`, which leases may hold."""
+        assert node.parent
+        head = Node(
+            node.parent, node.scope, node.tokens[:length], node.cells[:length], node.readers
+        )
+        node.parent.children[head.key] = head
+        node.parent, node.tokens, node.cells = head, node.tokens[length:], node.cells[length:]
+        head.children[node.key] = node
+        return head
+
+    def _evict(self, count: int) -> None:
+        while count > 0:
+            leaf = next(iter(self._idle))
+            assert leaf.parent
+            kept = max(0, len(leaf.cells) - count)
+            freed = leaf.cells[kept:]
+            if kept:
+                leaf.tokens, leaf.cells = leaf.tokens[:kept], leaf.cells[:kept]
+            else:
+                del self._idle[leaf], leaf.parent.children[leaf.key]
+            self.pool.give_back(freed)
+            self.idle_cells -= len(freed)
+            count -= len(freed)

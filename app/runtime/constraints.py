@@ -19,7 +19,7 @@ Places: TypeAlias = tuple[Matrix, Matrix]  # rows and tokens
 
 
 @dataclass(slots=True)
-class Slot:
+class Position:
     """One position to fill: whose it is, and what was generated before it."""
 
     request: Request
@@ -54,40 +54,44 @@ class _Entries:
         return (owners.repeat_interleave(lengths, output_size=len(columns)), columns), numbers
 
 
-class Edits:
-    """What some slots' constraints do to their scores, put on the way to the device."""
+class LogitEdits:
+    """What some positions' constraints do to their scores, put on the way to the device."""
 
-    def __init__(self, slots: Sequence[Slot], vocabulary: int, transfers: Transfers) -> None:
+    def __init__(
+        self, positions: Sequence[Position], vocabulary: int, transfers: Transfers
+    ) -> None:
         self._bias, self._repeats, self._counts, self._bans, self._forced = (
             _Entries() for _ in range(5)
         )
         self._masks: dict[int, Mask] = {}  # by row
-        for row, slot in enumerate(slots):
-            self._gather(row, slot, vocabulary)
-            if grammar := slot.row.grammar:
+        for row, position in enumerate(positions):
+            self._gather(row, position, vocabulary)
+            if grammar := position.row.grammar:
                 allowed = grammar.allowed()
                 self._masks[row] = allowed & self._masks[row] if row in self._masks else allowed
-        self._put(slots, transfers)
+        self._put(positions, transfers)
 
-    def _gather(self, row: int, slot: Slot, vocabulary: int) -> None:
-        wanted, rules, generated = slot.request.constraints, slot.rules, slot.generated
+    def _gather(self, row: int, position: Position, vocabulary: int) -> None:
+        wanted, rules, generated = position.request.constraints, position.rules, position.generated
         if wanted.logit_bias:
             self._bias.add(row, rules.bias[0])
         if wanted.repetition_penalty != 1:
-            self._repeats.add(row, rules.seen(slot.place, generated, with_prompt=True))
+            self._repeats.add(row, rules.seen(position.place, generated, with_prompt=True))
         if wanted.frequency_penalty or wanted.presence_penalty:
-            self._counts.add(row, rules.seen(slot.place, generated, with_prompt=False))
-        for tokens in rules.banned(slot.place, generated) if rules.bans else ():
+            self._counts.add(row, rules.seen(position.place, generated, with_prompt=False))
+        for tokens in rules.banned(position.place, generated) if rules.bans else ():
             self._bans.add(row, tokens)
         if generated in wanted.forced_tokens:
             self._forced.add(row, np.array([wanted.forced_tokens[generated]], np.int32))
         if wanted.mask_tokens or (wanted.mask_first_tokens and not generated):
             self._masks[row] = rules.allowed(vocabulary, first=not generated)
 
-    def _put(self, slots: Sequence[Slot], transfers: Transfers) -> None:
-        wanted = [slot.request.constraints for slot in slots]
+    def _put(self, positions: Sequence[Position], transfers: Transfers) -> None:
+        wanted = [position.request.constraints for position in positions]
         if rows := self._bias.rows:
-            self._bias.put(transfers, np.concatenate([slots[row].rules.bias[1] for row in rows]))
+            self._bias.put(
+                transfers, np.concatenate([positions[row].rules.bias[1] for row in rows])
+            )
         if self._repeats.rows:
             penalties = np.clip(
                 [each.repetition_penalty for each in wanted], 1 / LARGEST_SCORE, LARGEST_SCORE
@@ -108,7 +112,7 @@ class Edits:
 
     @np.errstate(over="ignore")
     def apply(self, tensor: Tensor) -> None:
-        """Edit the scores, [slots, vocabulary], in place."""
+        """Edit the scores, [positions, vocabulary], in place."""
         scores: Matrix = tensor.numpy() if tensor.is_cpu else tensor
         if self._bias.rows:
             at, bias = self._bias.beside(scores)

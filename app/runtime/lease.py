@@ -35,15 +35,15 @@ class RowLease(Lease):
     @property
     def reserved_output(self) -> int:
         """How many of each row's output tokens should have room when the job is admitted."""
-        return min(len(self.rows[0].ids) + RESERVED_OUTPUT, self.request.max_new_tokens)
+        return min(self.rows[0].length + RESERVED_OUTPUT, self.request.max_new_tokens)
 
     @property
     def known(self) -> int:
-        return self._prompt_length + len(self.rows[0].ids)
+        return self._prompt_length + self.rows[0].length
 
     @property
     def backlog(self) -> int:
-        known = self._prompt_length + len(self.rows[0].ids)
+        known = self._prompt_length + self.rows[0].length
         return known - self.computed if self.computed else known + len(self.request.source)
 
     @property
@@ -94,7 +94,7 @@ class RowLease(Lease):
     def ids_between(self, row: Row, start: int, end: int) -> list[int]:
         prompt, length = self.request.prompt, self._prompt_length
         if start >= length:
-            return [*row.ids[start - length :], *self.draft][: end - start]
+            return [*row.ids_since(start - length), *self.draft][: end - start]
         return [*[0] * (length - len(prompt)), *prompt, *row.ids, *self.draft][start:end]
 
     def commit(self, moves: Sequence[Move]) -> None:

@@ -1,13 +1,19 @@
-"""A lease on KV cells. A row is a list of cell numbers, so a fork copies no keys or values."""
+"""A lease on KV cells, and the packing of many leases' work into the rows of one forward pass.
+
+A row is a list of cell numbers, so a fork copies no keys or values.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..contracts import Ints, Move, Request, Row
-from .cells import NO_CELLS
+from ..kernels.interface import Batch
+from ..models.network import Packed
+from .cells import NO_CELLS, PrefixCache
 from .lease import RowLease
-from .prefix import PrefixCache
 
 STRIDE = 32  # cells that a lone row takes at once, while the pool has plenty
 PLENTY = 8192
@@ -29,11 +35,11 @@ class CellLease(RowLease):
         request: Request,
         rows: Sequence[Row],
         cache: PrefixCache,
-        variant_at: Callable[[int], int] | None = None,
+        regime_at: Callable[[int], int] | None = None,
     ) -> None:
-        """`variant_at` gives the network's variant at a length, unless that is always 0."""
+        """`regime_at` gives the network's regime at a length, unless that is always 0."""
         super().__init__(request, rows)
-        self._cache, self._variant_at = cache, variant_at
+        self._cache, self._regime_at = cache, regime_at
         self._prompt = np.array(self.ids_between(rows[0], 0, request.prompt_length), np.int32)
         self._shares = bool(cache.capacity) and not (request.source or request.prompt_hidden)
         # The last token always runs, for its logits; scoring the prompt needs those of every token.
@@ -43,8 +49,8 @@ class CellLease(RowLease):
 
     def _open(self) -> None:
         """Start with no cells but those of the longest cached prefix."""
-        self.variant = self._variant_at(self.known) if self._variant_at else 0
-        self._key = self.request.cache_key, self.variant
+        self.regime = self._regime_at(self.known) if self._regime_at else 0
+        self._key = self.request.cache_key, self.regime
         self._owned: list[Ints] = [NO_CELLS]
         self._spare = NO_CELLS  # owned, and not yet in any row
         self.source_cells = NO_CELLS
@@ -73,7 +79,7 @@ class CellLease(RowLease):
         return True
 
     def plan(self, budget: int, draft: Sequence[int]) -> int | None:
-        if draft and self._variant_at and self._variant_at(self.known + len(draft)) != self.variant:
+        if draft and self._regime_at and self._regime_at(self.known + len(draft)) != self.regime:
             draft = ()
         if self.computed < self._reusable:
             self._drop_claim()
@@ -105,7 +111,7 @@ class CellLease(RowLease):
         # Rows fork only once all that is known is computed, so no fork shares an unwritten cell.
         if rows * len(moves) > 1 and not self.in_prompt:
             self._table = self._table[[move.parent if rows > 1 else 0 for move in moves]]
-        if moves and self._variant_at and self._variant_at(self.known) != self.variant:
+        if moves and self._regime_at and self._regime_at(self.known) != self.regime:
             self.close()  # every key is now out of date
             self._open()
 
@@ -165,3 +171,75 @@ class CellLease(RowLease):
             self._owned.append(cells)
             self._spare = np.concatenate([self._spare, cells])
         return True
+
+
+class ResultRows(NamedTuple):
+    """Where a step's results lie among the rows of its pass."""
+
+    first_rows: list[int]  # of each lease
+    output_rows: list[int]  # those whose logits choose a token
+
+
+def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
+    ids: list[int] = []
+    spans: list[int] = []
+    source_spans: list[int] = []
+    outputs: list[int] = []
+    first_rows, tables, embeddings, regimes, new = [], [], [], [], []
+    start = 0
+    for lease in leases:
+        first_rows.append(first := len(ids))
+        count, length = lease.planned, lease.computed + lease.planned
+        if source := len(lease.source_cells):
+            source_spans += first, count * lease.planned_rows, start, source
+            tables.append(lease.source_cells)
+            start += source
+        tables.append(lease.planned_table.ravel())
+        if count == 1 and lease.backlog == 1 and not lease.in_prompt:  # as most are, so in short
+            for row in lease.rows:
+                spans += len(ids), 1, start, length
+                outputs.append(len(ids))
+                ids.append(row.last.id)
+                start += length
+        else:
+            for row_ids in lease.planned_ids():
+                spans += len(ids), count, start, length
+                ids += row_ids
+                outputs += range(len(ids) - lease.outputs, len(ids))
+                start += length
+            if (vectors := lease.planned_embeddings()) is not None:
+                embeddings.append((first, vectors))
+            if lease.pending_source:
+                new.append(lease)
+        if lease.regime:
+            regimes.append((slice(first, len(ids)), lease.regime))
+    batch = _with_adapters(_batch(np.concatenate(tables), spans, source_spans), leases, first_rows)
+    packed = Packed(ids, batch, embeddings, _sources(new) if new else None, regimes)
+    return packed, ResultRows(first_rows, outputs)
+
+
+def _sources(leases: Sequence[CellLease]) -> Packed:
+    ids: list[int] = []
+    spans: list[int] = []
+    for lease in leases:
+        length = len(lease.pending_source)
+        spans += len(ids), length, len(ids), length
+        ids += lease.pending_source
+    batch = _batch(np.concatenate([lease.source_cells for lease in leases]), spans, [])
+    return Packed(ids, _with_adapters(batch, leases, spans[::4]))
+
+
+def _with_adapters(batch: Batch, leases: Sequence[CellLease], first_rows: list[int]) -> Batch:
+    if not any(adapters := [lease.adapter for lease in leases]):
+        return batch
+    rows = np.diff([*first_rows, len(batch.positions)])
+    return replace(batch, adapters=np.array(adapters, np.int32).repeat(rows))
+
+
+def _batch(table: Ints, spans: list[int], source_spans: list[int]) -> Batch:
+    """The batch whose rows are the last positions of these spans, which have four numbers each."""
+    own, sources = (np.array(each, np.int32).reshape(-1, 4) for each in (spans, source_spans))
+    first, rows, start, keys = own.T
+    positions = (keys - rows - first).repeat(rows)
+    positions += np.arange(len(positions), dtype=np.int32)
+    return Batch(positions, table[start.repeat(rows) + positions], table, own, sources)

@@ -49,8 +49,7 @@ def _matches_after(token: int, ids: Ints, matches: Ints) -> Ints:
 
 
 def _continues(row: Row, earlier: Row) -> bool:
-    length = len(earlier.ids)
-    return len(row.ids) >= length and row.tokens[length - 1] is earlier.tokens[-1]
+    return row.length >= earlier.length and row.since(earlier.length - 1)[0] is earlier.last
 
 
 class Rules:
@@ -90,7 +89,7 @@ class Rules:
         """Take in what the rows have gained since the last call, and a lone row's draft."""
         if not (self._penalized or self._blocking):
             return
-        known = len(self._rows[0].ids) if self._rows else 0
+        known = self._rows[0].length if self._rows else 0
         if known and len(self._rows) == 1 and not _continues(rows[0], self._rows[0]):
             known = 0  # a draft model's row has been rolled back
         parents = self._parents(rows, known) if known and len(self._rows) > 1 else [0] * len(rows)
@@ -98,7 +97,7 @@ class Rules:
             self._see(rows, draft, known, parents)
         if self._blocking and known:
             pairs = zip(parents, rows, strict=True)
-            self._histories = [self._histories[at].after(row.ids[known:]) for at, row in pairs]
+            self._histories = [self._histories[at].after(row.ids_since(known)) for at, row in pairs]
         elif self._blocking:
             fresh = {ids: History.of(self._request, ids) for ids in {row.ids for row in rows}}
             self._histories = [fresh[row.ids] for row in rows]
@@ -106,8 +105,8 @@ class Rules:
 
     def _parents(self, rows: Sequence[Row], known: int) -> list[int]:
         """Each row's place among the last ones: it has the very token objects of its parent."""
-        places = {id(row.tokens[-1]): place for place, row in enumerate(self._rows)}
-        return [places[id(row.tokens[known - 1])] for row in rows]
+        places = {id(row.last): place for place, row in enumerate(self._rows)}
+        return [places[id(row.since(known - 1)[0])] for row in rows]
 
     def _see(
         self, rows: Sequence[Row], draft: Sequence[int], known: int, parents: list[int]
@@ -115,10 +114,10 @@ class Rules:
         start, seen = self._output_start + known, self._seen
         if len(seen) > 1 or len(rows) > 1:
             seen = seen[parents]
-        if (missing := self._output_start + len(rows[0].ids) + len(draft) - seen.shape[1]) > 0:
+        if (missing := self._output_start + rows[0].length + len(draft) - seen.shape[1]) > 0:
             seen = np.pad(seen, ((0, 0), (0, missing + ROOM)))
         for place, row in enumerate(rows):
-            for column, token in enumerate((*row.ids[known:], *draft), start):
+            for column, token in enumerate((*row.ids_since(known), *draft), start):
                 seen[place, column] = token
         self._seen = seen
 
@@ -134,7 +133,7 @@ class Rules:
             yield self._end_tokens
         if not self._blocking:
             return
-        history = self._histories[row].after(self._draft[: generated - len(self._rows[0].ids)])
+        history = self._histories[row].after(self._draft[: generated - self._rows[0].length])
         if history.matches is not None:
             yield history.ids[history.matches >= constraints.no_repeat_ngram_size - 1]
         for length, endings in self._phrases.items():

@@ -2,25 +2,26 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..contracts import Beams, Candidates, LogprobKind, Outcome, Sampling, Slots
+from ..contracts import Beams, Candidates, LogprobKind, Outcome, Sampling, Slots, Token
 from ..errors import GenerationError
 from ..kernels.ranking import IN_TORCH, Ranking
 from ..kernels.transfers import Download, Transfers
-from .constraints import Edits, Slot
+from .constraints import LogitEdits, Position
+from .filters import Filters, uniform
 from .lease import RowLease
-from .sampling import Filters, uniform
 
 SLICE_SCORES = 1 << 23  # ranked at once; a filter that sorts needs a dozen times their memory
 
 
 class _Recipe(NamedTuple):
-    """What slots must have in common to go through the same tensor operations together."""
+    """What positions must have in common to go through the same tensor operations together."""
 
     search: type
     candidates: int
@@ -28,8 +29,8 @@ class _Recipe(NamedTuple):
     top_n: int
 
 
-# A row of the logits, its slot, and where its candidates go.
-_Member = tuple[int, Slot, Outcome, list[Candidates]]
+# A row of the logits, its position, and where its candidates go.
+_Member = tuple[int, Position, Outcome, list[Candidates]]
 
 
 def choose(
@@ -44,18 +45,18 @@ def choose(
     `hidden` has the same rows, and is needed only for requests that use a memory.
     """
     transfers = Transfers(logits.device)
-    choice = Choice(leases, logits.shape[1], transfers)
+    sampler = Sampler(leases, logits.shape[1], transfers)
     transfers.send()
-    choice.rank(logits, hidden, ranking)
+    sampler.rank(logits, hidden, ranking)
     transfers.receive()
-    return choice.outcomes()
+    return sampler.outcomes()
 
 
 def slice_rows(vocabulary: int) -> int:
     return max(1, SLICE_SCORES // vocabulary)
 
 
-class Choice:
+class Sampler:
     """`choose` in its three stages, for a backend whose own transfers go with the sampler's."""
 
     def __init__(self, leases: Sequence[RowLease], vocabulary: int, transfers: Transfers) -> None:
@@ -74,12 +75,12 @@ class Choice:
                 lease.in_prompt,
             )
             for place, row in enumerate(lease.rows):
-                positions: list[Candidates] = []
-                outcome.candidates.append(positions)
+                chosen: list[Candidates] = []
+                outcome.candidates.append(chosen)
                 start = first if shared else first + place * outputs
                 for ahead in range(outputs):
-                    slot = Slot(request, rules, row, place, len(row.ids) + ahead)
-                    group.append((start + ahead, slot, outcome, positions))
+                    position = Position(request, rules, row, place, row.length + ahead)
+                    group.append((start + ahead, position, outcome, chosen))
             rows = outputs if shared else outputs * len(lease.rows)
             if request.slots:
                 self._memories.append((request.slots, slice(first, first + rows)))
@@ -111,36 +112,36 @@ class Choice:
         """The result, once the transfers are received."""
         for each, table in zip(self._slices, self._tables, strict=True):
             for member, numbers in zip(each.members, table.array.tolist(), strict=True):
-                row, slot, outcome, positions = member
-                positions.append(candidates := _candidates(numbers, each.recipe, self._vocabulary))
+                row, position, outcome, chosen = member
+                chosen.append(candidates := _candidates(numbers, each.recipe, self._vocabulary))
                 if not math.isfinite(numbers[0]):
                     outcome.error = GenerationError("the model produced non-finite logits")
-                if self._hidden and slot.request.keep_hidden:
+                if self._hidden and position.request.keep_hidden:
                     candidates.hidden = self._hidden.array[row].copy()
         return self._outcomes
 
 
 class _Slice:
-    """Slots of one recipe that are ranked together."""
+    """Positions of one recipe that are ranked together."""
 
     def __init__(
         self, recipe: _Recipe, members: list[_Member], vocabulary: int, transfers: Transfers
     ) -> None:
         self.recipe, self.members = recipe, members
-        slots = [member[1] for member in members]
+        positions = [member[1] for member in members]
         self._rows = transfers.put([member[0] for member in members])
-        self._edits = Edits(slots, vocabulary, transfers)
+        self._edits = LogitEdits(positions, vocabulary, transfers)
         if recipe.search is Sampling:
-            settings = cast(list[Sampling], [slot.request.search for slot in slots])
+            settings = cast(list[Sampling], [position.request.search for position in positions])
             self._filters = Filters(settings, transfers)
             uniforms = [
-                uniform(setting.seed, slot.row.index, slot.generated)
-                for setting, slot in zip(settings, slots, strict=True)
+                uniform(setting.seed, position.row.index, position.generated)
+                for setting, position in zip(settings, positions, strict=True)
             ]
             self._uniforms = transfers.put(uniforms)
 
     def rank(self, logits: Tensor, ranking: Ranking, alone: bool) -> Tensor:
-        """For each slot: its peak logit, then ids, scores, log-probabilities, top ids and theirs.
+        """By position: its peak logit, then ids, scores, log-probabilities, top ids and theirs.
 
         Ids travel as float32, which is exact up to 16 million, so that one tensor carries it all.
         """
@@ -181,3 +182,66 @@ def _candidates(numbers: list[float], recipe: _Recipe, vocabulary: int) -> Candi
             pairs = zip(top[: len(top) // 2], top[len(top) // 2 :], strict=True)
             candidates.top = [(int(token), value) for token, value in pairs if value > -math.inf]
     return candidates
+
+
+class PromptScores:
+    """The prompt tokens that follow a lease's planned positions. It has the stages of `Sampler`."""
+
+    def __init__(self, lease: RowLease, vocabulary: int, transfers: Transfers) -> None:
+        self._request = request = lease.request
+        first = lease.computed + 1 - (request.prompt_length - len(request.prompt))
+        self._indices = range(max(first, 0), min(first + lease.planned, len(request.prompt)))
+        self._skipped = self._indices.start - first  # positions that an embedding follows
+        self._ids = transfers.put([request.prompt[index] for index in self._indices], np.int64)
+        self._top_n, self._most = min(request.top_n_tokens, vocabulary), slice_rows(vocabulary)
+        self._transfers = transfers
+        self._tables: list[Download] = []
+        self._hidden: Download | None = None
+
+    def score(
+        self,
+        hidden: Tensor | None,
+        logits_of: Callable[[slice], Tensor],
+        ranking: Ranking = IN_TORCH,
+    ) -> None:
+        """`hidden` has a row for each planned position, and `logits_of` gets a slice of those."""
+        first, end = self._skipped, self._skipped + len(self._indices)
+        if self._request.prompt_hidden:
+            assert hidden is not None
+            self._hidden = self._transfers.fetch(hidden[first:end])
+            return
+        for start in range(first, end, self._most):
+            part = slice(start, min(start + self._most, end))
+            logits = logits_of(part).float()
+            if slots := self._request.slots:
+                assert hidden is not None
+                ranking.mix_in(slots, logits := logits.clone(), hidden[part])
+            logprobs = logits.log_softmax(1)
+            columns = [
+                logprobs.gather(1, self._ids.tensor[start - first : part.stop - first, None])
+            ]
+            if self._top_n:
+                columns += IN_TORCH.best(logprobs, self._top_n)
+            self._tables.append(self._transfers.fetch(torch.cat(columns, dim=1)))
+
+    def tokens(self) -> dict[int, Token]:
+        """By index in the prompt."""
+        count, ids = self._top_n, self._ids.array.tolist()
+        if self._hidden:
+            states = zip(self._indices, ids, self._hidden.array.copy(), strict=True)
+            return {index: Token(token, hidden=state) for index, token, state in states}
+        rows = [row for table in self._tables for row in table.array.tolist()]
+        return {
+            index: Token(token, own, [*zip(map(int, top[count:]), top[:count], strict=True)] or ())
+            for index, token, (own, *top) in zip(self._indices, ids, rows, strict=True)
+        }
+
+
+def score_prompt(lease: RowLease, logits: Tensor, hidden: Tensor | None = None) -> dict[int, Token]:
+    """`PromptScores` in one call, from all the planned positions. Only memories need `hidden`."""
+    transfers = Transfers(logits.device)
+    scores = PromptScores(lease, logits.shape[1], transfers)
+    transfers.send()
+    scores.score(hidden, lambda part: logits[part])
+    transfers.receive()
+    return scores.tokens()

@@ -10,7 +10,7 @@ from functools import partial
 
 from ..contracts import Event, Failed, Finished, Request, Runner, StepReport
 from ..engine.job import Job
-from ..engine.worker import Worker
+from ..engine.loop import Worker
 from ..errors import GenerationError, TokenmillError
 from .processor import OutputProcessor
 

@@ -18,9 +18,9 @@ def neuron_host(folder):
     neuron_standin.device.fault, neuron_standin.device.cache = None, folder / "compiler"
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "transformers_neuronx", neuron_standin)
-        patch.setattr("tokenmill.backends.neuron_sdk.DEVICES", folder)
+        patch.setattr("tokenmill.backends.neuron.sdk.DEVICES", folder)
         if not transformers.__version__.startswith("4."):
-            patch.setattr("tokenmill.backends.neuron_sdk.TRANSFORMERS", "4.48.3")
+            patch.setattr("tokenmill.backends.neuron.sdk.TRANSFORMERS", "4.48.3")
         yield {"backend": "neuron", "neuron_cache_dir": folder / "graphs"}
 
 

@@ -180,9 +180,9 @@ LlamaForSampling = MistralForSampling
 
 if __name__ == "__main__":
     from tokenmill import cli
-    from tokenmill.backends import neuron_sdk
+    from tokenmill.backends.neuron import sdk
 
     sys.modules["transformers_neuronx"] = sys.modules[__name__]
-    neuron_sdk.DEVICES, neuron_sdk.TRANSFORMERS = Path(sys.argv.pop(1)), "4.48.3"
-    device.fault, device.cache = "endless", neuron_sdk.DEVICES / "compiler"
+    sdk.DEVICES, sdk.TRANSFORMERS = Path(sys.argv.pop(1)), "4.48.3"
+    device.fault, device.cache = "endless", sdk.DEVICES / "compiler"
     cli.main()

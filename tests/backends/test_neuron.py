@@ -53,7 +53,7 @@ def test_a_tool_is_called_and_its_result_is_read(start, checkpoint, tmp_path):
     assert "it is hot" in prompt.rpartition("[INST]")[2]
 
 
-def test_more_jobs_than_slots_and_a_failure_among_them(start, monkeypatch):
+def test_more_jobs_than_cache_lines_and_a_failure_among_them(start, monkeypatch):
     with start(max_batch_size=3, neuron_buckets="9,40") as client:
         calls = [partial(client.ids, [7 + i] * (1 + 5 * (i % 4)), temperature=0) for i in range(9)]
         expected = [call() for call in calls]
@@ -126,7 +126,7 @@ def test_shard_over_batch_gives_way_to_what_works(start, checkpoint, caplog):
 
 
 @pytest.mark.parametrize("in_prompt", [True, False])
-def test_an_overflow_leaves_nothing_in_its_slot(start, checkpoint, tmp_path, in_prompt):
+def test_an_overflow_leaves_nothing_in_its_cache_line(start, checkpoint, tmp_path, in_prompt):
     def with_a_huge_token(weights):
         weights["model.embed_tokens.weight"][99] = F16_OVERFLOW
         return weights
@@ -198,7 +198,7 @@ def test_a_missing_head_is_refused_unless_it_is_tied(start, tmp_path):
     [
         (lambda patch, _: patch.setitem(sys.modules, "transformers_neuronx", None), "pip.repos"),
         (
-            lambda patch, _: patch.setattr("tokenmill.backends.neuron_sdk.TRANSFORMERS", "5.1"),
+            lambda patch, _: patch.setattr("tokenmill.backends.neuron.sdk.TRANSFORMERS", "5.1"),
             "4.48",
         ),
         (lambda _, devices: (devices / "neuron0").unlink(), "--device=/dev/neuron0"),

@@ -13,7 +13,7 @@ from benchmarks.server import server_process
 from tests.backends.neuron_standin import device
 from tests.serving import wait_until
 from tokenmill import cli, launcher
-from tokenmill.backends import neuron_graphs
+from tokenmill.backends.neuron import graphs
 from tokenmill.errors import StartupError
 
 
@@ -55,14 +55,14 @@ def test_a_failure_is_not_cached_unless_the_operator_names_a_cache(start, tmp_pa
     ("gibibytes", "setting", "workers"), [(14, None, 1), (50, None, 4), (14, 3, 3)]
 )
 def test_compilers_fit_the_memory(start, monkeypatch, gibibytes, setting, workers):
-    monkeypatch.setattr(neuron_graphs, "free_memory", lambda: gibibytes << 30)
-    monkeypatch.setattr(neuron_graphs, "usable_cores", lambda: 32)
+    monkeypatch.setattr(graphs, "free_memory", lambda: gibibytes << 30)
+    monkeypatch.setattr(graphs, "usable_cores", lambda: 32)
     compiles(start, neuron_compile_workers=setting)
     assert device.compiled[0].neuron_config.compilation_worker_count == workers
 
 
 def test_live_and_logging_progress_while_compiling(start, monkeypatch, caplog):
-    monkeypatch.setattr(neuron_graphs, "PROGRESS_SECONDS", 0.05)
+    monkeypatch.setattr(graphs, "PROGRESS_SECONDS", 0.05)
     device.may_compile.clear()
     with caplog.at_level(logging.INFO, "tokenmill"), start(wait=False) as client:
         assert [client.get(path).status_code for path in ("/live", "/health")] == [200, 503]

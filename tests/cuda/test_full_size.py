@@ -11,7 +11,7 @@ import transformers
 
 from tests import tiny
 from tests.serving import body, serve, together, wait_until
-from tokenmill.backends.headroom import step_bounds
+from tokenmill.backends.devices import step_bounds
 from tokenmill.contracts import Beams, Constraints, Failed, Request, Sampling
 from tokenmill.engine.job import Job
 from tokenmill.engine.loop import Engine

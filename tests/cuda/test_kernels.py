@@ -7,7 +7,7 @@ import torch
 
 from tests.kernels.cases import batch_of, int4_matrix, ints, random_updates, rows_only, with_updates
 from tokenmill.kernels import groups
-from tokenmill.kernels.cuda.layout import laid_out, views
+from tokenmill.kernels.cuda.steps import laid_out, views
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
 from tokenmill.kernels.reference import ACTIVATIONS, ReferenceKernels
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kernels.cases import batch_of
-from tokenmill.kernels.cuda.layout import MOST_PARTS, laid_out, views
+from tokenmill.kernels.cuda.steps import MOST_PARTS, laid_out, views
 
 rows = st.sampled_from([1, 1, 1, 2, 16, 17, 18, 64, 65, 300])
 spans = st.lists(st.tuples(rows, st.sampled_from([0, 1, 128, 129, 9000])), min_size=1, max_size=90)

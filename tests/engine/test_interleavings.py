@@ -27,9 +27,8 @@ from tokenmill.contracts import (
 from tokenmill.engine.job import Job
 from tokenmill.engine.loop import Engine
 from tokenmill.engine.scheduler import MASK_SECONDS
-from tokenmill.runtime.cells import CellPool
+from tokenmill.runtime.cells import CellPool, PrefixCache
 from tokenmill.runtime.paged import CellLease
-from tokenmill.runtime.prefix import PrefixCache
 
 CELLS = 150
 
@@ -107,7 +106,7 @@ def alone(request):
 
 
 @patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2, WORTH_WAITING=3)
-@patch("tokenmill.engine.drafts.model.logger.exception", pytest.fail)
+@patch("tokenmill.engine.drafts.logger.exception", pytest.fail)
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(requests(), st.integers(0, 30), st.none() | st.integers(0, 9)), max_size=8),

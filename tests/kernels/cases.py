@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tokenmill.kernels.interface import Batch, Update
+from tokenmill.kernels.interface import Batch, LoraUpdate
 from tokenmill.kernels.matrices import Int4
 
 
@@ -32,7 +32,7 @@ def random_updates(inputs, widths, ranks):
     columns = np.cumsum([0, *widths]).tolist()
     return [
         [
-            Update(
+            LoraUpdate(
                 torch.randn(rank, inputs) / inputs**0.5,
                 torch.randn(width, rank) / rank**0.5,
                 column,

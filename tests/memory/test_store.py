@@ -27,10 +27,10 @@ from tokenmill.memory.database import Database
 from tokenmill.memory.episodes import Episode, digest
 from tokenmill.memory.learned import Learned, Learner, Lesson
 from tokenmill.memory.recall.search import Search
-from tokenmill.memory.rules import State
 from tokenmill.memory.store import Address, Change, Store
 from tokenmill.memory.vectors import Encoded
 from tokenmill.memory.words import EPISODE_CHARACTERS, split_episodes
+from tokenmill.models.memory import State
 
 ADA, STATE = Address("", "ada"), State(torch.ones(2, 3), torch.zeros(2, 3))
 LEARNER = Learner("print", 2, 3)

@@ -97,7 +97,7 @@ def test_a_bad_setting_is_named(folder, options, message):
 
 
 def test_a_slow_load_shows_its_progress(checkpoint, monkeypatch, caplog):
-    monkeypatch.setattr("tokenmill.models.sources.weights.PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("tokenmill.models.sources.PROGRESS_SECONDS", 0)
     caplog.set_level("INFO", "tokenmill")
     with serve(checkpoint("llama")):
         shares = [int(share) for share in re.findall(r"Loaded (\d+)%", caplog.text)]

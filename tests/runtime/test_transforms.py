@@ -1,5 +1,7 @@
 """Each edit to the scores, against its counterpart in transformers or its formula."""
 
+from functools import reduce
+
 import pytest
 import torch
 import transformers as hf
@@ -10,9 +12,9 @@ from tokenmill.contracts import Constraints, Request, Row, Sampling, Token
 from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
 from tokenmill.kernels.transfers import Transfers
-from tokenmill.runtime.constraints import Edits, Slot
+from tokenmill.runtime.constraints import LogitEdits, Position
+from tokenmill.runtime.filters import Filters, uniform
 from tokenmill.runtime.rules import Rules
-from tokenmill.runtime.sampling import Filters, uniform
 
 histories = st.lists(st.integers(0, 4), min_size=1, max_size=20)
 seeds = st.integers(0, 1000)
@@ -29,17 +31,21 @@ def random_scores(seed, size=3000):
 
 def constrain(scores, request, rules, rows):
     rules.follow(rows)
-    slots = [Slot(request, rules, row, place, len(row.ids)) for place, row in enumerate(rows)]
-    Edits(slots, scores.shape[1], Transfers(scores.device)).apply(scores)
+    positions = [Position(request, rules, row, place, row.length) for place, row in enumerate(rows)]
+    LogitEdits(positions, scores.shape[1], Transfers(scores.device)).apply(scores)
 
 
 def doubles(*values):
     return torch.tensor(values, dtype=torch.float64)
 
 
+def row_of(ids):
+    return reduce(lambda row, token: row.extended(Token(token), 0), ids, Row())
+
+
 def constrained(scores, prompt, output, **rules):
     request = Request(prompt, 99, constraints=Constraints(**rules), end_tokens=frozenset({3}))
-    constrain(scores := scores.clone(), request, Rules(request), [Row(0, tuple(output))])
+    constrain(scores := scores.clone(), request, Rules(request), [row_of(output)])
     return scores
 
 

@@ -8,9 +8,8 @@ depend on its span.
 
 import numpy as np
 
-from .activations import exp, softcap
 from .instructions import Frame, Instruction, round_up, row_address
-from .rows import to_shorts
+from .rows import exp, softcap, to_shorts
 from .simd import (
     floats_at,
     ints_at,

@@ -1,4 +1,4 @@
-"""Runs a whole program in one native call, with the GIL released.
+"""The executor, which runs a whole program in one native call, with the GIL released.
 
 Each instruction splits into tasks. A thread takes its own contiguous share, so that it streams
 through memory, then helps the others. It waits for tasks, never for threads, so a thread that
@@ -13,11 +13,26 @@ from llvmlite import ir
 from . import attention, rows
 from .attention import CACHE_LINE
 from .caching import Function
-from .instructions import Frame, Instruction, Operation
+from .instructions import Frame, Instruction, Operation, row_address
 from .low_rank import add_low_rank
-from .matmul import matmul
-from .simd import I32, I64, INT, VOID, Builder, Value, call, kernel, primitive
-from .target import ARM, AVX2
+from .nibbles import BLOCK_BYTES, nibble_tile
+from .rotated import rotated_tile
+from .simd import (
+    I32,
+    I64,
+    INT,
+    VOID,
+    Builder,
+    Value,
+    call,
+    floats_at,
+    kernel,
+    load,
+    primitive,
+    store,
+)
+from .target import ARM, AVX2, BYTE_TILE_ROWS, LANES, NIBBLE_TILE_ROWS, PANEL, TILE_ROWS
+from .tiles import GROUP_BYTES, weight_tile
 
 # A thread waits in three ways in turn. It pauses for about 50 microseconds, which is a long task.
 # It then offers its core to other processes, for 10 ms or more. It sleeps only after that, since a
@@ -138,3 +153,34 @@ def define_executor(version: int) -> Function:
                 _work(program, frame, counters, numba.int64(thread), threads)
 
     return execute
+
+
+@kernel
+def matmul(op: Instruction, frame: Frame, panel: int) -> None:
+    """One panel of columns for every row. `op.y` is the residual.
+
+    `op.size` counts the groups of a panel, or its blocks.
+    """
+    rotated, int4 = op.operation == Operation.MATMUL_ROTATED, op.operation == Operation.MATMUL_INT4
+    weights = op.weight + panel * op.size * (BLOCK_BYTES if int4 else GROUP_BYTES)
+    column = panel * PANEL
+    height = NIBBLE_TILE_ROWS if int4 else BYTE_TILE_ROWS if rotated else TILE_ROWS
+    for first in range(0, frame.rows, height):
+        rows = min(height, frame.rows - first)
+        x, out = row_address(frame, op.x, first), row_address(frame, op.out, first) + 4 * column
+        if int4:
+            nibble_tile(rows, x, op.x.stride, weights, op.size, out, op.out.stride)
+        elif rotated:
+            rotated_tile(rows, x, op.x.stride, weights, op.size, out, op.out.stride)
+        else:
+            weight_tile(rows, x, op.x.stride, weights, op.size, out, op.out.stride)
+        if op.bias or op.y.width:
+            for row in range(first, first + rows):
+                result = floats_at(row_address(frame, op.out, row))
+                for i in range(column, column + PANEL, LANES):
+                    part = load(result, i)
+                    if op.bias:
+                        part = part + load(floats_at(op.bias), i)
+                    if op.y.width:
+                        part = part + load(floats_at(row_address(frame, op.y, row)), i)
+                    store(result, i, part)

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..matrices import INT4_BYTES, Int4, Matrix, hadamard, row_runs
-from .emit import GROUP_BYTES
 from .instructions import Operation
 from .nibbles import BLOCK_BYTES, CODE_BYTES, ROUNDED_BLOCK_BYTES
 from .rotated import ROUNDED_BYTES, WEIGHT_OFFSET
 from .target import BYTE_PRODUCTS, GROUP, PANEL
+from .tiles import GROUP_BYTES
 
 
 @dataclass(frozen=True, slots=True)

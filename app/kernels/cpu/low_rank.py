@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...contracts import Ints
-from ..interface import LowRank, Update
-from .emit import GROUP_BYTES
+from ..interface import LoraUpdate, LowRank
 from .formats import INT8
 from .instructions import Frame, Instruction, round_up, row_address
 from .rows import to_shorts
 from .simd import floats_at, ints_at, kernel, load, longs_at, store
 from .target import GROUP, LANES, PANEL, TILE_ROWS
-from .tiles import update_tile, weight_tile
+from .tiles import GROUP_BYTES, update_tile, weight_tile
 
 TILE_FIELDS = 2 + TILE_ROWS  # the adapter, the number of rows, and each row
 # An adapter's record is int64: the address of its stacked A, that matrix's rows, and its number of
@@ -27,7 +26,7 @@ TILE_FIELDS = 2 + TILE_ROWS  # the adapter, the number of rows, and each row
 _HEAD, _UPDATE = 3, 5
 
 
-def pack_updates(adapters: Sequence[Sequence[Update]]) -> LowRank:
+def pack_updates(adapters: Sequence[Sequence[LoraUpdate]]) -> LowRank:
     """`down` has the address of each adapter's record, or 0. The base model is adapter 0."""
     addresses, kept, widest = [0], list[Tensor](), 0
     for updates in adapters:
@@ -48,7 +47,7 @@ def pack_updates(adapters: Sequence[Sequence[Update]]) -> LowRank:
     return LowRank(torch.tensor(addresses), kept, widest)
 
 
-def _pack_up(update: Update) -> Tensor:
+def _pack_up(update: LoraUpdate) -> Tensor:
     """B as panels of the layer's output: int8 [pairs, PANEL, 2], then PANEL float scales."""
     (outputs, rank), before = update.up.shape, update.column % PANEL
     up = pad(update.up.float(), (0, rank % 2, before, -(before + outputs) % PANEL))

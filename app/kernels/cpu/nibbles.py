@@ -8,7 +8,6 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ..matrices import BLOCK
-from .emit import HALVES, PREFETCH_BYTES, SHORTS, add_pairs, each_height, get, offset, put, zeros
 from .rotated import BYTES, add_quads, first_floats, hadamard, to_bytes
 from .simd import (
     F32,
@@ -29,6 +28,7 @@ from .simd import (
     splat,
 )
 from .target import ARM, AVX2, AVX512, BYTE_PRODUCTS, GROUP, LANES, NIBBLE_TILE_ROWS, PANEL
+from .tiles import HALVES, PREFETCH_BYTES, SHORTS, add_pairs, each_height, get, offset, put, zeros
 
 # A block of a panel: its codes as [4, PANEL, 4] bytes, then PANEL float16 scales, then the offsets.
 CODE_BYTES, BLOCK_BYTES = PANEL * BLOCK // 2, PANEL * (BLOCK // 2 + 4)

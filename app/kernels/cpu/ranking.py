@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ...contracts import Slots
 from ..ranking import Ranking
-from ..slots import arrays_of
+from ..slots import KEY_RMS, SECOND, SHARE, SHARPNESS, SURE, arrays_of
 from . import scores as row_kernels
-from . import slots as slot_kernels
 from .caching import Function, compiled
 from .program import Buffer
 from .simd import floats_at, ints_at, kernel
@@ -47,7 +46,7 @@ def _run_row(kind: int, at: int, size: int, number: float, out: int, work: int, 
         ints_at(out)[0] = row_kernels.draw(row, size, number, weights)
 
 
-def _define(version: int) -> Function:
+def _define_passes(version: int) -> Function:
     def rank(fields: Any, numbers: Any, threads: int) -> None:
         if version:
             for thread in numba.prange(threads):
@@ -65,8 +64,8 @@ class CpuRanking(Ranking):
     """The compiled `Ranking`, for vocabularies of at least LANES tokens."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._rank, self._work = threads, compiled(_define), Buffer()
-        self._mix_in = compiled(slot_kernels.define)
+        self._threads, self._rank, self._work = threads, compiled(_define_passes), Buffer()
+        self._mix_in = compiled(_define_mix_in)
 
     def peaks(self, scores: Tensor) -> Tensor:
         return torch.from_numpy(self._run(_Pass.PEAK, scores, [0] * len(scores), 1))
@@ -106,3 +105,62 @@ class CpuRanking(Ranking):
 
 def _tokens(bits: Any) -> Tensor:
     return torch.from_numpy(bits.view(np.int32).astype(np.int64))
+
+
+@kernel
+def _as_key(hidden: Any, mean: Any, deviation: Any, key: Any) -> None:
+    squares = 0.0
+    for i in range(len(key)):
+        squares += ((np.float64(hidden[i]) - mean[i]) / deviation[i]) ** 2
+    scale = KEY_RMS * len(key) ** 0.5 / max(squares**0.5, 1e-12)
+    for i in range(len(key)):
+        key[i] = min(
+            127, max(-127, np.rint((np.float64(hidden[i]) - mean[i]) / deviation[i] * scale))
+        )
+
+
+@kernel
+def _product(query: Any, key: Any) -> np.int32:
+    total = np.int32(0)  # Numba would widen it, and halve the lanes
+    for i in range(len(key)):
+        total = np.int32(total + np.int32(query[i] * key[i]))
+    return total
+
+
+@kernel
+def _lend(logits: Any, weights: Any, tokens: Any, ends: Any, work: Any) -> None:
+    peak, mass = row_kernels.weigh(
+        floats_at(logits.ctypes.data), len(logits), floats_at(work.ctypes.data)
+    )
+    total, slot = weights.sum(), 0
+    for place in range(len(tokens)):
+        weight = 0.0
+        while slot <= ends[place]:
+            weight, slot = weight + weights[slot], slot + 1
+        own = np.exp(np.float64(logits[tokens[place]] - peak))
+        mixed = own + weight * mass * SHARE / (1 + (1 - SHARE) * total)
+        if own < 1 and weight <= SURE * (1 + total):
+            mixed = min(mixed, max(own, SECOND))
+        logits[tokens[place]] = np.log(mixed) + peak
+
+
+def _define_mix_in(version: int) -> Function:
+    def mix_in(logits: Any, hidden: Any, slots: Any, threshold: float, threads: int) -> None:
+        if version:
+            keys, tokens, ends, mean, deviation = slots
+            rows, scale = len(hidden), SHARPNESS / (KEY_RMS**2 * keys.shape[1])
+            queries, weights = np.empty(hidden.shape, np.int8), np.empty((rows, len(keys)))
+            for row in range(rows):
+                _as_key(hidden[row], mean, deviation, queries[row])
+            for thread in numba.prange(threads):
+                first = len(keys) * numba.int64(thread)
+                for slot in range(first // threads, (first + len(keys)) // threads):
+                    for at in range(rows):
+                        weights[at, slot] = np.exp(
+                            scale * _product(queries[at], keys[slot]) - threshold
+                        )
+            work = np.empty(logits.shape[1] + 2 * row_kernels.BLOCK, np.float32)
+            for row in range(rows):
+                _lend(logits[row], weights[row], tokens, ends, work)
+
+    return mix_in

@@ -4,8 +4,11 @@ A decode step is hundreds of small operations, and calling each from Python woul
 the arithmetic. So the operations only record themselves, once, and `capture` replays the record.
 """
 
+import ctypes
 from collections.abc import Sequence
+from importlib import import_module
 
+import numba
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -18,10 +21,10 @@ from ..interface import (
     Forward,
     Kernels,
     Linear,
+    LoraUpdate,
     LowRank,
     Norm,
     Rotary,
-    Update,
 )
 from ..matrices import Int4, Matrix
 from ..ranking import Ranking
@@ -34,7 +37,6 @@ from .low_rank import pack_updates
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
 from .target import LANES, NAME, PANEL
-from .threads import use_threads
 
 
 class CpuKernels(Kernels):
@@ -62,7 +64,7 @@ class CpuKernels(Kernels):
             self.int4, layout, order = True, ROTATED_INT4 if matrix.rotated else INT4, matrix.order
         return Linear(layout.pack(matrix), bias, outputs, inputs, layout.name, order=order)
 
-    def pack_updates(self, adapters: Sequence[Sequence[Update]], outputs: int) -> LowRank:
+    def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
         return pack_updates(adapters)
 
     def ranking(self, vocabulary: int) -> Ranking:
@@ -200,3 +202,24 @@ class CpuKernels(Kernels):
         if id(numbers) not in self._copies:
             self._copies[id(numbers)] = (numbers, pad(numbers.float().flatten(), (0, PANEL)))
         return self._copies[id(numbers)][1]
+
+
+def use_threads(count: int) -> int:
+    """Let the calling thread's kernels use so many threads. Returns how many they get."""
+    count, of_torch = min(count, numba.config.NUMBA_NUM_THREADS), torch.get_num_threads()
+    numba.set_num_threads(count)
+    if torch.get_num_threads() != of_torch:  # as it starts, Numba gives OpenMP every core
+        torch.set_num_threads(of_torch)
+    if numba.threading_layer() == "omp":
+        _adopt_openmp()
+    return int(count)
+
+
+def _adopt_openmp() -> None:
+    """Make this process the owner of Numba's OpenMP layer, which kills a forked child otherwise.
+
+    A fork leaves the pools of the parent's threads unusable. But each thread has a pool of its
+    own, and every model runs on new threads.
+    """
+    omppool = import_module("numba.np.ufunc.omppool")
+    ctypes.CFUNCTYPE(None, ctypes.c_int)(omppool.launch_threads)(0)  # 0 changes nothing else

@@ -7,21 +7,6 @@ it was, and spreads an outlier over its group, so that 8 bits are enough for the
 from llvmlite import ir
 from numba.core import cgutils
 
-from .emit import (
-    GROUP_BYTES,
-    HALVES,
-    PREFETCH_BYTES,
-    SHORTS,
-    Sums,
-    add_pairs,
-    add_scaled,
-    each_height,
-    get,
-    group_scales,
-    offset,
-    put,
-    zeros,
-)
 from .simd import (
     F32,
     FLOATS,
@@ -40,6 +25,21 @@ from .simd import (
     splat,
 )
 from .target import AVX512, BYTE_TILE_ROWS, GROUP, LANES, SDOT, VNNI
+from .tiles import (
+    GROUP_BYTES,
+    HALVES,
+    PREFETCH_BYTES,
+    SHORTS,
+    Sums,
+    add_pairs,
+    add_scaled,
+    each_height,
+    get,
+    group_scales,
+    offset,
+    put,
+    zeros,
+)
 
 # x86 multiplies unsigned bytes by signed ones, so there the weights are stored plus 128.
 WEIGHT_OFFSET = 0 if SDOT else 128

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .activations import exp
+from .rows import exp
 from .simd import (
     Pointer,
     Vector,

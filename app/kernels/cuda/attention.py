@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Attention, Cache
-from .layout import MOST_PARTS, TALL_ROWS, TILE_FIELDS, Tiles
 from .rows import softcap
+from .steps import MOST_PARTS, TALL_ROWS, TILE_FIELDS, Tiles
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _JOINED_COLUMNS = 128

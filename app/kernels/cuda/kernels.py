@@ -26,9 +26,8 @@ from ..reference import ReferenceKernels
 from ..transfers import Transfers
 from . import attention as attending
 from . import int4, int8, rows
-from .layout import TiledBatch
 from .self_check import check_parts
-from .steps import SIZES, Steps, staged
+from .steps import SIZES, Steps, TiledBatch, staged
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +105,7 @@ class CudaKernels(ReferenceKernels):
 
     def checked(self, parts: Iterable[Part]) -> Kernels:
         try:
-            check_parts(self, parts)
+            check_parts(self, parts, self.most_quantized_rows + 1)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

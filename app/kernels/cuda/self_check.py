@@ -1,10 +1,8 @@
 """The check at start-up: each kernel against plain torch in float32, on the model's own shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +10,7 @@ from torch import Tensor
 
 from ..interface import Activation, Attention, Batch, Kernels, Linear, Norm, Part, Rotary
 from ..reference import ReferenceKernels
-from .layout import laid_out, views
-
-if TYPE_CHECKING:
-    from .kernels import CudaKernels
+from .steps import laid_out, views
 
 TOLERANCE = 0.01  # of a row's norm; rounding to bfloat16 costs about a third of this
 _SPANS = ((70, 70), (3, 40), (1, 140))  # rows and keys: two tall tiles, short ones, and two parts
@@ -31,7 +26,8 @@ class WrongResultError(Exception):
 
 
 @torch.inference_mode()
-def check_parts(kernels: CudaKernels, parts: Iterable[Part]) -> None:
+def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None:
+    """`many_rows` are enough for a quantized product to go another way."""
     distinct = {_signature(part): part for part in parts}.values()
     rotaries: list[Rotary | None] = [part for part in distinct if isinstance(part, Rotary)]
     for part in distinct:
@@ -43,7 +39,7 @@ def check_parts(kernels: CudaKernels, parts: Iterable[Part]) -> None:
             for rotary in rotaries or [None]:
                 _compare(kernels, "attention", _attention(part, rotary))
         elif isinstance(part, Linear):
-            for rows in (3,) if part.scales is None else (3, 33, kernels.most_quantized_rows + 1):
+            for rows in (3,) if part.scales is None else (3, 33, many_rows):
                 _compare(kernels, "product", _product(part, rows))
     _compare(kernels, "output layer", _logits)
 

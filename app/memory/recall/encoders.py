@@ -45,7 +45,7 @@ class _Transformer:
                 raise ValueError(f"it lacks the weights {min(missing)}")
             self.model, self._tokenizing = model.float().eval(), threading.Lock()
             self.weights = _fingerprint(self.model)
-            from ...kernels.cpu.bert import swap_layers  # words alone need no Numba
+            from ...models.bert import swap_layers  # words alone need no Numba
 
             self._layers = swap_layers(self.model.base_model)
             self.run(["a", "a b"])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...errors import StartupError, UnsupportedModelError
 from ...kernels.matrices import BLOCK, Int4, Matrix
-from .weights import Readers, Weights
+from . import Readers, Weights
 
 METHODS = ("gptq", "awq")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in its word, of each of eight neighbouring outputs

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...errors import StartupError
-from .weights import Readers
+from . import Readers
 
 
 def read_json(path: Path) -> dict[str, Any]:

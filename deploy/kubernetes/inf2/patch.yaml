@@ -28,7 +28,7 @@ metadata:
 spec:
   scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: tokenmill }
   maxReplicas: 8
-  metrics: # a replica has 4 slots, and further requests only wait
+  metrics: # a replica has 4 cache lines, and further requests only wait
     - type: Pods
       pods:
         metric: { name: tokenmill_active_requests }

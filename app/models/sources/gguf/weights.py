@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ....errors import StartupError
 from ....kernels.matrices import BLOCK, Int4, Matrix, Table
-from ..weights import Weights
+from .. import Weights
 from .config import ROPE_TENSORS
 from .file import GgufFile
 

@@ -11,10 +11,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..contracts import Move, Outcome, Request, Row
-from ..runtime.lease import RowLease
-from ..runtime.sampler import choose
-from ..runtime.scoring import score_prompt
+from ...contracts import Move, Outcome, Request, Row
+from ...runtime.lease import RowLease
+from ...runtime.sampler import choose, score_prompt
 
 
 class CellCounts:
@@ -79,7 +78,7 @@ class CacheLease(RowLease):
         self._pool.release(self)
 
 
-class Turns:
+class SequentialRunner:
     """The runner of such jobs. `rope_switch` is the length past which LongRoPE changes."""
 
     def __init__(self, model: Any, cells: int, rope_switch: int | None) -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions as Output
 
-from ..interface import Activation, Attention, Batch, Linear, Norm
-from .recorder import CpuKernels
+from ..kernels.cpu.recorder import CpuKernels
+from ..kernels.interface import Activation, Attention, Batch, Linear, Norm
 
 MOST_ROWS = 512  # in one pass, and so in one text
 _GELU = Activation("gelu", gated=False)

@@ -6,18 +6,18 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..errors import StartupError
-from ..models.loader import head_size, require_model_type
-from ..models.rotary import rope_scaling
-from .base import context_and_input
+from ...errors import StartupError
+from ...models.loader import head_size, require_model_type
+from ...models.rotary import rope_scaling
+from ..base import context_and_input
 
 if TYPE_CHECKING:
-    from ..models.checkpoint import Checkpoint
-    from ..settings import Settings
+    from ...models.checkpoint import Checkpoint
+    from ...settings import Settings
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_POSITIONS, DEFAULT_SLOTS = 4096, 4
+DEFAULT_POSITIONS, DEFAULT_LINES = 4096, 4
 CORE_BYTES = 16 << 30
 _SCALINGS = {"mistral": ("default",), "llama": ("default", "llama3")}
 _TP_DEGREES = (1, 2, 4, 8, 24)
@@ -29,7 +29,7 @@ class Plan:
 
     positions: int
     buckets: list[int]  # of prefill
-    slots: int
+    slots: int  # cache lines; the names of these fields are in the key of the saved graphs
     tp_degree: int
     amp: str
     gqa: str
@@ -76,7 +76,7 @@ def make_plan(checkpoint: Checkpoint, settings: Settings) -> Plan:
     plan = Plan(
         positions,
         sorted(set(settings.neuron_buckets)) or _doubling_to(positions),
-        settings.max_batch_size or DEFAULT_SLOTS,
+        settings.max_batch_size or DEFAULT_LINES,
         cores,
         settings.neuron_amp,
         _sharding(settings.neuron_gqa, config.num_key_value_heads, cores),

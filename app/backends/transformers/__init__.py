@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..contracts import Limits, Outcome, Request, Row
-from ..errors import StartupError, UnsupportedModelError
-from ..kernels.reference import ReferenceKernels
-from ..models.hosted import host
-from ..models.pretrained import AdapterHooks, load_pretrained
-from ..models.rotary import original_length, scaled_context
-from ..models.sources.safetensors import weight_files
-from .base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS
-from .devices import choose_device, cuda_kernels, free_bytes
-from .paged import PagedBackend
-from .turns import Turns
+from ...contracts import Limits, Outcome, Request, Row
+from ...errors import StartupError, UnsupportedModelError
+from ...kernels.reference import ReferenceKernels
+from ...models.hosted import host
+from ...models.pretrained import AdapterHooks, load_pretrained
+from ...models.rotary import original_length, scaled_context
+from ...models.sources.safetensors import weight_files
+from ..base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS
+from ..devices import choose_device, cuda_kernels, free_bytes
+from ..paged import PagedBackend
+from .sequential import SequentialRunner
 
 if TYPE_CHECKING:
-    from ..models.checkpoint import Checkpoint
-    from ..settings import Settings
+    from ...models.checkpoint import Checkpoint
+    from ...settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class TransformersBackend(PagedBackend):
         spread = _needs_several_gpus(checkpoint, device, dtype)
         self.model = model = load_pretrained(checkpoint, device, dtype, spread)
         self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
-        self._hooks, self._turns = AdapterHooks(model, adapters), None
+        self._hooks, self._sequential = AdapterHooks(model, adapters), None
         try:
             if spread:
                 raise UnsupportedModelError("it is spread over several GPUs")
@@ -68,10 +68,10 @@ class TransformersBackend(PagedBackend):
         except UnsupportedModelError as reason:
             logger.info("Jobs will take turns on this model, since %s", reason)
             self.limits = self._limits_in_turn(context, input_tokens)
-            self._turns = Turns(model, self.limits.cells, rope_switch)
+            self._sequential = SequentialRunner(model, self.limits.cells, rope_switch)
         else:
             self.allocate_pool(network, context, input_tokens)
-        manner = "jobs in turn" if self._turns else "batched"
+        manner = "jobs in turn" if self._sequential else "batched"
         self.description = f"{type(model).__name__}, {model.dtype} on {model.device} ({manner})"
 
     def _limits_in_turn(self, context: int, input_tokens: int) -> Limits:
@@ -100,11 +100,15 @@ class TransformersBackend(PagedBackend):
         )
 
     def admit(self, request: Request, rows: Sequence[Row]) -> Any:
-        return self._turns.admit(request, rows) if self._turns else super().admit(request, rows)
+        return (
+            self._sequential.admit(request, rows)
+            if self._sequential
+            else super().admit(request, rows)
+        )
 
     def run(self, leases: Sequence[Any]) -> list[Outcome]:
         """Each adapter's jobs run apart, since a layer such as an expert sees only some rows."""
-        run = self._turns.run if self._turns else super().run
+        run = self._sequential.run if self._sequential else super().run
         outcomes, groups = dict[Any, Outcome](), dict[int, list[Any]]()
         for lease in leases:
             groups.setdefault(self.adapter_of(lease.request), []).append(lease)
@@ -114,7 +118,7 @@ class TransformersBackend(PagedBackend):
         return [outcomes[lease] for lease in leases]
 
     def cell_usage(self) -> tuple[int, int]:
-        return (self._turns.pool.used, 0) if self._turns else super().cell_usage()
+        return (self._sequential.pool.used, 0) if self._sequential else super().cell_usage()
 
     @torch.no_grad()
     def embed(self, ids: Sequence[int]) -> Tensor:

@@ -19,15 +19,15 @@ from typing import TYPE_CHECKING, Any
 
 from platformdirs import user_cache_path
 
-from ..errors import StartupError
-from ..machine import free_memory, release_memory, usable_cores
-from ..models.versions import old_rope_fields
-from . import neuron_sdk
+from ...errors import StartupError
+from ...machine import free_memory, release_memory, usable_cores
+from ...models.checkpoint import old_rope_fields
+from .sdk import uncompiled
 
 if TYPE_CHECKING:
-    from ..models.checkpoint import Checkpoint
-    from ..settings import Settings
-    from .neuron_plan import Plan
+    from ...models.checkpoint import Checkpoint
+    from ...settings import Settings
+    from .plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Graphs:
         """The model on the device, compiled now if need be."""
         if self.whole:
             logger.info("Loading compiled graphs from %s", self.folder)
-            model = neuron_sdk.uncompiled(self._checkpoint, self._plan)
+            model = uncompiled(self._checkpoint, self._plan)
             model.load(str(self.folder))
             try:
                 model.to_neuron()
@@ -100,7 +100,7 @@ class Graphs:
             "Compiling %d graphs for Neuron, %d at a time, which can take an hour: %s",
             *(plan.graphs, workers, plan),
         )
-        model = neuron_sdk.uncompiled(self._checkpoint, plan, workers)
+        model = uncompiled(self._checkpoint, plan, workers)
         with _compiler_cache() as cache, _logging_progress(cache, plan.graphs):
             try:
                 model.to_neuron() if on_device else model.cpu_compile()

@@ -7,12 +7,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import StartupError
-from ..models.versions import old_rope_fields
+from ...errors import StartupError
+from ...models.checkpoint import old_rope_fields
 
 if TYPE_CHECKING:
-    from ..models.checkpoint import Checkpoint
-    from .neuron_plan import Plan
+    from ...models.checkpoint import Checkpoint
+    from .plan import Plan
 
 DEVICES = Path("/dev")
 TRANSFORMERS = metadata.version("transformers")
