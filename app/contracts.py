@@ -43,7 +43,7 @@ class Grammar(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Constraints:
-    """LogitEdits to the scores that apply in greedy, sampled and beam search alike."""
+    """Edits to the scores that apply in greedy, sampled and beam search alike."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repetition_penalty: float = 1.0

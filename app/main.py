@@ -11,18 +11,14 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from . import __version__
-from .api import AsyncLLM, HandlerHost, Host
 from .errors import StartupError
+from .handler import HandlerHost, Host
 from .launcher import load_settings
-from .routes import episodes, handler, memories, operations, pages, sagemaker
+from .llm import AsyncLLM
+from .routes import generation, handler, memories, operations, pages, tokens
 from .routes.errors import handle_errors
-from .routes.middleware.access import Access, is_loopback
-from .routes.middleware.limits import Limits
-from .routes.middleware.recording import Recording
-from .routes.openai import completions
-from .routes.openai.responses import route as responses
+from .routes.middleware import Access, Recording, RequestLimits, is_loopback
 from .routes.pages.schema import fit_schema
-from .routes.tgi import generate, tokens
 from .settings import Settings
 from .telemetry.logs import log_call
 
@@ -70,14 +66,14 @@ def create_app(settings: Settings | None = None, listens_on: str | None = None) 
     )
     app.state.llm, routers = llm, [handler.router]
     if isinstance(llm, AsyncLLM):
-        protocols = (generate, completions, responses, sagemaker, tokens, memories, episodes)
-        routers = [*(module.router for module in protocols), operations.model_router]
+        routers = [generation.router, tokens.router, memories.router, memories.episode_router]
+        routers.append(operations.model_router)
     for router in (*routers, operations.router, pages.router):
         app.include_router(router)
     fit_schema(app, llm)
     handle_errors(app)
     # The last one added is the first to see a request.
-    app.add_middleware(Limits, llm=llm)
+    app.add_middleware(RequestLimits, llm=llm)
     app.add_middleware(Access, settings=settings)
     if origins := settings.cors_allow_origin:
         anything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}

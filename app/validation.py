@@ -1,7 +1,7 @@
-"""The strict base of request models, and pydantic's errors as our own."""
+"""The strict base of request models, checks of limits, and pydantic's errors as our own."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
@@ -107,3 +107,22 @@ def _shown(value: Any) -> str:
     if isinstance(value, list | dict):
         return f"{'a list' if isinstance(value, list) else 'an object'} of {len(value)}"
     return repr(value[:60] if isinstance(value, str | bytes) else value)[:80]
+
+
+def at_most(field: str, value: int | None, limit: int, setting: str, what: str = "{field}") -> None:
+    """Refuse a value over its limit. `what` words the value, where it is not the field itself."""
+    if value is not None and value > limit:
+        raise InvalidRequestError.about(
+            f"{what} must be at most {limit} ({setting}), got {value}", field
+        )
+
+
+def check_ids(field: str, ids: Iterable[int], vocabulary: int) -> None:
+    for token in ids:
+        if not 0 <= token < vocabulary:
+            raise InvalidRequestError.about(
+                "{field}: token id {token} is outside the vocabulary, 0 to {last}",
+                field,
+                token=token,
+                last=vocabulary - 1,
+            )

@@ -22,8 +22,8 @@ from benchmarks.random_models import random_prompts, save_random
 from benchmarks.server import server_process
 from benchmarks.streams import count_events
 from benchmarks.trials import Figures, report, send
+from tokenmill.cli.serve import Server
 from tokenmill.kernels.transfers import Transfers
-from tokenmill.server import Server
 from tokenmill.settings import Settings
 
 ROWS, PROMPT_TOKENS, NEW_TOKENS, TRIALS = 64, 512, 256, 5

@@ -18,7 +18,7 @@ import httpx
 from benchmarks.memory import add, generate, memory_server
 from benchmarks.trials import Figures, report
 from benchmarks.workloads import DECODER, prose
-from tokenmill.memory.words import split_episodes
+from tokenmill.memory.store.words import split_episodes
 
 RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 LEARNED, SCORED = 150, 60  # turns

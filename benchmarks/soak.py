@@ -23,7 +23,7 @@ import psutil
 from benchmarks import costly
 from benchmarks.server import server_process
 from benchmarks.workloads import DECODER, prose
-from tokenmill.bench.client import connect
+from tokenmill.cli.bench import connect
 
 CLIENTS = 64
 KEYS = ("a", "b")

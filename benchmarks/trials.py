@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.workloads import Workload, make_prompts
-from tokenmill.bench.client import Sample, connect, load
+from tokenmill.cli.bench import Sample, connect, load
 
 SETTLE_SECONDS = 0.3  # for the last contestant's threads to stop spinning
 

@@ -12,7 +12,7 @@ from hypothesis import settings
 from tests import tiny, translators
 from tests.serving import CHAT_MODEL, serve
 from tokenmill.launcher import FOREIGN_NAMES
-from tokenmill.service import requests
+from tokenmill.service.prepare import requests
 from tokenmill.settings import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenmill.server import Server
+from tokenmill.cli.serve import Server
 from tokenmill.settings import Settings
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

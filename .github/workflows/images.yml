@@ -24,7 +24,7 @@ jobs:
       - name: Build
         run: docker build --target "$TARGET" --tag tokenmill .
       - name: Import the server
-        run: docker run --rm --entrypoint python tokenmill -c 'import tokenmill.server, torch'
+        run: docker run --rm --entrypoint python tokenmill -c 'import tokenmill.cli.serve, torch'
       - name: Serve a model, generate, and shut down
         if: matrix.target == 'cpu'
         run: |

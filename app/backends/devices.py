@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-
 # Of the card, for what a rehearsal leaves out: long histories on their way to the sampler, kernels
 # that CUDA loads at their first use, fragmentation, and the writes of the memory backend.
 MARGIN_SHARE = 0.025

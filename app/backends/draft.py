@@ -1,4 +1,4 @@
-"""Loads DRAFT_MODEL_ID, as a second backend with a small pool of its own."""
+"""The draft model: DRAFT_MODEL_ID, as a second backend with a small pool of its own."""
 
 from __future__ import annotations
 

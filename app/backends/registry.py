@@ -1,4 +1,4 @@
-"""Finds a backend class by name, importing only the one that is chosen."""
+"""The registry, which finds a backend class by name and imports only the one that is chosen."""
 
 from __future__ import annotations
 

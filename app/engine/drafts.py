@@ -15,7 +15,6 @@ from ..contracts import Lease, Move, Request, Row, Runner, Token
 
 logger = logging.getLogger(__name__)
 
-
 MATCH = 3  # tokens that must agree before anything is guessed
 LONGEST_REST = 32  # steps
 FIRST_LENGTH = 2

@@ -17,7 +17,6 @@ from .scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-
 PROBES = 3  # that must fail in a row before a backend counts as dead
 
 

@@ -1,1 +1,1 @@
-"""A memory for each caller: its update rules, its episodes and their store."""
+"""A memory for each caller, behind the service's `Hook`: its episodes, slots and store."""

@@ -1,74 +1,36 @@
 """The memory manager, which runs the work on each memory in order of arrival."""
 
 import asyncio
-import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from ..errors import InvalidRequestError, OverloadedError, UnavailableError
-from ..models.memory import has_own_memory
 from ..service.bridge import Bridge
 from ..service.calls import Call
 from ..service.hooks import Hook
 from ..service.model import Model
-from ..service.resolve import Resolved
-from .archive import dump_archive, largest_archive, load_archive, refusal
-from .bulk import clean_up
-from .database import Database
-from .episodes import Episode
+from ..service.prepare.resolve import Resolved
 from .hook import MemoryHook
-from .learned import Learner
-from .recall.search import Found, Search, load_encoders
-from .recall.service import Recall
-from .slots import Teacher
-from .store import Address, Store
-from .threads import Threads
-from .turns import Said, Scribe
-
-logger = logging.getLogger(__name__)
+from .memories import Memories, NewText
+from .recall.search import Found
+from .store import Address
+from .store.archive import dump_archive, load_archive, refusal
+from .store.episodes import Episode
 
 EPISODES_AT_ONCE = 128  # in one transaction of `add`, so that other callers' turns pass between
 
 
-class MemoryManager:
-    """One model's memories: their store, a lock for each, and the threads that work on them."""
+class MemoryManager(Memories):
+    """One model's memories, with a lock for each, and the operations that take it."""
 
     def __init__(self, model: Model, bridge: Bridge) -> None:
-        settings, matrix = model.settings, model.backend.memory
-        assert matrix
-        self.model, self.bridge, self.matrix = model, bridge, matrix
-        settings.check_memories_are_guarded()  # a plug-in's backend may not have
-        defaults = {**model.backend_defaults, **model.operator_defaults}
-        self.rule: str = defaults.get("update_rule") or "ema"  # where a call names none
-        self.model_has_memory = has_own_memory(model.checkpoint)
-        embedder, reranker = load_encoders(settings)
-        url = settings.database_url and settings.database_url.get_secret_value()
-        database = Database(url or None, settings.data_folder, 2 * matrix.initial.matrix.nbytes)
-        learner = Learner(matrix.fingerprint, *matrix.initial.matrix.shape)
-        limits = settings.max_episodes, settings.memory_slots
-        self.store = Store(database, model.name, learner, settings.max_memories, *limits)
-        self.largest_export = largest_archive(learner, *limits)
-        self.threads = threads = Threads()
-        self.teacher = Teacher(model, bridge, threads)
-        self.scribe = Scribe(settings, self.teacher, embedder, threads)
-        search = Search(database, embedder, reranker, settings.memory_min_relevance)
-        self.recall = Recall(search, threads)
+        super().__init__(model, bridge)
         self._locks: dict[Address, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._users: Counter[Address] = Counter()
-        with suppress(UnavailableError), database.making_room():  # the next deletion tries again
-            clean_up(database)
-        logger.info("Memories are stored in %s", database.name)
-        _warn_of_sharing(model, self.rule)
-
-    @property
-    def recalls_by(self) -> Literal["meaning", "words"] | None:
-        if self.recall.search.embedder:
-            return "meaning"
-        return "words" if self.model.settings.memory_episodes else None
 
     @asynccontextmanager
     async def open_hook(self, call: Call, resolved: Resolved) -> AsyncIterator[Hook]:
@@ -105,19 +67,21 @@ class MemoryManager:
         If that is cut short, the first texts are kept.
         """
         store, settings = self.store, self.model.settings
-        teach = (rule or self.rule) == "associative"
-        if not (teach or settings.memory_episodes):
+        with_slots = (rule or self.rule) == "associative"
+        if not (with_slots or settings.memory_episodes):
             raise InvalidRequestError.about(
                 'MEMORY_EPISODES is false, so only {update_rule} "associative" could keep {texts}'
             )
         query = partial(self.threads.queries.run, address.owner)
         read = partial(store.read, address, with_learned=False)
         async with self.locked(address):
-            turns = await self.threads.bulk.run(address.owner, partial(self._turns, texts, teach))
+            turns = await self.threads.bulk.run(
+                address.owner, partial(self._turns, texts, with_slots)
+            )
             episodes = [episode for turn in turns for episode in turn.episodes]
             await query(partial(store.check_room, address, await query(read), episodes))
             for some in _portions(turns):
-                change = await self.scribe.change(address.owner, some)
+                change = await self.change(address.owner, some)
                 await query(partial(store.write, address, await query(read), change))
             return await query(partial(store.row, address))
 
@@ -132,10 +96,10 @@ class MemoryManager:
         """Keep an erased episode again, with its id and its time, and so in its old place."""
         if not self.model.settings.memory_episodes:
             raise InvalidRequestError("MEMORY_EPISODES is false, so no episode can be put back")
-        teach = (rule or self.rule) == "associative"
-        said = Said([text], self.teacher.tokens(text) if teach else [])
+        with_slots = (rule or self.rule) == "associative"
+        said = NewText([text], self.slot_maker.tokens(text) if with_slots else [])
         async with self.locked(address):
-            change = await self.scribe.change(address.owner, [said])
+            change = await self.change(address.owner, [said])
             write = partial(self.store.put_back, address, Episode(number, text, created), change)
             await self.threads.queries.run(address.owner, write)
 
@@ -165,34 +129,19 @@ class MemoryManager:
             key = await self.threads.bulk.run(address.owner, work, on_cancel=cancelled.set)
         self.recall.catch_up(address.owner, key)
 
-    def close(self) -> None:
-        self.recall.close()
-        self.threads.close()
-        self.store.database.close()
-
-    def _turns(self, texts: Sequence[str], teach: bool) -> list[Said]:
-        """Only the last texts are taught, since their slots would push out the others'."""
+    def _turns(self, texts: Sequence[str], with_slots: bool) -> list[NewText]:
+        """Only the last texts get slots, since theirs would push out the others'."""
         turns, room = [], self.model.settings.memory_slots
         for text in reversed(texts):
-            turns.append(said := self.scribe.said(text, teach and room > 0))
+            turns.append(said := self.new_text(text, with_slots and room > 0))
             room -= max(0, len(said.tokens) - 1)
         return turns[::-1]
 
 
-def _portions(turns: Sequence[Said]) -> Iterator[Sequence[Said]]:
+def _portions(turns: Sequence[NewText]) -> Iterator[Sequence[NewText]]:
     start = episodes = 0
     for end, turn in enumerate(turns, 1):
         episodes += len(turn.episodes)
         if episodes >= EPISODES_AT_ONCE or end == len(turns):
             yield turns[start:end]
             start, episodes = end, 0
-
-
-def _warn_of_sharing(model: Model, rule: str) -> None:
-    keeps_text = model.settings.memory_episodes or rule == "associative"
-    if model.operator_defaults.get("memory_id") and keeps_text:
-        logger.warning(
-            "GENERATION_DEFAULTS has a memory_id, so what one caller says can appear in replies "
-            "to others with the same API key. Let each caller send its own memory_id, or set "
-            "MEMORY_EPISODES=false and do not choose `associative`"
-        )

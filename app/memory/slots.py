@@ -1,4 +1,4 @@
-"""The `associative` rule: how a text becomes lessons, and lessons the slots that a job reads."""
+"""The `associative` rule: how a text becomes groups of slots, and how a job gets them to read."""
 
 import asyncio
 from collections.abc import Hashable, Sequence
@@ -14,9 +14,32 @@ from ..errors import GenerationError
 from ..kernels.slots import SHARE, SHARPNESS, affinities, as_keys
 from ..service.bridge import Bridge
 from ..service.model import Model
-from .learned import Lesson
-from .reference import REFERENCE
+from .store.learned import SlotGroup
 from .threads import Threads
+
+# Varied text that is no caller's, by which a model's hidden states are measured. Stored keys were
+# standardized by it, so it must not change without a migration.
+REFERENCE = """\
+The committee met on Tuesday to review the budget, and agreed that the bridge should be repaired\
+ before winter. "We cannot wait another year," the mayor said.
+Water boils at a lower temperature on a mountain, because the air pressure there is lower. This \
+is why cooks must leave rice in the pot for longer.
+If the file does not exist, the function raises an error. Otherwise it returns a list of lines:
+def read(path):
+    with open(path) as file:
+        return [line.strip() for line in file]
+She walked down to the harbour at dawn, when the boats were still out, and counted the gulls on \
+the wall. Nobody had told her that it would be so cold.
+The tenant shall pay the rent on the first day of each month, and may not sublet the premises \
+without the owner's written consent.
+Sure! Here are three steps that you can try:
+1. Restart the router.
+2. Check that the cable is plugged in.
+3. Call your provider if the light stays red.
+In 1848 the railway reached the valley, and its population rose from 2,300 to 15,000 within ten \
+years.
+Le train part à huit heures. Der Zug kommt heute später an. El tren sale por la mañana.
+"""
 
 WINDOW = 512  # tokens that are learned in one context
 PROBES = 128  # of the reference's positions, on which the threshold is set
@@ -32,8 +55,8 @@ class _Reference(NamedTuple):
     probes: Tensor  # as keys
 
 
-class Teacher:
-    """One model's maker of lessons and slots."""
+class SlotMaker:
+    """One model's maker of slots."""
 
     def __init__(self, model: Model, bridge: Bridge, threads: Threads) -> None:
         self._model, self._bridge, self._threads = model, bridge, threads
@@ -46,10 +69,10 @@ class Teacher:
         text = tokenizer.escape(text.strip()[-most * tokenizer.longest_piece :])
         return tokenizer.encode(f"\n{text}\n", add_special_tokens=False) if text else []
 
-    async def lessons(
+    async def slot_groups(
         self, owner: str, texts: Sequence[tuple[Sequence[int], bytes]], adapter: Hashable = None
-    ) -> list[Lesson]:
-        """The lessons of some texts, each given as its tokens and its episodes' digests."""
+    ) -> list[SlotGroup]:
+        """The slots of some texts, each given as its tokens and its episodes' digests."""
         most = self._model.settings.memory_slots
         windows = [
             (window, digests)
@@ -59,29 +82,29 @@ class Teacher:
         mean, deviation, _ = await self._measured(owner)
         states = await self._hidden_states(owner, [window for window, _ in windows], adapter)
 
-        def lessons() -> list[Lesson]:
+        def slot_groups() -> list[SlotGroup]:
             keys = (as_keys(torch.from_numpy(each), mean, deviation).numpy() for each in states)
             return [
-                Lesson(own, np.array(window[1:], np.int32), digests)
+                SlotGroup(own, np.array(window[1:], np.int32), digests)
                 for own, (window, digests) in zip(keys, windows, strict=True)
             ]
 
-        return await self._threads.arithmetic.run(owner, lessons)
+        return await self._threads.arithmetic.run(owner, slot_groups)
 
-    async def slots(self, owner: str, lessons: Sequence[Lesson]) -> Slots | None:
-        if not lessons:
+    async def slots(self, owner: str, slot_groups: Sequence[SlotGroup]) -> Slots | None:
+        if not slot_groups:
             return None
-        build = partial(self._slots, lessons, await self._measured(owner))
+        build = partial(self._slots, slot_groups, await self._measured(owner))
         return await self._threads.arithmetic.run(owner, build)
 
-    def _slots(self, lessons: Sequence[Lesson], reference: _Reference) -> Slots | None:
+    def _slots(self, slot_groups: Sequence[SlotGroup], reference: _Reference) -> Slots | None:
         most, vocabulary = self._model.settings.memory_slots, self._model.backend.limits.vocabulary
-        tokens = np.concatenate([lesson.tokens for lesson in lessons])[-most:]
+        tokens = np.concatenate([group.tokens for group in slot_groups])[-most:]
         order = np.argsort(tokens, kind="stable")
         # An import brings the tokens of other models too, which nobody could check at the time.
         if not len(order := order[(tokens[order] >= 0) & (tokens[order] < vocabulary)]):
             return None
-        keys = np.concatenate([lesson.keys for lesson in lessons])[-most:][order]
+        keys = np.concatenate([group.keys for group in slot_groups])[-most:][order]
         distinct, counts = np.unique(tokens[order].astype(np.int64), return_counts=True)
         threshold = _threshold(affinities(reference.probes, torch.from_numpy(keys)))
         mean, deviation = reference.mean.numpy(), reference.deviation.numpy()

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from ..service.workers import Workers
+from ..workers import Workers
 
 THREADS = 4  # for each owner's turns
 

@@ -12,15 +12,13 @@ import transformers
 from transformers import AutoConfig
 
 from ..errors import StartupError, UnsupportedModelError
-from .adapters import read_adapter, read_adapter_config
+from .adapters import is_merged, read_adapter, read_adapter_config
 from .hub import ADAPTER_CONFIG, cached_model, fetch, fetch_gguf
-from .merged import is_merged
 from .sources import Weights, gguf
 from .sources.packed import PackedWeights, packing_of
 from .sources.safetensors import has_weights, read_files, read_json, weight_files
 
 logger = logging.getLogger(__name__)
-
 
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

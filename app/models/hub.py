@@ -2,10 +2,11 @@
 
 import glob
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -34,17 +35,16 @@ class _PatientBar(tqdm):
 
 def fetch(name: str, revision: str | None, with_code: bool) -> Path:
     """The model's folder in the cache. If the hub cannot be had, a copy already there will do."""
-    return _or_cached(lambda: _download(name, revision, with_code), name, revision, "MODEL_ID")
+    return _fetch(lambda: _download(name, revision, with_code), _is_usable, name, revision)
 
 
 def fetch_adapter(name: str, revision: str | None) -> Path:
     """As `fetch`, for an entry of LORA_ADAPTERS."""
-    try:
+
+    def download() -> Path:
         return _download_adapter(name, _take(name, revision, ADAPTER_CONFIG))
-    except Exception as error:
-        if config := _cached_file(name, revision, ADAPTER_CONFIG):
-            return config.parent
-        raise _explained(error, name, revision, "LORA_ADAPTERS") from error
+
+    return _fetch(download, _is_usable, name, revision, "LORA_ADAPTERS")
 
 
 def fetch_encoder(name: str, setting: str) -> Path:
@@ -53,18 +53,17 @@ def fetch_encoder(name: str, setting: str) -> Path:
     def download() -> Path:
         return _take(name, _download(name, None, with_code=False).name, "*Pooling/config.json")
 
-    return _or_cached(download, name, None, setting)
+    return _fetch(download, _is_usable, name, None, setting)
 
 
 def fetch_whole(name: str, revision: str | None, needed: str) -> Path:
     """All of a repository's files, if it has the `needed` one. Its own code may read any."""
-    try:
+
+    def download() -> Path:
         folder = _take(name, revision, needed)
         return _take(name, folder.name, "*") if (folder / needed).exists() else folder
-    except Exception as error:
-        if file := _cached_file(name, revision, needed):
-            return file.parent
-        raise _explained(error, name, revision) from error
+
+    return _fetch(download, lambda folder: (folder / needed).exists(), name, revision)
 
 
 def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
@@ -76,7 +75,7 @@ def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
         folder = _take(name, revision, *map(glob.escape, parts))
     except StartupError:
         raise
-    except Exception as error:
+    except Exception as error:  # listing a repository has no fallback on the cache
         try:
             folder = _snapshot(name, revision)
             names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
@@ -86,21 +85,33 @@ def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
     return parts_beside(folder / parts[0]) if parts else []
 
 
-def _or_cached(download: Callable[[], Path], name: str, revision: str | None, setting: str) -> Path:
+def cached_model(name: str, revision: str | None) -> Path | None:
+    """The folder of a model that is on this machine. Nothing is downloaded."""
+    with suppress(OSError, ValueError):
+        folder = Path(name) if has_weights(Path(name)) else _snapshot(name, revision)
+        return folder if has_weights(folder) else None
+    return None
+
+
+def _fetch(
+    download: Callable[[], Path],
+    is_usable: Callable[[Path], bool],
+    name: str,
+    revision: str | None,
+    setting: str = "MODEL_ID",
+) -> Path:
+    """Offline, the hub's library wants all files in its cache, and transformers fills in fewer."""
     try:
         return download()
     except Exception as error:
-        if folder := _cached(name, revision):
-            return folder
+        with suppress(OSError, ValueError):
+            if is_usable(folder := _snapshot(name, revision)):
+                return folder
         raise _explained(error, name, revision, setting) from error
 
 
-def cached_model(name: str, revision: str | None) -> Path | None:
-    """The folder of a model that is on this machine. Nothing is downloaded."""
-    if has_weights(Path(name)):
-        return Path(name)
-    config = _cached_file(name, revision, "config.json")
-    return config.parent if config and has_weights(config.parent) else None
+def _is_usable(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() or has_weights(folder)
 
 
 def _snapshot(name: str, revision: str | None) -> Path:
@@ -138,20 +149,6 @@ def _download_adapter(name: str, folder: Path) -> Path:
         if (_take(name, folder.name, weights) / weights).exists():
             break
     return folder
-
-
-def _cached_file(name: str, revision: str | None, file: str) -> Path | None:
-    try:
-        found = try_to_load_from_cache(name, file, revision=revision)
-    except ValueError:
-        return None
-    return Path(found) if isinstance(found, str) else None
-
-
-def _cached(name: str, revision: str | None) -> Path | None:
-    if adapter := _cached_file(name, revision, ADAPTER_CONFIG):
-        return adapter.parent
-    return cached_model(name, revision)
 
 
 def _explained(

@@ -1,1 +1,1 @@
-"""HTTP: each protocol's routes and wire models, over one `AsyncLLM`."""
+"""HTTP alone: the routes, the middleware and the pages, over one `AsyncLLM`."""

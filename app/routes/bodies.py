@@ -1,21 +1,22 @@
-"""JSON bodies, in and out."""
+"""What a route is given, and gives back: JSON bodies, and the `AsyncLLM`."""
 
 import json
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import to_json
 
 from ..errors import InvalidRequestError
-from ..service.inputs import form_of
+from ..handler import Host
+from ..llm import AsyncLLM
+from ..service.calls import form_of
 from ..validation import check_json
 
 # Parsing each of these costs far more than its bytes, so they are counted first.
 MOST_BRACKETS = 1_000_000  # opening ones, and colons
 MOST_COMMAS = 4_000_000  # and quotes; one for every 8 bytes of PAYLOAD_LIMIT, if that is more
-LARGE_BODY = 1 << 16  # bytes
 
 
 def parse_json(body: bytes, payload_limit: int) -> Any:
@@ -75,14 +76,18 @@ class _GeneratingRoute(_JsonRoute):
     generates = True
 
 
-def json_router(tag: str, generates: bool = False) -> APIRouter:
-    return APIRouter(route_class=_GeneratingRoute if generates else _JsonRoute, tags=[tag])
-
-
-async def is_large(request: Request) -> bool:
-    """Whether work on its body belongs on a thread."""
-    return len(await request.body()) > LARGE_BODY
+def json_router(*tags: str, generates: bool = False) -> APIRouter:
+    return APIRouter(route_class=_GeneratingRoute if generates else _JsonRoute, tags=[*tags])
 
 
 def json_response(content: Any, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(content, inf_nan_mode="null"), 200, headers, "application/json")
+
+
+async def _llm(request: Request) -> AsyncLLM:
+    llm: AsyncLLM = request.app.state.llm
+    return llm
+
+
+LlmDependency = Annotated[AsyncLLM, Depends(_llm)]
+HostDependency = Annotated[Host, Depends(_llm)]

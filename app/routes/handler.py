@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from fastapi import Body, Request, Response
 
-from ..api.handler import HandlerHost
 from ..errors import InvalidRequestError
+from ..handler import HandlerHost
 from ..service.info import ServerInfo
 from .bodies import json_router
 from .errors import documented

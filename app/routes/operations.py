@@ -1,15 +1,20 @@
-"""Health, liveness and what this server is."""
+"""Health, liveness, and what this server and its model are."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import generate_latest
 
+from ..llm import AsyncLLM
+from ..protocols.openai import Chat, adapter_named
+from ..protocols.openai.schema import ModelCard, ModelList
 from ..service.info import Info
-from .dependencies import HostDependency, LlmDependency
+from .bodies import HostDependency, LlmDependency
 from .errors import documented
 
 router = APIRouter(tags=["operations"])
-model_router = APIRouter(tags=["operations"])  # a handler has its own
+model_router = APIRouter()  # not served with a handler, which has its own `/info`
 
 
 def _unhealthy() -> Response:
@@ -37,7 +42,42 @@ async def metrics(llm: HostDependency) -> Response:
     return PlainTextResponse(generate_latest(llm.metrics.registry))
 
 
-@model_router.get("/info", responses=documented(401, 403, 503))
+@model_router.get("/info", tags=["operations"], responses=documented(401, 403, 503))
 async def info(llm: LlmDependency) -> Info:
     """The model, its backend and the limits in force."""
     return llm.info
+
+
+@model_router.get("/v1/models", tags=["openai"], responses=documented(401, 403, 503, protocol=Chat))
+async def models(llm: LlmDependency) -> ModelList:
+    """The model that is served, under each of its names, and its LoRA adapters."""
+    names = [*llm.model.served_names, *llm.info.adapters]
+    return ModelList(object="list", data=[_card(llm, name) for name in names])
+
+
+@model_router.get(
+    "/v1/models/{model:path}",
+    tags=["openai"],
+    responses=documented(401, 403, 404, 503, protocol=Chat),
+)
+async def model(
+    model: Annotated[str, Path(description="One of the served names.", examples=["default"])],
+    llm: LlmDependency,
+) -> ModelCard:
+    """The model or the adapter that is served under this name."""
+    names = llm.model.served_names
+    return _card(llm, model if adapter_named(model, llm) or model in names else names[0])
+
+
+def _card(llm: AsyncLLM, name: str) -> ModelCard:
+    root, context = llm.model.name, llm.info.max_total_tokens
+    parent = llm.model.served_names[0] if name in llm.info.adapters else None
+    return ModelCard(
+        id=name,
+        object="model",
+        created=0,
+        owned_by="tokenmill",
+        root=root,
+        parent=parent,
+        max_model_len=context,
+    )

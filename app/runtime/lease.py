@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ..contracts import Floats, Lease, Move, Request, Row
-from .rules import Rules
+from .constraints import Rules
 
 RESERVED_OUTPUT = 32  # tokens for each row at admission; the rest is taken as it is needed
 

@@ -1,20 +1,27 @@
-"""What a caller hands to the service, and what it gets back.
+"""What a caller hands to the service: the forms of `inputs`, and the call that they become.
 
 A *call* has one or more prompts. Each becomes a `Request`, which the engine runs as a *job*.
 """
 
+import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from ..contracts import FinishReason, Floats
-from ..telemetry.latency import CallRecord, JobRecord
-from ..text.chat import Conversation
-from ..text.responses.calls import ToolCall
-from ..text.transcript import Piece
-from .parameters import Parameters
+import numpy as np
+from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+
+from ..chat import Conversation, EarlierCall, Message
+from ..contracts import Floats
+from ..errors import InvalidRequestError
+from ..telemetry.latency import CallRecord
+from ..validation import Items, Strict, option
+from .parameters import Parameters, TokenId
 
 Prompt = str | list[int] | Conversation | Floats  # text, token ids, a chat, or [tokens, hidden]
+
+MOST_MESSAGES = 4096
+MOST_CALLS = 1024  # in one message
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,93 +34,195 @@ class Dialect:
     add_special_tokens: bool = True
     extra_end_tokens: Sequence[int] = ()
     greedy_copies: bool = False  # several greedy sequences are allowed, alike as they are
-    unstreamable: Literal["samples", "beams"] | None = None  # when several are to be returned
+    unstreamable: Literal["samples", "beams"] = "samples"  # when several are to be returned
     echoes: bool = False  # the default of `return_full_text`
     streams_prefill: bool = False  # a stream can start with the scored prompt
     warnings: Sequence[str] = ()  # about the protocol's own fields
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     """What one caller asks for at once."""
 
     prompts: Sequence[Prompt]
     parameters: Parameters
     stream: bool = False
-    dialect: Dialect = Dialect()
+    dialect: Dialect = field(default_factory=Dialect)
     record: CallRecord = field(default_factory=CallRecord)
     owner: str = ""  # the API key's name; owners share no cached prefix and no stored data
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
-    """One finished sequence."""
+class TextPart(BaseModel):
+    """One part of a message's content."""
 
-    index: int
-    text: str
-    pieces: Sequence[Piece]
-    score: float
-    finish_reason: FinishReason
-    reasoning: str = ""
-    tool_calls: Sequence[ToolCall] = ()
+    type: Literal["text", "refusal"] = Field(description="Images, audio and files are refused.")
+    text: str = Field(
+        description="Joined to the other parts with nothing between. A refusal's is `refusal`.",
+        validation_alias=AliasChoices("text", "refusal"),
+    )
 
 
-@dataclass(frozen=True, slots=True)
-class MemoryReport:
-    """What a memory gave to one prompt, and whether it learned from it."""
-
-    memory_id: str | None
-    update_rule: str
-    written: bool
-    episodes: Sequence[str]
+def _text_or_parts(content: Any) -> str:
+    return "<parts>" if isinstance(content, list) else "<text>"
 
 
-@dataclass(frozen=True, slots=True)
-class DocumentPart:
-    """One part of a text that was split, with its output."""
+class ChatMessage(BaseModel):
+    """One turn of a conversation. Its other keys, such as `name`, reach the template too."""
 
-    start: int
-    end: int
-    source: str
-    text: str
-    finish_reason: FinishReason
-    warnings: Sequence[str]
+    model_config = ConfigDict(extra="allow")
 
+    role: Literal["system", "developer", "user", "assistant", "tool"] = Field(
+        description="`developer` counts as `system`, unless the template knows it."
+    )
+    content: Annotated[
+        Annotated[str, Tag("<text>")]
+        | Annotated[list[TextPart], Tag("<parts>"), Field(fail_fast=True)],
+        Discriminator(_text_or_parts),
+    ] = Field(description="Text, or a list of text parts. The assistant's may be null or absent.")
+    tool_calls: Items[EarlierCall] | None = option("The assistant's.", max_length=MOST_CALLS)
+    tool_call_id: str | None = option("Of a `tool` message: the call that it answers.")
 
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """The result of one prompt."""
+    @model_validator(mode="before")
+    @classmethod
+    def _by_role(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("function_call"):
+            raise ValueError("`function_call` is not supported; send `tool_calls`")
+        if given.get("role") != "assistant" and given.get("tool_calls"):
+            raise ValueError("only the assistant can have `tool_calls`")
+        silent = given.get("role") == "assistant" and given.get("content") in (None, "", [])
+        return given | {"content": given.get("refusal") or ""} if silent else given
 
-    answers: Sequence[Answer]  # best first
-    prefill: Sequence[Piece]
-    parameters: Parameters  # with the defaults filled in
-    seed: int | None
-    record: JobRecord
-    memory: MemoryReport | None = None
-    warnings: Sequence[str] = ()  # what was lost or not enforced
-    parts: Sequence[DocumentPart] = ()  # with `split`
-
-    @property
-    def size(self) -> int:
-        """How many tokens there are to write out."""
-        pieces = len(self.prefill) + sum(len(answer.pieces) for answer in self.answers)
-        return pieces * (1 + (self.parameters.top_n_tokens or 0))
-
-
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """One streamed token."""
-
-    index: int  # of the sequence
-    piece: Piece
-    finish_reason: FinishReason | None  # on a sequence's last piece
+    def message(self) -> Message:
+        content = self.content
+        text = content if isinstance(content, str) else "".join(part.text for part in content)
+        others = self.model_dump(exclude={"role", "content"}, exclude_none=True)
+        if not self.tool_calls:  # templates ask whether the key is there
+            others.pop("tool_calls", None)
+        return Message(self.role, text, others)
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
-    """News of one prompt. `deltas` come only when streaming, and `reply` comes with the last."""
+Messages = Annotated[
+    list[ChatMessage], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+]
 
-    prompt: int
-    deltas: Sequence[Delta]
-    reply: Reply | None
-    prefill: Sequence[Piece] = ()  # when streaming, with the first
+
+class PackedEmbeddings(Strict):
+    """A prompt's embeddings, in far fewer bytes than JSON numbers take."""
+
+    embeddings: str = Field(
+        description="A safetensors file in base64, with one tensor: [1, tokens, hidden] or "
+        "[tokens, hidden]."
+    )
+
+
+def _some(item: Any) -> Any:
+    """A list that stops at its first bad item, rather than reporting on millions."""
+    return Annotated[list[item], Field(min_length=1, fail_fast=True, strict=True)]
+
+
+def form_of(inputs: Any) -> str | None:
+    """Tell the forms apart by their first items, so that an error speaks of one form only."""
+    depth = 0
+    while isinstance(inputs, list) and inputs:
+        inputs, depth = inputs[0], depth + 1
+    forms: dict[tuple[type, int], str] = {
+        (str, 0): "<text>",
+        (str, 1): "<texts>",
+        (int, 1): "<ids>",
+        (int, 2): "<id lists>",
+        (dict, 0): "<packed>",
+        (dict, 1): "<conversation>",
+        (dict, 2): "<conversations>",
+        (float, 3): "<embeddings>",
+        (int, 3): "<embeddings>",
+    }
+    return forms.get((type(inputs), depth))
+
+
+def _forms(wanted: str, *members: tuple[str, Any]) -> Any:
+    union: Any = Annotated[members[0][1], Tag(members[0][0])]
+    for tag, kind in members[1:]:
+        union = union | Annotated[kind, Tag(tag)]
+    message = f"should be {wanted}, and not empty"
+    return Annotated[union, Discriminator(form_of, "inputs_form", message)]
+
+
+_TEXT_FORMS = (
+    ("<text>", str),
+    ("<texts>", _some(str)),
+    ("<ids>", _some(TokenId)),
+    ("<id lists>", _some(_some(TokenId))),
+)
+TextInputs: Any = _forms("text or token ids, or a list of either", *_TEXT_FORMS)
+Inputs: Any = _forms(
+    "text, token ids or messages, a list of one of those, or embeddings [1, tokens, hidden]",
+    *_TEXT_FORMS,
+    ("<conversation>", Messages),
+    ("<conversations>", _some(Messages)),
+    ("<embeddings>", Annotated[_some(_some(_some(float))), Field(max_length=1)]),
+    ("<packed>", PackedEmbeddings),
+)
+
+
+class GenerateBody(Strict):
+    """What to generate from, and how."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}}
+            ]
+        }
+    )
+
+    inputs: Inputs = Field(
+        description="Text, token ids or a conversation; a list of one of those; or embeddings."
+    )
+    parameters: Parameters | None = option("How to generate.")
+    stream: bool | None = option("Answer with events, on `/`, `/predict` and `/invocations`.")
+    model: str | None = option("Ignored, as TGI does: one model is served.")
+    options: dict[str, Any] | None = option("The Inference API's `wait_for_model`; ignored.")
+
+
+def conversation(messages: list[ChatMessage]) -> Conversation:
+    return Conversation([each.message() for each in messages])
+
+
+def to_prompts(inputs: Any) -> tuple[list[Prompt], bool]:
+    """The prompts in validated `inputs`, and whether they came as a list of prompts."""
+    if isinstance(inputs, PackedEmbeddings):
+        return [_unpack(inputs.embeddings)], False
+    if isinstance(inputs, str) or isinstance(inputs[0], int):
+        return [inputs], False
+    if isinstance(inputs[0], ChatMessage):
+        return [conversation(inputs)], False
+    if isinstance(inputs[0], str) or isinstance(inputs[0][0], int):
+        return inputs, True
+    if isinstance(inputs[0][0], ChatMessage):
+        return [conversation(messages) for messages in inputs], True
+    if len({len(row) for row in inputs[0]}) > 1:
+        raise InvalidRequestError.about("{inputs} as embeddings must have rows of one width")
+    with np.errstate(over="ignore"):
+        return [np.array(inputs[0], dtype=np.float32)], False
+
+
+def _unpack(text: str) -> Floats:
+    from safetensors.torch import load
+
+    try:
+        (tensor,) = load(base64.b64decode(text)).values()
+    except Exception as error:
+        raise InvalidRequestError.about(
+            "{field} must be the base64 of a safetensors file with one tensor", "inputs.embeddings"
+        ) from error
+    rows = tensor[0] if tensor.dim() == 3 and len(tensor) == 1 else tensor
+    if rows.dim() != 2 or not rows.is_floating_point() or rows.element_size() < 2:
+        raise InvalidRequestError.about(
+            "{field} must be floats shaped [1, tokens, hidden], got {dtype} {shape}",
+            "inputs.embeddings",
+            dtype=tensor.dtype,
+            shape=list(tensor.shape),
+        )
+    return rows.float().numpy()

@@ -8,25 +8,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..contracts import Event, Failed, Finished, Progress
+from ..grammar import Grammars
 from ..telemetry.latency import CallRecord, LatencyStreamer
 from ..telemetry.metrics import Metrics
 from ..text.transcript import Piece
+from ..workers import LARGE_REPLY, LONG_TEXT, Workers
 from .bridge import Bridge, safe_to_show
-from .calls import Call, Prompt, Update
-from .conformance import check_conformance
-from .documents import Document, for_part, in_parts, split_documents
-from .grammars import Grammars, TextRules
+from .calls import Call, Prompt
+from .documents import Document, Joiner, for_part, in_parts, split_documents
 from .hooks import Hook, OpenHook
-from .joiner import Joiner
 from .model import Model
 from .parameters import Parameters
-from .processor import OutputProcessor
-from .prompts import EncodedPrompt, characters, encode
-from .requests import build_request
-from .resolve import Resolved, resolve
-from .sizes import check_reply_size, within_reply_limit
-from .updates import Updates
-from .workers import LARGE_REPLY, LONG_TEXT, Workers
+from .prepare.prompts import EncodedPrompt, characters, encode
+from .prepare.requests import build_request, check_reply_size, within_reply_limit
+from .prepare.resolve import Resolved, resolve
+from .prepare.rules import TextRules
+from .processor import OutputProcessor, check_conformance
+from .replies import Update, Updates
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +51,8 @@ class Generator:
 
     async def check(self, parameters: Parameters) -> None:
         """Raise if no prompt could run with these parameters."""
-        resolved = await self._resolve(Call([[0]], parameters))
-        await self.grammars.rules("", resolved, [EncodedPrompt([0])])
+        resolved = await self._resolve(call := Call([[0]], parameters))
+        await self._rules(call, resolved, [EncodedPrompt([0])])
 
     async def _run_prompts(self, updates: Updates, resolved: Resolved) -> None:
         call = updates.call
@@ -62,8 +60,7 @@ class Generator:
             prompts = await self._encode(call, resolved, hook)
             most, context = self.model.settings.max_reply_tokens, self.model.backend.limits.context
             resolved = within_reply_limit(call, resolved, prompts, most, context)
-            rules = await self.grammars.rules(call.owner, resolved, prompts)
-            resolved = _under(rules, resolved)
+            rules, resolved = await self._rules(call, resolved, prompts)
             processors = [
                 self._processor(call, self._sized(call, resolved, given, each), each, rules, hook)
                 for given, each in zip(call.prompts, prompts, strict=True)
@@ -71,13 +68,13 @@ class Generator:
             call.record.jobs += [processor.record for processor in processors]
             with self.bridge.running() as (inbox, submit):
                 submit(dict(enumerate(processors)))
-                updates.accept(resolved)
+                updates.accept()
                 unfinished = len(processors)
                 while unfinished:
                     place, events = await inbox.get()
                     update = await self._update(place, processors[place], events, hook)
                     unfinished -= update.reply is not None
-                    if update.deltas or update.reply or update.prefill:
+                    if update.pieces or update.reply or update.prefill:
                         updates.put(update)
 
     async def _run_documents(
@@ -92,8 +89,7 @@ class Generator:
         ]
         call = replace(whole, prompts=[part for *_, part in jobs[:1]], stream=False)
         first = await self._encode(call, resolved, Hook())
-        rules = await self.grammars.rules(call.owner, resolved, first)
-        resolved = _under(rules, resolved)
+        rules, resolved = await self._rules(call, resolved, first)
         joiners = {n: Joiner(whole, resolved, n, each) for n, each in enumerate(documents) if each}
         whole.record.jobs += [joiner.record for joiner in joiners.values()]
         waiting, running, size = deque(enumerate(jobs)), dict[int, OutputProcessor](), 0
@@ -106,7 +102,7 @@ class Generator:
                         # A part's latencies count from now, not from the call's arrival.
                         one = replace(call, prompts=[part], record=CallRecord())
                         (prompt,) = await self._encode(one, resolved, hook)
-                        rules = await self.grammars.extended(rules, call.owner, resolved, prompt)
+                        await rules.cover([prompt])
                         own = self._sized(whole, resolved, whole.prompts[place], prompt)
                         running[job] = self._processor(
                             one if place in joiners else whole, own, prompt, rules, hook
@@ -114,7 +110,7 @@ class Generator:
                         if place not in joiners:
                             whole.record.jobs.append(running[job].record)
                         submit({job: running[job]})
-                        updates.accept(resolved)
+                        updates.accept()
                         await asyncio.sleep(0)  # other calls go on meanwhile
                     job, events = await inbox.get()
                     update = await self._update(job, running[job], events, hook)
@@ -128,7 +124,7 @@ class Generator:
                     elif update.reply:
                         for joined in joiners[place].add(number, update.reply):
                             updates.put(joined)
-        updates.accept(resolved)
+        updates.accept()
         for place, document in enumerate(documents):
             if document and not document.spans:
                 updates.put(joiners[place].copied())
@@ -160,11 +156,19 @@ class Generator:
             prompts.append(await hook.prepare(prompt, encoded))
         return prompts
 
+    async def _rules(
+        self, call: Call, resolved: Resolved, prompts: Sequence[EncodedPrompt]
+    ) -> tuple[TextRules, Resolved]:
+        """The rules on the call's text, and its parameters with the warnings that those add."""
+        rules = TextRules(self.grammars, self.model.tokenizer, call.owner, resolved)
+        notes = await rules.compile(prompts)
+        warnings = [*resolved.warnings, *notes]
+        return rules, replace(resolved, warnings=warnings, unenforced=bool(notes))
+
     def _processor(
         self, call: Call, resolved: Resolved, prompt: EncodedPrompt, rules: TextRules, hook: Hook
     ) -> OutputProcessor:
-        grammar = rules.start(self.model.tokenizer, resolved, prompt)
-        request = build_request(self.model, resolved, prompt, grammar)
+        request = build_request(self.model, resolved, prompt, rules.start(prompt))
         request = replace(request, keep_hidden=hook.needs_hidden_states, owner=call.owner)
         latency = LatencyStreamer(call.record.arrived, self.metrics.observe_token)
         return OutputProcessor(self.model, call, resolved, prompt, request, latency)
@@ -178,9 +182,9 @@ class Generator:
         prefill: Sequence[Piece] = ()
         if processor.owes_prefill and isinstance(first := events[0], Progress):
             prefill = await self.workers.run(request.owner, partial(processor.prefill, first))
-        deltas = [d for e in events if isinstance(e, Progress) for d in processor.deltas(e)]
+        pieces = [p for e in events if isinstance(e, Progress) for p in processor.pieces(e)]
         if not isinstance(last, Finished):
-            return Update(place, deltas, None, prefill)
+            return Update(place, pieces, None, prefill)
         tokens = len(last.prompt_tokens) + sum(len(each.tokens) for each in last.completions)
         heavy = tokens * (1 + request.top_n_tokens) > LARGE_REPLY
         reply = await self.workers.run(request.owner, partial(processor.reply, last), heavy)
@@ -188,9 +192,4 @@ class Generator:
             check = partial(check_conformance, resolved.merged, reply.answers[: resolved.returned])
             await self.workers.run(request.owner, check)
         reply = await hook.finish(place, request, last.completions[0], reply)
-        return Update(place, deltas, reply, prefill)
-
-
-def _under(rules: TextRules, resolved: Resolved) -> Resolved:
-    warnings = [*resolved.warnings, *rules.warnings]
-    return replace(resolved, warnings=warnings, unenforced=bool(rules.warnings))
+        return Update(place, pieces, reply, prefill)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 from ..contracts import Completion, Request
-from .calls import Call, Prompt, Reply
-from .prompts import EncodedPrompt
-from .resolve import Resolved
+from .calls import Call, Prompt
+from .prepare.prompts import EncodedPrompt
+from .prepare.resolve import Resolved
+from .replies import Reply
 
 
 class Hook:

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field
 from .. import __version__
 from ..settings import Settings
 from .defaults import merge
-from .handler import Handler
 from .model import Model
 from .parameters import Parameters
 
@@ -64,16 +63,6 @@ class Info(ServerInfo):
     docker_label: str | None = Field(description="TGI's; always null.")
 
 
-def describe_handler(handler: Handler, settings: Settings, payload_limit: int) -> ServerInfo:
-    return ServerInfo(
-        model_id=handler.name,
-        model_sha=handler.folder.name if handler.folder.parent.name == "snapshots" else None,
-        backend="handler",
-        runtime="its own code, one call at a time",
-        **_of_any_server(settings, payload_limit),
-    )
-
-
 def describe_model(
     model: Model, payload_limit: int, recall: Literal["meaning", "words"] | None = None
 ) -> Info:
@@ -109,14 +98,14 @@ def describe_model(
         max_top_n_tokens=settings.max_top_n_tokens,
         max_batch_total_tokens=limits.cells,
         max_batch_size=limits.rows,
-        **_of_any_server(settings, payload_limit),
+        **of_any_server(settings, payload_limit),
         validation_workers=1,
         sha=None,
         docker_label=None,
     )
 
 
-def _of_any_server(settings: Settings, payload_limit: int) -> dict[str, Any]:
+def of_any_server(settings: Settings, payload_limit: int) -> dict[str, Any]:
     return {
         "max_concurrent_requests": settings.max_concurrent_requests,
         "max_client_batch_size": settings.max_client_batch_size,

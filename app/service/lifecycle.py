@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 from ..errors import DeadlineError, OverloadedError, UnavailableError
 from ..settings import Settings
-from .quota import Quota
 
 logger = logging.getLogger(__name__)
 
@@ -128,3 +128,28 @@ class Lifecycle:
 
 def too_late(seconds: float) -> DeadlineError:
     return DeadlineError(f"the request took more than {seconds:g} s (REQUEST_TIMEOUT)")
+
+
+class Quota:
+    """A count of what each owner holds. Any owner may take all of the limit while it is free.
+
+    Once it is full, the others can still take their equal shares, so the total stays under twice
+    the limit.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._owners = max(1, len(set(settings.api_keys.values())))
+        self._held: Counter[str] = Counter()
+        self.used = 0
+
+    def take(self, owner: str, amount: int, limit: int) -> bool:
+        share = max(1, limit // self._owners)
+        if self.used + amount > limit and self._held[owner] + amount > share:
+            return False
+        self._held[owner] += amount
+        self.used += amount
+        return True
+
+    def give_back(self, owner: str, amount: int) -> None:
+        self._held[owner] -= amount
+        self.used -= amount

@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..chat import ChatFormat, probe_format, turn_end
 from ..errors import StartupError
 from ..settings import DEFAULT_MODEL, Settings
 from ..text.languages import Languages
-from ..text.responses.formats import ChatFormat
-from ..text.responses.probe import probe
 from ..text.tokenizer import Tokenizer
-from ..text.turn_end import turn_end
 from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, sampling_layer, unheeded
 from .parameters import LARGEST
 
@@ -131,7 +129,7 @@ def load_model(settings: Settings) -> Model:
         name,
         backend,
         tokenizer,
-        probe(tokenizer, ends),
+        probe_format(tokenizer, ends),
         languages,
         frozenset(ends),
         marker.text,

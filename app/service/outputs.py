@@ -1,10 +1,11 @@
 """What `LLM` returns and `/generate` sends: TGI's reply, with our additions."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from ..chat import ToolCall
 from ..contracts import FinishReason
 
 
@@ -26,7 +27,7 @@ class PrefillToken:
 
 
 @dataclass(slots=True)
-class Token(PrefillToken):
+class GeneratedToken(PrefillToken):
     """One generated token."""
 
     special: Annotated[bool, Field(description="A marker, which `generated_text` leaves out.")]
@@ -41,21 +42,6 @@ class Timings(BaseModel):
     token_ms: list[float] = Field(description="For each token, the time since the one before.")
     tokens_per_second: float = Field(description="Generated tokens over `total_ms`.")
     cached_tokens: int = Field(description="Prompt tokens that came from the prefix cache.")
-
-
-class FunctionCall(BaseModel):
-    """The function that a model calls."""
-
-    name: str = Field(description="One of `tools`.")
-    arguments: str = Field(description="A JSON object that fits its schema, unless it was cut.")
-
-
-class ToolCall(BaseModel):
-    """A call of a tool, as OpenAI gives it and as a conversation takes it back."""
-
-    id: str = Field(description="Nine letters and digits, which any chat template takes.")
-    type: Literal["function"] = Field(description="What this is.")
-    function: FunctionCall = Field(description="What is called.")
 
 
 class ChatParts(BaseModel):
@@ -108,8 +94,10 @@ class TokenDetails(Ending):
     """A sequence's tokens, and how it ended."""
 
     prefill: list[PrefillToken] = Field(description="The prompt, with `decoder_input_details`.")
-    tokens: list[Token] = Field(description="What was generated.")
-    top_tokens: list[list[Token]] | None = if_given("With `top_n_tokens`, for each position.")
+    tokens: list[GeneratedToken] = Field(description="What was generated.")
+    top_tokens: list[list[GeneratedToken]] | None = if_given(
+        "With `top_n_tokens`, for each position."
+    )
 
 
 class BestOfSequence(ChatParts, TokenDetails):
@@ -150,20 +138,15 @@ class Generation(ChatParts):
     details: Details | None = if_given("With `details`.")
 
 
-class TaskGeneration(Generation):
-    """A seq2seq reply, with its text also where huggingface_hub's task calls look for it."""
-
-    translation_text: str = Field(description="The same as `generated_text`.")
-    summary_text: str = Field(description="The same as `generated_text`.")
-
-
 class StreamFrame(BaseModel):
     """One token of a stream."""
 
     index: int = Field(description="Counts tokens from 1.")
-    token: Token = Field(description="The texts of those that are not special join to the reply.")
+    token: GeneratedToken = Field(
+        description="The texts of those that are not special join to the reply."
+    )
     latency_ms: float = Field(description="Since the token before, or since arrival for the first.")
-    top_tokens: list[Token] | None = if_given("With `top_n_tokens`.")
+    top_tokens: list[GeneratedToken] | None = if_given("With `top_n_tokens`.")
     generated_text: str | None = Field(description="The whole reply, on the last frame.")
     reasoning: str | None = if_given("What this token adds to the reasoning.")
     tool_calls: list[ToolCall] | None = if_given("The whole calls, on the last frame.")

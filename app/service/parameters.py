@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
+from ..chat import ChatParameters
 from ..validation import Items, Strict, option
-from .tools import ChatParameters
 
 LARGEST = 2**31 - 1
 TokenId = Annotated[int, Field(ge=0, le=LARGEST)]

@@ -1,7 +1,11 @@
 """The output processor: one job's engine events in, text and timings out."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
+from ..chat import calls_in, stages_for
 from ..contracts import (
     Completion,
     Event,
@@ -13,20 +17,20 @@ from ..contracts import (
     Started,
     Token,
 )
+from ..errors import GenerationError
+from ..grammar import first_breach, schema_in
 from ..telemetry.latency import JobRecord, LatencyStreamer
 from ..text.arabic import ArabicFilter
-from ..text.detokenizer import Detokenizer
-from ..text.parts import fold
-from ..text.responses.calls import calls_in
-from ..text.responses.regions import stages_for
 from ..text.stops import StopFilter
-from ..text.transcript import Piece, Transcript, parts_of, piece_of
-from .calls import Answer, Call, Delta, Reply
+from ..text.transcript import Detokenizer, Piece, Transcript, fold, parts_of, piece_of
+from .calls import Call
 from .model import Model
-from .prompts import EncodedPrompt
-from .requests import turn_ends
-from .resolve import Resolved
-from .translation import dropped_text
+from .parameters import Parameters
+from .prepare.prompts import EncodedPrompt
+from .prepare.requests import turn_ends
+from .prepare.resolve import Resolved
+from .prepare.translation import dropped_text
+from .replies import Answer, Reply
 
 
 class OutputProcessor:
@@ -65,7 +69,8 @@ class OutputProcessor:
             return False
         return True
 
-    def deltas(self, progress: Progress) -> list[Delta]:
+    def pieces(self, progress: Progress) -> list[Piece]:
+        """What a stream can be sent of a sequence's next tokens."""
         index, reason = progress.index, progress.finish_reason
         if index not in self._streams:
             self._streams[index] = self._transcript()
@@ -73,7 +78,9 @@ class OutputProcessor:
         for token in progress.tokens:
             stream.add(token, gaps[len(stream.pieces)])
         pieces = stream.release(final=reason is not None)
-        return [Delta(index, piece, reason if piece is pieces[-1] else None) for piece in pieces]
+        for piece in pieces:
+            piece.sequence, piece.finish_reason = index, reason if piece is pieces[-1] else None
+        return pieces
 
     def reply(self, finished: Finished) -> Reply:
         search = self.request.search
@@ -82,7 +89,7 @@ class OutputProcessor:
         return Reply(
             answers,
             self.prefill(finished) if self.owes_prefill else self._prefill,
-            self.resolved.merged,
+            self.resolved,
             search.seed if isinstance(search, Sampling) else None,
             self.record,
             warnings=self.record.warnings,
@@ -173,3 +180,34 @@ class OutputProcessor:
             token = event.prompt_tokens.get(index) or Token(token_id)
             pieces.append(piece_of(tokenizer, token, text))
         return pieces
+
+
+def check_conformance(merged: Parameters, answers: Sequence[Answer]) -> None:
+    """Raise if a whole value breaks a part of its schema that no grammar enforced.
+
+    One that was cut has a warning instead.
+    """
+    values = [each for answer in answers for each in _values(merged, answer)]
+    if found := values and first_breach(values):
+        tool, breach = found
+        raise GenerationError.about(
+            "{what} breaks a part of {field} that cannot be enforced while the model writes: "
+            "{breach}",
+            "tools" if tool else "grammar",
+            what=f"the call of `{tool}`" if tool else "the output",
+            breach=breach,
+        )
+
+
+def _values(merged: Parameters, answer: Answer) -> Iterator[tuple[str | None, Any, Any]]:
+    """Each value that is whole, with its tool's name and its schema."""
+    schemas = {tool.function.name: tool.function.parameters for tool in merged.tools or ()}
+    calls = [call.function for call in answer.tool_calls]
+    texts: list[tuple[str | None, Any, str]] = [
+        (call.name, schemas.get(call.name), call.arguments) for call in calls
+    ]
+    if (spec := merged.grammar) and spec.type != "regex" and not calls:
+        texts.append((None, schema_in(spec.type, spec.value), answer.text))
+    for name, schema, text in texts:
+        with suppress(json.JSONDecodeError):
+            yield name, schema or {}, json.loads(text)

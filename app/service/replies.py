@@ -1,161 +1,210 @@
-"""The service's replies and updates, shaped as the models of `outputs`."""
+"""What a call gives back, and the same as the models of `outputs`."""
 
-import secrets
-import string
-from collections.abc import AsyncGenerator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
+from ..chat import ToolCall
 from ..contracts import FinishReason
 from ..errors import InvalidRequestError
-from ..text.parts import fold
-from ..text.responses.calls import ToolCall
-from ..text.transcript import Piece
-from . import outputs
-from .calls import Answer, Call, Dialect, DocumentPart, Reply
-from .updates import Updates
+from ..telemetry.latency import JobRecord
+from ..text.transcript import Piece, fold
+from .calls import Call, Prompt
+from .outputs import (
+    BestOfSequence,
+    Details,
+    GeneratedToken,
+    Generation,
+    MemoryDetails,
+    PartDetails,
+    PrefillToken,
+    ScoredSequence,
+    StreamDetails,
+    StreamFrame,
+    Timings,
+)
+from .prepare.resolve import Resolved
 
-DIALECT = Dialect(unstreamable="samples")  # a frame does not say which sequence it belongs to
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """One finished sequence."""
+
+    index: int
+    text: str
+    pieces: Sequence[Piece]
+    score: float
+    finish_reason: FinishReason
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
 
 
-def check_streamable(call: Call) -> None:
-    if len(call.prompts) > 1:
-        raise InvalidRequestError.about("{inputs} must be one prompt when streaming")
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """The result of one prompt."""
+
+    answers: Sequence[Answer]  # best first
+    prefill: Sequence[Piece]
+    resolved: Resolved
+    seed: int | None
+    record: JobRecord
+    memory: MemoryDetails | None = None
+    warnings: Sequence[str] = ()  # what was lost or not enforced
+    parts: Sequence[PartDetails] = ()  # with `split`
+
+    @property
+    def size(self) -> int:
+        """How many tokens there are to write out."""
+        pieces = len(self.prefill) + sum(len(answer.pieces) for answer in self.answers)
+        return pieces * (1 + self.resolved.top_n_tokens)
 
 
-class ReplyWriter:
-    """One call's writer of `Generation`s and `StreamFrame`s."""
+@dataclass(slots=True)
+class Update:
+    """News of one prompt. `pieces` come only when streaming, and `reply` comes with the last."""
 
-    def __init__(self, updates: Updates) -> None:
-        self._updates, self._resolved = updates, updates.resolved
+    prompt: int
+    pieces: Sequence[Piece]
+    reply: Reply | None
+    prefill: Sequence[Piece] = ()  # when streaming, with the first
 
-    def generations(self, replies: list[Reply]) -> list[outputs.Generation]:
-        return [self._generation(reply, self._echo(place)) for place, reply in enumerate(replies)]
 
-    async def frames(self) -> AsyncGenerator[list[outputs.StreamFrame], None]:
-        """The frames of each step, for a call with one prompt."""
-        sent = 0
-        async for update in self._updates:
-            yield [
-                self._frame(index, delta.piece, update.reply if delta.finish_reason else None)
-                for index, delta in enumerate(update.deltas, sent + 1)
-            ]
-            sent += len(update.deltas)
+class Updates:
+    """A submitted call's results, as an asynchronous iterator.
 
-    def _echo(self, place: int) -> str:
-        prompt = self._updates.call.prompts[place]
-        return prompt if self._resolved.echoes and isinstance(prompt, str) else ""
+    The call never waits for its reader, so one that stalls holds up nobody else.
+    """
 
-    def _generation(self, reply: Reply, echo: str) -> outputs.Generation:
-        best, *others = reply.answers
-        details = None
-        if self._resolved.details:
-            losers = None
-            if (self._resolved.merged.best_of or 1) > 1:
-                losers = [
-                    outputs.BestOfSequence(
-                        generated_text=echo + one.text,
-                        **_chat_parts(one),
-                        **self._tokens(reply, one),
-                    )
-                    for one in others
-                ]
-            details = outputs.Details(
-                best_of_sequences=losers,
-                **self._tokens(reply, best),
-                **self._additions(reply, echo),
-            )
-        return outputs.Generation(
-            generated_text=echo + best.text,
-            warnings=list(reply.warnings) or None,
-            details=details,
-            **_chat_parts(best),
-        )
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._accepted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._queue: asyncio.Queue[Update | Exception] = asyncio.Queue()
 
-    def _frame(self, index: int, piece: Piece, reply: Reply | None) -> outputs.StreamFrame:
-        details = None
-        if reply and self._resolved.details:
-            details = outputs.StreamDetails(
-                input_length=reply.record.prompt_tokens,
-                **_ending(reply, reply.answers[0]),
-                **self._additions(reply, self._echo(0)),
-            )
-        return outputs.StreamFrame(
-            index=index,
+    async def accepted(self) -> None:
+        """Wait until every prompt is checked and queued, or raise why one is refused."""
+        await self._accepted
+
+    async def __aiter__(self) -> AsyncIterator[Update]:
+        unfinished = len(self.call.prompts)
+        while unfinished:
+            update = await self._queue.get()
+            if isinstance(update, Exception):
+                raise update
+            unfinished -= update.reply is not None
+            yield update
+
+    def accept(self) -> None:
+        if not self._accepted.done():
+            self._accepted.set_result(None)
+
+    def put(self, update: Update) -> None:
+        self._queue.put_nowait(update)
+
+    def fail(self, error: Exception) -> None:
+        if self._accepted.done():
+            self._queue.put_nowait(error)
+        else:
+            self._accepted.set_exception(error)
+
+
+def generations(call: Call, replies: Sequence[Reply]) -> list[Generation]:
+    return [_generation(r, _echo(r, p)) for r, p in zip(replies, call.prompts, strict=True)]
+
+
+class Frames:
+    """The writer of one call's `StreamFrame`s, which do not say whose they are."""
+
+    def __init__(self, call: Call) -> None:
+        if call.stream and len(call.prompts) > 1:
+            raise InvalidRequestError.about("{inputs} must be one prompt when streaming")
+        self._prompt, self._indices = call.prompts[0], count(1)
+
+    def of(self, update: Update) -> list[StreamFrame]:
+        return [
+            self._frame(piece, update.reply if piece.finish_reason else None)
+            for piece in update.pieces
+        ]
+
+    def _frame(self, piece: Piece, reply: Reply | None) -> StreamFrame:
+        frame = StreamFrame(
+            index=next(self._indices),
             token=_token(piece),
             latency_ms=piece.latency_ms,
             top_tokens=[_token(other) for other in piece.top] or None,
-            generated_text=self._echo(0) + reply.answers[0].text if reply else None,
             reasoning=fold(piece.parts, "reasoning") or None,
-            tool_calls=tool_calls(reply.answers[0].tool_calls) if reply else None,
-            warnings=list(reply.warnings) if reply and reply.warnings else None,
-            details=details,
+            generated_text=None,
+            details=None,
         )
-
-    def _tokens(self, reply: Reply, answer: Answer) -> dict[str, Any]:
-        tops = [[_token(other) for other in piece.top] for piece in answer.pieces]
-        return _ending(reply, answer) | {
-            "prefill": [
-                outputs.PrefillToken(id=p.id, text=p.text, logprob=p.logprob) for p in reply.prefill
-            ],
-            "tokens": [_token(piece) for piece in answer.pieces],
-            "top_tokens": tops if self._resolved.top_n_tokens else None,
-        }
-
-    def _additions(self, reply: Reply, echo: str) -> dict[str, Any]:
-        merged, sequences = self._resolved.merged, None
-        if (merged.num_beams != 1 or merged.num_return_sequences) and not reply.parts:
-            sequences = [
-                outputs.ScoredSequence(
-                    generated_text=echo + answer.text,
-                    score=answer.score,
-                    token_ids=[piece.id for piece in answer.pieces],
-                    finish_reason=_finish_reason(reply, answer),
-                    **_chat_parts(answer),
-                )
-                for answer in reply.answers[: self._resolved.returned]
-            ]
-        return {
-            "warnings": list(reply.warnings),
-            "timings": _timings(reply),
-            "sequences": sequences,
-            "memory": memory_details(reply),
-            "parts": [_part(part) for part in reply.parts] or None,
-        }
+        if reply:
+            best, echo = reply.answers[0], _echo(reply, self._prompt)
+            frame.generated_text, frame.warnings = echo + best.text, list(reply.warnings) or None
+            frame.tool_calls = list(best.tool_calls) or None
+            if reply.resolved.details:
+                details = _ending(reply, best) | _additions(reply, echo)
+                frame.details = StreamDetails(input_length=reply.record.prompt_tokens, **details)
+        return frame
 
 
-def memory_details(reply: Reply) -> outputs.MemoryDetails | None:
-    report = reply.memory
-    return outputs.MemoryDetails.model_validate(report, from_attributes=True) if report else None
+def _echo(reply: Reply, prompt: Prompt) -> str:
+    return prompt if reply.resolved.echoes and isinstance(prompt, str) else ""
 
 
-def new_call_id() -> str:
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def _generation(reply: Reply, echo: str) -> Generation:
+    (best, *others), details = reply.answers, None
+    if reply.resolved.details:
+        losers = None
+        if (reply.resolved.merged.best_of or 1) > 1:
+            losers = [BestOfSequence(**_text(one, echo), **_tokens(reply, one)) for one in others]
+        details = Details(
+            best_of_sequences=losers, **_tokens(reply, best), **_additions(reply, echo)
+        )
+    return Generation(**_text(best, echo), warnings=list(reply.warnings) or None, details=details)
 
 
-def tool_calls(calls: Sequence[ToolCall]) -> list[outputs.ToolCall] | None:
-    functions = [outputs.FunctionCall(name=c.name, arguments=c.arguments) for c in calls]
-    return [
-        outputs.ToolCall(id=new_call_id(), type="function", function=f) for f in functions
-    ] or None
+def _text(answer: Answer, echo: str) -> dict[str, Any]:
+    return {
+        "generated_text": echo + answer.text,
+        "reasoning": answer.reasoning or None,
+        "tool_calls": list(answer.tool_calls) or None,
+    }
 
 
-def _chat_parts(answer: Answer) -> dict[str, Any]:
-    return {"reasoning": answer.reasoning or None, "tool_calls": tool_calls(answer.tool_calls)}
+def _tokens(reply: Reply, answer: Answer) -> dict[str, Any]:
+    tops = [[_token(other) for other in piece.top] for piece in answer.pieces]
+    return _ending(reply, answer) | {
+        "prefill": [PrefillToken(piece.id, piece.text, piece.logprob) for piece in reply.prefill],
+        "tokens": [_token(piece) for piece in answer.pieces],
+        "top_tokens": tops if reply.resolved.top_n_tokens else None,
+    }
 
 
-def _part(part: DocumentPart) -> outputs.PartDetails:
-    return outputs.PartDetails(
-        start=part.start,
-        end=part.end,
-        source=part.source,
-        generated_text=part.text,
-        finish_reason=part.finish_reason,
-        warnings=list(part.warnings),
+def _additions(reply: Reply, echo: str) -> dict[str, Any]:
+    merged, sequences = reply.resolved.merged, None
+    if (merged.num_beams != 1 or merged.num_return_sequences) and not reply.parts:
+        sequences = [
+            ScoredSequence(
+                **_text(answer, echo),
+                score=answer.score,
+                token_ids=[piece.id for piece in answer.pieces],
+                finish_reason=_finish_reason(reply, answer),
+            )
+            for answer in reply.answers[: reply.resolved.returned]
+        ]
+    return {
+        "warnings": list(reply.warnings),
+        "timings": _timings(reply),
+        "sequences": sequences,
+        "memory": reply.memory,
+        "parts": list(reply.parts) or None,
+    }
+
+
+def _token(piece: Piece) -> GeneratedToken:
+    return GeneratedToken(
+        id=piece.id, text=piece.text, logprob=piece.logprob, special=piece.special
     )
-
-
-def _token(piece: Piece) -> outputs.Token:
-    return outputs.Token(id=piece.id, text=piece.text, logprob=piece.logprob, special=piece.special)
 
 
 def _finish_reason(reply: Reply, answer: Answer) -> FinishReason:
@@ -168,11 +217,11 @@ def _ending(reply: Reply, answer: Answer) -> dict[str, Any]:
     return {"finish_reason": reason, "generated_tokens": len(answer.pieces), "seed": reply.seed}
 
 
-def _timings(reply: Reply) -> outputs.Timings:
+def _timings(reply: Reply) -> Timings:
     clock = reply.record.latency
     gaps = clock.gaps_ms[reply.answers[0].index]
     total = round(sum(gaps), 3)
-    return outputs.Timings(
+    return Timings(
         queue_ms=round(1000 * ((clock.started or clock.queued) - clock.queued), 3),
         first_token_ms=gaps[0],
         total_ms=total,

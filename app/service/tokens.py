@@ -9,15 +9,15 @@ from typing import Annotated
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from ..text.chat import Conversation
+from ..chat import Conversation
 from ..text.tokenizer import unescaped
-from .checks import at_most, check_ids
+from ..validation import at_most, check_ids
 from .defaults import merge
 from .model import Model
 from .parameters import Parameters
-from .prompts import prompt_text
-from .resolve import prompt_options
-from .translation import direction, require_source
+from .prepare.prompts import prompt_text
+from .prepare.resolve import prompt_options
+from .prepare.translation import direction, require_source
 
 MOST_CHARACTERS = 1_000_000
 MOST_TOKENS = 300_000  # more than that many characters of English make

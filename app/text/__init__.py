@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, incremental decoding, stops and grammars."""
+"""Between text and tokens: the tokenizer, the output pipeline, stop strings and sentences."""

@@ -2,7 +2,7 @@
 
 import re
 
-from .parts import TextFilter
+from .transcript import TextFilter
 
 _PREFIX = "(?:وال|بال|ال|لل)"
 _LOOSE_PREFIX = re.compile(rf"(?<!\S)({_PREFIX})\s+(?=\S)")

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 
-from .detokenizer import Detokenizer
-from .parts import Part, Stage, TextFilter, fold
-from .responses.layout import Layout
-from .responses.regions import answer_stages
+from .transcript import Detokenizer, Part, Stage, TextFilter, fold
 
 
 @dataclass(slots=True)
@@ -25,13 +22,6 @@ class StopStrings:
     stages: Sequence[Stage] = ()  # never fed, only their forks are
     tail: str = ""  # enough of the output for a match that began earlier
     matched: bool = False
-
-    @classmethod
-    def start(cls, strings: Sequence[str], detokenizer: Detokenizer, layout: Layout) -> StopStrings:
-        # Whoever stops at the end of the reasoning wants no answer.
-        if layout.reasoning and any(layout.reasoning.closing in each for each in strings):
-            return cls(strings, detokenizer)
-        return cls(strings, detokenizer, answer_stages(layout))
 
     def after(self, token: int) -> StopStrings:
         detokenizer, new = self.detokenizer.after(token)

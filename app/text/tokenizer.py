@@ -3,10 +3,11 @@
 import re
 import secrets
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from os.path import commonprefix
 from typing import Any
 
 from ..errors import InvalidRequestError
-from .patterns import any_of
 
 # `encode` tokenizes the two sides of this apart, so a control token that has it inside stays text.
 # It is made of Unicode's noncharacters, which templates pass on, and no caller can guess it.
@@ -145,3 +146,18 @@ class Tokenizer:
 def _finder(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern for the first character of each of these, even where they overlap."""
     return re.compile(f"(?={any_of(text for text in texts if len(text.strip()) > 1)})(?s:.)")
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern shaped as a trie, so that a thousand texts cost no more to look for than one.
+
+    Where one text starts with another, it matches only the shorter.
+    """
+    ordered = sorted(texts)
+    if not ordered:
+        return "(?!)"
+    shared = commonprefix(ordered)  # noqa: RUF071
+    if ordered[0] == shared:
+        return re.escape(shared)
+    groups = groupby((text[len(shared) :] for text in ordered), key=lambda text: text[0])
+    return f"{re.escape(shared)}(?:{'|'.join(any_of(group) for _, group in groups)})"

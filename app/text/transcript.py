@@ -1,13 +1,107 @@
 """The output pipeline: one sequence's tokens in, typed parts out, alike for streams and replies."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Literal, NamedTuple
 
-from ..contracts import Token
-from .detokenizer import Detokenizer
-from .parts import Part, Stage, fold
+from ..contracts import FinishReason, Token
 from .tokenizer import Tokenizer
+
+INCOMPLETE = "\ufffd"
+LONGEST_WINDOW = 32
+
+PartKind = Literal[
+    "text",
+    "marker",  # a special token as it is written, such as `<|im_end|>`
+    "reasoning",
+    "calls",  # tool calls as the model writes them, on their way to becoming the next two
+    "call",  # a tool's name, which starts a call
+    "arguments",  # more of that call's JSON
+]
+
+
+@dataclass(slots=True)
+class Detokenizer:
+    """An incremental decoder. It is never changed: `after` gives a new one.
+
+    A token's text depends on those before it, so a short window of them is decoded again.
+    A character's bytes are held until it is whole; if the output ends first, they are dropped.
+    """
+
+    tokenizer: Tokenizer
+    context: tuple[int, ...] = ()  # already given out
+    pending: tuple[int, ...] = ()  # not yet ending on a whole character
+    given: int = 0  # characters of the decoded window that are given out
+
+    @classmethod
+    def after_prompt(cls, tokenizer: Tokenizer, prompt: Sequence[int]) -> Detokenizer:
+        ids = tuple(token for token in prompt[-LONGEST_WINDOW:] if token not in tokenizer.special)
+        length = 1
+        while length < len(ids) and tokenizer.decode(ids[-length:]).startswith(INCOMPLETE):
+            length += 1
+        return cls(
+            tokenizer, ids[-length:], (), len(tokenizer.decode(ids[-length:]).rstrip(INCOMPLETE))
+        )
+
+    def after(self, token: int) -> tuple[Detokenizer, str]:
+        """The detokenizer past `token`, and the text that the token completes."""
+        tokenizer = self.tokenizer
+        if token in tokenizer.special:
+            return self, ""
+        pending = (*self.pending, token)
+        text = tokenizer.decode(self.context + pending)
+        whole = text if len(pending) >= LONGEST_WINDOW else text.rstrip(INCOMPLETE)
+        new = whole[self.given :]
+        if whole != text or not (new or len(pending) >= LONGEST_WINDOW):
+            return Detokenizer(tokenizer, self.context, pending, self.given + len(new)), new
+        # A lone word boundary may decode to nothing, and then cannot serve as context by itself.
+        if alone := tokenizer.decode(pending):
+            return Detokenizer(tokenizer, pending, (), len(alone)), new
+        context = self.context[-LONGEST_WINDOW:] + pending
+        return Detokenizer(tokenizer, context, (), len(tokenizer.decode(context))), new
+
+
+class Part(NamedTuple):
+    """A run of output of one kind."""
+
+    kind: PartKind
+    text: str
+
+
+def fold(parts: Iterable[Part], *kinds: PartKind) -> str:
+    """Join the parts of these kinds."""
+    return "".join([part.text for part in parts if part.kind in kinds])
+
+
+class Stage(ABC):
+    """One step of the output pipeline. It sees every part, markers too, and may hold some back."""
+
+    @property
+    def holding(self) -> bool:
+        """Whether `finish` would return anything."""
+        return False
+
+    @abstractmethod
+    def feed(self, part: Part) -> list[Part]:
+        """Take the next part, and return those that are now certain."""
+
+    def finish(self) -> list[Part]:
+        """Return what was held back, since the sequence has ended."""
+        return []
+
+
+class TextFilter(Stage):
+    """A stage that rewrites text, and lets other parts pass."""
+
+    @abstractmethod
+    def filter(self, new: str) -> str: ...
+
+    def feed(self, part: Part) -> list[Part]:
+        return [Part("text", self.filter(part.text)) if part.kind == "text" else part]
 
 
 @dataclass(slots=True)
@@ -18,9 +112,11 @@ class Piece:
     text: str
     logprob: float | None
     special: bool
-    top: Sequence["Piece"] = ()
+    top: Sequence[Piece] = ()
     latency_ms: float = 0.0
     parts: Sequence[Part] = ()  # what left the pipeline with this token
+    sequence: int = 0  # in a stream: which of its prompt's sequences it belongs to
+    finish_reason: FinishReason | None = None  # in a stream: on that sequence's last piece
 
     def extend(self, parts: Sequence[Part]) -> None:
         self.parts = [*self.parts, *parts]

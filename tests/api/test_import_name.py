@@ -50,6 +50,10 @@ def test_its_modules_have_its_name(python):
     assert python("-W", "error", "-c", program).stdout == "tokenmill.contracts\n"
 
 
+def test_its_folders_name_is_refused_with_the_right_one():
+    assert "imported as `tokenmill`" in isolated(None, ROOT, "-m", "app").stderr
+
+
 def test_it_runs_as_a_module(python, monkeypatch):
     assert re.fullmatch(r"[\d.]+\n", python("-m", "tokenmill", "--version").stdout)
     monkeypatch.setenv("PORT", "0")  # where nothing can listen

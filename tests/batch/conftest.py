@@ -4,9 +4,9 @@ import pytest
 
 from tests import tiny
 from tokenmill import cli, launcher
-from tokenmill.batch.job import BatchJob
-from tokenmill.batch.layouts import prompt_of
-from tokenmill.batch.readers import open_dataset
+from tokenmill.cli.batch.prompts import prompt_of
+from tokenmill.cli.batch.readers import open_dataset
+from tokenmill.cli.batch.rows import BatchJob
 
 
 def prompts(path, **options):

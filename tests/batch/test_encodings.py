@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenmill.batch import encodings
+from tokenmill.cli.batch import text_files
 from tokenmill.errors import DatasetError
 
 WRITTEN = [
@@ -52,7 +52,7 @@ def test_one_stray_row_does_not_garble_those_in_utf_8(read):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_sample_may_end_within_a_character(read, monkeypatch, encoding):
     lines = ["Die Straße nach Köln ist gesperrt, schöne Grüße 😀" * 9] * 4
-    monkeypatch.setattr(encodings, "SAMPLE_LINES", 1)
+    monkeypatch.setattr(text_files, "SAMPLE_LINES", 1)
     for size in range(400, 460):
-        monkeypatch.setattr(encodings, "SAMPLE_WIDTH", size)
+        monkeypatch.setattr(text_files, "SAMPLE_WIDTH", size)
         assert read("a.txt", "\n".join(lines).encode(encoding)) == lines

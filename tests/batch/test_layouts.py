@@ -8,9 +8,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from tests.serving import user
-from tokenmill.batch.job import BatchJob
-from tokenmill.batch.layouts import prompt_of
-from tokenmill.batch.rows import Row
+from tokenmill.cli.batch.prompts import prompt_of
+from tokenmill.cli.batch.rows import BatchJob, DatasetRow
 
 ANSWER = [{"role": "assistant", "content": "red"}]
 SYSTEM = [{"role": "system", "content": "be"}]
@@ -55,11 +54,13 @@ FUNCTION = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"
     ],
 )
 def test_the_layouts_of_datasets(fields, inputs, tmp_path):
-    assert prompt_of(Row(1, fields), BatchJob(tmp_path, tmp_path), chats=True).inputs == inputs
+    assert (
+        prompt_of(DatasetRow(1, fields), BatchJob(tmp_path, tmp_path), chats=True).inputs == inputs
+    )
 
 
 def test_alpaca_is_plain_text_for_a_model_without_a_chat_template(tmp_path):
-    row, job = Row(1, {"instruction": "say", "input": "tea"}), BatchJob(tmp_path, tmp_path)
+    row, job = DatasetRow(1, {"instruction": "say", "input": "tea"}), BatchJob(tmp_path, tmp_path)
     assert prompt_of(row, job, chats=False).inputs == "say\n\ntea"
 
 

@@ -7,9 +7,9 @@ import pytest
 from pyarrow import feather, parquet
 
 from tests.batch.conftest import prompts
-from tokenmill.batch.job import BatchJob
-from tokenmill.batch.layouts import prompt_of
-from tokenmill.batch.readers import open_dataset
+from tokenmill.cli.batch.prompts import prompt_of
+from tokenmill.cli.batch.readers import open_dataset
+from tokenmill.cli.batch.rows import BatchJob
 from tokenmill.errors import TokenmillError
 
 TEXTS = ["thé, vert", 'say "hi"; go', "3"]

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from tests.serving import user
-from tokenmill.batch.job import BatchJob
-from tokenmill.batch.results import open_results
-from tokenmill.batch.runner import RowRunner
+from tokenmill.cli.batch import RowRunner
+from tokenmill.cli.batch.results import open_results
+from tokenmill.cli.batch.rows import BatchJob
 from tokenmill.errors import UnavailableError
 
 ROWS = [{"id": i, "prompt": f"the {'rain ' * (i % 5)}{i}"} for i in range(40)]

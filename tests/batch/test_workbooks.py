@@ -8,8 +8,8 @@ import pytest
 import xlsxwriter
 
 from tests.batch.conftest import prompts
-from tokenmill.batch.job import BatchJob
-from tokenmill.batch.readers import open_dataset
+from tokenmill.cli.batch.readers import open_dataset
+from tokenmill.cli.batch.rows import BatchJob
 from tokenmill.errors import TokenmillError
 
 STORED = Path(__file__).with_name("stored")

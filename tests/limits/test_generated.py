@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.serving import body
-from tokenmill.openai.schema import ChatBody, CompletionBody
+from tokenmill.protocols.openai.schema import ChatBody, CompletionBody
 from tokenmill.service.parameters import Parameters
 
 pytestmark = pytest.mark.slow

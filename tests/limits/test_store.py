@@ -17,8 +17,8 @@ from tests.limits.test_sockets import connect, post
 from tests.operations.test_process import failure_of
 from tests.postgres import postgres_server
 from tests.serving import body, wait_until
-from tokenmill.memory.archive import dump_archive, load_archive
-from tokenmill.memory.episodes import Episode
+from tokenmill.memory.store.archive import dump_archive, load_archive
+from tokenmill.memory.store.episodes import Episode
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from tokenmill.contracts import Slots
 from tokenmill.kernels import slots as kernel
 from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
-from tokenmill.memory.reference import REFERENCE
+from tokenmill.memory.slots import REFERENCE
 from tokenmill.memory.store import Address
 
 TEXT = "the kettle is green and my cat is red."
@@ -61,14 +61,14 @@ def taught(request, start, checkpoint):
 
 
 def test_slots_hold_the_callers_tokens_and_the_states_before_them(taught):
-    (lesson,) = taught.llm.memories.store.read(Address("", "a")).learned.lessons
+    (group,) = taught.llm.memories.store.read(Address("", "a")).learned.slot_groups
     ids, network = taught.encode(f"\n{TEXT}\n"), oracle.reference(taught.folder)
-    assert lesson.tokens.tolist() == ids[-len(lesson.tokens) :]
+    assert group.tokens.tolist() == ids[-len(group.tokens) :]
     with torch.no_grad():
         hidden = network(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1][0, :-1]
-    mean, deviation, _ = taught.llm.memories.teacher._reference
-    expected = kernel.as_keys(hidden[-len(lesson.tokens) :], mean, deviation).numpy()
-    assert np.abs(lesson.keys.astype(int) - expected).max() <= 1
+    mean, deviation, _ = taught.llm.memories.slot_maker._reference
+    expected = kernel.as_keys(hidden[-len(group.tokens) :], mean, deviation).numpy()
+    assert np.abs(group.keys.astype(int) - expected).max() <= 1
 
 
 def test_every_search_reads_the_slots_and_the_prompts_scores_agree(taught):
@@ -113,6 +113,6 @@ def test_erasing_an_episode_unlearns_it(start):
 def test_a_long_text_leaves_its_last_tokens(start):
     with start(memory_slots=700, max_input_tokens=100) as client:
         client.ok("/memories/a/episodes", {"texts": [REFERENCE * 3], "update_rule": "associative"})
-        lessons = client.llm.memories.store.read(Address("", "a")).learned.lessons
-        tokens = np.concatenate([each.tokens for each in lessons]).tolist()
-        assert tokens == client.llm.memories.teacher.tokens(REFERENCE * 3)[-700:]
+        slot_groups = client.llm.memories.store.read(Address("", "a")).learned.slot_groups
+        tokens = np.concatenate([each.tokens for each in slot_groups]).tolist()
+        assert tokens == client.llm.memories.slot_maker.tokens(REFERENCE * 3)[-700:]

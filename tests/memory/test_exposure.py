@@ -7,8 +7,9 @@ from starlette.testclient import TestClient
 
 from tests.memory.test_rules import memory_checkpoint
 from tests.serving import wait_until
-from tokenmill import LLM, cli, launcher, server
+from tokenmill import LLM, cli, launcher
 from tokenmill.backends import memory
+from tokenmill.cli import serve as serving
 from tokenmill.errors import StartupError
 from tokenmill.main import create_app
 from tokenmill.settings import Settings
@@ -42,7 +43,7 @@ def load(app):
 @pytest.mark.usefixtures("in_an_image")
 @pytest.mark.parametrize("flags", ["", "--hostname=::", "--hostname=", "--api-key="])
 def test_the_command_refuses_before_it_listens(monkeypatch, caplog, flags):
-    monkeypatch.setattr(server, "_listen", lambda *_: pytest.fail("it listens"))
+    monkeypatch.setattr(serving, "_listen", lambda *_: pytest.fail("it listens"))
     assert cli.run(["serve", "--backend=memory", *flags.split()]) == 1
     assert BOTH_FIXES in caplog.text
 

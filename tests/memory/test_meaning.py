@@ -9,8 +9,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from tests.serving import serve, user, wait_until
 from tokenmill.errors import StartupError
-from tokenmill.memory import reminders
-from tokenmill.memory.recall import encoders, meaning, service
+from tokenmill.memory import hook, recall
+from tokenmill.memory.recall import encoders, meaning
 from tokenmill.models.hub import fetch_encoder
 from tokenmill.settings import DEFAULT_EMBEDDER
 
@@ -63,7 +63,7 @@ def test_the_english_encoder_helps_with_english_and_keeps_out_of_other_languages
 
 def note(client, name, question):
     details = client.details(user(question), memory_id=name, decoder_input_details=True)
-    return "".join(token["text"] for token in details["prefill"]).partition(reminders.CLOSING)[0]
+    return "".join(token["text"] for token in details["prefill"]).partition(hook.CLOSING)[0]
 
 
 def test_a_correction_is_shown_before_and_after_what_it_corrects(client):
@@ -93,7 +93,7 @@ def test_of_like_facts_the_prompt_says_only_when_each_was_said(client, name, que
 def test_an_import_is_encoded_and_until_then_replies_say_so(client, monkeypatch):
     client.ok("/memories/c/episodes", {"texts": [*FACTS.values()]})
     with monkeypatch.context() as stalled:
-        stalled.setattr(service.Recall, "_missing", lambda *_: [])
+        stalled.setattr(recall.Recall, "_missing", lambda *_: [])
         client.put("/memories/d/state", content=client.get("/memories/c/state").content)
         details = client.details("Which Toyota?", memory_id="d", update_rule="none")
     assert details["memory"]["episodes"] == ["I drive a red Toyota."]

@@ -14,11 +14,11 @@ from benchmarks.memory import answers
 from benchmarks.server import server_process
 from benchmarks.workloads import prose
 from tests.serving import CHAT_MODEL, Client, together, user, wait_until
-from tokenmill.memory import reminders
+from tokenmill.memory import hook
 
 pytestmark = pytest.mark.slow
 
-THINGS = "dog cat sister brother boat horse teacher street company parrot doctor village band"
+THINGS = "dog cat sister brother boat horse slot_maker street company parrot doctor village band"
 THINGS += " daughter neighbour school robot hamster dentist novel"
 NAMES = "Biscuit Mango Helena Tobias Seraphine Thunder Okafor Larkspur Nimbus Pickle Varga Eldham"
 NAMES += " Quasar Imogen Dmitri Oakridge Sprocket Waffles Lindqvist Saltwater"
@@ -32,7 +32,7 @@ def test_facts_are_recalled_after_a_restart_by_their_own_memory_alone(
     start, record_property, monkeypatch
 ):
     # The prompt gives each episode's date, and that can tip a small model's answer.
-    monkeypatch.setattr(reminders, "_day", lambda episode: "2026-03-02")
+    monkeypatch.setattr(hook, "_day", lambda episode: "2026-03-02")
     with start(model=CHAT_MODEL, generation_defaults={"seed": 0}) as client:
         facts = [f"The name of my {thing} is {name}." for thing, name in FACTS.items()]
         for place, chatter in enumerate(CHATTER):

@@ -15,21 +15,29 @@ from sqlalchemy import event
 
 from tests.serving import together, wait_until
 from tokenmill import errors
-from tokenmill.memory import bulk, database, index, migrations, schema, spent
-from tokenmill.memory.archive import (
+from tokenmill.memory.recall.search import EpisodeSearch
+from tokenmill.memory.store import (
+    Address,
+    Change,
+    Store,
+    bulk,
+    database,
+    episodes,
+    migrations,
+    schema,
+)
+from tokenmill.memory.store.archive import (
     OTHER_MODELS_BYTES,
     Archive,
     dump_archive,
     largest_archive,
     load_archive,
 )
-from tokenmill.memory.database import Database
-from tokenmill.memory.episodes import Episode, digest
-from tokenmill.memory.learned import Learned, Learner, Lesson
-from tokenmill.memory.recall.search import Search
-from tokenmill.memory.store import Address, Change, Store
-from tokenmill.memory.vectors import Encoded
-from tokenmill.memory.words import EPISODE_CHARACTERS, split_episodes
+from tokenmill.memory.store.database import Database
+from tokenmill.memory.store.episodes import Episode, digest
+from tokenmill.memory.store.learned import Learned, Learner, SlotGroup
+from tokenmill.memory.store.vectors import Encoded
+from tokenmill.memory.store.words import EPISODE_CHARACTERS, split_episodes
 from tokenmill.models.memory import State
 
 ADA, STATE = Address("", "ada"), State(torch.ones(2, 3), torch.zeros(2, 3))
@@ -65,7 +73,7 @@ def tell(store, *texts, address=ADA):
 
 
 def recalled(store, text):
-    search = Search(store.database, None, None, 0)
+    search = EpisodeSearch(store.database, None, None, 0)
     topics = search.topics(search.find(search.scan(store.read(ADA).row.key, text, 10), None, 10))
     return [episode.text for topic in topics for episode in topic]
 
@@ -74,12 +82,12 @@ def kept(store, address=ADA):
     return [episode.text for episode in store.export(address).episodes]
 
 
-def lesson(text, *tokens):
-    return Lesson(np.ones((len(tokens), 3), np.int8), np.array(tokens, np.int32), digest(text))
+def group(text, *tokens):
+    return SlotGroup(np.ones((len(tokens), 3), np.int8), np.array(tokens, np.int32), digest(text))
 
 
 def taught(store):
-    return [each.tokens.tolist() for each in store.read(ADA).learned.lessons]
+    return [each.tokens.tolist() for each in store.read(ADA).learned.slot_groups]
 
 
 def rows(store):
@@ -231,7 +239,7 @@ def test_a_locked_or_full_database_fails_clearly_and_recovers(on_file, tmp_path)
 
 def test_an_import_in_many_pieces_recalls_as_the_original_does(store, monkeypatch):
     monkeypatch.setattr(bulk, "ROWS_AT_ONCE", 7)
-    monkeypatch.setattr(index, "MOST_TERMS", 9)
+    monkeypatch.setattr(episodes, "MOST_TERMS", 9)
     tell(store, *(f"Note {n} is on {('tea', 'rain', 'cats')[n % 3]} {n % 7}." for n in range(40)))
     stale, archive = store.read(ADA), store.export(ADA)
     before = [recalled(store, question) for question in ("tea 3?", "cats?", "12 or rain?")]
@@ -262,15 +270,15 @@ def test_any_export_is_within_the_limit_on_imports():
 
 def test_lessons_are_bounded_and_not_doubled(store):
     for tokens in ([1, 2, 3], [4, 5, 6], [1, 2, 3], [7] * 4, [8] * 4):
-        store.write(ADA, store.read(ADA), Change(lessons=[lesson("a", *tokens)]))
+        store.write(ADA, store.read(ADA), Change(slot_groups=[group("a", *tokens)]))
     assert taught(store) == [[1, 2, 3], [7] * 4, [8] * 4]
 
 
 def test_erasing_reaches_every_model_and_encoder_and_frees_no_id(store):
     other, codes = replace(store, learner=Learner("other", 4, 3)), np.ones((1, 5), np.int8)
-    store.write(ADA, None, Change(["Kept."], lessons=[lesson("kept.", 1)]))
+    store.write(ADA, None, Change(["Kept."], slot_groups=[group("kept.", 1)]))
     for each, encoder in ((store, "one"), (other, "two")):
-        change = Change(["Secret."], Encoded(encoder, codes), lessons=[lesson("secret.", 2)])
+        change = Change(["Secret."], Encoded(encoder, codes), slot_groups=[group("secret.", 2)])
         each.write(ADA, each.read(ADA), change)
     assert (taught(store), taught(other)) == ([[1], [2]], [[2]])
     store.erase_episode(ADA, 3)
@@ -292,7 +300,7 @@ def test_a_turn_writes_only_what_has_changed(store):
     )
     read = store.read(ADA)
     store.write(ADA, read, Change(state=replace(read.learned.state, matrix=torch.zeros(2, 3))))
-    store.write(ADA, store.read(ADA), Change(["Second."], lessons=[lesson("a", 1)]))
+    store.write(ADA, store.read(ADA), Change(["Second."], slot_groups=[group("a", 1)]))
     assert written.count("UPDATE tokenmill_matrices") == 1
 
 
@@ -300,9 +308,9 @@ def ids(store, address=ADA):
     return {each.id: each.text for each in store.newest(address, 100)}
 
 
-@pytest.mark.parametrize("buckets", [1, spent.BUCKETS])
+@pytest.mark.parametrize("buckets", [1, episodes.BUCKETS])
 def test_an_id_never_comes_to_name_another_fact(store, monkeypatch, buckets):
-    monkeypatch.setattr(spent, "BUCKETS", buckets)
+    monkeypatch.setattr(episodes, "BUCKETS", buckets)
     bob, named = Address("", "bob"), {}
     tell(store, "One.", "Two.", "Three.")
     tell(store, "Bob's.", address=bob)

@@ -12,7 +12,7 @@ from sqlalchemy import create_engine, text
 from tests.memory.conftest import database_url, postgres  # noqa: F401
 from tests.released.test_stored import EXPECTED, KEYS, STORED, assert_listed, assert_whole
 from tests.serving import serve
-from tokenmill.memory import schema
+from tokenmill.memory.store import schema
 
 # As that release made them on PostgreSQL.
 TABLES = {

@@ -12,9 +12,8 @@ from tokenmill.contracts import Constraints, Request, Row, Sampling, Token
 from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
 from tokenmill.kernels.transfers import Transfers
-from tokenmill.runtime.constraints import LogitEdits, Position
+from tokenmill.runtime.constraints import LogitEdits, Position, Rules
 from tokenmill.runtime.filters import Filters, uniform
-from tokenmill.runtime.rules import Rules
 
 histories = st.lists(st.integers(0, 4), min_size=1, max_size=20)
 seeds = st.integers(0, 1000)

@@ -6,7 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.serving import user
-from tokenmill.text.chat import IN_PLACE
+from tokenmill.chat.templates import IN_PLACE
 
 # It has a switch that it removes, tidies line ends, names speakers and drops old reasoning.
 TEMPLATE = (

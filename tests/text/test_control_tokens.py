@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.workloads import tokenizer_of
 from tests import tiny
 from tests.serving import CHAT_MODEL, serve, user
-from tokenmill.text.chat import ChatOptions, Conversation, Message, render
+from tokenmill.chat.templates import ChatOptions, Conversation, Message, render
 from tokenmill.text.tokenizer import Tokenizer, unescaped
 
 PLAIN = ["tea", " ", "\n", "<", "|", "s", "é", "[INST]", "🦩"]

@@ -13,7 +13,7 @@ import transformers
 from tests import tiny
 from tests.tools.generated import Schemas
 from tokenmill.errors import InvalidRequestError
-from tokenmill.text.grammar import GrammarCompiler, grammar_source
+from tokenmill.grammar.compiler import GrammarCompiler, grammar_source
 from tokenmill.text.tokenizer import Tokenizer
 
 FLAG, TEXT = {"type": "boolean"}, {"type": "string"}

@@ -9,11 +9,9 @@ from tests import tiny
 from tests.serving import CHAT_MODEL
 from tokenmill.contracts import Token
 from tokenmill.text.arabic import ArabicFilter, tidy
-from tokenmill.text.detokenizer import Detokenizer
-from tokenmill.text.parts import fold
 from tokenmill.text.stops import StopFilter, StopStrings
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.text.transcript import Transcript, parts_of
+from tokenmill.text.transcript import Detokenizer, Transcript, fold, parts_of
 
 WORDS = ["🦩", "龘", " ", "  ", "the", "a", "ab", "\n", "é", ".", "ال", "بال", "كتاب", "،", "؟"]
 texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map("".join)

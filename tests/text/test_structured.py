@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.serving import body, user
-from tokenmill.text.banned import BannedStrings, Spellings
+from tokenmill.grammar.banned import BannedStrings, Spellings
 from tokenmill.text.tokenizer import Tokenizer
 
 Small = Annotated[int, pydantic.Field(ge=0, le=9)]

@@ -164,8 +164,8 @@ def test_llm(model):
 
 
 def test_without_transformers_parser_calls_lead_and_reasoning_stays_text(actor, monkeypatch):
-    for module in ("chat", "responses.layout"):
-        monkeypatch.setattr(f"tokenmill.text.{module}.response_parser", lambda: None)
+    for module in ("templates", "formats"):
+        monkeypatch.setattr(f"tokenmill.chat.{module}.response_parser", lambda: None)
     model = actor("hermes")
     model.will_say(model.family.write([WEATHER]))
     assert calls_of(model.chat()) == [WEATHER]

@@ -15,17 +15,17 @@ from tests.serving import user
 from tests.tools.generated import RULED, TEXTS, Schemas
 from tests.tools.habits import HABITS
 from tests.tools.models import tokenizer_of
-from tokenmill.service.grammars import TRIAL_BYTES
-from tokenmill.text import grammar_trial
-from tokenmill.text.grammar import GrammarCompiler
-from tokenmill.text.parts import Part
-from tokenmill.text.responses.calls import calls_in
-from tokenmill.text.responses.grammar import response_grammar
-from tokenmill.text.responses.layout import Calls, Layout
-from tokenmill.text.responses.probe import probe
-from tokenmill.text.responses.regions import stages_for
-from tokenmill.text.responses.tools import Tool, Toolbox
+from tokenmill.chat.calls import calls_in
+from tokenmill.chat.formats import Calls, Layout
+from tokenmill.chat.grammar import response_grammar
+from tokenmill.chat.probe import probe_format
+from tokenmill.chat.regions import stages_for
+from tokenmill.chat.tools import Tool, Toolbox
+from tokenmill.grammar import trial
+from tokenmill.grammar.cache import TRIAL_BYTES
+from tokenmill.grammar.compiler import GrammarCompiler
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.transcript import Part
 
 each_habit = pytest.mark.parametrize("name", HABITS)
 TEXT, FLAG, NULL = {"type": "string"}, {"type": "boolean"}, {"type": "null"}
@@ -36,7 +36,7 @@ class Writer:
 
     def __init__(self, pretrained, ends):
         self.tokenizer, self.ends = Tokenizer(pretrained), ends
-        self.format = probe(self.tokenizer, ends).calls
+        self.format = probe_format(self.tokenizer, ends).calls
         self.compiler = GrammarCompiler(self.tokenizer, self.tokenizer.size)
 
     def hold_to(self, parameters, required=False, others=()):
@@ -78,7 +78,8 @@ class Writer:
                 waiting += self.tokenizer.token_bytes(token)
         for stage in stages_for(self.layout):
             parts = [each for part in parts for each in stage.feed(part)] + stage.finish()
-        return [json.loads(c.arguments, object_pairs_hook=once_each) for c in calls_in(parts)]
+        functions = [call.function for call in calls_in(parts)]
+        return [json.loads(each.arguments, object_pairs_hook=once_each) for each in functions]
 
     def round_trip(self, text):
         assert self.refused(text) is None, text
@@ -196,8 +197,8 @@ def test_the_most_tools_stay_within_the_memory_and_stack_of_a_trial(name):
     others = [Tool.of(f"t{number}", wide(number, 30), False) for number in range(127)]
     model, call = writer(name).hold_to(wide(9, 100), others=others), {"k99": "a", "k70": "b"}
     assert model.round_trip(model.text([call])) == [call]
-    trial = [sys.executable, grammar_trial.__file__, "inf", str(TRIAL_BYTES)]
-    subprocess.run(trial, input=model.source.text.encode(), check=True)
+    command = [sys.executable, trial.__file__, "inf", str(TRIAL_BYTES)]
+    subprocess.run(command, input=model.source.text.encode(), check=True)
 
 
 @pytest.mark.parametrize("name", ["xml", "pairs-special", "tagged-strings", "python-quotes"])

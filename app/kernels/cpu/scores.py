@@ -3,18 +3,7 @@
 import numpy as np
 
 from .rows import exp
-from .simd import (
-    Pointer,
-    Vector,
-    if_less,
-    kernel,
-    lane_max,
-    lane_sum,
-    larger,
-    load,
-    splat,
-    store,
-)
+from .simd import Pointer, Vector, if_less, kernel, lane_max, lane_sum, larger, load, splat, store
 from .target import LANES
 
 BLOCK = 8 * LANES

@@ -1,7 +1,6 @@
 """Passes as CUDA graphs: one for each of a few sizes, whatever mix of jobs fills its rows.
 
 A batch goes to the device as one array of integers, whose layout depends on the pass's size alone.
-
 Attention reads flat lists of *tiles*, each the work of one program for each head. A span of many
 rows is cut into tall tiles of rows. Each row of any other span is cut into *parts* of its keys,
 so that one long history keeps a whole GPU busy. Unused tiles are zeros, which have no rows.

@@ -18,7 +18,7 @@ from ...contracts import Floats
 from ...errors import StartupError
 from ...models.hub import fetch_encoder
 from ...models.pretrained import LOADING
-from ..vectors import Codes
+from ..store.vectors import Codes
 
 Loaded = TypeVar("Loaded")
 

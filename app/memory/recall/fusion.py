@@ -1,9 +1,14 @@
-"""One order from two kinds of score, and the line between relevant episodes and the rest."""
+"""Scores by shared words, one order from two kinds of score, and the line of relevance."""
 
-from typing import TypeAlias
+import math
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from sqlalchemy import BigInteger, Connection, bindparam, case, cast, func, select
+
+from ..store.schema import postings
+from ..store.words import terms
 
 Numbers: TypeAlias = NDArray[np.int64]  # of episodes, rising
 Scores: TypeAlias = NDArray[np.float64]
@@ -16,6 +21,10 @@ ALIKE_BY_WORDS = SAME_TOPIC / 0.8  # the likeness that is assumed where there ar
 LENIENCE, NEAR_THE_BEST = 0.08, 0.03  # for a question about the caller
 BEHIND_THE_BEST = 0.35  # in relevance, beyond which an episode is left out
 SHARE_OF_THE_BEST = 0.5  # the same for BM25, where there is no encoder
+
+MOST_QUERY_TERMS = 200  # the last ones said
+RANKING_TERMS = 16  # the rarest of those
+LEAST_FOR_STATISTICS = 20  # episodes; from here on, a term in over half of them is common
 
 
 def fused(numbers: Numbers, *kinds: Scores) -> Scores:
@@ -57,3 +66,37 @@ def topics(relevance: Scores, likeness: Scores) -> list[list[int]]:
         head = next((head for head in groups if together[head, place]), place)
         groups.setdefault(head, []).append(place)
     return [*groups.values()]
+
+
+def bm25(connection: Connection, memory: Any, said: str, limit: int) -> dict[int, float]:
+    """The best episodes' scores, by number. One that has each of the text's terms gets about 1."""
+    if not memory.terms:
+        return {}
+    wanted = list(dict.fromkeys(reversed(terms(said[-20 * MOST_QUERY_TERMS :]))))[:MOST_QUERY_TERMS]
+    mine, count = postings.c.memory == memory.key, memory.episodes
+    spread = select(func.count(), postings.c.term).where(mine, postings.c.term.in_(wanted))
+    held = sorted(map(tuple, connection.execute(spread.group_by(postings.c.term))))
+    weights = {
+        term: _weight(holders, count)
+        for holders, term in held[:RANKING_TERMS]
+        if count < LEAST_FOR_STATISTICS or 2 * holders <= count
+    }
+    if not weights:
+        return {}
+    # k1 = 1.2 and b = 0.5, in whole numbers, so that every database ranks alike.
+    uses, size = cast(postings.c.uses, BigInteger), cast(postings.c.length, BigInteger)
+    damping = 1000 * uses + 600 + 600 * size * count // bindparam("total", memory.terms, BigInteger)
+    score = func.sum(uses * case(weights, value=postings.c.term) * 2200 // damping).label("score")
+    ranking = (
+        select(postings.c.episode, score)
+        .where(mine, postings.c.term.in_(weights))
+        .group_by(postings.c.episode)
+        .order_by(score.desc(), postings.c.episode.desc())
+    )
+    whole = sum(weights.values()) + (len(wanted) - len(held)) * _weight(1, count)
+    rows = connection.execute(ranking.limit(limit)).all()
+    return {number: int(total) / whole for number, total in rows}
+
+
+def _weight(holders: int, count: int) -> int:
+    return round(10_000 * math.log(1 + (count - holders + 0.5) / (holders + 0.5)))

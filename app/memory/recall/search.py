@@ -8,13 +8,13 @@ import numpy as np
 from sqlalchemy import select
 
 from ...settings import Settings
-from .. import episodes, vectors
-from ..database import Database
-from ..episodes import Episode
-from ..schema import memories
-from ..vectors import Codes
-from ..words import EPISODE_CHARACTERS, is_open_question, looks_like_questions, terms
-from . import bm25, fusion
+from ..store import episodes, vectors
+from ..store.database import Database
+from ..store.episodes import Episode
+from ..store.schema import memories
+from ..store.vectors import Codes
+from ..store.words import EPISODE_CHARACTERS, is_open_question, looks_like_questions, terms
+from . import fusion
 from .encoders import Reranker, load
 from .meaning import Embedder, Query, load_embedder
 
@@ -63,7 +63,7 @@ class Found:
 
 
 @dataclass(frozen=True, slots=True)
-class Search:
+class EpisodeSearch:
     """Recall over a store, with whichever of the two models there are."""
 
     database: Database
@@ -75,7 +75,7 @@ class Search:
         """The part of a search that needs no query vector, and so can run while that is made."""
         with self.database.transaction() as connection:
             memory = connection.execute(select(memories).filter_by(key=key)).first()
-            words = bm25.scores(connection, memory, said, max(limit, CANDIDATES)) if memory else {}
+            words = fusion.bm25(connection, memory, said, max(limit, CANDIDATES)) if memory else {}
             encoder = self.embedder.fingerprint if self.embedder else ""
             encoded, codes = vectors.read(connection, key, encoder)
         unencoded = memory.episodes - len(encoded) if memory and self.embedder else 0

@@ -8,15 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Activation, Attention, Norm
-from ..blocks import (
-    Block,
-    Branch,
-    CrossAttention,
-    FeedForward,
-    PreNorm,
-    SelfAttention,
-    Stack,
-)
+from ..blocks import Block, Branch, CrossAttention, FeedForward, PreNorm, SelfAttention, Stack
 from ..layers import Embedding
 from ..loader import Loader, activation_named
 from ..transformer import Transformer

@@ -17,7 +17,6 @@ from ...kernels.matrices import Matrix, Table
 
 logger = logging.getLogger(__name__)
 
-
 PROGRESS_SECONDS = 5
 # By name: a tensor's shape, and how to read it.
 Readers = Mapping[str, tuple[Sequence[int], Callable[[], Tensor]]]

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from ....errors import StartupError
 from .file import GgufFile
-from .markers import Vocabulary
+from .tokenizer import Vocabulary
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3", "gemma2", "gemma3", "smollm3")
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")

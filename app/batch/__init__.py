@@ -1,1 +1,0 @@
-"""`tokenmill batch`: a dataset through the engine, with no server."""

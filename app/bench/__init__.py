@@ -1,1 +1,0 @@
-"""`tokenmill bench`: load for any OpenAI-compatible server."""

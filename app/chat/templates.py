@@ -1,0 +1,219 @@
+"""Conversations, through the model's own chat template, which transformers runs in a sandbox."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from ..errors import InvalidRequestError, TemplateError
+from ..text.tokenizer import Tokenizer, unescaped
+from .formats import CallFormat, Calls, ChatFormat, Layout, layout_after, response_parser
+from .history import Turn, presentations
+from .tools import Toolbox
+
+_SYSTEM_ROLES = ("system", "developer")
+# A key for `Message.extra`: this system message is never moved to the start of the conversation.
+IN_PLACE = "in_place"
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One turn of a conversation."""
+
+    role: str
+    content: str
+    extra: Mapping[str, Any] = field(default_factory=dict)  # its other keys, such as `name`
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A prompt that goes through the chat template."""
+
+    messages: Sequence[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class ChatOptions:
+    """How a conversation is rendered. With neither flag, a final assistant message is continued."""
+
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    escape: bool = True  # keep special-token text as text
+    format: ChatFormat = field(default_factory=ChatFormat)
+    tools: Toolbox | None = None
+    answer_has_grammar: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    """A conversation as the text of a prompt."""
+
+    text: str
+    continues: bool  # it ends within a message
+    layout: Layout  # of the response
+    warnings: Sequence[str] = ()
+
+
+def check_options(tokenizer: Tokenizer, options: ChatOptions) -> None:
+    if options.continue_final_message and options.add_generation_prompt:
+        raise InvalidRequestError.about(
+            "{continue_final_message} and {add_generation_prompt} cannot both be true"
+        )
+    if options.variables:  # these would go to transformers itself, not to the template
+        own = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
+        reserved = {*own, "self", "messages", "conversations"} - {"documents"}
+        if names := sorted(reserved & options.variables.keys()):
+            raise InvalidRequestError.about(
+                "{chat_template_kwargs} cannot set {name!r}", name=names[0]
+            )
+
+
+def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOptions) -> Rendered:
+    """Apply the chat template.
+
+    If it refuses the messages or has no place for one, as Mistral's does with a second system
+    message or two user turns in a row, messages are merged and it is tried again. If that fails
+    too, tools and their calls are put into the messages' text.
+    """
+    if not (template := str(tokenizer.pretrained.chat_template or "")):
+        raise TemplateError("this model has no chat template; send plain text instead")
+    messages, arguments = _ending(conversation.messages, options)
+    unread = [name[:64] for name in options.variables if name not in template][:5]
+    warnings = [
+        f"The chat template does not read {name!r}, so it had no effect." for name in unread
+    ]
+    turns = [_turn(message, template) for message in messages]
+    tools, variables = list(options.tools.definitions if options.tools else ()), options.variables
+    if options.escape:
+        turns = [_escaped_turn(tokenizer, turn) for turn in turns]
+        tools, variables = _escaped(tokenizer, tools), _escaped(tokenizer, variables)
+    problem, continues = "it leaves out a message", arguments["continue_final_message"]
+    for way in presentations(turns, tools, options.format, _own_format_fits(options)):
+        apply = partial(
+            tokenizer.pretrained.apply_chat_template,
+            tokenize=False,
+            **({"tools": way.tools} if way.tools else {}),
+            **arguments,
+            **variables,
+        )
+        for attempt in _arrangements(way.turns, continues):
+            try:
+                text = apply(attempt)
+            except Exception as error:
+                problem = unescaped(str(error))[:200]
+                continue
+            if _has_a_place_for_each(apply, attempt):
+                begun = messages[-1].content if continues else None
+                layout = layout_after(text, begun, options.format, _calls(way.calls, options))
+                return Rendered(text, continues, layout, warnings)
+    raise TemplateError(f"the model's chat template cannot take these messages: {problem}")
+
+
+def _own_format_fits(options: ChatOptions) -> bool:
+    """Whether the grammar can hold this request's calls in the model's own format."""
+    if not (options.tools and (form := options.format.calls)):
+        return True
+    if options.answer_has_grammar and not (form.tag or options.tools.required):
+        return False  # an answer in JSON could not be told from a call
+    return not form.key_values or all(tool.fits_key_values for tool in options.tools.allowed)
+
+
+def _calls(form: CallFormat | None, options: ChatOptions) -> Calls | None:
+    if not (form and options.tools):
+        return None
+    free = not (options.tools.required or options.answer_has_grammar)
+    after_text = free and form.tag and response_parser()
+    return Calls(options.tools, form, lead=not after_text, beside_free_text=free)
+
+
+def _ending(
+    messages: Sequence[Message], options: ChatOptions
+) -> tuple[Sequence[Message], dict[str, Any]]:
+    """The messages to render, and the two flags that say how the prompt ends."""
+    last, continuing = messages[-1], options.continue_final_message
+    is_reply = last.role == "assistant" and "tool_calls" not in last.extra
+    if continuing is None:
+        continuing = is_reply and options.add_generation_prompt is None
+    if continuing and is_reply and not last.content.strip() and len(messages) > 1:
+        # To continue nothing is to start a reply. transformers would cut into the turn's header.
+        return messages[:-1], {"continue_final_message": False, "add_generation_prompt": True}
+    opening = not continuing and options.add_generation_prompt is not False
+    return messages, {"continue_final_message": continuing, "add_generation_prompt": opening}
+
+
+def _turn(message: Message, template: str) -> Turn:
+    turn = {"role": message.role, "content": message.content, **message.extra}
+    if message.role == "developer" and "developer" not in template:
+        turn["role"] = "system"
+    if reasoning := turn.get("reasoning") or turn.get("reasoning_content"):
+        turn.setdefault("thinking" if ".thinking" in template else "reasoning_content", reasoning)
+    return turn
+
+
+def _escaped_turn(tokenizer: Tokenizer, turn: Turn) -> Turn:
+    # Templates look for tags in earlier replies, such as to remove their reasoning.
+    content = tokenizer.escape(turn["content"], keep_tags=turn["role"] == "assistant")
+    return {**_escaped(tokenizer, turn | {"content": ""}), "content": content}
+
+
+def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
+    if isinstance(value, str):
+        return tokenizer.escape(value)
+    if isinstance(value, Mapping):
+        return {_escaped(tokenizer, key): _escaped(tokenizer, each) for key, each in value.items()}
+    return [_escaped(tokenizer, each) for each in value] if isinstance(value, list) else value
+
+
+def _has_a_place_for_each(apply: Callable[[list[Turn]], str], turns: Sequence[Turn]) -> bool:
+    """Whether the template shows every call and message but earlier replies, which it may drop.
+
+    It may also edit what it shows, so it is asked again with a label in place of each content.
+    """
+    labelled = [turn | {"content": f"tokenmill{place}x"} for place, turn in enumerate(turns)]
+    try:
+        text = apply(labelled)
+    except Exception:  # it wants contents of some form, and so it reads them
+        return True
+    shown = set(re.findall(r"tokenmill\d+x", text.lower()))
+    called = [call["function"]["name"] for turn in turns for call in turn.get("tool_calls", ())]
+    return all(name in text for name in called[-1:]) and all(
+        turn["content"] in shown for turn in labelled if turn["role"] != "assistant"
+    )
+
+
+def _arrangements(turns: Sequence[Turn], continues: bool) -> Iterator[list[Turn]]:
+    """The turns as they are; with one system message; and with that as the user's words."""
+    yield list(turns)
+    others = [place for place, turn in enumerate(turns) if turn["role"] not in _SYSTEM_ROLES]
+    start, end = others[0] if others else len(turns), len(turns) - continues
+    if others and turns[others[-1]]["role"] == "assistant":
+        end = others[-1]  # what follows the last reply is all that there is to answer
+    system, rest = list(turns[:start]), list[Turn]()
+    for place, turn in enumerate(turns[start:], start):
+        moves = turn["role"] in _SYSTEM_ROLES and place < end and not turn.get(IN_PLACE)
+        (system if moves else rest).append(turn)
+    if system:
+        yield [system[0] | {"content": _joined(system)}, *_merged(rest)]
+    yield _merged(turns)
+
+
+def _joined(turns: Sequence[Turn]) -> str:
+    return "\n\n".join(turn["content"] for turn in turns)
+
+
+def _merged(turns: Sequence[Turn]) -> list[Turn]:
+    def role_of(turn: Turn) -> object:
+        if turn["role"] == "tool" or "tool_calls" in turn:
+            return object()  # each stands alone
+        return "user" if turn["role"] in _SYSTEM_ROLES else turn["role"]
+
+    merged = []
+    for role, group in groupby(turns, key=role_of):
+        run = list(group)
+        joined = {"role": role, "content": _joined(run)}
+        merged.append(run[-1] | joined if isinstance(role, str) else run[-1])
+    return merged

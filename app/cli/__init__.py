@@ -1,0 +1,171 @@
+"""The `tokenmill` command."""
+
+import argparse
+import asyncio
+import atexit
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from .. import __version__
+from ..errors import StartupError, TokenmillError
+from ..launcher import load_settings
+from ..telemetry.logs import configure_logging
+from .flags import add_settings, given_settings, with_switches_closed
+from .forks import children, end_children, supervised
+
+logger = logging.getLogger(__name__)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"should be a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from .serve import Server
+
+    Server(settings := load_settings(given_settings(arguments))).run_until_stopped()
+    if settings.backend == "handler":  # it may save its state there, and `main` skips them
+        atexit._run_exitfuncs()
+    return 0
+
+
+def _batch(arguments: argparse.Namespace) -> int:
+    from .batch import run_batch
+    from .batch.rows import BatchJob
+
+    job = BatchJob(**{each.name: getattr(arguments, each.name) for each in fields(BatchJob)})
+    try:
+        return 1 if asyncio.run(run_batch(load_settings(given_settings(arguments)), job)) else 0
+    except KeyboardInterrupt:
+        logger.warning(
+            "Interrupted. Finished rows stay in %s; run the same command again to continue",
+            job.target,
+        )
+        raise
+
+
+def _compile(arguments: argparse.Namespace) -> int:
+    """Download and compile now what a first start otherwise would."""
+    settings = load_settings(given_settings(arguments))
+    if settings.backend == "handler":
+        raise StartupError("BACKEND=handler has nothing to compile")
+    if settings.backend == "neuron":
+        from ..backends.neuron import fill_graph_cache
+
+        logger.info("The graphs are in %s", fill_graph_cache(settings))
+    else:
+        from ..llm import LLM
+
+        with LLM(settings) as llm:
+            logger.info("The caches are warm for %s", llm.info.runtime)
+    return 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from .bench import bench
+
+    return asyncio.run(bench(arguments))
+
+
+def _add_batch(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=Path, metavar="IN", help="a table, a workbook, JSON, Arrow or plain lines")
+    add("target", type=Path, metavar="OUT", help="JSON Lines; an unfinished one is continued")
+    add("--parameters", default="{}", metavar="JSON", help="as for /generate")
+    add("--raw", action="store_true", help="complete text as it is, without the chat template")
+    add(
+        "--ignore-row-parameters",
+        action="store_true",
+        help="a row's `parameters`, `system` and `tools` are only data",
+    )
+    add("--export", type=Path, metavar="FILE", help="also write .csv, .xlsx or .parquet")
+    add("--resume-anyway", action="store_true", help="though the model or parameters have changed")
+    add("--retry-failed", action="store_true", help="run every row that has an error again")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--column", help="the field with text or conversations; found by itself when obvious")
+    add("--template", help="a prompt made of fields, such as 'Translate: {English}'")
+    table = parser.add_argument_group("reading", "What a file does not say itself")
+    table.add_argument("--encoding", help="such as utf-8, cp1256 or shift_jis")
+    table.add_argument("--delimiter", help="one character, or `tab`, or `none` for one column")
+    table.add_argument("--quoting", choices=("csv", "none"), help='whether " encloses a cell')
+    table.add_argument("--sheet", help="of a workbook that has several")
+    table.add_argument("--stored-values", action="store_true", help="7 for a cell that shows 007")
+    add = table.add_mutually_exclusive_group().add_argument
+    add("--header", type=_positive, metavar="LINE", help="the line or row with the column names")
+    add("--no-header", action="store_true", help="the columns are column_1, column_2 and so on")
+    add_settings(parser)
+    parser.set_defaults(run=_batch, earlier=False)
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="the server, such as http://127.0.0.1:8080")
+    for flag, default, meaning in (
+        ("--concurrency", 8, "requests at once"),
+        ("--requests", 32, "requests in all"),
+        ("--seconds", 120, "after which the run ends, finished or not"),
+        ("--prompt-words", 100, "in each prompt"),
+        ("--max-tokens", 64, "in each reply"),
+    ):
+        add(flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})")
+    add("--model", help="default: the first of /v1/models")
+    add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
+    add("--api-key", default=os.environ.get("OPENAI_API_KEY"), help="default: OPENAI_API_KEY")
+    add("--json", action="store_true", help="print the figures as JSON")
+    parser.set_defaults(run=_bench)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tokenmill", description="Self-hosted text generation.")
+    parser.add_argument("--version", action="version", version=__version__)
+    command = parser.add_subparsers(required=True, title="commands").add_parser
+    for name, meaning, action in (
+        ("serve", "serve a model (the default)", _serve),
+        ("compile", "download and compile now, so that `serve` starts warm", _compile),
+    ):
+        add_settings(
+            each := command(name, help=meaning, usage="%(prog)s [settings]", allow_abbrev=False)
+        )
+        each.set_defaults(run=action)
+    _add_batch(
+        command(
+            "batch",
+            help="run a dataset, with no server",
+            usage="%(prog)s IN OUT [options]",
+            allow_abbrev=False,
+        )
+    )
+    _add_bench(command("bench", help="load an OpenAI-compatible server", allow_abbrev=False))
+    return parser
+
+
+def run(words: Sequence[str]) -> int:
+    if not words or (words[0].startswith("-") and words[0] not in ("-h", "--help", "--version")):
+        words = ["serve", *words]
+    arguments = _parser().parse_args(with_switches_closed(words))
+    configure_logging("info", as_json=False)
+    try:
+        status: int = arguments.run(arguments)
+    except TokenmillError as error:
+        logger.error("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def main() -> None:
+    inherited = children()  # such as a shell's `tee`
+    with supervised():
+        status = run(sys.argv[1:])
+    end_children(inherited)
+    logging.shutdown()
+    sys.stdout.flush()
+    # The engine's thread may be inside native code, where the interpreter's clean-up would abort.
+    os._exit(status)

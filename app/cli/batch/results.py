@@ -1,0 +1,272 @@
+"""The output file, and the record beside it of what its rows were made with.
+
+The file has one line for each row, in order, so that it says by itself how far a run got.
+"""
+
+import json
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
+
+from ...errors import DatasetError, DeadlineError, GenerationError
+from ...service.parameters import Parameters
+from ...settings import Settings
+from .prompts import is_openai_request
+from .rows import BatchJob, DatasetRow
+
+PASSING = (DeadlineError.kind, GenerationError.kind)  # errors that are no fault of the row
+_ADDED = ("generated_text", "details", "error", "line")
+
+# Of the defaults that a run's rows are made under. A record without one is of version 1.
+VERSION = 2
+EARLIER_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}  # for OpenAI's requests
+
+_SETTINGS = {
+    *("model_id", "revision", "backend", "trust_remote_code", "quantize", "dtype", "neuron_amp"),
+    *("lora_adapters", "generation_defaults", "special_tokens_in_messages", "postprocess"),
+    *("max_input_tokens", "max_total_tokens", "max_batch_total_tokens"),
+    *(name for name in Settings.model_fields if name.startswith("memory_")),
+}
+_OPTIONS = ("column", "template", "raw", "ignore_row_parameters")
+
+
+@dataclass(frozen=True, slots=True)
+class RowResult:
+    """What a line of the output says, in our form or in OpenAI's."""
+
+    fields: dict[str, Any]  # the row's own
+    text: str | None
+    was_cut: bool
+    warnings: Sequence[str]
+    error: str | None
+    error_type: str | None
+
+
+def result_of(line: dict[str, Any]) -> RowResult:
+    if "error" not in line or isinstance(line["error"], str):
+        fields = {name: value for name, value in line.items() if name not in _ADDED}
+        details = line.get("details", {})
+        was_cut, warnings = details.get("finish_reason") == "length", details.get("warnings", ())
+        text, error = line.get("generated_text"), line.get("error")
+        return RowResult(fields, text, was_cut, warnings, error, details.get("error_type"))
+    body = line["response"]["body"]
+    choices = body.get("choices", [])
+    texts = [each["message"]["content"] if "message" in each else each["text"] for each in choices]
+    return RowResult(
+        {"custom_id": line.get("custom_id")},
+        texts[0] if texts else None,
+        any(each["finish_reason"] == "length" for each in choices),
+        body.get("warnings") or (),
+        line["error"] and line["error"]["message"],
+        line["error"] and line["error"].get("code"),
+    )
+
+
+def _encoded(fields: dict[str, Any]) -> bytes:
+    def plain(value: Any) -> Any:
+        return to_jsonable_python(value, bytes_mode="base64", fallback=str)
+
+    return json.dumps(fields, ensure_ascii=False, default=plain).encode(errors="backslashreplace")
+
+
+def _opening(row: DatasetRow, job: BatchJob) -> bytes:
+    """How a row's line starts. Its own fields stay, under another name if ours would hide them."""
+    if is_openai_request(row, job):
+        return _encoded({"custom_id": row.fields["custom_id"]})[:-1] + b", "
+    fields = {}
+    for name, value in row.fields.items():
+        kept = name
+        while kept in _ADDED or (kept != name and kept in row.fields):
+            kept = f"input_{kept}"
+        fields[kept] = value
+    return _encoded(fields)[:-1] + (b", " if fields else b"")
+
+
+class Results:
+    """An output file, with counts of its rows and of what went wrong in them."""
+
+    def __init__(self, file: BinaryIO, job: BatchJob) -> None:
+        self._file, self._job = file, job
+        self.rows = self.failures = self.passing = self.cut = self.warned = 0
+        self.retries: deque[tuple[int, DatasetRow]] = (
+            deque()
+        )  # failed rows to run again, by their places
+        self._retried: dict[int, bytes] = {}  # their new lines
+
+    def remaining(self, rows: Iterator[DatasetRow]) -> Iterator[DatasetRow]:
+        """The rows to run: `retries`, then the rest. Only half a line of ours is ever removed."""
+        self._file.seek(end := 0)
+        for line in self._file:
+            row = next(rows, None)
+            opening = _opening(row, self._job) if row else b"\0"
+            added = line[len(opening) :]
+            if row and not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
+                self._file.truncate(end)
+                rows = chain([row], rows)
+                break
+            if not (row and line.startswith(opening) and (result := _ours(added))):
+                raise DatasetError(
+                    f"line {self.rows + 1} of {self._file.name} is not a result for this input, "
+                    "as it is read now; give the flags that began it, or choose another output file"
+                )
+            end += len(line)
+            if self._is_passing(result) or (self._job.retry_failed and result.error is not None):
+                self.retries.append((self.rows, row))
+            else:
+                self._count(result)
+            self.rows += 1
+        return chain([row for _, row in self.retries], rows)
+
+    def add(self, row: DatasetRow, added: dict[str, Any]) -> None:
+        """Keep the result of the next of the `remaining` rows."""
+        line = _opening(row, self._job) + _encoded(added)[1:] + b"\n"
+        self._count(result_of(added))
+        if self.retries:
+            self._retried[self.retries.popleft()[0]] = line
+        else:
+            self._file.write(line)
+            self._file.flush()
+            self.rows += 1
+
+    def close(self) -> None:
+        """Put the retried rows in their places, through a copy, so that none can be lost."""
+        self._file.close()
+        if self._retried:
+            path = self._job.target.resolve()
+            with replaced(path) as copy, path.open("rb") as old, copy.open("wb") as new:
+                new.writelines(self._retried.get(place, line) for place, line in enumerate(old))
+            self._retried = {}
+
+    def _is_passing(self, result: RowResult) -> bool:
+        # An earlier release's output may have no record, and so nothing to tell its model by.
+        return result.error_type in PASSING and not self._job.earlier
+
+    def _count(self, result: RowResult) -> None:
+        self.failures += result.error is not None
+        self.passing += self._is_passing(result)
+        self.cut += result.was_cut
+        self.warned += bool(result.warnings)
+
+
+def _ours(added: bytes) -> RowResult | None:
+    """What the end of a line says, if it is what we add to a row."""
+    if added.startswith((b'"generated_text"', b'"error"', b'"response"')):
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            return result_of(json.loads(b"{" + added))
+    return None
+
+
+@contextmanager
+def replaced(path: Path) -> Iterator[Path]:
+    """A place to write a file, which then takes `path`'s place whole, or not at all."""
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    try:
+        if path.exists():  # so that private results stay private
+            unfinished.touch()
+            shutil.copymode(path, unfinished)
+        yield unfinished
+        with unfinished.open("ab") as file:
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise DatasetError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+@contextmanager
+def open_results(job: BatchJob) -> Iterator[Results]:
+    path = job.target
+    lock = Path(f"{path.resolve()}.lock")
+    try:
+        with FileLock(lock, timeout=0), path.open("a+b") as file:
+            try:
+                with closing(Results(file, job)) as results:
+                    yield results
+            finally:
+                with suppress(OSError):  # Windows removes it on release instead
+                    lock.unlink()
+    except Timeout as error:
+        raise DatasetError(f"another run is writing to {path}") from error
+    except OSError as error:
+        raise DatasetError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def record_path(job: BatchJob) -> Path:
+    return job.target.with_name(f"{job.target.name}.run.json")
+
+
+def recipe(settings: Settings, job: BatchJob, parameters: Parameters) -> dict[str, Any]:
+    """All that decides a row's result, by the flag that gives it."""
+    values = settings.model_dump(mode="json", include=_SETTINGS)
+    if settings.model_id and (folder := Path(settings.model_id)).exists():
+        values["model_id"] = str(folder.resolve())
+    values["parameters"] = parameters.model_dump(mode="json", exclude_none=True)
+    for option in _OPTIONS:
+        values[option] = getattr(job, option)
+    flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+    return {"version": 1 if job.earlier else VERSION} | flags
+
+
+def read_record(job: BatchJob) -> dict[str, Any] | None:
+    """What OUT was begun with: {} if it has no record, and None if it has no rows."""
+    try:
+        with job.target.open("rb") as file:
+            if not file.readline().endswith(b"\n"):
+                return None
+    except OSError:
+        return None
+    try:
+        return dict(json.loads(record_path(job).read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        if job.resume_anyway:
+            return {}
+        raise DatasetError(
+            f"{record_path(job)} cannot be read ({error}); give --resume-anyway to keep the rows "
+            f"of {job.target} without it"
+        ) from error
+
+
+def as_begun(job: BatchJob, record: dict[str, Any] | None) -> BatchJob:
+    """The job under the version that began its output. The first release kept no record."""
+    if record is None or (job.resume_anyway and not record):
+        return job
+    return replace(job, earlier=record.get("version", 1) == 1)
+
+
+def earlier_defaults(settings: Settings) -> dict[str, Any]:
+    """GENERATION_DEFAULTS, over the defaults of version 1 that have since changed."""
+    changed = {"split": "none"} | ({"update_rule": "ema"} if settings.backend == "memory" else {})
+    return changed | settings.generation_defaults
+
+
+def check_unchanged(job: BatchJob, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Refuse to mix two recipes in one file."""
+    changes = [
+        f"{flag} was {json.dumps(old, ensure_ascii=False)}, and is now "
+        f"{json.dumps(now[flag], ensure_ascii=False)}"
+        for flag, old in before.items()
+        if now.get(flag, old) != old
+    ]
+    if changes and not job.resume_anyway:
+        raise DatasetError(
+            f"{job.target} was begun otherwise: {'; '.join(changes)}. Choose another output file, "
+            "or give --resume-anyway to keep its rows"
+        )
+
+
+def keep_record(job: BatchJob, now: dict[str, Any]) -> None:
+    with replaced(record_path(job)) as path:
+        path.write_text(json.dumps(now, indent=2) + "\n")

@@ -1,0 +1,104 @@
+"""A batch's job, the rows that every reader yields, and how a column is found by its name."""
+
+import importlib
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...errors import DatasetError
+
+# A doubled brace stands for itself. Unlike `str.format`, a field's name can have dots and colons.
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+OBVIOUS_COLUMNS = (
+    *("inputs", "prompt", "messages", "conversation", "conversations", "input", "text"),
+    *("question", "instruction", "source", "sentence", "article", "document"),
+)
+ROWS_TO_COLUMN = 100  # one of the first rows must have the prompt's column
+FENCE = re.compile(r"\s*(```|~~~)[`~]* ?[\w-]*\s*")  # a line of Markdown, around a pasted file
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True, slots=True)
+class BatchJob:
+    """The command's arguments, each named as its flag is."""
+
+    source: Path
+    target: Path
+    parameters: str = "{}"
+    ignore_row_parameters: bool = False
+    export: Path | None = None
+    resume_anyway: bool = False
+    retry_failed: bool = False
+    raw: bool = False
+    column: str | None = None
+    template: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | None = None
+    header: int | None = None
+    no_header: bool = False
+    quoting: str | None = None
+    stored_values: bool = False
+    earlier: bool = False  # no flag: an earlier release began OUT, and its reading of rows holds
+
+    @property
+    def asked_columns(self) -> list[str]:
+        """The columns that `--column` or `--template` names."""
+        in_template = [name for name in PLACEHOLDER.findall(self.template or "") if name]
+        return [self.column] if self.column else in_template
+
+
+class Shown(str):
+    """What a workbook's cell shows for something other than text, such as a number or a date."""
+
+    fault: str | None = None  # why no prompt can be made of it
+
+
+@dataclass(slots=True)
+class DatasetRow:
+    """One record of a dataset, or the reason why it cannot be read."""
+
+    line: int  # where it starts; in a JSON array, Arrow or Parquet, its place
+    fields: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    text_column: str | None = None  # of a file that has text in only one
+    passed_over: Collection[str] = ()  # obvious columns, which in this file are not the prompt
+
+
+@dataclass(slots=True)
+class Dataset:
+    """A file's rows, and what was decided in order to read them."""
+
+    rows: Iterable[DatasetRow]
+    decisions: Sequence[str] = ()
+    advice: str = ""  # for when the prompt's column is not found
+
+
+def undecoded(line: int, text: str) -> DatasetRow | None:
+    if _UNDECODED.search(text):
+        return DatasetRow(
+            line,
+            error="this row is in another encoding than the others; save the file as UTF-8, "
+            "or give --encoding",
+        )
+    return None
+
+
+def named(names: Collection[str], wanted: Sequence[str]) -> str | None:
+    """The first of the wanted names that is among these, in any letter case."""
+    folded = {name.strip().casefold(): name for name in reversed(list(names))}
+    found = (name if name in names else folded.get(name.strip().casefold()) for name in wanted)
+    return next(filter(None, found), None)
+
+
+def optional_library(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DatasetError(
+            f"this file needs the `{extra}` extra: pip install 'tokenmill[{extra}]'"
+        ) from error

@@ -1,0 +1,127 @@
+"""`tokenmill serve`: the app under uvicorn, from binding its port to draining it."""
+
+import asyncio
+import gc
+import json
+import logging
+import math
+import socket
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from ..errors import StartupError
+from ..handler import Host
+from ..main import create_app
+from ..routes.middleware import is_loopback
+from ..routes.pages.schema import sample_prompt
+from ..settings import Settings
+from .connections import GRACE, Http, Listener, RequestTracker, raise_descriptor_limit
+from .forks import supervised
+
+logger = logging.getLogger(__name__)
+
+# Between collections. At Python's 700, each large step would run several over its own live rows.
+YOUNG_OBJECTS = 20_000
+
+
+class Server(uvicorn.Server):
+    """Uvicorn's server, which here listens on while it drains, so that callers get a 503."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._began = time.monotonic()
+        self._app = create_app(settings, settings.hostname)
+        self._listener = _listen(settings.hostname, settings.port)
+        self.llm: Host = self._app.state.llm
+        host, port = self._listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            RequestTracker(self._app),
+            log_config=None,
+            access_log=False,
+            http=Http,
+            ws="none",
+            timeout_keep_alive=math.ceil(GRACE * settings.client_timeout),
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    def run_until_stopped(self) -> None:
+        raise_descriptor_limit()
+        # The engine takes the GIL back dozens of times in a step. At the usual 5 ms for each, one
+        # busy worker thread would stall every stream.
+        sys.setswitchinterval(0.0005)
+        with self._listener, supervised(self._sockets):
+            self.run()
+        loading = self._app.state.loading
+        if loading.done() and not loading.cancelled():
+            loading.result()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])  # our own loop accepts the connections
+        listener = Listener(self._listener, self.llm.settings)
+        self._accepting = asyncio.create_task(listener.serve(self._protocol))
+        logger.info("Listening on %s; loading the model", self.url)
+        settings = self.llm.settings
+        if settings.admits_anyone and not is_loopback(settings.hostname):
+            logger.warning("Listening on %s with no API_KEY: anyone may call", settings.hostname)
+        self._app.state.loading.add_done_callback(self._loaded)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Shutting down, with %d requests to finish", self.llm.lifecycle.active)
+        await self.llm.lifecycle.drain(hurried=lambda: self.force_exit)
+        self._accepting.cancel()
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Uvicorn's own handler raises the signal again at the end, which spoils the exit code.
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    def _sockets(self) -> list[int]:
+        connections = [x.transport.get_extra_info("socket") for x in self.server_state.connections]
+        return [fd for x in (self._listener, *connections) if x and (fd := x.fileno()) >= 0]
+
+    def _protocol(self, state: dict[str, Any]) -> asyncio.Protocol:
+        make: Any = self.config.http_protocol_class
+        protocol: asyncio.Protocol = make(
+            config=self.config,
+            server_state=self.server_state,
+            app_state=self.lifespan.state | state,
+        )
+        return protocol
+
+    def _loaded(self, loading: "asyncio.Task[None]") -> None:
+        if loading.cancelled() or loading.exception():
+            self.should_exit = True
+            return
+        gc.freeze()  # a full collection over torch and transformers would stall a step
+        gc.set_threshold(YOUNG_OBJECTS)
+        info = self.llm.info
+        body = {"inputs": sample_prompt(info), "parameters": {"max_new_tokens": 20}}
+        key = ' -H "Authorization: Bearer $API_KEY"' if self.llm.settings.api_key else ""
+        logger.info(
+            "Ready in %.1f s: %s on the %s backend, %s. Open %s/playground or %s/docs, or try:\n"
+            "  curl %s/generate%s -d '%s'",
+            time.monotonic() - self._began,
+            *(info.model_id, info.backend, info.runtime),
+            *[self.url] * 3,
+            key,
+            json.dumps(body),
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise StartupError(
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another PORT or HOSTNAME"
+        ) from error
+    # Accepted sockets inherit this. Without it, small frames wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,368 @@
+"""`AsyncLLM`, which wires the service together and is the entrance to it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import ExitStack, aclosing
+from functools import partial
+from typing import TYPE_CHECKING, Any, overload
+
+from ..contracts import Runner
+from ..errors import (
+    ROW_ERRORS,
+    InvalidRequestError,
+    NotFoundError,
+    StartupError,
+    TokenmillError,
+    UnavailableError,
+)
+from ..grammar import Grammars
+from ..machine import release_memory, trim_heap
+from ..service.bridge import Bridge
+from ..service.calls import Call
+from ..service.generation import Generator
+from ..service.info import Info, describe_model
+from ..service.lifecycle import Lifecycle
+from ..service.model import Model, load_model
+from ..service.outputs import Generation, StreamFrame
+from ..service.parameters import Parameters
+from ..service.replies import Frames, Reply, Updates, generations
+from ..service.tokens import TokenSpan, decode, token_spans
+from ..settings import DEFAULT_PAYLOAD_LIMIT
+from ..telemetry.metrics import Metrics
+from ..workers import Workers
+from .arguments import (
+    ModelArgument,
+    call_from,
+    ids_from,
+    parameters_from,
+    row_call,
+    settings_from,
+    text_from,
+)
+from .rows import Rows, check_rows, in_order, rows_ahead, rows_at_once
+
+if TYPE_CHECKING:
+    from ..memory.manager import MemoryManager
+
+
+logger = logging.getLogger(__name__)
+
+THREADS = 2  # for each owner; most of their work holds the GIL, so more would not be faster
+CLOSED = "this LLM is closed"
+
+
+class AsyncLLM:
+    """A model with its batching engine, for use on one event loop at a time.
+
+    `model` is a hub id or a folder, and any other setting is a keyword. No setting is read from
+    the environment. The model loads on entering `async with`, or at the first call.
+    """
+
+    def __init__(self, model: ModelArgument = None, **settings: Any) -> None:
+        self.settings = settings_from(model, settings)
+        self.lifecycle, self.workers = Lifecycle(self.settings), Workers("tokenmill", THREADS)
+        self.metrics, self.home = Metrics(self._levels), Home()
+        self._bridge = Bridge(self._load, self.metrics.observe_step)
+        self._generator: Generator | None = None
+        self._memories: MemoryManager | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._stopped = False
+
+    async def __aenter__(self) -> AsyncLLM:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Load the model, unless that is done. Raises why it cannot be loaded."""
+        if self._stopped:
+            raise UnavailableError(CLOSED)
+        if self.home.move_here(busy=self.lifecycle.active > 0):
+            self._cancel_tasks()
+            self._starting = asyncio.create_task(self._start())
+        assert self._starting
+        await asyncio.shield(self._starting)
+
+    async def stop(self) -> None:
+        """Abort what is running, end the threads, and let go of the model."""
+        self._stopped = True
+        if self.home.forked:
+            return
+        self.lifecycle.close()
+        self._cancel_tasks()
+        await self._bridge.stop()
+        self.workers.close()
+        if self._generator:
+            self._generator.grammars.close()
+        if self._memories:
+            self._memories.close()
+        self._generator = self._memories = None
+
+    async def close(self) -> None:
+        """Stop, and give the model's memory back to the system."""
+        await self.stop()
+        release_memory()
+
+    @overload
+    async def generate(self, inputs: str, **parameters: Any) -> Generation: ...
+    @overload
+    async def generate(self, inputs: list[str], **parameters: Any) -> list[Generation]: ...
+    @overload
+    async def generate(self, inputs: Any, **parameters: Any) -> Any: ...
+
+    async def generate(self, inputs: Any, **parameters: Any) -> Generation | list[Generation]:
+        """Do what `POST /generate` does. A list of prompts gives a list of replies."""
+        call, several = call_from(inputs, parameters_from(parameters))
+        results = generations(call, await self.replies(call))
+        return results if several else results[0]
+
+    async def stream(self, inputs: Any, **parameters: Any) -> AsyncGenerator[StreamFrame, None]:
+        """Yield the frames of `POST /generate_stream`. Closing the generator cancels the rest."""
+        call, _ = call_from(inputs, parameters_from(parameters), stream=True)
+        frames = Frames(call)
+        await self.start()
+        async with self.submit(call) as updates:
+            async for update in updates:
+                for frame in frames.of(update):
+                    yield frame
+
+    async def map(
+        self,
+        rows: Rows,
+        *,
+        return_errors: bool = False,
+        **parameters: Any,
+    ) -> AsyncGenerator[Any, None]:
+        """Yield a reply for each prompt, in order. Rows are read as they are needed, and batched.
+
+        A row that fails raises in its turn, or with `return_errors` yields its error. An error
+        of `rows` itself is raised after the replies to the rows before it.
+        """
+        check_rows(rows, asynchronous=True)
+        run = await self.row_runner(parameters_from(parameters))
+        async with aclosing(in_order(rows, run, rows_ahead(self.settings))) as results:
+            async for result in results:
+                yield unwrapped(result, return_errors)
+
+    async def tokenize(
+        self, prompt: Any, parameters: Parameters | None = None, owner: str = ""
+    ) -> tuple[str, list[TokenSpan]]:
+        """The text that the model would read for a text or a conversation, and its tokens."""
+        await self.start()
+        work = partial(token_spans, self.model, text_from(prompt), parameters or Parameters())
+        return await self.workers.run(owner, work)
+
+    async def detokenize(
+        self, ids: Sequence[int], skip_special_tokens: bool = True, owner: str = ""
+    ) -> str:
+        await self.start()
+        model = self.model
+        return await self.workers.run(
+            owner, lambda: decode(model, ids_from(ids), skip_special_tokens)
+        )
+
+    @property
+    def info(self) -> Info:
+        """The model, its backend and the limits in force."""
+        recall = self._memories.recalls_by if self._memories else None
+        return describe_model(self.model, self.payload_limit, recall)
+
+    @property
+    def memories(self) -> MemoryManager:
+        name = self.model.backend_name
+        if self._memories is None:
+            raise NotFoundError(f"the {name} backend has no memories; start with BACKEND=memory")
+        return self._memories
+
+    # What follows is for protocols, which make their own `Call`s.
+
+    def submit(self, call: Call) -> Submission:
+        """Check and queue a call, or raise why it is refused. Leaving the block cancels it."""
+
+        async def admit(stack: ExitStack) -> Updates:
+            if self.lifecycle.loaded:  # a server refuses calls while it loads
+                await self.start()
+            updates = Updates(call)
+            work = partial(self._ready_generator().run, updates)
+            stack.enter_context(
+                self.lifecycle.admit(call.owner, call.record.arrived, work, updates.fail)
+            )
+            await updates.accepted()
+            return updates
+
+        return Submission(admit)
+
+    async def replies(self, call: Call) -> list[Reply]:
+        """Run a call, and return the reply to each of its prompts, in their order."""
+        await self.start()
+        async with self.submit(call) as updates:
+            replies = {update.prompt: update.reply async for update in updates if update.reply}
+        return [replies[place] for place in range(len(replies))]
+
+    async def check(self, parameters: Parameters) -> None:
+        """Raise if no prompt could run with these parameters."""
+        await self.start()
+        await self._ready_generator().check(parameters)
+
+    async def row_runner(
+        self, parameters: Parameters
+    ) -> Callable[[Any], Coroutine[Any, Any, Generation | TokenmillError]]:
+        """Check a dataset's parameters, and return a function that runs one of its rows.
+
+        That returns the error of a bad row, and raises one that is no fault of the row's.
+        """
+        await self.check(parameters)
+        places = asyncio.Semaphore(rows_at_once(self.settings))
+
+        async def run(row: Any) -> Generation | TokenmillError:
+            try:
+                async with places:
+                    call = row_call(row, parameters)
+                    return generations(call, await self.replies(call))[0]
+            except ROW_ERRORS as error:
+                return error
+
+        return run
+
+    @property
+    def model(self) -> Model:
+        if not (self._starting or self._stopped):
+            raise UnavailableError("the model is not loaded yet; await `start`, or any call")
+        if not (self.lifecycle.loaded and self._generator):
+            raise UnavailableError(self.lifecycle.unready)
+        return self._generator.model
+
+    @property
+    def payload_limit(self) -> int:
+        needed = self._generator.model.backend.payload_bytes if self._generator else 0
+        return self.settings.payload_limit or max(DEFAULT_PAYLOAD_LIMIT, needed)
+
+    @property
+    def import_limit(self) -> int:
+        """The bytes that an imported memory may have, which is enough for any export."""
+        return max(self.payload_limit, self._memories.largest_export if self._memories else 0)
+
+    def _ready_generator(self) -> Generator:
+        self.lifecycle.check_ready()
+        assert self._generator
+        return self._generator
+
+    def _cancel_tasks(self) -> None:
+        for task in (self._starting, self._watching):
+            if task and not task.get_loop().is_closed():
+                task.cancel()
+
+    async def _start(self) -> None:
+        """What each new loop begins with. Only the first has the model loaded."""
+        await self._bridge.start()
+        if not self.lifecycle.loaded:
+            await self._finish_loading()
+        self._watching = asyncio.create_task(self._watch())
+
+    async def _finish_loading(self) -> None:
+        trim_heap()  # of the tensors that loading converted
+        assert self._generator
+        try:  # defaults that no request could run with are the operator's mistake
+            await self._generator.check(Parameters())
+        except InvalidRequestError as error:
+            if self.settings.generation_defaults:
+                raise StartupError(f"GENERATION_DEFAULTS: {error}") from error
+            logger.warning("Requests must override the default parameters: %s", error)
+        self.lifecycle.loaded = True
+
+    async def _watch(self) -> None:
+        self.lifecycle.fail(*await self._bridge.failure(self.settings.step_timeout))
+
+    def _load(self) -> Runner:
+        """Load the model and wire up what needs it. This runs on the engine's thread."""
+        model = load_model(self.settings)
+        if model.backend.memory:
+            from ..memory.manager import MemoryManager
+
+            self._memories = MemoryManager(model, self._bridge)
+        hook = self._memories.open_hook if self._memories else None
+        grammars = Grammars(model.tokenizer, model.backend.limits.vocabulary)
+        self._generator = Generator(model, self._bridge, self.workers, grammars, self.metrics, hook)
+        return model.backend
+
+    def _levels(self) -> dict[str, int]:
+        worker, active = self._bridge.worker, self.lifecycle.active
+        levels = {"active": active, "waiting": worker.waiting, "running": worker.running}
+        if self._generator:
+            backend = self._generator.model.backend
+            levels["held"], levels["cached"] = backend.cell_usage()
+            levels["cells"] = backend.limits.cells
+        return levels
+
+
+def unwrapped(result: Generation | TokenmillError, return_errors: bool) -> Any:
+    if isinstance(result, TokenmillError) and not return_errors:
+        raise result
+    return result
+
+
+class Home:
+    """The process that has a model's threads, and the event loop that they report to."""
+
+    def __init__(self) -> None:
+        self._process: int | None = None  # not before the first call, which may follow a fork
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._moving = threading.Lock()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a child's copy, which has none of the threads."""
+        return self._process not in (None, os.getpid())
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise UnavailableError(
+                "this model was loaded before a fork, and its threads stayed in the parent; load "
+                "one in each process, or call it from threads, which share its batches"
+            )
+
+    def move_here(self, busy: bool) -> bool:
+        """Take the running loop, and say whether it is new. `busy`: the last one has calls."""
+        self.check_process()
+        with self._moving:
+            if (here := asyncio.get_running_loop()) is (last := self._loop):
+                return False
+            if last and (last.is_running() or (busy and not last.is_closed())):
+                raise UnavailableError(
+                    "this AsyncLLM is in use on another event loop; to share a model among loops "
+                    "or threads, use LLM"
+                )
+            self._process, self._loop = os.getpid(), here
+            return True
+
+
+class Submission:
+    """An `async with` that admits a call. `admit` puts on a stack what leaving must undo.
+
+    This is no `asynccontextmanager`, because a loop that ends closes all its generators in any
+    order, and one of those fails if it is closed before the stream that is inside it.
+    """
+
+    def __init__(self, admit: Callable[[ExitStack], Awaitable[Updates]]) -> None:
+        self._admit = admit
+
+    async def __aenter__(self) -> Updates:
+        with ExitStack() as stack:
+            updates = await self._admit(stack)
+            self._leaving = stack.pop_all()
+        return updates
+
+    async def __aexit__(self, *_: object) -> None:
+        self._leaving.close()

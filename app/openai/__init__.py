@@ -1,1 +1,0 @@
-"""OpenAI's bodies and replies, which its routes and its batch files share."""

@@ -1,0 +1,17 @@
+"""The protocols that clients speak. The routes and `batch` share them, and they know no HTTP."""
+
+from .base import Protocol
+from .openai import Chat, Completions
+from .responses import Responses
+from .tgi import Generate, GenerateStream, Predict
+
+# Each gets a route. `/docs` lists them in this order.
+PROTOCOLS: dict[str, type[Protocol]] = {
+    "/generate": Generate,
+    "/generate_stream": GenerateStream,
+    "/predict": Predict,
+    "/": Predict,
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+}

@@ -1,0 +1,104 @@
+"""What every protocol is: an object that turns a body into a call, and updates into a reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from .. import errors
+from ..llm import AsyncLLM
+from ..service.calls import Call
+from ..service.replies import Reply, Update
+
+STATUSES: dict[type[errors.TokenmillError], tuple[int, str]] = {
+    errors.MalformedBodyError: (400, "The body cannot be read."),
+    errors.UnauthorizedError: (401, "The API key is missing or wrong."),
+    errors.ForbiddenError: (403, "Without API keys: a foreign `Origin` or `Host`."),
+    errors.NotFoundError: (404, "There is no such thing."),
+    errors.ConflictError: (409, "Another replica wrote this memory first; send the request again."),
+    errors.TooLargeError: (413, "The body is over `PAYLOAD_LIMIT`."),
+    errors.InvalidRequestError: (422, "A value is invalid, or beyond this server or its backend."),
+    errors.GenerationError: (424, "The model failed on this request."),
+    errors.OverloadedError: (429, "The queue is full; see `Retry-After`."),
+    errors.UnavailableError: (503, "Loading, shutting down, or the engine or database is down."),
+    errors.DeadlineError: (504, "`REQUEST_TIMEOUT` has passed."),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An error, as much of it as any protocol tells."""
+
+    status: int  # as in STATUSES
+    kind: str
+    message: str
+    field: str | None = None
+    prompt_too_long: bool = False
+
+    @classmethod
+    def of(cls, error: errors.TokenmillError, field_names: Mapping[str, str]) -> "Failure":
+        status = next((STATUSES[each][0] for each in type(error).__mro__ if each in STATUSES), 424)
+        field = error.field and field_names.get(error.field, error.field)
+        too_long = isinstance(error, errors.ContextLengthError)
+        return cls(status, error.kind, error.message(field_names), field, too_long)
+
+
+class Protocol(ABC):
+    """One request, in one protocol's words. A subclass's docstring describes it in `/docs`.
+
+    The constructor checks the body and sets `call`. It may run on a worker's thread, as may
+    `reply`. Whoever submits the call first gives it its `owner` and its `record`.
+    """
+
+    name: ClassVar[str]  # of the operation, in the OpenAPI schema
+    tag: ClassVar[str]
+    body_type: ClassVar[type[BaseModel]]
+    reply_type: ClassVar[Any] = None  # None if it only streams
+    streams: ClassVar[bool] = True
+    event_type: ClassVar[type[BaseModel] | None] = None  # if all its events have one
+    error_type: ClassVar[type[BaseModel]]
+    statuses: ClassVar[Mapping[int, int]] = {}  # its own, in place of those of STATUSES
+
+    call: Call
+    field_names: Mapping[str, str] = {}  # its own, for those that the service's errors speak of
+
+    @abstractmethod
+    def __init__(self, body: Any, llm: AsyncLLM, client: str = "") -> None:
+        """`client` is the calling program's name for itself."""
+
+    @abstractmethod
+    def reply(self, replies: Sequence[Reply]) -> Any:
+        """The answer to a call that is not streamed, from the reply to each of its prompts."""
+
+    @abstractmethod
+    def events(self, update: Update) -> bytes:
+        """A stream's next events, if the update gives any."""
+
+    def last_events(self) -> bytes:
+        return b""
+
+    def metadata(self, replies: Sequence[Reply]) -> dict[str, str]:
+        """What goes beside the answer, by name. A stream has no replies yet."""
+        return {}
+
+    @classmethod
+    @abstractmethod
+    def error(cls, failure: Failure) -> BaseModel:
+        """An `error_type`."""
+
+
+def event(content: Any, name: str = "") -> bytes:
+    """The bytes of one server-sent event."""
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + json_line(content) + b"\n\n"
+
+
+def json_line(content: Any) -> bytes:
+    line = to_json(content, inf_nan_mode="null")
+    if line.isascii():
+        return line
+    # Clients that split lines as Python does would also split at these three.
+    line = line.replace(b"\xc2\x85", b"\\u0085")
+    return line.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")

@@ -1,0 +1,139 @@
+"""OpenAI's Responses API, without its stored state. A request is a chat in other words."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...errors import InvalidRequestError
+from ...llm import AsyncLLM
+from ...service.parameters import CommonParameters
+from ...service.replies import Reply, Update
+from ...text.transcript import parts_of
+from ...validation import validated
+from ..openai import OpenAIProtocol, adapter_named, chat_call
+from ..openai.schema import ChatBody
+from .schema import (
+    InputCall,
+    InputCallOutput,
+    InputMessage,
+    InputReasoning,
+    InputText,
+    ModelResponse,
+    ResponseBody,
+    ResponseToolChoice,
+)
+from .writer import ResponseWriter
+
+_FIELD_NAMES = {"inputs": "input", "max_new_tokens": "max_output_tokens", "grammar": "text.format"}
+_STATELESS = "nothing is stored here, so send the whole conversation as `input`"
+# Each has the value that asks for nothing, and what to say of any other.
+_REFUSED: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("previous_response_id", "conversation", "prompt"), (None, _STATELESS)),
+    "background": (False, "a response comes in the request that asks for it"),
+    "context_management": (None, "shorten `input` yourself"),
+    "truncation": ("disabled", "shorten `input` yourself"),
+    "top_logprobs": (0, "`/v1/chat/completions` has log-probabilities"),
+}
+# These speak of hosted tools, of storage or of padding, and so change nothing here.
+_HARMLESS = ("include", "max_tool_calls", "stream_options")
+_LOGPROBS = "message.output_text.logprobs"
+
+
+class Responses(OpenAIProtocol):
+    """Answer a conversation with reasoning, a message or tool calls. Nothing is stored."""
+
+    name, body_type, reply_type = "responses", ResponseBody, ModelResponse
+
+    def __init__(self, body: ResponseBody, llm: AsyncLLM, client: str = "") -> None:
+        adapter = adapter_named(body.model, llm)
+        self.call, self.field_names = chat_call(_chat_body(body), adapter), _FIELD_NAMES
+        self._writer = ResponseWriter(body, adapter or llm.model.served_names[0])
+
+    def reply(self, replies: Sequence[Reply]) -> ModelResponse:
+        self._writer.add(parts_of(replies[0].answers[0].pieces))
+        self._writer.finish(replies[0])
+        return self._writer.response
+
+    def events(self, update: Update) -> bytes:
+        self._writer.add(parts_of(update.pieces))
+        if update.reply:
+            self._writer.finish(update.reply)
+        return self._writer.take_events()
+
+
+def _chat_body(body: ResponseBody) -> ChatBody:
+    extra = {name: value for name, value in (body.model_extra or {}).items() if value is not None}
+    for name, (off, advice) in _REFUSED.items():
+        if extra.pop(name, off) not in (off, "", []):
+            raise InvalidRequestError.about(f"{{field}} is not supported; {advice}", name)
+    if _LOGPROBS in str(extra.get("include")):
+        raise InvalidRequestError.about(f"{{include}} cannot have {_LOGPROBS}")
+    for name in _HARMLESS:
+        extra.pop(name, None)
+    if chats_own := sorted(extra.keys() & ChatBody.model_fields.keys()):
+        raise InvalidRequestError.about("{field} is not supported on this route", chats_own[0])
+    for name, nested in (("text", body.text), ("reasoning", body.reasoning)):
+        extra |= {f"{name}.{key}": v for key, v in ((nested and nested.model_extra) or {}).items()}
+    form = body.text and body.text.format
+    shared = {*CommonParameters.model_fields, "model", "stream", "parallel_tool_calls"}
+    values: dict[str, Any] = body.model_dump(include=shared) | {
+        "messages": _messages(body),
+        "max_tokens": body.max_output_tokens,
+        "reasoning_effort": body.reasoning and body.reasoning.effort,
+        "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in body.tools or ()],
+        "tool_choice": _tool_choice(body.tool_choice),
+    }
+    if form and form.type == "json_schema" and form.schema_ is None:
+        raise InvalidRequestError.about("{field} lacks its `schema`", "text.format")
+    if form:
+        schema = {"schema": form.schema_, "strict": form.strict}
+        values["response_format"] = {"type": form.type}
+        values["response_format"] |= {"json_schema": schema} if form.type == "json_schema" else {}
+    return validated(ChatBody, extra | values)
+
+
+def _tool_choice(choice: str | ResponseToolChoice | None) -> Any:
+    if not isinstance(choice, ResponseToolChoice):
+        return choice
+    if choice.type == "function":
+        return {"function": {"name": choice.name}}
+    tools = [{"type": tool.get("type"), "function": tool} for tool in choice.tools or ()]
+    return {"type": choice.type, "allowed_tools": {"mode": choice.mode, "tools": tools}}
+
+
+def _messages(body: ResponseBody) -> list[dict[str, Any]]:
+    """The conversation. The items of one earlier response become one message again."""
+    messages: list[dict[str, Any]] = []
+    if body.instructions:
+        messages.append({"role": "system", "content": body.instructions})
+    for message in _parts(body.input):
+        last = messages[-1] if messages else {}
+        if not message["role"] == last.get("role") == "assistant":
+            messages.append(message)
+        elif "tool_calls" in message:
+            last.setdefault("tool_calls", []).extend(message["tool_calls"])
+        elif last.keys() & message.keys() == {"role"}:
+            last |= message
+        else:
+            messages.append(message)
+    return messages
+
+
+def _parts(given: str | list[Any]) -> Iterator[dict[str, Any]]:
+    for item in [InputMessage(role="user", content=given)] if isinstance(given, str) else given:
+        match item:
+            case InputMessage():
+                yield {"role": item.role, "content": _text(item.content)}
+            case InputReasoning() if item.content:
+                yield {"role": "assistant", "reasoning": _text(item.content)}
+            case InputCall():
+                function = {"name": item.name, "arguments": item.arguments}
+                yield {
+                    "role": "assistant",
+                    "tool_calls": [{"id": item.call_id, "function": function}],
+                }
+            case InputCallOutput():
+                yield {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+
+
+def _text(content: str | list[InputText]) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content)

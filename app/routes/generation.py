@@ -1,0 +1,139 @@
+"""The one handler behind every route that generates, whatever its protocol."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
+from typing import Annotated, Any
+
+from anyio.lowlevel import checkpoint_if_cancelled
+from fastapi import Body, Depends, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import ConfigDict, Discriminator, RootModel, Tag
+
+from ..llm import AsyncLLM
+from ..protocols import PROTOCOLS
+from ..protocols.base import Protocol, event
+from ..protocols.openai import Chat, Completions
+from ..protocols.openai.schema import ChatBody, CompletionBody
+from ..protocols.tgi import Predict
+from ..service.calls import GenerateBody
+from ..service.outputs import Generation
+from ..workers import LARGE_REPLY
+from .bodies import json_response, json_router
+from .errors import documented, error_body
+
+router = json_router(generates=True)
+
+LARGE_BODY = 1 << 16  # bytes, beyond which work on a body belongs on a thread
+_EVENT = {"type": "object", "properties": {"data": {"type": "string"}}, "required": ["data"]}
+_EVENTS = {"content": {"text/event-stream": {"schema": _EVENT}}}
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+async def generate(kind: type[Protocol], body: Any, request: Request) -> Response:
+    llm: AsyncLLM = request.app.state.llm
+    llm.lifecycle.check_ready()
+    owner, large = request.state.owner, len(await request.body()) > LARGE_BODY
+    reading = partial(kind, body, llm, request.headers.get("user-agent", ""))
+    protocol = await llm.workers.run(owner, reading, large)
+    call, request.state.field_names = protocol.call, protocol.field_names
+    call.owner, call.record = owner, request.state.record
+    if call.stream:
+        return await _stream(request, _events(llm, protocol), protocol.metadata(()))
+    replies = await llm.replies(call)
+    large |= sum(reply.size for reply in replies) > LARGE_REPLY
+    return await llm.workers.run(
+        owner, lambda: json_response(protocol.reply(replies), protocol.metadata(replies)), large
+    )
+
+
+async def _events(llm: AsyncLLM, protocol: Protocol) -> AsyncGenerator[bytes, None]:
+    async with llm.submit(protocol.call) as updates:
+        async for update in updates:
+            if events := protocol.events(update):
+                yield events
+    if events := protocol.last_events():
+        yield events
+
+
+async def _stream(
+    request: Request, chunks: AsyncGenerator[bytes, None], headers: dict[str, str]
+) -> Response:
+    """Stream events. The status waits for the first, and a later failure is the last event."""
+    request.state.cleanup.push_async_callback(chunks.aclose)  # Starlette would leave it open
+    first = await anext(chunks)
+
+    async def body() -> AsyncIterator[bytes]:
+        yield first
+        try:
+            async for chunk in chunks:
+                yield chunk
+                # Starlette cancels only a stream that is waiting, which a busy one never is.
+                await checkpoint_if_cancelled()
+        except Exception as error:
+            yield event(error_body(request.scope, error)[1])
+
+    return StreamingResponse(body(), 200, headers | _UNBUFFERED, "text/event-stream")
+
+
+def _add_route(path: str, kind: type[Protocol]) -> None:
+    async def endpoint(body: Any, request: Request) -> Response:
+        return await generate(kind, body, request)
+
+    endpoint.__annotations__["body"] = kind.body_type  # from which FastAPI learns what to validate
+    responses = documented(protocol=kind)
+    if kind.streams:
+        responses[200] = _EVENTS | ({"model": kind.event_type} if kind.event_type else {})
+    router.post(
+        path,
+        name=kind.name,
+        description=kind.__doc__,
+        tags=[kind.tag],
+        response_model=kind.reply_type,
+        responses=responses,
+    )(endpoint)
+
+
+for _path, _kind in PROTOCOLS.items():
+    _add_route(_path, _kind)
+
+
+# SageMaker has one route, on which a body's protocol goes by the first of these keys that it has.
+_BY_KEY: dict[str, type[Protocol]] = {"inputs": Predict, "messages": Chat, "prompt": Completions}
+
+
+def _key(body: Any) -> str:
+    return next((key for key in _BY_KEY if isinstance(body, dict) and key in body), "inputs")
+
+
+class Invocation(RootModel[Any]):
+    """The body of `/`, of a chat or of a text completion."""
+
+    model_config = ConfigDict(json_schema_extra=GenerateBody.model_config["json_schema_extra"])
+
+    root: Annotated[
+        Annotated[GenerateBody, Tag("<inputs>")]
+        | Annotated[ChatBody, Tag("<messages>")]
+        | Annotated[CompletionBody, Tag("<prompt>")],
+        Discriminator(lambda body: f"<{_key(body)}>"),
+    ]
+
+
+async def _note_protocol(request: Request) -> None:
+    """Note the body's protocol before validation, whose errors must already take its shape."""
+    if await request.body():
+        request.state.protocol = _BY_KEY[_key(await request.json())]
+
+
+_EITHER_ERROR = {"model": Predict.error_type | Chat.error_type}
+
+
+@router.post(
+    "/invocations",
+    tags=["generate"],
+    response_model=list[Generation] | Chat.reply_type,
+    dependencies=[Depends(_note_protocol)],
+    responses={code: each | _EITHER_ERROR for code, each in documented().items()} | {200: _EVENTS},
+)
+async def invocations(body: Annotated[Invocation, Body()], request: Request) -> Response:
+    """`inputs` is answered as on `/`; `messages` and `prompt` as on OpenAI's routes."""
+    return await generate(request.state.protocol, body.root, request)

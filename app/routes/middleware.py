@@ -1,0 +1,253 @@
+"""The middleware, outermost first: each request's record, who may call, and its limits.
+
+It is plain ASGI, since Starlette's `BaseHTTPMiddleware` would hide a client's disconnect.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import ipaddress
+import math
+import re
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..errors import (
+    ForbiddenError,
+    MalformedBodyError,
+    OverloadedError,
+    TooLargeError,
+    UnauthorizedError,
+)
+from ..handler import Host
+from ..service.lifecycle import Quota, too_late
+from ..settings import Settings
+from ..telemetry.latency import CallRecord
+from .errors import error_response
+
+_SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+
+SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"  # it strips `Authorization`
+_PROBES = frozenset({"/health", "/live", "/ping", "/metrics"})
+_PAGES = re.compile(r"/|/(playground|docs)(/.*)?|/openapi\.json|/api-doc/openapi\.json")
+
+BODIES_IN_FLIGHT = 8  # of the largest size
+SMALL_BODY = 1 << 16  # bytes that are let in whatever else is in flight
+LAST_WORDS = 0.25  # seconds past the deadline, in which a stream can still send its error
+_IMPORT = re.compile(r"/memories/[^/]+/state$")
+
+
+class Recording:
+    """The middleware that keeps each request's `CallRecord`."""
+
+    def __init__(self, app: ASGIApp, reporters: Sequence[Callable[[CallRecord], None]]) -> None:
+        self._app, self._reporters = app, reporters
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        record = CallRecord(
+            id=given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex,
+            traceparent=headers.get("traceparent"),
+            method=scope["method"],
+        )
+        scope["state"] = {**scope.get("state", {}), "record": record, "owner": ""}
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", record.id.encode())]
+                if (
+                    count := sum(len(job.warnings) for job in record.jobs)
+                ) and record.status == 200:
+                    message["headers"].append((b"x-tokenmill-warnings", b"%d" % count))
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            # The route's pattern, since the path itself is the caller's text.
+            record.route = getattr(scope.get("route"), "path", "-")
+            for report in self._reporters:
+                report(record)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".").rpartition(".")[2] == "localhost"
+
+
+def needs_key(method: str, path: str) -> bool:
+    return path not in _PROBES and not (method == "GET" and _PAGES.fullmatch(path))
+
+
+def _digest(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()  # of one length, which then gives nothing away
+
+
+class Access:
+    """The middleware that checks who is calling, and notes the owner of the key."""
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._origins = app, settings.cors_allow_origin
+        self._keys = [(_digest(key.encode()), name) for key, name in settings.api_keys.items()]
+        self._local_only = is_loopback(settings.hostname)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            try:
+                self._check(scope)
+            except (UnauthorizedError, ForbiddenError) as error:
+                return await error_response(scope, error)(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    def _check(self, scope: Scope) -> None:
+        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+        if not self._keys:
+            self._check_site(headers)
+        elif needs_key(scope["method"], path):
+            scope["state"]["owner"] = self._owner(headers)
+
+    def _owner(self, headers: Headers) -> str:
+        given = headers.get("authorization") or headers.get(SAGEMAKER_HEADER, "")
+        scheme, _, secret = given.partition(" ")
+        offered = _digest(secret.strip().encode("latin-1"))
+        names = [name for key, name in self._keys if hmac.compare_digest(key, offered)]
+        if scheme.lower() != "bearer" or not names:
+            raise UnauthorizedError(
+                "send a valid API key, as `Authorization: Bearer <key>`, "
+                "or through SageMaker as the CustomAttributes `Bearer <key>`"
+            )
+        return names[0]
+
+    def _check_site(self, headers: Headers) -> None:
+        """Refuse other sites. A page can send to loopback, and by DNS rebinding also read it."""
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        if self._local_only and not is_loopback(re.sub(r":\d*$", "", host)):
+            raise ForbiddenError(
+                "this server answers only to localhost; behind a proxy, set API_KEY or HOSTNAME"
+            )
+        if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self._origins}:
+            raise ForbiddenError("this `Origin` is not in CORS_ALLOW_ORIGIN")
+
+
+@dataclass(slots=True)
+class _Sending:
+    """How long a reply has waited for its client. A timer for each frame would cost a stream 7%."""
+
+    patience: float
+    since: float | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return self.patience - (0 if self.since is None else time.monotonic() - self.since)
+
+
+class RequestLimits:
+    """The middleware that reads a body, then runs the handler until it ends or must be ended.
+
+    A handler can leave work for afterwards on `request.state.cleanup`, an `AsyncExitStack`.
+    """
+
+    def __init__(self, app: ASGIApp, llm: Host) -> None:
+        self._app, self._llm = app, llm
+        self._patience, self._seconds = llm.settings.client_timeout, llm.settings.request_timeout
+        self._bytes_in_flight = Quota(llm.settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        record, started, answered = scope["state"]["record"], False, False
+        deadline, sending = record.arrived + (self._seconds or math.inf), _Sending(self._patience)
+
+        async def send_patiently(message: Message) -> None:
+            nonlocal started, answered
+            started, sending.since = True, time.monotonic()
+            try:
+                await send(message)
+                answered = message["type"] == "http.response.body" and not message.get("more_body")
+            finally:
+                sending.since = None
+
+        try:
+            async with AsyncExitStack() as scope["state"]["cleanup"]:
+                if messages := await self._read(scope, receive, deadline):
+                    handler = asyncio.ensure_future(self._app(scope, messages.get, send_patiently))
+                    await _until_hang_up(handler, receive, deadline + LAST_WORDS, sending)
+            late = self._seconds if time.monotonic() > deadline else None
+            if late and not started:
+                raise too_late(late)
+            if not answered:
+                record.failure = "timeout" if late else "cancelled"
+        except Exception as error:
+            if started:
+                raise
+            await error_response(scope, error)(scope, receive, send)
+
+    async def _read(
+        self, scope: Scope, receive: Receive, deadline: float
+    ) -> asyncio.Queue[Message] | None:
+        """A queue with the whole body as one message; None if the client or the time has gone."""
+        importing = scope["method"] == "PUT" and _IMPORT.search(scope["path"])
+        limit = self._llm.import_limit if importing else self._llm.payload_limit
+        declared, body = int(Headers(scope=scope).get("content-length") or 0), bytearray()
+        owner, counted = scope["state"]["owner"], 0
+        scope["state"]["cleanup"].callback(lambda: self._bytes_in_flight.give_back(owner, counted))
+        while max(declared, len(body)) <= limit:
+            if (message := await self._next(receive, deadline)) is None:
+                return None
+            body += message.get("body", b"")
+            if len(body) > SMALL_BODY:
+                more = len(body) - counted
+                if not self._bytes_in_flight.take(owner, more, BODIES_IN_FLIGHT * limit):
+                    raise OverloadedError("too many large bodies are in flight")
+                counted += more
+            if len(body) <= limit and not message.get("more_body"):
+                messages: asyncio.Queue[Message] = asyncio.Queue()
+                messages.put_nowait({"type": "http.request", "body": bytes(body)})
+                return messages
+        raise TooLargeError(
+            f"the body must be at most {limit} bytes (PAYLOAD_LIMIT); "
+            'embeddings are far smaller as {"embeddings": "<base64 safetensors>"}'
+        )
+
+    async def _next(self, receive: Receive, deadline: float) -> Message | None:
+        left = deadline + LAST_WORDS - time.monotonic()
+        try:
+            message = await asyncio.wait_for(receive(), min(self._patience, left))
+        except asyncio.TimeoutError:
+            if left < self._patience:
+                return None
+            raise MalformedBodyError("the body stopped arriving (CLIENT_TIMEOUT)") from None
+        return None if message["type"] == "http.disconnect" else message
+
+
+async def _until_hang_up(
+    handler: asyncio.Future[Any], receive: Receive, deadline: float, sending: _Sending
+) -> None:
+    # Once the body is read, nothing else can arrive.
+    hang_up: asyncio.Future[Any] = asyncio.ensure_future(receive())
+    try:
+        while not (handler.done() or hang_up.done()):
+            if (left := min(deadline - time.monotonic(), sending.seconds_left)) <= 0:
+                break
+            await asyncio.wait(
+                [handler, hang_up], timeout=left, return_when=asyncio.FIRST_COMPLETED
+            )
+    finally:
+        hang_up.cancel()
+        handler.cancel()
+        await asyncio.wait([handler])
+    if not handler.cancelled():
+        handler.result()

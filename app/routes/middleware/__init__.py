@@ -1,1 +1,0 @@
-"""Plain ASGI middleware: Starlette's `BaseHTTPMiddleware` would hide client disconnects."""

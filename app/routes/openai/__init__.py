@@ -1,1 +1,0 @@
-"""OpenAI's routes, with vLLM's and TGI's common extensions."""

@@ -1,1 +1,0 @@
-"""TGI's routes, and the list-shaped ones of custom handlers."""

@@ -1,0 +1,309 @@
+"""A call's parameters, resolved once: defaults merged, limits checked, and tokens looked up."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ...chat import ChatOptions, Conversation, check_options, toolbox
+from ...contracts import Beams, Constraints, LogprobKind, Sampling
+from ...errors import InvalidRequestError
+from ...grammar import GrammarSource, grammar_source
+from ...validation import at_most, check_ids
+from ..calls import Call
+from ..defaults import merge
+from ..model import Model, token_list
+from ..parameters import Parameters
+from .prompts import PromptOptions
+from .translation import Direction, check_languages, direction, require_source
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    """What all of a call's prompts have in common. None never stands for "use the default"."""
+
+    merged: Parameters  # as the API names them, for replies and hooks
+    search: Sampling | Beams | None  # None is greedy
+    random_seed: bool  # each prompt draws its own
+    sequences: int  # to generate, for each prompt
+    returned: int  # how many of them the caller gets
+    constraints: Constraints  # but for those that depend on the prompt's length
+    grammar: GrammarSource | None
+    strict: bool  # all of the grammar must be enforced
+    end_tokens: frozenset[int]
+    stop: Sequence[str]
+    banned_strings: Sequence[str]
+    prompt: PromptOptions
+    decoder_start: int | None
+    max_new_tokens: int  # before it is clamped to the context
+    default_limit: bool  # the caller did not choose it, so it also yields to the KV pool
+    max_length: int | None  # of prompt plus output, if the limit was given that way
+    min_length: int
+    logprobs: LogprobKind
+    top_n_tokens: int
+    prompt_logprobs: bool
+    details: bool
+    echoes: bool  # the reply repeats a text prompt
+    warnings: Sequence[str]
+    unenforced: bool = False  # a schema has parts that only the finished value can be held to
+
+    @property
+    def width(self) -> int:
+        """The most rows that one prompt's job has at once."""
+        return self.search.width if isinstance(self.search, Beams) else self.sequences
+
+
+def resolve(model: Model, call: Call) -> Resolved:
+    """Resolve a call's parameters, or raise why no prompt could run with them."""
+    own = call.parameters
+    merged = merge(own, model.default_sources(call.dialect.defaults))
+    check_call(model, call, merged)
+    if own.max_new_tokens and (own.min_new_tokens or 0) > own.max_new_tokens:
+        raise InvalidRequestError.about(
+            "{min_new_tokens} must be at most {max_new_tokens} ({most}), got {least}",
+            most=own.max_new_tokens,
+            least=own.min_new_tokens,
+        )
+    returned = merged.num_return_sequences or 1
+    sequences = max(returned, merged.best_of or 1)
+    details = bool(merged.details or merged.decoder_input_details or returned > 1)
+    ends, way = _end_tokens(model, call, merged), direction(model, merged)
+    texts = [prompt for prompt in call.prompts if isinstance(prompt, str)]
+    if texts and call.dialect.add_special_tokens:
+        require_source(model, merged)
+        check_languages(model, merged, texts)
+    spec, limit = merged.grammar, merged.max_new_tokens or model.backend.limits.context
+    prompt = prompt_options(model, merged, way, call.dialect.add_special_tokens)
+    if (spec or prompt.chat.tools) and not ends:
+        raise InvalidRequestError.about(
+            "{field} needs an end token; drop {ignore_eos}", "grammar" if spec else "tools"
+        )
+    if spec and spec.type == "regex" and prompt.chat.tools:
+        raise InvalidRequestError.about("with {tools}, {grammar} must be JSON, not a regex")
+    return Resolved(
+        merged,
+        _search(merged),
+        random_seed=merged.seed is None,
+        sequences=sequences,
+        returned=returned,
+        constraints=_constraints(model, merged, ends, way),
+        grammar=grammar_source(spec.type, spec.value) if spec else None,
+        strict=bool(spec and spec.is_strict),
+        end_tokens=ends,
+        stop=merged.stop or (),
+        banned_strings=merged.banned_strings or (),
+        prompt=prompt,
+        decoder_start=way.decoder_start,
+        max_new_tokens=max(limit, own.min_new_tokens or 0),
+        default_limit=own.max_new_tokens is None and own.max_length is None,
+        max_length=None if merged.max_new_tokens else merged.max_length,
+        min_length=(merged.min_length or 0) if merged.min_new_tokens is None else 0,
+        logprobs=_logprobs(call, merged, scored=call.stream or details or sequences > 1),
+        top_n_tokens=merged.top_n_tokens or 0,
+        prompt_logprobs=bool(merged.decoder_input_details),
+        details=details,
+        echoes=call.dialect.echoes if merged.return_full_text is None else merged.return_full_text,
+        warnings=[*model.warnings, *call.dialect.warnings, *_unheeded(model, call, merged)],
+    )
+
+
+def prompt_options(
+    model: Model, merged: Parameters, way: Direction, add_special_tokens: bool = True
+) -> PromptOptions:
+    truncate, side = merged.truncate, merged.truncate_side
+    if merged.truncation not in (None, False, "do_not_truncate") and not truncate:
+        truncate = model.backend.limits.input_tokens
+        side = side or model.tokenizer.pretrained.truncation_side
+    chat_format, separate = model.chat_format, merged.separate_reasoning
+    if not (merged.tools if separate is None else separate):
+        chat_format = replace(chat_format, reasoning=None, answer=None)
+    chat = ChatOptions(
+        merged.chat_template_kwargs or {},
+        merged.continue_final_message,
+        merged.add_generation_prompt,
+        escape=not model.settings.special_tokens_in_messages,
+        format=chat_format,
+        tools=toolbox(merged),
+        answer_has_grammar=merged.grammar is not None,
+    )
+    check_options(model.tokenizer, chat)
+    frame = way.frame if add_special_tokens else ((), ())
+    return PromptOptions(frame, truncate, side == "right", chat, merged.prefix or "")
+
+
+def _unheeded(model: Model, call: Call, merged: Parameters) -> list[str]:
+    """A warning for each parameter that this call's form of prompt gives nothing to act on."""
+    first, names = call.prompts[0], list[str]()
+    text = isinstance(first, str)
+    if not (isinstance(first, Conversation) or (text and model.backend.text_is_chat)):
+        names += ["chat_template_kwargs", "continue_final_message", "add_generation_prompt"]
+        names += ["separate_reasoning"]
+    if not ((text and call.dialect.add_special_tokens) or merged.in_parts):
+        names += ["src_lang", "tgt_lang"] if model.languages.target_tags else ["src_lang"]
+    given = [name for name in names if getattr(call.parameters, name)]
+    warnings = [f"`{name}` has no effect on a prompt of this form." for name in given]
+    if merged.clean_up_tokenization_spaces:
+        warnings.append("`clean_up_tokenization_spaces` is not supported, so spaces were kept.")
+    return warnings
+
+
+def _fields_of(kind: type, merged: Parameters) -> dict[str, Any]:
+    """The parameters that are named like fields of the dataclass `kind`."""
+    given = merged.given()
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+
+def _search(merged: Parameters) -> Sampling | Beams | None:
+    if merged.do_sample:
+        return Sampling(**{"seed": 0} | _fields_of(Sampling, merged))
+    if merged.num_beams and merged.num_beams > 1:
+        return Beams(merged.num_beams, **_fields_of(Beams, merged))
+    return None
+
+
+def _ids(model: Model, field: str, names: Sequence[int | str]) -> list[int]:
+    look_up = model.tokenizer.single_token
+    ids = [name if isinstance(name, int) else look_up(field, name) for name in names]
+    check_ids(field, ids, model.backend.limits.vocabulary)
+    return ids
+
+
+def _end_tokens(model: Model, call: Call, merged: Parameters) -> frozenset[int]:
+    ends = frozenset() if merged.ignore_eos else model.end_tokens
+    if merged.eos_tokens is not None:
+        ends = frozenset(_ids(model, "eos_tokens", merged.eos_tokens))
+    return ends.union(_ids(model, "stop_token_ids", call.dialect.extra_end_tokens))
+
+
+def _constraints(
+    model: Model, merged: Parameters, ends: frozenset[int], way: Direction
+) -> Constraints:
+    generation = model.checkpoint.generation
+    masks = {*_ids(model, "mask_tokens", merged.mask_tokens or ())}
+    masks.update(token_list(generation.get("suppress_tokens")))
+    if len(masks) >= model.backend.limits.vocabulary:
+        raise InvalidRequestError.about("{mask_tokens} masks every token")
+    bias = {int(token): value for token, value in (merged.logit_bias or {}).items()}
+    _ids(model, "logit_bias", list(bias))
+    first = _ids(
+        model,
+        "forced_bos_token",
+        [] if merged.forced_bos_token is None else [merged.forced_bos_token],
+    )
+    if way.first_token is not None:
+        if first not in ([], [way.first_token]):
+            raise InvalidRequestError.about("{tgt_lang} and {forced_bos_token} disagree; drop one")
+        first = [way.first_token]
+    phrases = generation.get("bad_words_ids") or []
+    by_id: Mapping[str, Any] = {
+        "logit_bias": bias,
+        "mask_tokens": sorted(masks),
+        "mask_first_tokens": token_list(generation.get("begin_suppress_tokens")),
+        "banned_phrases": [p for p in phrases if len(p) > 1 or p[0] not in ends],
+        "forced_tokens": dict(enumerate(first)),
+    }
+    return Constraints(**{**_fields_of(Constraints, merged), **by_id})
+
+
+def _logprobs(call: Call, merged: Parameters, scored: bool) -> LogprobKind:
+    if call.dialect.logprobs == "raw":
+        return "raw" if merged.details or (merged.best_of or 1) > 1 else "none"
+    return "final" if scored else "none"
+
+
+def check_call(model: Model, call: Call, merged: Parameters) -> None:
+    beams = merged.num_beams or 1
+    returned, best_of = merged.num_return_sequences or 1, merged.best_of or 1
+    _check_support(model, merged)
+    _check_adapter(model, merged.adapter_id)
+    _check_sizes(model, merged, len(call.prompts), max(beams, returned, best_of))
+    if best_of > 1:
+        if not merged.do_sample:
+            raise InvalidRequestError.about("{best_of} above 1 needs sampling; set {do_sample}")
+        at_most("num_return_sequences", returned, best_of, "best_of")
+    elif beams > 1 or not (merged.do_sample or call.dialect.greedy_copies):
+        at_most("num_return_sequences", returned, beams, "num_beams", "without sampling, {field}")
+    if call.stream:
+        _check_streamable(call, merged)
+    if merged.in_parts:
+        check_splittable(merged)
+
+
+def _check_sizes(model: Model, merged: Parameters, prompts: int, width: int) -> None:
+    for field, what, value, setting in (
+        ("inputs", "the number of prompts", prompts, "max_client_batch_size"),
+        ("num_beams", "{field}", merged.num_beams, "max_beams"),
+        ("num_return_sequences", "{field}", merged.num_return_sequences, "max_beams"),
+        ("best_of", "{field}", merged.best_of, "max_best_of"),
+        ("stop", "the number of {field} strings", len(merged.stop or ()), "max_stop_sequences"),
+        ("top_n_tokens", "{field}", merged.top_n_tokens, "max_top_n_tokens"),
+        ("inputs", "prompts times beams or sequences", prompts * width, "max_request_rows"),
+    ):
+        at_most(field, value, getattr(model.settings, setting), setting.upper(), what)
+    limits = model.backend.limits
+    at_most("num_beams", width, limits.rows, "MAX_BATCH_SIZE", "{field} or the number of sequences")
+    at_most("truncate", merged.truncate, limits.input_tokens, "MAX_INPUT_TOKENS")
+
+
+def _check_streamable(call: Call, merged: Parameters) -> None:
+    several = (merged.num_return_sequences or 1) > 1
+    samples = several and merged.do_sample and call.dialect.unstreamable == "samples"
+    beams = several and merged.num_beams != 1 and call.dialect.unstreamable == "beams"
+    prefill = merged.decoder_input_details and not call.dialect.streams_prefill
+    for refused, message in (
+        (samples, "{num_return_sequences} above 1 cannot be streamed when sampling"),
+        (beams, "{num_return_sequences} above 1 cannot be streamed with beam search"),
+        ((merged.best_of or 1) > 1, "{best_of} above 1 cannot be streamed"),
+        (prefill, "{decoder_input_details} cannot be streamed"),
+    ):
+        if refused:
+            raise InvalidRequestError.about(message)
+
+
+def unsplittable(merged: Parameters) -> str | None:
+    """The first parameter that needs its prompt to run whole."""
+    whole = {
+        "num_return_sequences": (merged.num_return_sequences or 1) > 1,
+        "best_of": (merged.best_of or 1) > 1,
+        "decoder_input_details": merged.decoder_input_details,
+        "tools": merged.tools,
+        "memory_id": merged.memory_id,
+    }
+    return next((field for field, needs in whole.items() if needs), None)
+
+
+def check_splittable(merged: Parameters) -> None:
+    if field := unsplittable(merged):
+        advice = (
+            ", which a translation of several sentences has by default; send one sentence at a "
+            'time, or set {split} to "none"'
+        )
+        raise InvalidRequestError.about(
+            "{field} cannot be combined with {split}" + ("" if merged.split else advice), field
+        )
+
+
+def _check_adapter(model: Model, asked: str | None) -> None:
+    if asked is not None and asked not in (known := model.settings.lora_adapters):
+        raise InvalidRequestError.about(
+            "{adapter_id} must be one of LORA_ADAPTERS ({known}), got {asked!r}",
+            known=", ".join(known) or "there are none",
+            asked=asked,
+        )
+
+
+def _check_support(model: Model, merged: Parameters) -> None:
+    limits, forgetful = model.backend.limits, model.backend.memory is None
+    for field, refused in (
+        ("watermark", merged.watermark),
+        ("num_beams", (merged.num_beams or 1) > 1 and limits.beams == 1),
+        ("num_return_sequences", (merged.num_return_sequences or 1) > 1 and limits.beams == 1),
+        ("best_of", (merged.best_of or 1) > 1 and limits.beams == 1),
+        ("decoder_input_details", merged.decoder_input_details and not limits.prompt_logprobs),
+        ("use_memory", forgetful and merged.use_memory),
+        ("update_rule", forgetful and merged.update_rule not in (None, "none")),
+        ("memory_id", forgetful and merged.memory_id is not None),
+    ):
+        if refused:
+            raise InvalidRequestError.about(
+                "{field} is not supported by the {name} backend", field, name=model.backend_name
+            )
