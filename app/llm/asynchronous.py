@@ -46,7 +46,7 @@ from .arguments import (
 )
 from .rows import Rows, check_rows, in_order, rows_ahead, rows_at_once
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports torch, which must wait until a server's port is open
     from ..memory.manager import MemoryManager
 
 

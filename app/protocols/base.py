@@ -57,6 +57,7 @@ class Protocol(ABC):
     tag: ClassVar[str]
     body_type: ClassVar[type[BaseModel]]
     reply_type: ClassVar[Any] = None  # None if it only streams
+    needs_chat: ClassVar[bool] = False  # so `/docs` lists it only for a model with a chat template
     streams: ClassVar[bool] = True
     event_type: ClassVar[type[BaseModel] | None] = None  # if all its events have one
     error_type: ClassVar[type[BaseModel]]

@@ -75,7 +75,7 @@ async def _stream(
     return StreamingResponse(body(), 200, headers | _UNBUFFERED, "text/event-stream")
 
 
-def _add_route(path: str, kind: type[Protocol]) -> None:
+def add_route(path: str, kind: type[Protocol]) -> None:
     async def endpoint(body: Any, request: Request) -> Response:
         return await generate(kind, body, request)
 
@@ -94,7 +94,7 @@ def _add_route(path: str, kind: type[Protocol]) -> None:
 
 
 for _path, _kind in PROTOCOLS.items():
-    _add_route(_path, _kind)
+    add_route(_path, _kind)
 
 
 # SageMaker has one route, on which a body's protocol goes by the first of these keys that it has.

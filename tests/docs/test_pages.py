@@ -32,6 +32,17 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w ]", "", each).replace(" ", "-") for each in headings]
 
 
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    paths = [f"/{path}" + "/" * path.is_dir() for path in (ROOT / "app").rglob("*")]
+    missing = [
+        name
+        for name in names
+        if not ((ROOT / name).exists() or any(path.endswith(f"/{name}") for path in paths))
+    ]
+    assert (len(names) > 50, missing) == (True, [])
+
+
 @pytest.mark.slow
 def test_the_public_names_exist():
     section = (ROOT / "docs/python.md").read_text().partition("## Public names")[2]

@@ -63,7 +63,11 @@ _HARMLESS = frozenset(
 
 def adapter_named(asked: str | None, llm: AsyncLLM) -> str | None:
     """The adapter that a body's `model` names, or None if it names the model itself."""
-    adapters, served, checkpoint = llm.info.adapters, llm.model.served_names, llm.model.name
+    adapters, served, checkpoint = (
+        llm.settings.lora_adapters,
+        llm.model.served_names,
+        llm.model.name,
+    )
     if asked in adapters:
         return asked
     names = (*_ANY_MODEL, *served, checkpoint, checkpoint.rstrip("/").rpartition("/")[2])
@@ -122,7 +126,7 @@ class _Completing(OpenAIProtocol):
 class Chat(_Completing):
     """Answer a conversation, through the model's chat template."""
 
-    name, body_type = "chat", ChatBody
+    name, body_type, needs_chat = "chat", ChatBody, True
 
     def __init__(self, body: ChatBody, llm: AsyncLLM, client: str = "") -> None:
         self._begin(body, llm, chat_call(body, adapter_named(body.model, llm)))

@@ -41,7 +41,7 @@ _LOGPROBS = "message.output_text.logprobs"
 class Responses(OpenAIProtocol):
     """Answer a conversation with reasoning, a message or tool calls. Nothing is stored."""
 
-    name, body_type, reply_type = "responses", ResponseBody, ModelResponse
+    name, body_type, reply_type, needs_chat = "responses", ResponseBody, ModelResponse, True
 
     def __init__(self, body: ResponseBody, llm: AsyncLLM, client: str = "") -> None:
         adapter = adapter_named(body.model, llm)

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from ...handler import Host
+from ...protocols import PROTOCOLS
 from ...service.info import Info, ServerInfo
 from ..middleware import needs_key
 
@@ -16,7 +17,6 @@ _INTRODUCTION = (
     "open the **[playground](playground)**."
 )
 _LOADING = "The model is still loading, so this lists what any model can do. Reload it soon."
-_CHAT_ROUTES = ("/v1/chat/completions", "/v1/responses", "/chat_tokenize")
 _CHAT_FIELDS = (
     *("tools", "tool_choice", "parallel_tool_calls", "separate_reasoning"),
     *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
@@ -25,7 +25,6 @@ _BEAM_FIELDS = (
     *("num_beams", "num_return_sequences", "use_beam_search"),
     *("length_penalty", "early_stopping"),
 )
-_REQUESTS = ("Parameters", "ChatBody", "CompletionBody", "ResponseBody")
 # From making a memory to erasing it, so that their examples work one after another.
 _MEMORY_ROUTES = (
     "/memories/{memory_id}/episodes",
@@ -105,7 +104,8 @@ def _fit_routes(paths: Schema, info: Info) -> None:
         paths[path] = dict(sorted(operations.items(), key=lambda each: each[0] != "post"))
     if not info.features.recall:
         paths.pop("/memories/{memory_id}/episodes/{episode}", None)
-    for path in () if info.features.chat else _CHAT_ROUTES:
+    chats = [path for path, kind in PROTOCOLS.items() if kind.needs_chat]
+    for path in () if info.features.chat else [*chats, "/chat_tokenize"]:
         del paths[path]
     for path, examples in named_examples(info).items():
         if path in paths:
@@ -115,6 +115,7 @@ def _fit_routes(paths: Schema, info: Info) -> None:
 def _fit_fields(models: Schema, info: Info) -> None:
     """Mark the fields that would be refused. They stay, so that generated clients keep them."""
     features = info.features
+    bodies = {"Parameters", *(kind.body_type.__name__ for kind in PROTOCOLS.values())}
     for offered, names in (
         (features.chat, _CHAT_FIELDS),
         (features.memory, ("use_memory", "update_rule", "memory_id")),
@@ -125,7 +126,7 @@ def _fit_fields(models: Schema, info: Info) -> None:
         (info.adapters, ("adapter_id",)),
     ):
         for name in () if offered else names:
-            for model in _REQUESTS:
+            for model in bodies:
                 if field := models[model]["properties"].get(name):
                     field["description"] = f"Not on this server. {field['description']}"
 
