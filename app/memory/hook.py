@@ -56,7 +56,7 @@ class MemoryHook(Hook):
             )
         self._snapshot: Snapshot | None = None
         self._slots: Slots | None = None
-        self._said: NewText | None = None  # if the call writes
+        self._new_text: NewText | None = None  # if the call writes
         self._recalled: list[list[Episode]] = []  # for each prompt
 
     async def prepare(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
@@ -66,8 +66,10 @@ class MemoryHook(Hook):
             slot_groups = self._snapshot.learned.slot_groups if self._snapshot else ()
             self._slots = await memories.slot_maker.slots(address.owner, slot_groups)
         if address and self._rule != "none":
-            self._said = await self._arithmetic(partial(self._what_was_said, prompt, encoded))
-            check = partial(memories.store.check_room, address, self._snapshot, self._said.episodes)
+            self._new_text = await self._arithmetic(partial(self._text_to_keep, prompt, encoded))
+            check = partial(
+                memories.store.check_room, address, self._snapshot, self._new_text.episodes
+            )
             await self._query(check)
         encoded = await self._with_episodes(prompt, encoded)
         if self._reads_matrix:
@@ -77,9 +79,9 @@ class MemoryHook(Hook):
     async def finish(self, place: int, request: Request, best: Completion, reply: Reply) -> Reply:
         """Store the turn before its reply is sent, so that a reply proves that it is durable."""
         memories, address, recalled = self._memories, self.address, self._recalled[place]
-        if self._said and address:
+        if self._new_text and address:
             # The write comes last, so that a caller who hangs up before it leaves no trace.
-            change = await memories.change(address.owner, [self._said], request.variant)
+            change = await memories.change(address.owner, [self._new_text], request.variant)
             if self.needs_hidden_states:
                 state = await self._arithmetic(partial(self._learned, request, best.tokens))
                 change = replace(change, state=state)
@@ -89,12 +91,12 @@ class MemoryHook(Hook):
         details = MemoryDetails(
             memory_id=self._resolved.merged.memory_id,
             update_rule=self._rule,
-            written=bool(self._said),
+            written=bool(self._new_text),
             episodes=[each.text for each in recalled],
         )
         return replace(reply, memory=details)
 
-    def _what_was_said(self, prompt: Prompt, encoded: EncodedPrompt) -> NewText:
+    def _text_to_keep(self, prompt: Prompt, encoded: EncodedPrompt) -> NewText:
         with_slots, tokenizer = self._rule == "associative", self._model.tokenizer
         if not isinstance(prompt, str | Conversation):
             return NewText([], encoded.ids if with_slots else [])

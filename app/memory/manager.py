@@ -97,9 +97,9 @@ class MemoryManager(Memories):
         if not self.model.settings.memory_episodes:
             raise InvalidRequestError("MEMORY_EPISODES is false, so no episode can be put back")
         with_slots = (rule or self.rule) == "associative"
-        said = NewText([text], self.slot_maker.tokens(text) if with_slots else [])
+        new = NewText([text], self.slot_maker.tokens(text) if with_slots else [])
         async with self.locked(address):
-            change = await self.change(address.owner, [said])
+            change = await self.change(address.owner, [new])
             write = partial(self.store.put_back, address, Episode(number, text, created), change)
             await self.threads.queries.run(address.owner, write)
 
@@ -133,8 +133,8 @@ class MemoryManager(Memories):
         """Only the last texts get slots, since theirs would push out the others'."""
         turns, room = [], self.model.settings.memory_slots
         for text in reversed(texts):
-            turns.append(said := self.new_text(text, with_slots and room > 0))
-            room -= max(0, len(said.tokens) - 1)
+            turns.append(new := self.new_text(text, with_slots and room > 0))
+            room -= max(0, len(new.tokens) - 1)
         return turns[::-1]
 
 

@@ -75,7 +75,7 @@ def fetch_gguf(name: str, revision: str | None, wanted: str) -> list[Path]:
         folder = _take(name, revision, *map(glob.escape, parts))
     except StartupError:
         raise
-    except Exception as error:  # listing a repository has no fallback on the cache
+    except Exception as error:  # the hub's library lists no files offline, so look in the cache
         try:
             folder = _snapshot(name, revision)
             names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]

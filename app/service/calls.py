@@ -34,7 +34,8 @@ class Dialect:
     add_special_tokens: bool = True
     extra_end_tokens: Sequence[int] = ()
     greedy_copies: bool = False  # several greedy sequences are allowed, alike as they are
-    unstreamable: Literal["samples", "beams"] = "samples"  # when several are to be returned
+    # Refused in a stream, if several are to be returned. TGI's frames do not say whose they are.
+    unstreamable: Literal["samples", "beams"] = "samples"
     echoes: bool = False  # the default of `return_full_text`
     streams_prefill: bool = False  # a stream can start with the scored prompt
     warnings: Sequence[str] = ()  # about the protocol's own fields

@@ -174,3 +174,18 @@ def test_openais_batch_file_gets_openais_output(batch, small, caplog):
         True,
         "n",
     )
+
+
+def test_an_openai_line_is_refused_as_its_route_refuses_it(batch, small):
+    faults = [{"guided_regex": "a", "guided_choice": ["b"]}, {"num_beams": 2}, {"n": 999}]
+    bodies = [{"messages": user("tea")} | each for each in faults]
+    bodies.append({"messages": user("the rain " * 2000)})
+    assert batch([{"custom_id": n, "body": body} for n, body in enumerate(bodies)]) == 1
+    served = [small.post("/v1/chat/completions", json=body).json() for body in bodies]
+    assert [line["response"]["body"] for line in batch.records()] == served
+    assert [each["error"]["param"] for each in served] == [
+        "guided_regex",
+        "num_beams",
+        "n",
+        "messages",
+    ]
