@@ -49,7 +49,9 @@ def body(inputs, **parameters):
 
 class Client(httpx.Client):
     def __init__(self, url, llm=None):
-        super().__init__(base_url=url, timeout=600, limits=httpx.Limits(max_connections=None))
+        limits = httpx.Limits(max_connections=None)
+        # Plain HTTP has no use for the certificates, which are slow to load.
+        super().__init__(base_url=url, timeout=600, limits=limits, verify=False)
         self.url, self.llm = url, llm
 
     def ok(self, path, payload):
@@ -84,16 +86,19 @@ class Client(httpx.Client):
     def encode(self, text):
         return [token["id"] for token in self.ok("/tokenize", {"inputs": text})]
 
+    def samples(self, *names):
+        """The samples of these metrics. Parsing the whole page would outlast most tests."""
+        lines = [line for line in self.get("/metrics").text.splitlines() if line.startswith(names)]
+        families = text_string_to_metric_families("\n".join(lines))
+        return [each for family in families for each in family.samples if each.name in names]
+
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples]
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
+        return sum(s.value for s in self.samples(name) if labels.items() <= s.labels.items())
 
     def wait_idle(self):
-        names = ("active_requests", "running_jobs", "queue_length", "kv_cells_used")
-        wait_until(lambda: not any(self.metric(f"tokenmill_{name}") for name in names))
+        gauges = ("active_requests", "running_jobs", "queue_length", "kv_cells_used")
+        names = [f"tokenmill_{gauge}" for gauge in gauges]
+        wait_until(lambda: not any(each.value for each in self.samples(*names)))
 
     def canary(self):
         return self.post("/generate", json=body([5, 6, 7], **_CANARY)).json()
