@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.serving import body
+from tests.serving import body, user
 from tokenmill.protocols.openai.schema import ChatBody, CompletionBody
 from tokenmill.service.parameters import Parameters
 
@@ -72,25 +72,64 @@ def constrained(client, kind, value):
         assert "breaks a part of `grammar` that cannot be enforced" in response.text
         return None
     assert response.status_code in (200, 422), response.text
-    finished = response.json().get("details", {}).get("finish_reason") == "eos_token"
-    return response.json()["generated_text"] if finished else None
+    details = response.json().get("details", {})
+    if details.get("finish_reason") != "eos_token" or is_let_through(kind, value, details):
+        return None
+    return response.json()["generated_text"]
 
 
-@with_one_server
-@given(regexes)
-def test_regular_expressions(wide, pattern):
-    with wide.capped():
-        text = constrained(wide.client, "regex", pattern)
-    assert text is None or "1000000000" in pattern or re.fullmatch(pattern, text)
+def is_let_through(kind, value, details):
+    """Whether it is malformed in one of the two ways that the next test says are not refused."""
+    if kind == "regex":
+        return (len(value) - len(value.rstrip("\\"))) % 2 == 1
+    try:
+        jsonschema.Draft202012Validator.check_schema(value)
+    except jsonschema.SchemaError:
+        return bool(details["warnings"])
+    return False
 
 
-@with_one_server
-@given(schemas)
-def test_schemas(wide, schema):
-    with wide.capped():
-        text = constrained(wide.client, "json", schema)
-    if text is not None and "$ref" not in str(schema):  # the validator would loop
-        jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the server answers with a 200")
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [("regex", "a\\"), ("json", {"allOf": [], "oneOf": [{"enum": [{}]}, {"enum": [{}]}]})],
+    ids=["a last backslash is dropped", "a schema of no draft is not validated"],
+)
+def test_a_malformed_grammar_gets_no_reply(wide, kind, value):
+    request = body("a", grammar={"type": kind, "value": value})
+    assert wide.client.post("/generate", json=request).is_error
+
+
+def test_regular_expressions(wide):
+    matched = set()
+
+    @with_one_server
+    @given(regexes)
+    def check(pattern):
+        with wide.capped():
+            text = constrained(wide.client, "regex", pattern)
+        if text is not None and "1000000000" not in pattern:
+            assert re.fullmatch(pattern, text)
+            matched.add(pattern)
+
+    check()
+    assert len(matched) >= 15  # most of the others are rightly refused, or too long to finish
+
+
+def test_schemas(wide):
+    fitted = set()
+
+    @with_one_server
+    @given(schemas)
+    def check(schema):
+        with wide.capped():
+            text = constrained(wide.client, "json", schema)
+        if text is not None and "$ref" not in str(schema):  # the validator would loop
+            jsonschema.Draft202012Validator(schema).validate(json.loads(text))
+            fitted.add(str(schema))
+
+    check()
+    assert len(fitted) >= 15
 
 
 def fields(model):
@@ -98,21 +137,24 @@ def fields(model):
     return st.dictionaries(st.sampled_from(list(model.model_fields)), usual | values, max_size=3)
 
 
-@settings(with_one_server, max_examples=300)
-@given(st.data())
-def test_bodies(wide, data):
-    short = {"max_tokens": 2}
-    path, payload = data.draw(
-        st.one_of(
-            st.builds(lambda x, p: ("/", body(x, **p)), st.just("a") | values, fields(Parameters)),
-            fields(CompletionBody).map(lambda f: ("/v1/completions", {"prompt": "a"} | f | short)),
-            fields(ChatBody).map(
-                lambda f: (
-                    "/invocations",
-                    {"messages": [{"role": "user", "content": "a"}]} | f | short,
-                )
-            ),
-        )
-    )
-    response = wide.client.post(path, content=json.dumps(payload))
-    assert response.status_code in (200, 400, 404, 422), response.text
+SHORT = {"max_tokens": 2}
+bodies = st.one_of(
+    st.builds(lambda x, p: ("/", body(x, **p)), st.just("a") | values, fields(Parameters)),
+    fields(CompletionBody).map(lambda f: ("/v1/completions", {"prompt": "a"} | f | SHORT)),
+    fields(ChatBody).map(lambda f: ("/invocations", {"messages": user("a")} | f | SHORT)),
+)
+
+
+def test_bodies(wide):
+    answered = dict.fromkeys(["/", "/v1/completions", "/invocations"], 0)
+
+    @settings(with_one_server, max_examples=300)
+    @given(bodies)
+    def check(request):
+        path, payload = request
+        response = wide.client.post(path, content=json.dumps(payload))
+        assert response.status_code in (200, 400, 404, 422), response.text
+        answered[path] += response.status_code == 200
+
+    check()
+    assert min(answered.values()) > 0, answered
