@@ -5,6 +5,7 @@ import logging
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 Function = Callable[..., None]
 
 
+@cache  # so that a process loads each once, however many models it has
 def compiled(define: Callable[[int], Function]) -> Function:
     """Compile the function that `define(version)` gives. It must refer to `version`, never 0.
 
