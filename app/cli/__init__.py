@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import atexit
+import gc
 import logging
 import os
 import sys
@@ -161,6 +162,7 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # at Python's 700, collections are an eighth of a start
     inherited = children()  # such as a shell's `tee`
     with supervised():
         status = run(sys.argv[1:])
