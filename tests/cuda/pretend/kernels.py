@@ -69,7 +69,27 @@ def spilled_bytes(compiled):
     return sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL"))
 
 
+def _remember_types():
+    """The interpreter spends a quarter of its time on working out the same few types."""
+    to_numpy, describe = interpreter._get_np_dtype, triton.language.block_type.__init__
+    dtypes, blocks = {}, {}
+
+    def numpy_type(kind):
+        if kind.name not in dtypes:
+            dtypes[kind.name] = to_numpy(kind)
+        return dtypes[kind.name]
+
+    def block(self, element_ty, shape):
+        if (key := (element_ty.name, *shape)) not in blocks:
+            describe(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    interpreter._get_np_dtype, triton.language.block_type.__init__ = numpy_type, block
+
+
 def install():
+    _remember_types()
     builder = interpreter.interpreter_builder  # half its time goes on checks that it then ignores
     builder.options = replace(builder.options, sanitize_overflow=False)
     triton.runtime.driver.set_active(_Driver())

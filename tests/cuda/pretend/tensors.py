@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.cuda.pretend.card import current
 
@@ -60,6 +59,23 @@ def on_host(value):
     return isinstance(value, torch.Tensor) and not isinstance(value, DeviceTensor)
 
 
+def _mapped(change, value):
+    """As torch's `tree_map`, whose generality would take a quarter of a shapes-only run."""
+    if isinstance(value, dict):
+        return {name: _mapped(change, each) for name, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(change, each) for each in value])
+    return change(value)
+
+
+def _leaves(value):
+    if isinstance(value, dict):
+        value = [*value.values()]
+    if isinstance(value, (list, tuple)):
+        return [leaf for each in value for leaf in _leaves(each)]
+    return [value]
+
+
 def _poisoned(inner):
     """New memory holds what does the most harm."""
     if inner.is_floating_point():
@@ -107,7 +123,7 @@ def _dispatch(operation, args, kwargs):
     if name not in _FUSED and (parts := operation.decompose(*args, **kwargs)) is not NotImplemented:
         return parts
     _heed_the_host(name, args, kwargs)
-    inner_args, inner_kwargs = tree_map(unwrapped, (args, kwargs))
+    inner_args, inner_kwargs = _mapped(unwrapped, (args, kwargs))
     if (device := kwargs.get("device")) and device.type == "cpu":
         return operation(*inner_args, **inner_kwargs)
     if device:
@@ -136,10 +152,10 @@ def _dispatch(operation, args, kwargs):
 def _computed(name, run):
     """The result of a launch. A capture only allocates it, and each replay fills it."""
     card, result = current(), run()
-    outputs = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+    outputs = [each for each in _leaves(result) if isinstance(each, torch.Tensor)]
 
     def again():
-        for output, values in zip(outputs, tree_leaves(run()), strict=True):
+        for output, values in zip(outputs, _leaves(run()), strict=True):
             output.copy_(values)
 
     card.launch(name, (lambda: None) if card.tape is None else again)
@@ -149,12 +165,12 @@ def _computed(name, run):
 
 
 def _wrapped(result):
-    return tree_map(lambda each: DeviceTensor(each) if on_host(each) else each, result)
+    return _mapped(lambda each: DeviceTensor(each) if on_host(each) else each, result)
 
 
 def _heed_the_host(name, args, kwargs):
     """Refuse operands from the host, or count the transfers that torch makes unasked."""
-    card, operands = current(), [*filter(on_host, tree_leaves((args, kwargs)))]
+    card, operands = current(), [*filter(on_host, _leaves((args, kwargs)))]
     if name in _INDEXING:  # it uploads indices, and a single value to put
         indices = [index for index in args[1] if index is not None]
         sent = [x for x in operands if not x.dim() or any(x is index for index in indices)]
