@@ -80,6 +80,7 @@ def test_starting_numba_leaves_torch_with_the_threads_that_it_was_given():
     assert printed(THREADS) == ["1"]
 
 
+@pytest.mark.slow
 def test_a_child_is_refused_its_parents_model_and_can_load_its_own(checkpoint):
     assert printed(FORKS, checkpoint("mistral")) == [*["True"] * 4, "0", "7", "True"]
 

@@ -163,6 +163,7 @@ def test_a_retry_that_is_broken_off_loses_nothing(batch, monkeypatch):
     assert ("generated_text" in retried, others) == (True, failed[1:])
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_go_on(checkpoint, tmp_path):
     (tmp_path / "in.txt").write_text("the rain\n" * 100_000)
     command = [sys.executable, "-m", "tokenmill", "batch", "in.txt", "out.jsonl", "--threads", "1"]

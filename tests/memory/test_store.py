@@ -356,6 +356,7 @@ def test_an_import_gives_way_to_a_turn_that_takes_its_ids(store):
     assert (kept(store), rows(store)["tokenmill_memories"]) == (["One.", "Meanwhile."], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "left"),
     [

@@ -63,18 +63,19 @@ def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):
     assert "<|" not in reply["generated_text"]
 
 
+@slow
 @pytest.mark.parametrize(
-    ("size", "weights", "tokens"),
+    ("size", "formats", "tokens"),
     [
-        ("135M", "rotated int8", 1536),
-        pytest.param("135M", "int8", 4096, marks=slow),
-        pytest.param("distilgpt2", "rotated int8", 1024, marks=slow),
-        *(pytest.param(size, "rotated int8", 4096, marks=slow) for size in ("135M", "360M")),
+        ("135M", ["rotated int8"], 1536),
+        ("135M", ["int8", "rotated int8"], 4096),
+        ("distilgpt2", ["rotated int8"], 1024),
+        ("360M", ["rotated int8"], 4096),
     ],
 )
-def test_int8_divergence_on_real_text(size, weights, tokens, record_property):
-    record_property("mean KL", mean := divergences(size, [weights], tokens)[weights])
-    assert 0 < mean <= 0.0035
+def test_int8_divergence_on_real_text(size, formats, tokens, record_property):
+    record_property("mean KL", means := divergences(size, formats, tokens))
+    assert all(0 < means[name] <= 0.0035 for name in formats), means
 
 
 @slow

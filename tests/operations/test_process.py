@@ -20,6 +20,7 @@ from tests.postgres import free_port
 from tests.serving import CHAT_MODEL, Client, body, wait_until
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_the_log_holds_no_secret(checkpoint):
     options = {"backend": faulty.NAME, "speculate": 0, "json_output": True, "api_key": "s3cret"}
     with server_process(checkpoint("mistral"), **options) as server, Client(server.url) as client:
