@@ -116,6 +116,7 @@ def serve(model, wait=True, **options):
         "model_id": str(model),
         "port": 0,
         "device": "auto" if "neuron" in options.values() else "cpu",
+        "threads": 1,  # other tests have the other cores, and threads would wait for each other
         "memory_embedder": "none",  # the default takes seconds to load
     }
     server, failures = Server(Settings(**defaults | options)), []

@@ -15,10 +15,10 @@ from tests.serving import body, joined, serve, together
 
 BACKENDS = {
     "decoder": ("mistral", {"quantize": "none"}),
-    "decoder-int8": ("mistral", {}),
+    "decoder-int8": ("mistral", {"threads": 2}),
     "seq2seq": ("t5", {"quantize": "none"}),
-    "seq2seq-int8": ("m2m_100", {}),
-    "memory": ("mistral", {"backend": "memory"}),
+    "seq2seq-int8": ("m2m_100", {"threads": 2}),
+    "memory": ("mistral", {"backend": "memory", "threads": 2}),
     "memory-on-transformers": ("gemma", {"backend": "memory"}),
     "transformers": ("mixtral", {}),
     "transformers-in-turn": ("gpt_neo", {}),

@@ -90,7 +90,7 @@ def test_make_run_answers_the_documented_requests(tmp_path):
 @pytest.mark.slow
 def test_the_memory_page(tmp_path):
     options = {"backend": "memory", "generation_defaults": '{"update_rule": "associative"}'}
-    with server_process(CHAT_MODEL, data_dir=tmp_path, **options) as server:
+    with server_process(CHAT_MODEL, data_dir=tmp_path, threads=1, **options) as server:
         output = run_commands("docs/memory.md", tmp_path, server.url)
     assert "Biscuit" in re.findall(r'"generated_text":"(.*?)"}', output)[1]
     assert '{"id":3,"text":"I work as a nurse."' in output

@@ -36,7 +36,7 @@ def test_alone_in_a_crowd_cached_and_chunked(checkpoint, model):
     with serve(folder, prefix_cache_tokens=0, speculate=0) as client:
         expected = [answer(client, text, **style) for text, style in cases]
     for chunk in (7, 33):
-        with serve(folder, max_batch_prefill_tokens=chunk) as client:
+        with serve(folder, max_batch_prefill_tokens=chunk, threads=2) as client:
             for _ in ("cold", "cached"):
                 calls = [
                     partial(answer, client, text, 0.002 * i, **style)

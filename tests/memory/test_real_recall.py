@@ -107,7 +107,8 @@ def test_a_kill_under_load_loses_no_acknowledged_turn(start, checkpoint, tmp_pat
             assert texts in (kept, kept[:-1])
 
 
-def test_paraphrased_and_corrected_facts_are_answered_after_a_restart():
+def test_paraphrased_and_corrected_facts_are_answered_after_a_restart(monkeypatch):
+    monkeypatch.setenv("THREADS", "1")
     paraphrased, corrected, unrelated = (int(figure) for _, figure, _ in answers())
     assert (paraphrased >= 16, corrected >= 8, unrelated <= 2) == (True, True, True)
 

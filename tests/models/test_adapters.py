@@ -81,7 +81,7 @@ def test_each_in_a_crowd_is_bit_identical_to_itself_alone(checkpoint, tmp_path, 
         adapters.save(checkpoint(variant), tmp_path / str(seed), seed, target_modules=layers)
     named = {str(seed): tmp_path / str(seed) for seed in range(3)}
     options = {"lora_adapters": named, "quantize": quantize, "prefix_cache_tokens": 0}
-    with serve(checkpoint(variant), **options) as client:
+    with serve(checkpoint(variant), threads=2, **options) as client:
         calls = [
             partial(client.tokens, [*range(5, 5 + length)], adapter_id=name)
             for length in (3, 50, 150)

@@ -40,7 +40,7 @@ RESULT = json.dumps({"temperature": 23})
 
 @pytest.fixture(scope="module")
 def url():
-    with server_process(MODEL) as server:
+    with server_process(MODEL, threads=1) as server:
         yield server.url
 
 
