@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -5,13 +6,15 @@ from contextlib import ExitStack
 from functools import cache
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from hypothesis import settings
 
-from tests import tiny, translators
+from tests import oracle, tiny, translators
 from tests.serving import CHAT_MODEL, serve
 from tokenmill.launcher import FOREIGN_NAMES
+from tokenmill.machine import release_memory
 from tokenmill.service.prepare import requests
 from tokenmill.settings import Settings
 
@@ -23,6 +26,12 @@ for name in {*Settings.model_fields, *FOREIGN_NAMES} - {"huggingface_hub_cache"}
     os.environ.pop(name.upper(), None)
 
 
+def pytest_collection_modifyitems(items):
+    """The long files go first, so that no core is left idle while the last of them ends."""
+    long = ("deploy/", "docs/", "kernels/", "limits/", "pages/", "tools/", "test_real_", "openapi")
+    items.sort(key=lambda item: not any(part in item.location[0] for part in long))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -31,6 +40,18 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
     # Unseeded requests still differ from each other, but a test draws the same ones at every run.
     requests.secrets = SimpleNamespace(randbits=random.Random(item.name).getrandbits)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _give_memory_back():
+    """Each server freezes the heap, so that the models of earlier tests would never be freed."""
+    before = psutil.Process().memory_info().rss
+    yield
+    if psutil.Process().memory_info().rss - before > 300 << 20:  # worth a full collection
+        oracle.reference.cache_clear()
+        gc.unfreeze()
+        release_memory()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +69,16 @@ def translator(tmp_path_factory):
 @pytest.fixture(scope="session")
 def lasting_server():
     with ExitStack() as stack:
-        yield cache(lambda model, **options: stack.enter_context(serve(model, **options)))
+        clients = []
+
+        @cache
+        def get(model, **options):
+            clients.append(stack.enter_context(serve(model, **options)))
+            return clients[-1]
+
+        yield get
+        for client in clients:  # so that they stop side by side
+            client.server.should_exit = True
 
 
 @pytest.fixture

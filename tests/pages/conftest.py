@@ -15,7 +15,7 @@ def browser():
     )
     assert program, "install Chromium, or name it in CHROMIUM"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
 @pytest.fixture
