@@ -10,13 +10,13 @@ SPECS := pyproject.toml constraints.txt
 run: .venv/.base
 	$(BIN)/tokenmill serve
 
-# A file's tests stay together, since they share servers.
-TWO_AT_ONCE := -n 2 --dist loadfile
+# A file's tests stay together, since they share servers. Tests also wait, so three fill two cores.
+IN_PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 test: .venv/.dev
-	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not slow"
 
 test-slow: .venv/.slow-tests
-	$(BIN)/pytest $(TWO_AT_ONCE) -m slow
+	$(BIN)/pytest $(IN_PARALLEL) -m slow
 
 GPU_TESTS := tests/cuda tests/backends/test_contract.py
 TOO_SLOW_TO_INTERPRET := (seq2seq-cuda or memory-cuda)
@@ -115,14 +115,11 @@ constraints:
 	touch $@
 
 # TGI's client asks for an old huggingface_hub that it does not need.
-.venv/.dev: .venv/.base
-	$(BIN)/python $(INSTALL) --editable '.[dev]'
+.venv/.dev .venv/.slow-tests .venv/.bench: .venv/.%: $(SPECS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable '.[dev,$*]'
 	$(BIN)/python $(INSTALL) --no-deps text-generation==0.7.0
-	touch $@
-
-.venv/.slow-tests .venv/.bench: .venv/.%: .venv/.dev
-	$(BIN)/python $(INSTALL) --editable '.[$*]'
-	touch $@
+	touch .venv/.base .venv/.dev $@
 
 # The libraries of AWS's Neuron image. That image also has Python 3.10 and NEURON_TORCH=2.7.1.
 NEURON_TORCH ?= 2.13.0
