@@ -4,6 +4,7 @@ Usage: python -m benchmarks.host [steps] [streams]
 `steps` needs a CUDA device; the pretend one will do: python -m tests.cuda.pretend --shapes ...
 """
 
+import gc
 import statistics
 import tempfile
 import threading
@@ -22,6 +23,7 @@ from benchmarks.random_models import random_prompts, save_random
 from benchmarks.server import server_process
 from benchmarks.streams import count_events
 from benchmarks.trials import Figures, report, send
+from tokenmill.cli import YOUNG_OBJECTS
 from tokenmill.cli.serve import Server
 from tokenmill.kernels.transfers import Transfers
 from tokenmill.settings import Settings
@@ -54,6 +56,7 @@ def _spread(seconds: list[float], scale: float, unit: str) -> str:
 
 @contextmanager
 def _server_here(folder: Path) -> Iterator[str]:
+    gc.set_threshold(YOUNG_OBJECTS)  # as the command does
     server = Server(Settings(model_id=str(folder), device="cuda", port=0))
     thread = threading.Thread(target=server.run_until_stopped)
     thread.start()

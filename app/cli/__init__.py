@@ -20,6 +20,10 @@ from .forks import children, end_children, supervised
 
 logger = logging.getLogger(__name__)
 
+# Between collections. At Python's 700, they are an eighth of a start, and each large step runs
+# several over its own live rows.
+YOUNG_OBJECTS = 20_000
+
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
@@ -162,7 +166,7 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> None:
-    gc.set_threshold(20_000)  # at Python's 700, collections are an eighth of a start
+    gc.set_threshold(YOUNG_OBJECTS)
     inherited = children()  # such as a shell's `tee`
     with supervised():
         status = run(sys.argv[1:])

@@ -24,9 +24,6 @@ from .forks import supervised
 
 logger = logging.getLogger(__name__)
 
-# Between collections. At Python's 700, each large step would run several over its own live rows.
-YOUNG_OBJECTS = 20_000
-
 
 class Server(uvicorn.Server):
     """Uvicorn's server, which here listens on while it drains, so that callers get a 503."""
@@ -99,7 +96,6 @@ class Server(uvicorn.Server):
             self.should_exit = True
             return
         gc.freeze()  # a full collection over torch and transformers would stall a step
-        gc.set_threshold(YOUNG_OBJECTS)
         info = self.llm.info
         body = {"inputs": sample_prompt(info), "parameters": {"max_new_tokens": 20}}
         key = ' -H "Authorization: Bearer $API_KEY"' if self.llm.settings.api_key else ""
