@@ -25,6 +25,8 @@ def test_two_replicas_share_memories_and_survive_a_kill():
     folder = open_checkpoint(CHAT_MODEL).folder
     command = [*ISOLATED, sys.executable, "-m", __name__, folder]
     variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    # Ray gives its proxy 5 s to start and 10 s to answer, which a busy machine can outlast.
+    variables |= {f"RAY_SERVE_PROXY_{each}_CHECK_TIMEOUT_S": "120" for each in ("READY", "HEALTH")}
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stderr[-4000:]  # the cause comes after Ray's long log
 
