@@ -6,7 +6,6 @@ any time or overflow the stack. Its input is a JSON list of [name, schema, value
 
 import json
 import sys
-from contextlib import suppress
 from typing import Any
 
 import jsonschema_rs
@@ -21,14 +20,27 @@ _DRAFTS = (
 )
 
 
+def _validator(schema: Any) -> Any:
+    """A keyword that fits no draft is taken out of the schema, so that the others still count."""
+    while True:
+        faults = []
+        for draft in _DRAFTS:
+            try:
+                return draft(schema, validate_formats=True, offline=True)
+            except jsonschema_rs.ValidationError as error:
+                faults.append(error.instance_path)
+        node, keywords = schema, []
+        for step in faults[0]:  # in which a key such as "0" is a number
+            keywords += [(node, str(step))] if isinstance(node, dict) else []
+            node = node[str(step) if isinstance(node, dict) else step]
+        parent, keyword = keywords[-1]  # there is none for a reference that leads nowhere
+        del parent[keyword]
+
+
 def breach(schema: Any, value: Any) -> str | None:
-    for draft in _DRAFTS:
-        with suppress(jsonschema_rs.ValidationError):  # the schema is not of this draft
-            validator = draft(schema, validate_formats=True, offline=True)
-            for error in validator.iter_errors(value):
-                keyword, place = error.schema_path[-1:], "/".join(map(str, error.instance_path))
-                return f"`{''.join(map(str, keyword))}` at /{place[:100]}: {error.message[-200:]}"
-            break
+    for error in _validator(schema).iter_errors(value):
+        keyword, place = error.schema_path[-1:], "/".join(map(str, error.instance_path))
+        return f"`{''.join(map(str, keyword))}` at /{place[:100]}: {error.message[-200:]}"
     return None
 
 

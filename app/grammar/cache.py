@@ -117,7 +117,8 @@ def first_breach(values: Sequence[tuple[Any, Any, Any]]) -> tuple[Any, str] | No
         )
     except subprocess.SubprocessError as error:
         raise GenerationError(
-            "the output could not be validated, since its schema costs too much; simplify it"
+            "the output could not be validated, since its schema is malformed or costs too much; "
+            "simplify it"
         ) from error
     return tuple(json.loads(printed)) if printed else None
 

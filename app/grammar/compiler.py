@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..errors import InvalidRequestError
 from ..text.tokenizer import Tokenizer
 from .lark import Lark
-from .schemas import Schema, enforceable
+from .schemas import Schema, check_pattern, enforceable
 from .shapes import outline
 from .values import Notation, Values, json_grammar
 
@@ -207,12 +207,13 @@ class GrammarSource:
 
 def grammar_source(kind: str, value: Any) -> GrammarSource:
     check_size(value)
-    if kind == "regex":
+    with refusing_bad_schemas():
+        if kind != "regex":
+            return _json_source(*enforceable(schema_in(kind, value)))
         if not isinstance(value, str):
             raise refusal("a regex must be a string")
+        check_pattern(value)
         return GrammarSource(LLMatcher.grammar_from_regex(value), is_json=False)
-    with refusing_bad_schemas():
-        return _json_source(*enforceable(schema_in(kind, value)))
 
 
 def schema_in(kind: str, value: Any) -> Schema:

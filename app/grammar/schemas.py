@@ -34,6 +34,12 @@ def enforceable(schema: Schema) -> tuple[Schema, list[str]]:
     return rewriter.rewrite(schema), list(rewriter.notes)
 
 
+def check_pattern(pattern: str) -> None:
+    """llguidance would drop a last backslash without a word."""
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise ValueError("a regular expression cannot end with a lone backslash")
+
+
 def target(root: Schema, node: Schema) -> Any:
     """What a node's `$ref` points to, if that is in this schema."""
     reference, found = node.get("$ref"), root
@@ -133,6 +139,8 @@ class _Rewriter:
                 self.notes[f"the {bound} {node.pop(bound)}"] = None
         if isinstance(node.get("propertyNames"), dict):
             self._replace_property_names(node)
+        for each in (node.get("pattern", ""), *node.get("patternProperties", ())):
+            check_pattern(str(each))
         for name in [name for name in node if name in _BEYOND_GRAMMARS]:
             del node[name]
             self.notes[name] = None

@@ -73,31 +73,30 @@ def constrained(client, kind, value):
         return None
     assert response.status_code in (200, 422), response.text
     details = response.json().get("details", {})
-    if details.get("finish_reason") != "eos_token" or is_let_through(kind, value, details):
+    if details.get("finish_reason") != "eos_token":
         return None
     return response.json()["generated_text"]
 
 
-def is_let_through(kind, value, details):
-    """Whether it is malformed in one of the two ways that the next test says are not refused."""
-    if kind == "regex":
-        return (len(value) - len(value.rstrip("\\"))) % 2 == 1
-    try:
-        jsonschema.Draft202012Validator.check_schema(value)
-    except jsonschema.SchemaError:
-        return bool(details["warnings"])
-    return False
+DANGLING = {"type": "string", "pattern": "a\\"}
+TWICE = [{"enum": [{}]}, {"enum": [{}]}]
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the server answers with a 200")
 @pytest.mark.parametrize(
-    ("kind", "value"),
-    [("regex", "a\\"), ("json", {"allOf": [], "oneOf": [{"enum": [{}]}, {"enum": [{}]}]})],
-    ids=["a last backslash is dropped", "a schema of no draft is not validated"],
+    ("kind", "value", "status", "reason"),
+    [
+        ("regex", "a\\", 422, "lone backslash"),
+        ("json", DANGLING, 422, "lone backslash"),
+        ("json", {"properties": {"a": DANGLING}}, 422, "lone backslash"),
+        ("json", {"patternProperties": {"a\\": {}}}, 422, "lone backslash"),
+        ("json", {"allOf": [], "oneOf": TWICE}, 424, "`oneOf`"),
+        ("json", {"$defs": {"0": {"minLength": -1}}, "oneOf": TWICE}, 424, "`oneOf`"),
+        ("json", {"not": {"$ref": "#/nowhere"}, "enum": [{}]}, 424, "malformed"),
+    ],
 )
-def test_a_malformed_grammar_gets_no_reply(wide, kind, value):
-    request = body("a", grammar={"type": kind, "value": value})
-    assert wide.client.post("/generate", json=request).is_error
+def test_a_malformed_grammar_gets_no_wrong_reply(wide, kind, value, status, reason):
+    response = wide.client.post("/generate", json=body("a", grammar={"type": kind, "value": value}))
+    assert (response.status_code, reason in response.text) == (status, True), response.text
 
 
 def test_regular_expressions(wide):
