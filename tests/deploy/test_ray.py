@@ -27,6 +27,7 @@ def test_two_replicas_share_memories_and_survive_a_kill():
     variables = os.environ | {"HF_HUB_OFFLINE": "1"}
     # Ray gives its proxy 5 s to start and 10 s to answer, which a busy machine can outlast.
     variables |= {f"RAY_SERVE_PROXY_{each}_CHECK_TIMEOUT_S": "120" for each in ("READY", "HEALTH")}
+    variables["RAY_worker_niceness"] = "0"  # at its own 15, other tests leave it no processor time
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stderr[-4000:]  # the cause comes after Ray's long log
 

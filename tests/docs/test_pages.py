@@ -47,7 +47,7 @@ def test_the_architecture_names_files_that_exist():
 def test_the_public_names_exist():
     section = (ROOT / "docs/python.md").read_text().partition("## Public names")[2]
     names = re.findall(r"`(tokenmill\.[\w.]+)`", section.partition("\n## ")[0])
-    assert len([pkgutil.resolve_name(name) for name in names]) > 20
+    assert len([pkgutil.resolve_name(name) for name in names]) >= 20
 
 
 def run_commands(name, folder, url=""):

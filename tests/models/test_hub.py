@@ -171,7 +171,7 @@ def test_a_handler_on_the_hub_gets_all_its_files_and_then_runs_offline(tmp_path)
     (folder / "handler.py").write_text("EndpointHandler = lambda path: lambda data: {'got': data}")
     (folder / "state/own.pt").write_text("kept")
     program = """
-from tokenmill.service.handler import Settings, load_handler
+from tokenmill.handler import Settings, load_handler
 handler = load_handler(Settings(model_id="ours/tiny", trust_remote_code=True))
 print(handler({}).decode(), (handler.folder / "state/own.pt").read_text())
 """

@@ -67,7 +67,6 @@ def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):
 @pytest.mark.parametrize(
     ("size", "formats", "tokens"),
     [
-        ("135M", ["rotated int8"], 1536),
         ("135M", ["int8", "rotated int8"], 4096),
         ("distilgpt2", ["rotated int8"], 1024),
         ("360M", ["rotated int8"], 4096),

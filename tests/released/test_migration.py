@@ -29,7 +29,7 @@ TABLES = {
 }
 KILLED_MIDWAY = """
 import os, signal, sys
-from tokenmill.memory import database, migrations
+from tokenmill.memory.store import database, migrations
 migrations._index_again = lambda _, key: key == 2 and os.kill(os.getpid(), signal.SIGKILL)
 database.Database(sys.argv[1], None)
 """
