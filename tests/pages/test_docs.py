@@ -37,10 +37,16 @@ def start(tmp_path):
         yield start
 
 
+@pytest.fixture(scope="module")
+def sent():
+    """What the page sent for each operation's schema, and so would send to any backend with it."""
+    return {}
+
+
 def execute_examples(page, operation, folder):
     """Each of an operation's examples, by name, with the response that it got."""
     operation.locator(".opblock-summary-control").click()
-    operation.get_by_role("button", name="Try it out").click()
+    operation.locator(".try-out__btn").click()
     method = operation.locator(".opblock-summary-method").inner_text()
     if (
         operation.locator("[data-path$='/state']").count() and method == "PUT"
@@ -51,7 +57,7 @@ def execute_examples(page, operation, folder):
         if name:
             choices.select_option(label=name)
         with page.expect_response(lambda each: each.request.method == method) as answer:
-            operation.get_by_role("button", name="Execute").click()
+            operation.locator("button.execute").click()
         expect(operation.locator(".live-responses-table")).to_be_visible()
         expect(operation.locator(".loading-container")).to_have_count(0)
         if method == "GET" and answer.value.url.endswith("/state"):
@@ -71,19 +77,36 @@ def execute_examples(page, operation, folder):
         ("handler", set(), 12),
     ],
 )
-def test_every_example_works_as_it_is_prefilled(page, start, tmp_path, backend, wanted, operations):
-    page.goto(f"{start(backend).url}/docs")
+def test_every_example_works_as_it_is_prefilled(
+    page, start, sent, tmp_path, backend, wanted, operations
+):
+    client = start(backend)
+    paths = client.get("/openapi.json").json()["paths"]
+    page.goto(f"{client.url}/docs")
+    page.add_style_tag(content="*, ::after { animation: none !important }")
     expect(page.locator(".opblock")).to_have_count(operations)
     names, bodies = set(), {}
     for operation in page.locator(".opblock").all():
-        for name, response in execute_examples(page, operation, tmp_path):
-            assert response.ok, (response.url, name, response.text())
-            assert '"error":"' not in operation.locator(".live-responses-table").inner_text()
-            names.add(name)
-            bodies[response.url.rpartition("/")[2], name] = response.request.post_data_buffer
+        method = operation.locator(".opblock-summary-method").inner_text()
+        path = operation.locator("[data-path]").get_attribute("data-path")
+        if (schema := (method, path, str(paths[path][method.lower()]))) in sent:
+            for _, target, body in sent[schema]:
+                response = client.request(method, target, content=body)
+                assert response.is_success, (target, body, response.text)
+                assert '"error":"' not in response.text
+        else:
+            requests = []
+            for name, response in execute_examples(page, operation, tmp_path):
+                assert response.ok, (response.url, name, response.text())
+                assert '"error":"' not in operation.locator(".live-responses-table").inner_text()
+                target = response.url.removeprefix(client.url)
+                requests.append((name, target, response.request.post_data_buffer))
+            sent[schema] = requests
+        names |= {name for name, _, _ in sent[schema]}
+        bodies |= {(path, name): body for name, _, body in sent[schema]}
     assert names & OPTIONAL == wanted
     if wanted:  # choosing an example does change the body
-        assert b'"split"' in bodies["generate", "A document"]
+        assert b'"split"' in bodies["/generate", "A document"]
 
 
 def test_the_key_lasts_as_long_as_the_tab(page, checkpoint, tmp_path):
