@@ -15,9 +15,11 @@ from triton.runtime.jit import JITFunction
 
 from tests.cuda.pretend.card import current
 from tests.cuda.pretend.tensors import on_host, unwrapped
+from tokenmill.backends import paged
 
 _run, _interpreted = JITFunction.run, cache(interpreter.InterpretedFunction)
 _interpreting = threading.Lock()  # the interpreter patches Triton's modules while it runs
+_thread = threading.local()
 
 
 class _Driver:
@@ -48,6 +50,8 @@ def _launch(kernel, *args, grid, warmup, **options):
             card.compiled[compiled.hash] = compiled
 
     def interpret():
+        if getattr(_thread, "sizes_the_pool", False):
+            return
         with _interpreting, np.errstate(all="ignore"):
             # Triton's own helpers, such as `tl.max`, see its language under another name.
             patches = interpreter._patch_lang(triton.language.max.fn)
@@ -88,7 +92,21 @@ def _remember_types():
     interpreter._get_np_dtype, triton.language.block_type.__init__ = numpy_type, block
 
 
+def _without_values(room_for_pool):
+    """The step that sizes the pool has no use for its results, which are dear to interpret."""
+
+    def sized(*arguments):
+        _thread.sizes_the_pool = True
+        try:
+            return room_for_pool(*arguments)
+        finally:
+            _thread.sizes_the_pool = False
+
+    return sized
+
+
 def install():
+    paged.room_for_pool = _without_values(paged.room_for_pool)
     _remember_types()
     builder = interpreter.interpreter_builder  # half its time goes on checks that it then ignores
     builder.options = replace(builder.options, sanitize_overflow=False)
