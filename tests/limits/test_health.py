@@ -2,14 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from numba.core.caching import UserProvidedCacheLocator
 
 from tests import faulty
 from tests.limits.conftest import served
 from tests.serving import body, wait_until
+from tokenmill.kernels import cpu
 
 pytestmark = pytest.mark.slow
 
@@ -26,10 +30,14 @@ def test_a_dead_device_fails_the_probes(checkpoint):
 
 def test_a_damaged_kernel_cache_heals(checkpoint, tmp_path):
     variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    # It starts from what other tests have compiled, if anything, so that only healing compiles.
+    (cache := tmp_path / UserProvidedCacheLocator.get_suitable_cache_subpath(cpu.__file__)).mkdir()
+    for compiled in Path(cpu.__file__).parent.glob("__pycache__/*.nb[ic]"):
+        shutil.copy(compiled, cache)
     with served(checkpoint("mistral"), environment=variables) as server:
         expected = server.client.tokens("the rain")
-    index, _ = sorted(tmp_path.rglob("*.nbi"))
-    index.write_bytes(b"")
+    for index in cache.glob("executor*.nbi"):
+        index.write_bytes(b"")
     for data in tmp_path.rglob("*.nbc"):
         data.write_bytes(data.read_bytes()[:1000])
     for warnings in (2, 0):
