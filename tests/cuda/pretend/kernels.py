@@ -36,6 +36,14 @@ class _Driver:
         return GPUTarget("cuda", 10 * major + minor, 32)
 
 
+def _trimmed(kernel, args, grid):
+    """The grid, with one of attention's unused tiles to stand for the dozens that end its list."""
+    if kernel.__name__ != "attention_kernel":
+        return grid
+    used = np.flatnonzero(args[kernel.arg_names.index("tiles")].numpy().any(1))
+    return min(grid[0], int(used.max(initial=-1)) + 2), *grid[1:]
+
+
 def _launch(kernel, *args, grid, warmup, **options):
     card = current()
     if any(map(on_host, (*args, *options.values()))):
@@ -56,7 +64,8 @@ def _launch(kernel, *args, grid, warmup, **options):
             # Triton's own helpers, such as `tl.max`, see its language under another name.
             patches = interpreter._patch_lang(triton.language.max.fn)
             try:
-                _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **options)
+                programs = _trimmed(kernel, args, grid)
+                _interpreted(kernel.fn).run(*args, grid=programs, warmup=False, **options)
             finally:
                 patches.restore()
 

@@ -14,6 +14,7 @@ _FUSED = {"rms_norm", "scaled_dot_product_attention"}  # whose parts would ask a
 _ALLOCATING = {"empty_like", "new_empty", "new_empty_strided"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "equal"}
+_layouts = {}  # of each call's result, on cards that keep shapes alone
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -146,7 +147,25 @@ def _dispatch(operation, args, kwargs):
     if operation._schema.is_mutable:
         card.launch(name, run)
         return kwargs.get("out", args[0])
+    if not card.computes:
+        return _computed(name, lambda: _shaped(run, operation, inner_args, inner_kwargs))
     return _computed(name, run)
+
+
+def _layout(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return value
+
+
+def _shaped(run, *call):
+    """A result with no values. torch works shapes out slowly, and every layer has the same."""
+    if (key := repr(_mapped(_layout, call))) not in _layouts:
+        if not isinstance(result := run(), torch.Tensor):
+            return result
+        _layouts[key] = _layout(result)
+    shape, strides, dtype = _layouts[key]
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
 def _computed(name, run):
