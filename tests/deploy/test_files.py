@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib.metadata import requires
+from importlib.metadata import distribution, requires
 from pathlib import Path
 
 import pytest
@@ -45,6 +45,13 @@ def instructions(stage):
     return dict(re.findall(r"^([A-Z]+) (.*)", body, re.M))
 
 
+def lend(venv, name):
+    """Link one of this environment's packages into another, where pip then finds it installed."""
+    package, (site,) = distribution(name), venv.glob("lib/*/site-packages")
+    for top in {file.parts[0] for file in package.files} - {".."}:
+        (site / top).symlink_to(package.locate_file(top))
+
+
 def test_the_cpu_image_replayed_outside_the_checkout(checkpoint, tmp_path):
     wheel, base, cpu = map(instructions, ("wheel", "base", "cpu"))
     (build := tmp_path / "build").mkdir()
@@ -52,6 +59,7 @@ def test_the_cpu_image_replayed_outside_the_checkout(checkpoint, tmp_path):
         shutil.copy(ROOT / name, build)
     shutil.copytree(ROOT / "app", build / "app")
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    lend(tmp_path / "venv", "torch")  # the image's own comes from an index that is not asked here
     variables = os.environ | {"PATH": f"{tmp_path}/venv/bin:{os.environ['PATH']}"}
     for command in (wheel["RUN"].replace("/build", str(build)), "rm -r app", cpu["RUN"]):
         subprocess.run(command, shell=True, cwd=build, env=variables, check=True)
