@@ -18,7 +18,7 @@ from tokenmill.memory import hook
 
 pytestmark = pytest.mark.slow
 
-THINGS = "dog cat sister brother boat horse slot_maker street company parrot doctor village band"
+THINGS = "dog cat sister brother boat horse teacher street company parrot doctor village band"
 THINGS += " daughter neighbour school robot hamster dentist novel"
 NAMES = "Biscuit Mango Helena Tobias Seraphine Thunder Okafor Larkspur Nimbus Pickle Varga Eldham"
 NAMES += " Quasar Imogen Dmitri Oakridge Sprocket Waffles Lindqvist Saltwater"

@@ -88,13 +88,11 @@ def test_each_line_runs_its_own_way(page, checkpoint):
         visit(page, client)
         fill(page, num_beams=2)
         say(page, text)
-    for block in (".user .text", ".assistant > .text", ".beams li:first-child .text"):
-        lines = page.locator(f"{block} > div")
-        assert "\n".join(lines.all_text_contents()).startswith(text)
-        assert [x.evaluate("x => getComputedStyle(x).direction") for x in lines.all()] == [
-            "rtl",
-            "ltr",
-        ]
+        for block in (".user .text", ".assistant > .text", ".beams li:first-child .text"):
+            lines = page.locator(f"{block} > div")
+            assert "\n".join(lines.all_text_contents()).startswith(text)
+            directions = [x.evaluate("x => getComputedStyle(x).direction") for x in lines.all()]
+            assert directions == ["rtl", "ltr"]
 
 
 def test_what_is_done_while_a_reply_streams_is_kept(page, checkpoint):
