@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from ..contracts import Lease, Limits, Outcome, Request, Row
+from ..contracts import Lease, Limits, Outcome, Request, Row, Slots
 from ..errors import StartupError
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Backend(ABC, Generic[LeaseT]):
     text_is_chat = False  # a plain string is one user turn
     payload_bytes = 0  # raises the default PAYLOAD_LIMIT
     memory: VectorMemory | None = None
+    warm_up_slots: Slots | None = None  # read once before "Ready", which compiles their kernel
     draft_model: Backend[Any] | None = None  # set by the service, for the engine
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:

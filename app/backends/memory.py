@@ -6,9 +6,10 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
-from ..contracts import Lease, Outcome, Request, Row
+from ..contracts import Lease, Outcome, Request, Row, Slots
 from ..errors import ModelTooLargeError, StartupError
 from ..models.memory import VectorMemory, has_own_memory, initial_state, learning_rates
 from .base import Backend
@@ -51,6 +52,8 @@ class MemoryBackend(Backend[Lease]):
         initial, rates = initial_state(checkpoint), learning_rates(config)
         self._model: Any = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
+        if isinstance(self._model, DecoderBackend):
+            self.warm_up_slots = _blank_slots(self.limits.embedding_width)
         tokens = torch.arange(self.limits.vocabulary).split(4096)
         norms = torch.cat([self._model.embed(part.tolist()).norm(dim=1) for part in tokens])
         cap = settings.memory_max_norm * float(norms.mean())
@@ -69,6 +72,11 @@ class MemoryBackend(Backend[Lease]):
     def cell_usage(self) -> tuple[int, int]:
         held, cached = self._model.cell_usage()
         return held, cached
+
+
+def _blank_slots(width: int) -> Slots:
+    first, ones = np.zeros(1, np.int64), np.ones(width, np.float32)
+    return Slots(np.zeros((1, width), np.int8), first, first, 0 * ones, ones, 0.0)
 
 
 def _causal_model(

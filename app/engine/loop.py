@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from itertools import takewhile
 
-from ..contracts import Event, Failed, Lease, Outcome, Request, Runner, StepReport
+from ..contracts import Event, Failed, Lease, Outcome, Request, Runner, Slots, StepReport
 from .job import Job
 from .scheduler import Scheduler
 
@@ -150,7 +150,7 @@ class Worker:
 
 def warm_up(backend: Runner) -> None:
     """Compile and touch everything that a first request would, and fail now if it cannot run."""
-    if error := _probe(backend):
+    if error := _probe(backend, getattr(backend, "warm_up_slots", None)):
         raise error
 
 
@@ -161,11 +161,12 @@ def check_alive(backend: Runner) -> None:
         raise RuntimeError("the backend fails on every request") from errors[-1]
 
 
-def _probe(backend: Runner) -> Exception | None:
+def _probe(backend: Runner, slots: Slots | None = None) -> Exception | None:
     """Run a tiny request, unless other jobs leave it no room, and return its error."""
     events: list[Event] = []
     engine, source = Engine(backend), [0] if backend.limits.encoder else []
-    engine.add(Job(Request([0], 2, source=source, logprobs="final", owner="\0"), events.append))
+    request = Request([0], 2, source=source, logprobs="final", owner="\0", slots=slots)
+    engine.add(Job(request, events.append))
     engine.step()
     while engine.scheduler.running:
         engine.step()

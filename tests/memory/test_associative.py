@@ -10,6 +10,7 @@ from tests import oracle
 from tests.serving import together
 from tokenmill.contracts import Slots
 from tokenmill.kernels import slots as kernel
+from tokenmill.kernels.cpu import caching
 from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
 from tokenmill.memory.slots import REFERENCE
@@ -42,7 +43,8 @@ def test_the_read(ranking):
         torch.cat([states[:2], states[2:8] + torch.randn(6, 24), torch.randn(2, 24)]),
         torch.randn(10, 70),
     )
-    ranking().mix_in(slots, mixed := logits.clone(), hidden)
+    mixed = torch.nn.functional.pad(logits, (3, 7))[:, 3:-7]  # as a padded vocabulary's rows lie
+    ranking().mix_in(slots, mixed, hidden)
     cosines = kernel.as_keys(hidden, mean, deviation).double() @ keys.double().T / 24**3
     for row in range(10):
         expected = plain_mixture(logits[row].double().softmax(0), cosines[row], tokens, 11)
@@ -98,6 +100,17 @@ def test_answers_are_the_same_in_a_crowd_and_with_drafts(start):
     with start(memory_episodes=False) as client:
         assert story(client, "a") == alone[0]
         assert together(*(partial(story, client, name) for name in "abcd")) == alone
+
+
+def test_no_turn_waits_for_a_kernel_to_compile(start, monkeypatch):
+    caching.compiled.cache_clear()  # earlier tests have loaded the kernels
+    with start() as client:
+        late = []
+        monkeypatch.setattr(caching._HealingCache, "load_overload", lambda *call: late.append(call))
+        client.generate(TEXT, memory_id="a")
+        for search in ({}, {"num_beams": 3}, {"details": True, "decoder_input_details": True}):
+            client.generate("the kettle is", **READ, **search)
+    assert late == []
 
 
 def test_erasing_an_episode_unlearns_it(start):

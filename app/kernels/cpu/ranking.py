@@ -81,9 +81,12 @@ class CpuRanking(Ranking):
         return torch.from_numpy(out[:, :count]), _tokens(out[:, count:])
 
     def mix_in(self, slots: Slots, scores: Tensor, hidden: Tensor) -> None:
-        assert scores.stride(1) == 1
-        rows = scores.numpy(), hidden.contiguous().numpy()
-        self._mix_in(*rows, arrays_of(slots), slots.threshold, self._threads)
+        (rows, size), (stride, step) = scores.shape, scores.stride()
+        assert step == 1
+        # Flat, since Numba would compile once more for rows that have padding between them.
+        flat = scores.as_strided([(rows - 1) * stride + size], [1]).numpy()
+        states, arrays = hidden.contiguous().numpy(), arrays_of(slots)
+        self._mix_in((flat, stride, size), states, arrays, slots.threshold, self._threads)
 
     def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         self._run(_Pass.NUCLEUS, scores, masses.tolist())
@@ -145,9 +148,9 @@ def _lend(logits: Any, weights: Any, tokens: Any, ends: Any, work: Any) -> None:
 
 
 def _define_mix_in(version: int) -> Function:
-    def mix_in(logits: Any, hidden: Any, slots: Any, threshold: float, threads: int) -> None:
+    def mix_in(scores: Any, hidden: Any, slots: Any, threshold: float, threads: int) -> None:
         if version:
-            keys, tokens, ends, mean, deviation = slots
+            (flat, stride, size), (keys, tokens, ends, mean, deviation) = scores, slots
             rows, scale = len(hidden), SHARPNESS / (KEY_RMS**2 * keys.shape[1])
             queries, weights = np.empty(hidden.shape, np.int8), np.empty((rows, len(keys)))
             for row in range(rows):
@@ -159,8 +162,8 @@ def _define_mix_in(version: int) -> Function:
                         weights[at, slot] = np.exp(
                             scale * _product(queries[at], keys[slot]) - threshold
                         )
-            work = np.empty(logits.shape[1] + 2 * row_kernels.BLOCK, np.float32)
+            work = np.empty(size + 2 * row_kernels.BLOCK, np.float32)
             for row in range(rows):
-                _lend(logits[row], weights[row], tokens, ends, work)
+                _lend(flat[row * stride : row * stride + size], weights[row], tokens, ends, work)
 
     return mix_in
