@@ -47,7 +47,7 @@ def _measure(name: str, config: Any) -> Figures:
     checkpoint = RandomCheckpoint(name, Path(), config, {})
     backend = DecoderBackend(checkpoint, settings)
     read_shapes = [x for key, x in checkpoint.shapes().items() if "embed_tokens" not in key]
-    bytes_per_token = sum(map(math.prod, read_shapes)) * backend.network.kernels.weight_bytes
+    bytes_per_token = sum(map(math.prod, read_shapes)) * backend.network.kernels.weight_bytes(None)
     probe = torch.ones(PROBE_BYTES // 4, device=backend.network.kernels.device)
 
     def read(trial: int) -> float:

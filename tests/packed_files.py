@@ -13,15 +13,19 @@ def _words(fields, bits, order=None):
     return (fields << torch.arange(0, 32, bits)).sum(-1).to(torch.int32).contiguous()
 
 
+def is_layer(name, weight):
+    """Whether quantizers round it. They leave routers, embeddings and the output layer alone."""
+    inner = ".layers." in name or ".h." in name
+    return inner and weight.dim() == 2 and not name.endswith("gate.weight") and "router" not in name
+
+
 def write(folder, target, method="gptq", bits=4, group_size=32, desc_act=False, **config):
     """Round each layer of a checkpoint of `tiny`. Returns the folder of what they stand for."""
     floats, rounded = shutil.copytree(folder, target.with_suffix(".floats")), {}
 
     def pack(weights):
         rounded.update(weights)
-        for name in [
-            n for n, w in weights.items() if w.dim() == 2 and (".layers." in n or ".h." in n)
-        ]:
+        for name in [n for n, w in weights.items() if is_layer(n, w)]:
             layer, transposed = name.removesuffix(".weight"), ".h." in name  # as GPT-2 stores them
             weight = weights.pop(name).T if transposed else weights.pop(name)
             outputs, inputs = weight.shape

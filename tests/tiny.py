@@ -46,7 +46,30 @@ _GEMMA3 = _GEMMA | {
 _EYE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _VISION = {"vision_config": _EYE | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4}
 _GPT2 = {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}
+_GRANITE = _DECODER | {"logits_scaling": 2.0, "attention_multiplier": 0.2}
+_GRANITE |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "mscale": 1.0, "mscale_all_dim": 1.0} | _ORIGINAL
+_MINISTRAL = _DECODER | {"head_dim": 16}
+_MINISTRAL |= {"rope_parameters": _YARN | {"rope_theta": 1e6, "llama_4_scaling_beta": 0.4}}
+_PIXTRAL = {"vision_config": _VISION["vision_config"] | {"model_type": "pixtral", "head_dim": 8}}
+# transformers multiplies by experts only if their rows are multiples of 16 bytes.
+_MIXTURE = _DECODER | {"intermediate_size": 72, "num_experts_per_tok": 3}
+_FINE = _MIXTURE | {"moe_intermediate_size": 36, "head_dim": 16}
+_GRANITE_MOE = _GRANITE | _MIXTURE | {"num_local_experts": 5, "tie_word_embeddings": True}
+_GLM = _FINE | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "n_shared_experts": 2}
 
+MIXTURES = {
+    "mixtral": ("mixtral", _MIXTURE | {"num_local_experts": 4, "sliding_window": 7}),
+    "granitemoe": ("granitemoe", _GRANITE_MOE),
+    "granitemoeshared": ("granitemoeshared", _GRANITE_MOE | {"shared_intermediate_size": 20}),
+    "qwen2_moe": ("qwen2_moe", _FINE | {"num_experts": 6, "shared_expert_intermediate_size": 50}),
+    "qwen3_moe": ("qwen3_moe", _FINE | {"num_experts": 35, "norm_topk_prob": True}),
+    "olmoe": ("olmoe", _MIXTURE | {"num_experts": 7}),
+    "glm4_moe": (
+        "glm4_moe",
+        _GLM | {"routed_scaling_factor": 1.5, "use_qk_norm": True, "attention_bias": True},
+    ),
+}
 DECODERS = {
     "llama": ("llama", _DECODER),
     "llama-tied-biased": (
@@ -76,6 +99,13 @@ DECODERS = {
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma3-with-vision": ("gemma3", {"text_config": _COMMON | _GEMMA3, **_VISION}),
+    "granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "ministral3": ("ministral3", _MINISTRAL),
+    "mistral3": (
+        "mistral3",
+        {"text_config": _COMMON | _MINISTRAL | {"model_type": "ministral3"}, **_PIXTRAL},
+    ),
+    **MIXTURES,
     "gpt2": ("gpt2", _GPT2),
     "gpt2-scaled-by-layer": (
         "gpt2",
@@ -95,11 +125,8 @@ SEQ2SEQ = {
 # On the transformers backend: those that take our attention, and those whose jobs take turns.
 HOSTED = {
     "gemma": ("gemma", _DECODER | {"head_dim": 12}),
-    "mixtral": (
-        "mixtral",
-        _DECODER | {"intermediate_size": 72, "num_local_experts": 4, "sliding_window": 7},
-    ),
-    "granite": ("granite", _DECODER | {"logits_scaling": 2.0, "attention_multiplier": 0.2}),
+    "phimoe": ("phimoe", _MIXTURE | {"num_local_experts": 4, "sliding_window": 7}),
+    "cohere": ("cohere", _DECODER | {"logit_scale": 0.5}),
 }
 IN_TURN = {
     "gpt_neo": (
@@ -152,6 +179,8 @@ def token(piece):
 
 
 def model_class(config):
+    if config.model_type == "mistral3":
+        return transformers.AutoModelForImageTextToText
     seq2seq = config.is_encoder_decoder
     return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
 
@@ -169,6 +198,9 @@ def save(variant, folder, seed=0, changes=None, **saving):
             weight.data = torch.randn(weight.shape) * 0.2 + is_scale
             if name.endswith(".q.weight"):  # T5 has its attention's scale in these
                 weight.data /= config.d_kv**0.5
+    for name, buffer in model.named_buffers():
+        if "correction_bias" in name:
+            buffer.normal_(0, 0.2)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
     model.generation_config.update(**_GENERATION.get(variant, {}))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..contracts import Constraints, Limits, Request, Row, Sampling
-from ..errors import StartupError
+from ..errors import ModelTooLargeError, StartupError
 from ..kernels.interface import Batch, Kernels, StepBounds
 from ..kernels.reference import ReferenceKernels
 from ..kernels.transfers import Transfers
@@ -19,6 +19,7 @@ from ..runtime.lease import RowLease
 from ..runtime.sampler import choose
 
 if TYPE_CHECKING:
+    from ..models.checkpoint import Checkpoint
     from ..settings import Settings
 
 
@@ -95,6 +96,21 @@ def free_bytes(device: torch.device) -> int:
         return free_memory()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def require_room(needed: float, device: torch.device, remedies: str) -> None:
+    """Refuse weights of so many bytes before any is read, unless they fit."""
+    if needed > (free := free_bytes(device)):
+        raise ModelTooLargeError(
+            f"the weights need {needed / 1e9:.1f} GB, and {device} has {max(free, 0) / 1e9:.1f} GB "
+            f"free; choose a smaller model, {remedies}, or a larger machine"
+        )
+
+
+def may_spread(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Whether transformers could run over several GPUs a model that is too large for one."""
+    several = settings.device in ("auto", "cuda") and torch.cuda.device_count() > 1
+    return several and not checkpoint.gguf_file and settings.quantize not in ("int8", "int4")
 
 
 def step_bounds(limits: Limits) -> StepBounds:

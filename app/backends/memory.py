@@ -14,6 +14,7 @@ from ..errors import ModelTooLargeError, StartupError
 from ..models.memory import VectorMemory, has_own_memory, initial_state, learning_rates
 from .base import Backend
 from .decoder import DecoderBackend
+from .devices import may_spread
 from .registry import own_backend
 
 if TYPE_CHECKING:
@@ -86,8 +87,7 @@ def _causal_model(
         try:
             return DecoderBackend(checkpoint, settings)
         except ModelTooLargeError:
-            several = settings.device in ("auto", "cuda") and torch.cuda.device_count() > 1
-            if checkpoint.gguf_file or not several:
+            if not may_spread(checkpoint, settings):
                 raise
             logger.info("The model is too large for one GPU; transformers will spread it")
     from .transformers import TransformersBackend

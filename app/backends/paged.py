@@ -10,19 +10,17 @@ import torch
 
 from ..contracts import Limits, Outcome, Request, Row
 from ..errors import ModelTooLargeError, StartupError
-from ..kernels.interface import Batch, Kernels
-from ..kernels.matrices import INT4_BYTES
+from ..kernels.interface import Batch
 from ..kernels.transfers import Transfers
 from ..models.adapters import Adapter, open_adapters
 from ..models.families import family_of
 from ..models.loader import Loader
 from ..models.network import Network
-from ..models.sources import Weights
 from ..runtime.cells import CellPool, PrefixCache
 from ..runtime.paged import CellLease, pack
 from ..runtime.sampler import PromptScores, Sampler
 from .base import DEFAULT_ROWS, Backend
-from .devices import choose_kernels, free_bytes, room_for_pool, step_bounds
+from .devices import choose_kernels, free_bytes, require_room, room_for_pool, step_bounds
 
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
 CPU_POOL_SHARE = 0.4  # of the memory that is free once the weights are in
@@ -44,30 +42,23 @@ class PagedBackend(Backend[CellLease]):
         )
         wide, weights = family.needs_wide_activations(config), self.checkpoint.open_weights()
         kernels = choose_kernels(self.settings, family.float16_overflows, wide, weights.quantized)
-        loader = self.loader(kernels, weights, family.prefixes)
+        quantize, adapters = self.settings.quantize, self.open_adapters()
+        loader = Loader(weights, kernels, quantize, adapters, family.prefixes, family.renames)
+        leftovers = [pattern.format(config=config) for pattern in family.leftovers]
+        require_room(
+            loader.needed_bytes(leftovers),
+            kernels.device,
+            "a file with fewer bits, QUANTIZE=int8 or int4",
+        )
         try:
             network = family.build(config, loader, context)
-            loader.finish(family.leftovers)
+            loader.finish(leftovers)
             self.allocate_pool(network, context, input_tokens)
         except torch.OutOfMemoryError as error:
             raise ModelTooLargeError(
                 f"the weights and one step do not fit on {loader.kernels.device}; set "
                 "QUANTIZE=int8 or int4, or lower MAX_BATCH_PREFILL_TOKENS or MAX_BATCH_SIZE"
             ) from error
-
-    def loader(
-        self, kernels: Kernels, weights: Weights | None = None, prefixes: Sequence[str] = ()
-    ) -> Loader:
-        weights, quantize = weights or self.checkpoint.open_weights(), self.settings.quantize
-        narrow = {"int4": weights.count, "int8": 0, "none": 0}.get(quantize, weights.int4_count)
-        needed = narrow * INT4_BYTES + (weights.count - narrow) * kernels.weight_bytes
-        if needed > (free := free_bytes(kernels.device)):
-            raise ModelTooLargeError(
-                f"the weights need {needed / 1e9:.1f} GB, and {kernels.device} has "
-                f"{max(free, 0) / 1e9:.1f} GB free; choose a smaller model or a larger machine, "
-                "QUANTIZE=int8 or int4, or BACKEND=transformers to span several GPUs"
-            )
-        return Loader(weights, kernels, quantize, self.open_adapters(), prefixes)
 
     def open_adapters(self) -> list[Adapter]:
         """Read the adapters, in the order of the numbers that their jobs will have, from 1."""

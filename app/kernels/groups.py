@@ -5,11 +5,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .interface import Linear
-from .matrices import Int4
+from .low_bit import BLOCK, FITTED, Codes, Layout, LowBit, joined, lines
+from .matrices import row_runs
 
 INT8_GROUPS, INT4_BLOCKS, ROTATED_INT4_BLOCKS = "int8-groups", "int4-blocks", "rotated int4-blocks"
 GROUP = 128
-WEIGHT_BYTES = 1 + 4 / GROUP
+INT8_BYTES, INT4_BYTES = 1 + 4 / GROUP, FITTED.weight_bytes  # for each weight
 
 
 def quantized(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -20,15 +21,30 @@ def quantized(weight: Tensor, bias: Tensor | None) -> Linear:
     return Linear(rounded, bias, len(weight), weight.shape[1], INT8_GROUPS, scales.T.contiguous())
 
 
-def repacked(matrix: Int4, bias: Tensor | None, device: torch.device) -> Linear:
-    """A layer of `Int4.nibbles`, with float16 scales and then offsets as [blocks, 2, outputs]."""
-    lines = torch.stack([matrix.scales.T, matrix.offsets.T], dim=1).half().contiguous()
+def stays_int4(layout: Layout | None) -> bool:
+    """Whether a scale and an offset for each block can hold it. Any other layout is widened."""
+    return layout is not None and layout.bits == 4 and not layout.table
+
+
+def repacked(matrix: LowBit, bias: Tensor | None, device: torch.device) -> Linear:
+    """A layer of uint8 [outputs, blocks, BLOCK / 2], each block's first half in the low nibbles.
+
+    Its float16 scales and then offsets are [blocks, 2, outputs].
+    """
+    rows = joined([matrix[run].read() for run in row_runs(matrix, weights=1 << 25)])
+    scales, offsets = lines(matrix.layout, rows)
+    both = torch.stack(
+        [scales.T, (scales * -matrix.layout.zero if offsets is None else offsets).T], 1
+    )
+    if matrix.gains is not None:
+        both *= matrix.gains.to(both.device)
+    low, high = rows.codes.unflatten(1, (-1, BLOCK)).chunk(2, dim=2)
     return Linear(
-        matrix.nibbles().to(device),
+        (low | high << 4).contiguous().to(device),
         bias,
         *matrix.shape,
         ROTATED_INT4_BLOCKS if matrix.rotated else INT4_BLOCKS,
-        lines.to(device),
+        both.half().contiguous().to(device),
         None if matrix.order is None else matrix.order.to(device),
     )
 
@@ -40,7 +56,10 @@ def dense_weight(layer: Linear) -> Tensor:
     if layer.format == INT8_GROUPS:
         groups: Tensor = layer.weight.unflatten(1, (-1, GROUP))
         return (groups * layer.scales.T[:, :, None]).flatten(1)[:, : layer.inputs]
-    codes = torch.cat([layer.weight & 15, layer.weight >> 4], dim=2)
-    scales, offsets = layer.scales.float().permute(1, 2, 0)
-    rotated = layer.format == ROTATED_INT4_BLOCKS
-    return Int4(codes, scales, offsets, layer.inputs, layer.order, rotated).to_dense()
+    codes = torch.cat([layer.weight & 15, layer.weight >> 4], dim=2).flatten(1)
+    rows, rotated = (
+        Codes(codes, *layer.scales.permute(1, 2, 0)),
+        layer.format == ROTATED_INT4_BLOCKS,
+    )
+    matrix = LowBit(FITTED, lambda _: rows, range(len(codes)), layer.inputs, layer.order, rotated)
+    return matrix.to_dense()

@@ -6,14 +6,15 @@ one-token *cells*, and attention reads them through a table of cell numbers.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ..contracts import Ints
-from .matrices import Matrix
+from .low_bit import Layout
+from .matrices import Matrix, Table
 from .ranking import Ranking
 from .transfers import Transfers
 
@@ -39,7 +40,10 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    """A linear layer, packed for the kernels that run it."""
+    """A linear layer, packed for the kernels that run it.
+
+    That of a mixture holds all its experts' layers, along a first dimension of each tensor.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -48,6 +52,10 @@ class Linear:
     format: str = "dense"  # names the layout of `weight`, and so the product that reads it
     scales: Tensor | None = None  # for a format that keeps them apart from `weight`
     order: Tensor | None = None  # int32: the input that each of the weight's columns multiplies
+
+    def expert(self, number: int) -> "Linear":
+        scales, order = (None if x is None else x[number] for x in (self.scales, self.order))
+        return replace(self, weight=self.weight[number], scales=scales, order=order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,11 +96,41 @@ class Activation:
 
 
 @dataclass(frozen=True, slots=True)
+class Router:
+    """What chooses each row's experts, and weighs them.
+
+    Scores are the softmax of its logits, or their sigmoids. A softmax over only the best logits
+    is the same as normalizing the chosen scores.
+    """
+
+    layer: Linear  # in float32, from `pack_router`
+    chosen: int  # experts for each row
+    normalized: bool = True  # the chosen scores are made to add up to 1
+    sigmoid: bool = False
+    bias: Tensor | None = None  # float32 [experts]: added to the sigmoids, for choosing only
+    scale: float = 1.0  # of the weights
+    # Experts come only from the groups whose two best add up to most.
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """A mixture of feed-forward networks, of which each row takes a few."""
+
+    router: Router
+    up: Linear  # from `pack_experts`
+    down: Linear
+    activation: Activation
+
+
+@dataclass(frozen=True, slots=True)
 class Rotary:
     """A rotary position embedding (RoPE)."""
 
     table: Tensor  # float32 [positions, 2, rotated dimensions / 2]: cosines, then sines
     head_size: int
+    query_gains: Tensor | None = None  # float32 [positions]: a factor for the queries alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +152,7 @@ class Attention:
 # One layer's cells: [kv_heads, cells, ...], in the layout of the kernels that made it.
 Cache = Tensor
 Forward = Callable[[Tensor, Batch], Tensor]
-Part = Linear | Norm | Activation | Rotary | Attention
+Part = Linear | Norm | Activation | Rotary | Attention | Experts
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,14 +166,13 @@ class StepBounds:
 class Kernels(ABC):
     """The operations of one kind of device.
 
-    No operation changes its input, except that `linear` may add into `residual`, and
-    `add_low_rank` adds into `y`. Inputs may be column slices of other activations.
+    No operation changes its input, except that `linear` and `mix_experts` may add into
+    `residual`, and `add_low_rank` adds into `y`. Inputs may be column slices of other activations.
     """
 
     device: torch.device
     dtype: torch.dtype  # of activations
-    weight_bytes: float  # for each packed weight that is not `Int4`
-    int4 = False  # some layer has been packed in 4 bits
+    low_bits = 0  # of the narrowest codes that a layer has been packed in, if any has
     step_tokens = 512  # prompt tokens in a step: enough to run efficiently, few enough to stream
     attention_share = 0.0  # of a GPU's free memory, where attention takes more with more keys
 
@@ -145,12 +182,27 @@ class Kernels(ABC):
         """The weights' format and the device, for the log and /info."""
 
     @abstractmethod
+    def weight_bytes(self, layout: Layout | None) -> float:
+        """What a weight takes once it is packed, if it comes in this layout or else as a float."""
+
+    @abstractmethod
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
         """Make a layer, in the weight format that suits these kernels and this matrix."""
 
     def pack_head(self, matrix: Matrix, bias: Tensor | None) -> Linear:
         """Make the output layer, which `logits` runs."""
         return self.pack(matrix, bias)
+
+    def tied_table(self, head: Linear) -> Table | None:
+        """The output layer's own weights as an embedding, if they have lost nothing in packing."""
+        return None
+
+    @abstractmethod
+    def pack_router(self, weight: Tensor) -> Linear: ...
+
+    @abstractmethod
+    def pack_experts(self, matrices: Sequence[Matrix]) -> Linear:
+        """Make one layer of every expert. Only the order of their columns may differ."""
 
     @abstractmethod
     def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
@@ -167,6 +219,12 @@ class Kernels(ABC):
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, residual: Tensor | None = None
+    ) -> Tensor:
+        """Route each row, and add up its experts' weighted outputs and the residual."""
+
+    @abstractmethod
     def add_low_rank(self, y: Tensor, x: Tensor, updates: LowRank, batch: Batch) -> None:
         """Add each row's own adapter's update to `y`, a layer's whole output for the input `x`."""
 
@@ -181,8 +239,8 @@ class Kernels(ABC):
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
     @abstractmethod
-    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
-        """Turn each head's two halves by the row's position."""
+    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
+        """Turn each head's two halves by the row's position. So many first columns are queries."""
 
     @abstractmethod
     def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None: ...
@@ -196,7 +254,8 @@ class Kernels(ABC):
         self, x: Tensor, values: Tensor, rotary: Rotary, cache: Cache, batch: Batch
     ) -> Tensor:
         """Rotate `x`, which is queries and then keys. Store the keys, and return the queries."""
-        turned, queries = self.rotate(x, rotary, batch), x.shape[1] - values.shape[1]
+        queries = x.shape[1] - values.shape[1]
+        turned = self.rotate(x, rotary, batch, queries)
         self.store(turned[:, queries:], values, cache, batch)
         return turned[:, :queries]
 

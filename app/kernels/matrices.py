@@ -1,20 +1,21 @@
 """A layer's weights as their source holds them, before any kernels have packed them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-BLOCK = 32  # 4-bit weights that share a scale and an offset
 ROTATION = 64  # inputs that are rotated together
 WEIGHTS_AT_ONCE = 1 << 19  # bounds the float32 copies that are made while converting
-INT4_BYTES = 1 / 2 + 4 / BLOCK  # for each weight, once packed
+
+Job = TypeVar("Job")
 
 
 class Matrix(Protocol):
@@ -59,56 +60,22 @@ class Stacked:
 
 
 @dataclass(frozen=True, slots=True)
-class Int4:
-    """4-bit weights: each is its code times its block's scale, plus its block's offset.
+class Lazy:
+    """A matrix whose rows are made only when they are asked for."""
 
-    The columns may stand for the layer's inputs in another order, or for rotated inputs.
-    """
-
-    codes: Tensor  # uint8 [outputs, blocks, BLOCK], from 0 to 15
-    scales: Tensor  # float32 [outputs, blocks]
-    offsets: Tensor
-    inputs: int  # the columns beyond these only pad
-    order: Tensor | None = None  # int32 [inputs]: the input that each column multiplies
-    rotated: bool = False  # each ROTATION of inputs is first multiplied by `hadamard()`
+    source: Callable[[slice], Tensor]
+    rows: range  # of the source
+    inputs: int
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.inputs
+        return len(self.rows), self.inputs
 
-    def __getitem__(self, rows: slice) -> "Int4":
-        codes, scales, offsets = self.codes[rows], self.scales[rows], self.offsets[rows]
-        return replace(self, codes=codes, scales=scales, offsets=offsets)
+    def __getitem__(self, rows: slice) -> "Lazy":
+        return replace(self, rows=self.rows[rows])
 
     def to_dense(self) -> Tensor:
-        dense = (self.codes * self.scales[..., None]).add_(self.offsets[..., None]).flatten(1)
-        dense = (rotate(dense) if self.rotated else dense)[:, : self.inputs]
-        return dense if self.order is None else dense[:, self.order.argsort()]
-
-    def nibbles(self) -> Tensor:
-        """uint8 [outputs, blocks, BLOCK / 2]: a block's first half low, and its second high."""
-        low, high = self.codes.chunk(2, dim=2)
-        return low | high << 4
-
-
-def stack_together(first: Matrix, second: Matrix) -> bool:
-    """Whether one product can do the work of both without converting either."""
-    if not (isinstance(first, Int4) and isinstance(second, Int4)):
-        return not (isinstance(first, Int4) or isinstance(second, Int4))
-    if first.order is None or second.order is None:
-        return first.order is second.order and first.rotated == second.rotated
-    return torch.equal(first.order, second.order)
-
-
-def stack(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix for parts that `stack_together`."""
-    if len(parts) == 1:
-        return parts[0]
-    if not (int4 := [part for part in parts if isinstance(part, Int4)]):
-        return Stacked(parts)
-    fields = ("codes", "scales", "offsets")
-    codes, scales, offsets = (torch.cat([getattr(part, name) for part in int4]) for name in fields)
-    return replace(int4[0], codes=codes, scales=scales, offsets=offsets)
+        return self.source(slice(self.rows.start, self.rows.stop))
 
 
 def row_runs(matrix: Matrix, multiple: int = 1, weights: int = WEIGHTS_AT_ONCE) -> Iterator[slice]:
@@ -116,6 +83,20 @@ def row_runs(matrix: Matrix, multiple: int = 1, weights: int = WEIGHTS_AT_ONCE) 
     outputs, inputs = matrix.shape
     step = max(1, weights // (multiple * inputs)) * multiple
     return (slice(start, start + step) for start in range(0, outputs, step))
+
+
+def in_parallel(work: Callable[[Job], None], jobs: Sequence[Job], threads: int) -> None:
+    """Give each thread whole jobs, since torch would share out neither reading nor small steps."""
+    if threads == 1 or len(jobs) == 1:
+        for job in jobs:
+            work(job)
+        return
+    before = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, "convert", torch.set_num_threads, (1,)) as pool:
+            list(pool.map(work, jobs))
+    finally:
+        torch.set_num_threads(before)  # it is also the number with which new threads start
 
 
 @cache
@@ -132,34 +113,3 @@ def rotate(rows: Tensor, rotation: Tensor | None = None) -> Tensor:
     if missing := -rows.shape[1] % ROTATION:
         rows = pad(rows, (0, missing))
     return (rows.reshape(-1, ROTATION) @ rotation).view(rows.shape)
-
-
-def to_int4(matrix: Matrix, device: torch.device) -> Int4:
-    """Rotate a matrix and round it to 4 bits, on that device."""
-    outputs, inputs = matrix.shape
-    blocks = -(-inputs // ROTATION) * ROTATION // BLOCK
-    codes = torch.empty(outputs, blocks, BLOCK, dtype=torch.uint8, device=device)
-    scales, offsets = torch.empty(2, outputs, blocks, device=device)
-    # A CPU is fastest on what fits in its cache, and a GPU with few launches.
-    for rows in row_runs(matrix, weights=1 << (18 if device.type == "cpu" else 25)):
-        weights = rotate(matrix[rows].to_dense().to(device, torch.float32))
-        codes[rows], scales[rows], offsets[rows] = _fit(weights.unflatten(1, (-1, BLOCK)))
-    return Int4(codes, scales, offsets, inputs, rotated=True)
-
-
-def _fit(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes, scales and offsets: round, fit a line through the codes by least squares, repeat."""
-
-    def rounded(scales: Tensor, offsets: Tensor) -> Tensor:
-        return (blocks - offsets).div_(scales.clamp(min=1e-30)).round_().clamp_(0, 15)
-
-    offsets, mean = blocks.amin(2, keepdim=True), blocks.mean(2, keepdim=True)
-    scales = (blocks.amax(2, keepdim=True) - offsets) / 15
-    for _ in range(2):
-        codes = rounded(scales, offsets)
-        codes -= (mean_code := codes.mean(2, keepdim=True))
-        spread = (codes * codes).sum(2, keepdim=True).clamp_(min=1e-30)
-        scales = codes.mul_(blocks).sum(2, keepdim=True) / spread
-        offsets = mean - scales * mean_code
-    scales, offsets = scales.half().float(), offsets.half().float()  # as the kernels keep them
-    return rounded(scales, offsets), scales[..., 0], offsets[..., 0]

@@ -1,7 +1,9 @@
 """The kernels in plain torch: the oracle for the others, and the unquantized CPU path."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,14 +18,17 @@ from .interface import (
     Attention,
     Batch,
     Cache,
+    Experts,
     Kernels,
     Linear,
     LoraUpdate,
     LowRank,
     Norm,
     Rotary,
+    Router,
 )
-from .matrices import Int4, Matrix
+from .low_bit import Layout, LowBit
+from .matrices import Matrix
 
 KEYS_AT_ONCE = 8192  # bounds the copy of the cache that one call of attention gets
 ACTIVATIONS: Mapping[ActivationName, Callable[[Tensor], Tensor]] = {
@@ -46,16 +51,20 @@ class ReferenceKernels(Kernels):
         int8: bool = False,
     ) -> None:
         self.device, self.dtype, self.int8 = torch.device(device), dtype, int8
-        self.weight_bytes = groups.WEIGHT_BYTES if int8 else dtype.itemsize
 
     @property
     def description(self) -> str:
-        weights = "int4 with " if self.int4 else "int8 with " * self.int8
+        weights = "int4 with " if self.low_bits else "int8 with " * self.int8
         return f"{weights}{str(self.dtype).removeprefix('torch.')} on {self.device}"
 
+    def weight_bytes(self, layout: Layout | None) -> float:
+        if groups.stays_int4(layout):
+            return groups.INT4_BYTES
+        return groups.INT8_BYTES if self.int8 else self.dtype.itemsize
+
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
-        if isinstance(matrix, Int4):
-            self.int4 = True
+        if isinstance(matrix, LowBit) and groups.stays_int4(matrix.layout):
+            self.low_bits = 4
             return groups.repacked(
                 matrix, None if bias is None else self._placed(bias), self.device
             )
@@ -69,6 +78,20 @@ class ReferenceKernels(Kernels):
         return Linear(
             weight, None if bias is None else self._placed(bias), len(weight), weight.shape[1]
         )
+
+    def pack_router(self, weight: Tensor) -> Linear:
+        return Linear(weight.to(self.device, torch.float32, copy=True), None, *weight.shape)
+
+    def pack_experts(self, matrices: Sequence[Matrix]) -> Linear:
+        stacked: dict[str, Any] = {}
+        for number, matrix in enumerate(matrices):
+            layer = self.pack(matrix, None)
+            for name in ("weight", "scales", "order"):
+                if (own := getattr(layer, name)) is not None:
+                    if not number:
+                        stacked[name] = own.new_empty(len(matrices), *own.shape)
+                    stacked[name][number] = own
+        return replace(layer, **stacked)
 
     def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
         """All ranks side by side in one A and one B, with the adapter that each belongs to."""
@@ -94,6 +117,19 @@ class ReferenceKernels(Kernels):
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         y = functional.linear(x, groups.dense_weight(layer).to(x.dtype), layer.bias)
         return y if residual is None else y.add_(residual)
+
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, residual: Tensor | None = None
+    ) -> Tensor:
+        chosen, weights = route(x, experts.router)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        on_host = np.array(chosen.tolist())
+        for number in np.unique(on_host).tolist():
+            rows, turns = torch.as_tensor(np.argwhere(on_host == number), device=self.device).T
+            inner = self.linear(x[rows], experts.up.expert(number))
+            y = self.linear(self.activate(inner, experts.activation), experts.down.expert(number))
+            total.index_add_(0, rows, y * weights[rows, turns, None])
+        return (total if residual is None else total.add_(residual)).to(self.dtype)
 
     def add_low_rank(self, y: Tensor, x: Tensor, updates: LowRank, batch: Batch) -> None:
         if batch.adapters is not None:
@@ -124,13 +160,15 @@ class ReferenceKernels(Kernels):
         gate, up = x.chunk(2, dim=1)
         return function(gate) * up
 
-    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         positions = torch.as_tensor(batch.positions, device=self.device)
         cos, sin = rotary.table[positions, :, None].unbind(1)  # each [rows, 1, half]
         half = cos.shape[-1]
         heads = x.unflatten(1, (-1, rotary.head_size))
         low, high, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
         turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+        if rotary.query_gains is not None:
+            turned[:, : queries // rotary.head_size] *= rotary.query_gains[positions, None, None]
         return turned.flatten(1).to(self.dtype)
 
     def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
@@ -173,6 +211,23 @@ class ReferenceKernels(Kernels):
         if attention.window:
             mask.masked_fill_(distance <= -attention.window, -torch.inf)
         return mask[None].to(self.dtype)
+
+
+def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their float32 weights, both [rows, chosen]."""
+    logits = functional.linear(x.float(), router.layer.weight)
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    keys = scores if router.sigmoid else logits
+    keys = keys if router.bias is None else keys + router.bias
+    if router.chosen_groups < router.groups:
+        grouped = keys.unflatten(1, (router.groups, -1))
+        best = grouped.topk(2).values.sum(2).topk(router.chosen_groups).indices
+        hidden = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, False)
+        keys = grouped.masked_fill(hidden[..., None], -torch.inf).flatten(1)
+    weights = scores.gather(1, chosen := keys.topk(router.chosen).indices)
+    if router.normalized:
+        weights /= weights.sum(1, keepdim=True) + 1e-20
+    return chosen, weights * router.scale
 
 
 def _alike(spans: Ints) -> Iterator[Ints]:

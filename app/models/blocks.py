@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 from torch import Tensor
 
-from ..kernels.interface import Activation, Attention, Norm, Part, Rotary
+from ..kernels.interface import Activation, Attention, Experts, Norm, Part, Rotary
 from .layers import Embedding, Pass, Projection
 
 
@@ -19,22 +21,24 @@ class SelfAttention:
     attention: Attention
     cache: int
     rotary: Rotary | None = None
-    head_norm: Norm | None = None  # over each query head, then each key head
+    norms: Sequence[Norm] = ()  # side by side, over the queries and then the keys
 
-    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+    def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
         kernels, attention, cache = run.kernels, self.attention, run.caches[self.cache]
         queries = attention.heads * attention.head_size
         keys = attention.kv_heads * attention.head_size
         qkv = self.qkv(run, x)
         qk, values = qkv[:, : queries + keys], qkv[:, queries + keys :]
-        if self.head_norm:
-            qk = kernels.norm(qk, self.head_norm)
+        if self.norms:
+            edges = pairwise(accumulate((each.scale.numel() for each in self.norms), initial=0))
+            parts = zip(self.norms, edges, strict=True)
+            qk = reduce(kernels.concatenate, [kernels.norm(qk[:, a:b], n) for n, (a, b) in parts])
         if self.rotary:
             q = kernels.rotate_and_store(qk, values, self.rotary, cache, run.batch)
         else:
             q = qk[:, :queries]
             kernels.store(qk[:, queries:], values, cache, run.batch)
-        return kernels.attend(q, cache, attention, run.batch)
+        return self.out(run, kernels.attend(q, cache, attention, run.batch), residual)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +55,10 @@ class CrossAttention:
         pairs, half = self.key_value(run, encoded), self.key_value.outputs // 2
         run.kernels.store(pairs[:, :half], pairs[:, half:], run.caches[self.cache], run.batch)
 
-    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+    def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
         queries = self.query(run, x)
-        return run.kernels.attend(queries, run.caches[self.cache], self.attention, run.batch)
+        mixed = run.kernels.attend(queries, run.caches[self.cache], self.attention, run.batch)
+        return self.out(run, mixed, residual)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +69,26 @@ class FeedForward:
     out: Projection
     activation: Activation
 
-    def __call__(self, run: Pass, x: Tensor) -> Tensor:
-        return run.kernels.activate(self.up(run, x), self.activation)
+    def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.out(run, run.kernels.activate(self.up(run, x), self.activation), residual)
 
 
-# Calling a branch does all but its `out` layer, so that its block can add the residual in that.
-Branch = SelfAttention | CrossAttention | FeedForward
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """The branch that sends each row through a few of many experts, and through any shared one."""
+
+    experts: Experts
+    shared: "FeedForward | Mixture | None" = None
+
+    def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.shared:
+            assert residual is not x  # a GPU would add into it before the experts have read it
+            residual = self.shared(run, x, residual)
+        return run.kernels.mix_experts(x, self.experts, run.batch, residual)
+
+
+# A branch adds the residual itself, since that costs nothing in its last layer.
+Branch = SelfAttention | CrossAttention | FeedForward | Mixture
 
 
 class Block(Protocol):
@@ -89,8 +108,7 @@ class PreNorm:
     branch: Branch
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
-        inner = self.branch(run, run.kernels.norm(x, self.norm))
-        return self.branch.out(run, inner, residual=x)
+        return self.branch(run, run.kernels.norm(x, self.norm), residual=x)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +119,7 @@ class PostNorm:
     branch: Branch
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
-        total = self.branch.out(run, self.branch(run, x), residual=x)
-        return run.kernels.norm(total, self.norm)
+        return run.kernels.norm(self.branch(run, x, residual=x), self.norm)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +132,7 @@ class SandwichNorm:
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
         inner = self.branch(run, run.kernels.norm(x, self.before))
-        return run.kernels.norm(self.branch.out(run, inner), self.after, residual=x)
+        return run.kernels.norm(inner, self.after, residual=x)
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from ..errors import StartupError, UnsupportedModelError
 from .adapters import is_merged, read_adapter, read_adapter_config
 from .hub import ADAPTER_CONFIG, cached_model, fetch, fetch_gguf
 from .sources import Weights, gguf
-from .sources.packed import PackedWeights, packing_of
+from .sources.methods import reader_for
 from .sources.safetensors import has_weights, read_files, read_json, weight_files
 
 logger = logging.getLogger(__name__)
@@ -46,8 +46,7 @@ class Checkpoint:
     def open_weights(self) -> Weights:
         if self.gguf_file:
             return gguf.GgufWeights(self.gguf_file, self.config)
-        readers, packing = read_files(weight_files(self.folder)), packing_of(self.config)
-        return PackedWeights(readers, packing) if packing else Weights(readers)
+        return reader_for(self.config)(read_files(weight_files(self.folder)))
 
     def load_tokenizer(self) -> Any:
         """The adapter's, if it was saved with one, since that may have another chat template."""

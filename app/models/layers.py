@@ -48,7 +48,7 @@ class Head:
 
     product: Linear
     updates: LowRank | None = None
-    divisors: Tensor | None = None  # [hidden]: `Transformer` divides the input by these first
+    divisors: Tensor | None = None  # [hidden] or one: `Transformer` divides the input by them
     softcap: float = 0.0
 
     def __call__(self, run: Pass, hidden: Tensor) -> Tensor:
@@ -83,6 +83,7 @@ class Embedding:
     scale: float = 1.0
     positions: Tensor | None = None  # [context, hidden]
     updates: TableUpdates | None = None
+    input_scale: float = 1.0  # unlike `scale`, also of the vectors that are given in place of ids
 
     def look_up(self, ids: Tensor, dtype: torch.dtype, adapters: Tensor | None = None) -> Tensor:
         x = self.tokens.index_select(0, ids).to(dtype)

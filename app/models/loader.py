@@ -7,9 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedModelError
-from ..kernels.interface import ActivationName, Kernels, Linear, LoraUpdate, LowRank, Norm
-from ..kernels.matrices import Int4, Matrix, Stacked, row_runs, stack, stack_together, to_int4
+from ..errors import StartupError, UnsupportedModelError
+from ..kernels.interface import (
+    Activation,
+    ActivationName,
+    Experts,
+    Kernels,
+    Linear,
+    LoraUpdate,
+    LowRank,
+    Norm,
+    Router,
+)
+from ..kernels.low_bit import FITTED, Layout, layout_of, scaled, stack, stack_together, to_int4
+from ..kernels.matrices import Matrix, Stacked, row_runs
 from .adapters import Adapter
 from .layers import Embedding, Head, Projection, TableUpdates
 from .sources import Weights
@@ -22,6 +33,8 @@ _ACTIVATIONS: Mapping[str, ActivationName] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+# transformers' own names for all of a layer's experts in one tensor, and for its scales.
+_STACKED = {r"(experts\.\w+_proj)(_scale_inv)?$": r"\1.weight\2"}
 
 
 def activation_named(name: str) -> ActivationName:
@@ -57,18 +70,64 @@ class Loader:
         quantize: str = "auto",
         adapters: Sequence[Adapter] = (),
         prefixes: Sequence[str] = (),
+        renames: Mapping[str, str] | None = None,
     ) -> None:
         self.weights, self.kernels, self._quantize = weights, kernels, quantize
-        weights.shorten_names(prefixes)
+        weights.rename(prefixes, {**(renames or {}), **_STACKED})
         self._adapters = [adapter.shortened(["model.", *prefixes]) for adapter in adapters]
 
-    def linear(self, prefix: str, inputs: int, bias: bool = False, **outputs: int) -> Projection:
-        """One layer that does the work of those named, side by side, with these output widths."""
+    def needed_bytes(self, leftovers: Sequence[str]) -> float:
+        """About what the weights will take, once they are packed."""
+        counts = self.weights.counts(leftovers).items()
+        return sum(n * self.kernels.weight_bytes(self._packed_as(layout)) for layout, n in counts)
+
+    def linear(
+        self, prefix: str, inputs: int, bias: bool = False, gain: float = 1.0, **outputs: int
+    ) -> Projection:
+        """One layer that does the work of those named, side by side, with these output widths.
+
+        Its whole output is multiplied by `gain`.
+        """
         widths = {f"{prefix}.{name}": width for name, width in outputs.items()}
         matrices = {
             name: self.weights.matrix(f"{name}.weight", n, inputs) for name, n in widths.items()
         }
-        return self._projection(matrices, bias)
+        return self._projection(matrices, bias, gain)
+
+    def gate_and_up(self, prefix: str, inner: int) -> dict[str, int]:
+        """The names and widths of a gated network's first layers, which may be stored as one."""
+        if f"{prefix}.gate_up_proj.weight" in self.weights:
+            return {"gate_up_proj": 2 * inner}
+        return {"gate_proj": inner, "up_proj": inner}
+
+    def router(self, name: str, experts: int, inputs: int) -> Linear:
+        weight = self.weights.matrix(f"{name}.weight", experts, inputs).to_dense()
+        return self.kernels.pack_router(weight)
+
+    def experts(self, prefix: str, router: Router, inner: int, activation: Activation) -> Experts:
+        """The gated networks behind a router, stored each by itself or all in one tensor."""
+        count, width = router.layer.outputs, router.layer.inputs
+        size, spare = divmod(count, router.groups)
+        if spare or not 0 < router.chosen <= size * router.chosen_groups <= count:
+            raise StartupError(
+                f"the config asks for {router.chosen} of {count} experts, from "
+                f"{router.chosen_groups} of {router.groups} equal groups"
+            )
+
+        def each(layer: str, outputs: int, inputs: int) -> list[Matrix]:
+            if (name := f"{prefix}.{layer}.weight") not in self.weights:
+                names = (f"{prefix}.{number}.{layer}.weight" for number in range(count))
+                return [self.weights.matrix(name, outputs, inputs) for name in names]
+            leading = [count] * prefix.endswith(".experts")  # a shared expert is a plain layer
+            whole = self.weights.matrix(name, *leading, outputs, inputs)
+            return [whole[n * outputs : (n + 1) * outputs] for n in range(count)]
+
+        ups = [
+            each(name, outputs, width) for name, outputs in self.gate_and_up(prefix, inner).items()
+        ]
+        up = self._of_experts([stack(parts) for parts in zip(*ups, strict=True)])
+        del ups  # and with them the pages that they map
+        return Experts(router, up, self._of_experts(each("down_proj", width, inner)), activation)
 
     def transposed_linear(self, name: str, inputs: int, outputs: int) -> Projection:
         """A layer with a bias, whose weight is stored as [inputs, outputs] unless it is packed."""
@@ -92,7 +151,9 @@ class Loader:
         if tied:
             tokens, head = self.weights.first(tokens, head), self.weights.first(head, tokens)
         output = self.head(head, shape, gains=gains)
-        return self.adapted(self.embedding(tokens, shape, scale), table), output
+        own = self.kernels.tied_table(output.product) if tokens == head else None
+        embedding = self.embedding(tokens, shape, scale) if own is None else Embedding(own, scale)
+        return self.adapted(embedding, table), output
 
     def head(
         self,
@@ -163,26 +224,46 @@ class Loader:
         return table.to(self.kernels.device, dtype, copy=True)
 
     def _widened(self, matrix: Matrix) -> Matrix:
-        """Keep the kernels from seeing that a matrix has 4 bits, if more were asked for."""
+        """Keep the kernels from seeing that a matrix has few bits, if more were asked for."""
         return Stacked([matrix]) if self._quantize in ("none", "int8") else matrix
 
-    def _projection(self, matrices: Mapping[str, Matrix], bias: bool) -> Projection:
+    def _packed_as(self, layout: Layout | None) -> Layout | None:
+        """What QUANTIZE makes of a layer in that layout. None is floats."""
+        if self._quantize == "int4" and self.kernels.weight_bytes(layout) > FITTED.weight_bytes:
+            return FITTED
+        return None if self._quantize in ("none", "int8") else layout
+
+    def _converted(self, matrix: Matrix) -> Matrix:
+        layout, _ = layout_of(matrix)
+        if self._packed_as(layout) in (layout, None):
+            return self._widened(matrix)
+        return to_int4(matrix, self.kernels.device)
+
+    def _of_experts(self, matrices: Sequence[Matrix]) -> Linear:
+        """Experts that differ in their kind of matrix are all taken as floats."""
+        kinds = {(layout_of(each), getattr(each, "order", None) is None) for each in matrices}
+        alike = matrices if len(kinds) == 1 else [Stacked([each]) for each in matrices]
+        return self.kernels.pack_experts([*map(self._converted, alike)])
+
+    def _projection(
+        self, matrices: Mapping[str, Matrix], bias: bool, gain: float = 1.0
+    ) -> Projection:
         runs: list[dict[str, Matrix]] = []
         for name, matrix in matrices.items():
-            matrix = self._widened(matrix)
-            if self._quantize == "int4" and not isinstance(matrix, Int4):
-                matrix = to_int4(matrix, self.kernels.device)
+            matrix = self._converted(matrix if gain == 1 else scaled(matrix, gain))
             if not (runs and stack_together(next(iter(runs[-1].values())), matrix)):
                 runs.append({})
             runs[-1][name] = matrix
-        return Projection([self._product(run, bias) for run in runs], self._updates(matrices))
+        products = [self._product(run, bias, gain) for run in runs]
+        return Projection(products, self._updates(matrices, None if gain == 1 else gain))
 
-    def _product(self, run: Mapping[str, Matrix], bias: bool) -> Linear:
+    def _product(self, run: Mapping[str, Matrix], bias: bool, gain: float) -> Linear:
         biases = [self.weights.take(f"{n}.bias", each.shape[0]) for n, each in run.items() if bias]
-        return self.kernels.pack(stack([*run.values()]), torch.cat(biases) if bias else None)
+        whole = torch.cat(biases).float() * gain if bias else None
+        return self.kernels.pack(stack([*run.values()]), whole)
 
     def _updates(
-        self, matrices: Mapping[str, Matrix], gains: Tensor | None = None
+        self, matrices: Mapping[str, Matrix], gains: Tensor | float | None = None
     ) -> LowRank | None:
         found: list[list[LoraUpdate]] = [[] for _ in self._adapters]
         column = 0

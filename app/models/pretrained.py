@@ -22,7 +22,8 @@ from ..errors import ModelTooLargeError, StartupError, UnsupportedModelError
 from .adapters import Adapter
 from .checkpoint import Checkpoint, config_overrides
 from .hub import ADAPTER_CONFIG
-from .sources.packed import packing_of
+from .sources import Weights
+from .sources.methods import reader_for
 
 logger = logging.getLogger(__name__)
 
@@ -71,8 +72,9 @@ def load_pretrained(
 def _explained(checkpoint: Checkpoint, reason: str) -> StartupError:
     message = f"transformers cannot load {checkpoint.name}: {reason}"
     try:
-        if packing := packing_of(checkpoint.config):
-            message += f" (tokenmill itself reads {packing.method.upper()} for its own families)"
+        if reader_for(checkpoint.config) is not Weights:
+            method = checkpoint.config.quantization_config["quant_method"]
+            message += f" (tokenmill itself reads {method.upper()} for its own families)"
     except UnsupportedModelError as ours:
         message = f"{ours} in tokenmill, and {message}"
     return StartupError(message)

@@ -31,6 +31,8 @@ def rope_scaling(config: Any) -> str:
     scaling: str = parameters.get("rope_type") or parameters.get("type") or "default"
     if scaling not in SCALINGS:
         raise UnsupportedModelError(f"the RoPE scaling {scaling!r} is not implemented")
+    if parameters.get("llama_4_scaling_beta") and scaling in ("dynamic", "longrope"):
+        raise UnsupportedModelError(f"llama_4_scaling_beta is not implemented with {scaling!r}")
     return scaling
 
 
@@ -87,7 +89,10 @@ class Rope:
                 halves[0][position] = self._rows(positions[position, None], position + 1)
         # Kernels may read a little past a table's end. Given room for that, they make no copy.
         table = torch.cat([*halves, halves[0].new_zeros(SPARE_ROWS, *halves[0].shape[1:])])
-        self.rotary = Rotary(table.to(device)[:-SPARE_ROWS], head_size)
+        gains = None
+        if beta := _parameters(config).get("llama_4_scaling_beta"):  # sharpens far attention
+            gains = (1 + beta * torch.log1p(positions // original_length(config))).to(device)
+        self.rotary = Rotary(table.to(device)[:-SPARE_ROWS], head_size, gains)
 
     def regime(self, prompt_length: int, length: int) -> int:
         deciding = length if self._scaling == "longrope" else prompt_length

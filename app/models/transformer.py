@@ -96,7 +96,8 @@ class Transformer:
                 x[first : first + len(vectors.array)] = vectors.tensor
             if (table := stack.embedding.positions) is not None:
                 x += table.index_select(0, positions.tensor)
-            return forward(x, batch)
+            scale = stack.embedding.input_scale
+            return forward(x if scale == 1 else x * scale, batch)
 
         return run
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..chat import ChatFormat, probe_format, turn_end
-from ..errors import StartupError
+from ..errors import ModelTooLargeError, StartupError
 from ..settings import DEFAULT_MODEL, Settings
 from ..text.languages import Languages
 from ..text.tokenizer import Tokenizer
@@ -104,7 +104,7 @@ def load_model(settings: Settings) -> Model:
         from ..backends.draft import load_draft_model
 
         draft_model = load_draft_model(settings.draft_model_id, checkpoint, pretrained, settings)
-    backend = chosen(checkpoint, settings)
+    name, backend = _started(name, chosen, checkpoint, settings)
     if draft_model and not backend.limits.draft_tokens:
         raise StartupError(f"the {name} backend checks no drafts; leave DRAFT_MODEL_ID unset")
     backend.draft_model = draft_model
@@ -140,6 +140,22 @@ def load_model(settings: Settings) -> Model:
         sampling,
         warnings,
     )
+
+
+def _started(
+    name: str, chosen: type[Backend[Any]], checkpoint: Checkpoint, settings: Settings
+) -> tuple[str, Backend[Any]]:
+    """The backend and its name. A model that is too large for one GPU may get all of them."""
+    try:
+        return name, chosen(checkpoint, settings)
+    except ModelTooLargeError:
+        from ..backends.devices import may_spread
+        from ..backends.registry import backend_class
+
+        if (settings.backend, name) != ("auto", "decoder") or not may_spread(checkpoint, settings):
+            raise
+    logger.info("The model is too large for one GPU; transformers will spread it")
+    return "transformers", backend_class("transformers")(checkpoint, settings)
 
 
 def _require_support(

@@ -16,11 +16,13 @@ from tests.serving import body, joined, serve, together
 BACKENDS = {
     "decoder": ("mistral", {"quantize": "none"}),
     "decoder-int8": ("mistral", {"threads": 2}),
+    "decoder-experts": ("granitemoe", {"quantize": "none"}),
+    "memory-experts": ("qwen3_moe", {"backend": "memory", "threads": 2}),
     "seq2seq": ("t5", {"quantize": "none"}),
     "seq2seq-int8": ("m2m_100", {"threads": 2}),
     "memory": ("mistral", {"backend": "memory", "threads": 2}),
     "memory-on-transformers": ("gemma", {"backend": "memory"}),
-    "transformers": ("mixtral", {}),
+    "transformers": ("phimoe", {}),
     "transformers-in-turn": ("gpt_neo", {}),
     "transformers-seq2seq": ("blenderbot", {}),
     "neuron": ("mistral", {}),
@@ -40,7 +42,7 @@ LACKS = {
     "neuron": {"beams", "prefill_logprobs"},
     "plug-in": {"embeddings", "prefill_logprobs"},
 }
-IN_INT8 = ("decoder-int8", "seq2seq-int8", "memory")
+IN_INT8 = ("decoder-int8", "seq2seq-int8", "memory", "memory-experts")
 GREEDY = {"temperature": 0, "no_repeat_ngram_size": 0}
 PROMPT = [tiny.BOS, *range(270, 290)]
 

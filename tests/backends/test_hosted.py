@@ -67,7 +67,7 @@ def test_models_that_start_at_once_keep_their_tied_weights(checkpoint):
 
 
 def test_a_crowd_shares_steps_and_the_prefix_cache(shared, checkpoint, monkeypatch):
-    client, prompt = shared(checkpoint("mixtral")), [*range(100, 160)]
+    client, prompt = shared(checkpoint("phimoe")), [*range(100, 160)]
     alone = [client.ids([*prompt, last], ignore_eos=True) for last in range(5, 9)]
     assert client.metric("tokenmill_prefix_hit_tokens_total") == 3 * len(prompt)
     network, spans = client.llm.model.backend.network, []

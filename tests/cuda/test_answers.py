@@ -18,7 +18,17 @@ ON_A_GPU = "tests.cuda.pretend" not in sys.modules
 VARIANTS = (
     [*tiny.DECODERS, *tiny.SEQ2SEQ]
     if ON_A_GPU
-    else ["qwen2", "qwen3", "phi3", "gemma2", "t5-gated", "bart"]
+    else [
+        "qwen2",
+        "qwen3",
+        "phi3",
+        "gemma2",
+        "t5-gated",
+        "bart",
+        "granite",
+        "mistral3",
+        *tiny.MIXTURES,
+    ]
 )
 PROMPT = [*range(270, 300)]
 OPTIONS = [

@@ -34,6 +34,10 @@ QWEN = transformers.Qwen2Config(
 QWEN3 = transformers.Qwen3Config(
     num_hidden_layers=1, num_key_value_heads=8, intermediate_size=12288
 )
+QWEN3_MOE = transformers.Qwen3MoeConfig(num_hidden_layers=2, head_dim=128, norm_topk_prob=True)
+GLM = transformers.Glm4MoeConfig(
+    head_dim=128, n_routed_experts=16, n_group=4, topk_group=2, first_k_dense_replace=0
+)
 GEMMA = transformers.Gemma2Config(num_hidden_layers=1)
 T5 = transformers.T5Config(num_layers=1, decoder_start_token_id=0)
 BART = transformers.BartConfig(encoder_layers=1, decoder_layers=1)
@@ -122,6 +126,22 @@ def test_every_step_of_mistral_is_lean(card, served, quantize):
     assert max(counts["eager"] for tokens, counts in steps if tokens > 512) <= most * 32 + 10
 
 
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_a_step_with_experts_is_one_graph_and_reads_back_only_its_tokens(card, served, quantize):
+    device = card(computes=False, **A10G)
+    with served(QWEN3_MOE, quantize=quantize) as client:
+        requests = [Request([2, i] * (1 + i), 3) for i in range(20)]
+        steps = steps_of(client.backend, device, requests)
+        steps += steps_of(client.backend, device, [Request([7], 3)])
+        beyond_graphs = steps_of(client.backend, device, [Request([5] * 3000, 2)])
+    assert not any(
+        counts["compilations"] or counts["read-backs"] > 1 for _, counts in beyond_graphs
+    )
+    for _, counts in steps:
+        assert set(counts) == {"eager", "graphed", "replays", "uploads", "read-backs"}
+        assert (counts["uploads"], counts["replays"], counts["read-backs"]) == (1, 1, 1)
+
+
 def test_the_encoder_is_a_graph_too(card, served):
     device = card(computes=False, **A10G)
     with served(BART) as client:
@@ -171,10 +191,21 @@ def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served
         (GEMMA, {"quantize": "int4"}),
         (QWEN3, {}),
         (QWEN3, {"dtype": "float32"}),
+        (QWEN3_MOE, {"quantize": "int4"}),
+        (GLM, {}),
         (T5, {}),
         (BART, {"dtype": "float16"}),
     ],
-    ids=["mistral", "gemma in int4", "qwen3", "qwen3 in float32", "t5", "bart"],
+    ids=[
+        "mistral",
+        "gemma in int4",
+        "qwen3",
+        "qwen3 in float32",
+        "experts in int4",
+        "glm",
+        "t5",
+        "bart",
+    ],
 )
 def test_no_kernel_spills(card, served, capability, config, settings):
     from tests.cuda.pretend.kernels import spilled_bytes

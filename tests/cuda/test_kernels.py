@@ -5,7 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.cases import batch_of, int4_matrix, ints, random_updates, rows_only, with_updates
+from tests.kernels.cases import (
+    ROUTERS,
+    batch_of,
+    expert_weights,
+    ints,
+    low_bit_matrix,
+    mixture,
+    random_updates,
+    rows_only,
+    with_updates,
+)
 from tokenmill.kernels import groups
 from tokenmill.kernels.cuda.steps import laid_out, views
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
@@ -43,9 +53,9 @@ def tiled(batch, padding):
     return views(torch.from_numpy(laid_out(batch, size)).cuda(), size)
 
 
-def assert_near(got, wanted, dtype=None):
+def assert_near(got, wanted, dtype=None, steps=1):
     errors = (got.float().cpu() - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-9)
-    assert errors.max() < TOLERANCES[dtype or got.dtype]
+    assert errors.max() < steps * TOLERANCES[dtype or got.dtype]
 
 
 @pytest.mark.parametrize(
@@ -137,14 +147,38 @@ def test_products(dtype, int8, rows, outputs, inputs):
 
 @pytest.mark.parametrize(
     ("rows", "outputs", "blocks", "kind"),
-    [(1, 5, 1, "plain"), (17, 70, 9, "rotated"), (65, 33, 4, "reordered"), (513, 9, 5, "plain")],
+    [(1, 5, 1, "plain"), (17, 70, 9, "rotated"), (65, 33, 4, "reordered"), (513, 9, 5, "scaled")],
 )
 def test_int4_products(kernels, rows, outputs, blocks, kind):
-    matrix, bias = int4_matrix(outputs, blocks, kind), torch.randn(outputs).to(kernels.dtype)
+    matrix, bias = low_bit_matrix(outputs, blocks, kind), torch.randn(outputs).to(kernels.dtype)
     (x, there), (residual, added) = both(kernels, rows, matrix.inputs), both(kernels, rows, outputs)
     layer, wanted = kernels.pack(matrix, bias), x @ matrix.to_dense().T + bias
     assert_near(kernels.linear(there, layer), wanted)
     assert_near(kernels.linear(there, layer, added.clone()), wanted + residual)
+
+
+@pytest.mark.parametrize(
+    ("router", "count", "kind", "int8", "rows"),
+    [
+        *((router, 36, "floats", False, 9) for router in ROUTERS),
+        ("top-k then softmax", 3, "floats", True, 70),
+        *(("top-k then softmax", 3, kind, False, 5) for kind in ("rotated", "reordered")),
+    ],
+)
+def test_experts(dtype, router, count, kind, int8, rows):
+    kernels, weights = cuda_kernels(dtype, int8), expert_weights(count, kind)
+    experts, width = mixture(kernels, *weights, **ROUTERS[router]), weights[0].shape[1]
+    (x, there), (residual, added) = both(kernels, rows + 2, width), both(kernels, rows + 2, width)
+    there[0], there[-1] = torch.nan, torch.nan  # a row that has failed, and one that pads
+    unrounded = [
+        [groups.dense_weight(layer.expert(n)).float().cpu() for n in range(count)]
+        for layer in (experts.up, experts.down)
+    ]
+    plain = mixture(REFERENCE, weights[0], *unrounded, **ROUTERS[router])
+    wanted = REFERENCE.mix_experts(x, plain, None, residual)
+    got = kernels.mix_experts(there, experts, tiled(rows_only(rows), 2), added.clone())
+    assert_near(got[1:rows], wanted[1:rows], steps=2)
+    assert got[0].isnan().all()
 
 
 def test_each_row_gets_its_own_adapters_update(kernels):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.cuda.test_kernels import cuda_kernels
+from tests.kernels.cases import expert_weights, mixture
 from tests.serving import serve
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
 
@@ -20,6 +21,7 @@ def parts(kernels):
         Attention(2, 1, 32, 32**-0.5, window=4096),
         Rotary(torch.stack([angles.cos(), angles.sin()], dim=1), 32),
         kernels.pack(torch.randn(40, 64), torch.randn(40)),
+        mixture(kernels, *expert_weights(3, "floats")),
     ]
 
 
@@ -42,6 +44,7 @@ def test_right_kernels_are_kept(dtype, int8):
     [
         *[(name, too_large) for name in ("norm", "activate", "attend", "linear", "logits")],
         ("rotate_and_store", too_large),
+        ("mix_experts", too_large),
         ("attend", attending(lambda shape: replace(shape, scale=shape.scale * 1.02))),
         ("attend", attending(lambda shape: replace(shape, window=0))),
         ("attend", lambda right: lambda x, *_: x * torch.nan),

@@ -28,7 +28,14 @@ def answer(client, text, delay=0.0, **parameters):
 
 
 @pytest.mark.parametrize(
-    "model", ["mistral", "mistral-window", pytest.param(CHAT_MODEL, marks=pytest.mark.slow)]
+    "model",
+    [
+        "mistral",
+        "mistral-window",
+        "qwen2_moe",
+        "glm4_moe",
+        pytest.param(CHAT_MODEL, marks=pytest.mark.slow),
+    ],
 )
 def test_alone_in_a_crowd_cached_and_chunked(checkpoint, model):
     folder = model if "/" in model else checkpoint(model)

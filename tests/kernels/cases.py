@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from tokenmill.kernels.interface import Batch, LoraUpdate
-from tokenmill.kernels.matrices import Int4
+from tokenmill.kernels.interface import Activation, Batch, Experts, LoraUpdate, Router
+from tokenmill.kernels.low_bit import LAYOUTS, Codes, LowBit
 
 
 def ints(values):
@@ -16,15 +16,72 @@ def rows_only(rows):
     return Batch(ints(range(rows)), ints(range(rows)), ints([]), nothing, nothing)
 
 
-def int4_matrix(outputs, blocks, kind):
-    """Random 4-bit weights, which are "plain", "rotated" or "reordered"."""
-    blocks += blocks % 2 * (kind == "rotated")
-    codes = torch.randint(16, (outputs, blocks, 32), dtype=torch.uint8)
-    scales, offsets = (torch.randn(2, outputs, blocks) / 16).half().float()
+def low_bit_matrix(outputs, groups, kind="plain", layout="Q4_1", extreme=False):
+    """Random weights of about 1, which are "plain", "rotated", "reordered" or "scaled"."""
+    layout, rotated = LAYOUTS[layout], kind == "rotated"
+    groups += groups % 2 * rotated
+    inputs = groups * layout.group
+
+    def small(count, low, high):
+        return torch.randint(low, high, (outputs, count)).to(torch.uint8)
+
+    ranges = {"int8": (-128, 128), "uint6": (0, 64), "e8m0": (122, 127), "e4m3": (0, 50)}
+    multiples = small(inputs // layout.span, *ranges[layout.multiple]) if layout.multiple else None
+    step = 2**-layout.bits / (8 if layout.table else 1) / (32 if layout.multiple else 1)
+    scales, offsets = (torch.randn(2, outputs, groups) * step).half()
+    offsets = offsets if layout.multiple else (offsets - 7.5 * scales).half()
     scales[0, 0] = 2.0**-20  # which float16 holds only as a subnormal
-    order = torch.randperm(32 * blocks).int() if kind == "reordered" else None
-    inputs = 32 * blocks - 7 * (kind == "rotated")
-    return Int4(codes, scales, offsets, inputs, order, kind == "rotated")
+    fields = (
+        small(inputs, 0, 2**layout.bits),
+        scales if layout.has_scales else None,
+        offsets if layout.has_offsets else None,
+        multiples,
+        small(inputs // 32, 0, 64) if layout.multiple == "uint6" else None,
+    )
+    if extreme:  # a row of the largest values, whose sums must not overflow
+        values = layout.table or range(2**layout.bits)
+        fields[0][-1], fields[0][0] = values.index(max(values)), values.index(min(values))
+    return LowBit(
+        layout,
+        lambda rows: Codes(*(None if each is None else each[rows] for each in fields)),
+        range(outputs),
+        inputs - 7 * rotated,
+        torch.randperm(inputs).int() if kind == "reordered" else None,
+        rotated,
+        2.0 ** torch.randint(2, (outputs,)) if kind == "scaled" else None,
+    )
+
+
+def mixture(kernels, gate, ups, downs, **routing):
+    """Experts with these weights, of which each row takes two unless `routing` says otherwise."""
+    if routing.get("bias") is not None:
+        routing["bias"] = routing["bias"].to(kernels.device)
+    router = Router(kernels.pack_router(gate), **{"chosen": 2} | routing)
+    packed = kernels.pack_experts(ups), kernels.pack_experts(downs)
+    return Experts(router, *packed, Activation("silu", gated=True))
+
+
+def expert_weights(count, kind):
+    """A router's weight, and each expert's two matrices. `kind` is "floats" or a low-bit one."""
+    if kind == "floats":
+        ups, downs = torch.randn(count, 2 * 21, 50) / 7, torch.randn(count, 50, 21) / 5
+        return torch.randn(count, 50) / 4, [*ups], [*downs]
+    width = 64 - 7 * (kind == "rotated")
+    ups = [low_bit_matrix(2 * width, 2, kind) for _ in range(count)]
+    return torch.randn(count, width) / 4, ups, [low_bit_matrix(width, 2, kind) for _ in ups]
+
+
+ROUTERS = {
+    "top-k then softmax": {},
+    "softmax then top-k": {"normalized": False, "chosen": 3},
+    "sigmoids": {"sigmoid": True, "normalized": False, "scale": 2.5},
+    "groups": {
+        "sigmoid": True,
+        "bias": torch.linspace(-0.2, 0.2, 36),
+        "groups": 4,
+        "chosen_groups": 2,
+    },
+}
 
 
 def random_updates(inputs, widths, ranks):

@@ -5,11 +5,22 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.kernels.cases import attend, int4_matrix, ints, random_updates, rows_only, with_updates
+from tests.kernels.cases import (
+    ROUTERS,
+    attend,
+    expert_weights,
+    ints,
+    low_bit_matrix,
+    mixture,
+    random_updates,
+    rows_only,
+    with_updates,
+)
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
+from tokenmill.kernels.low_bit import LAYOUTS
 from tokenmill.kernels.reference import ReferenceKernels
 
 pytest.importorskip("numba")
@@ -88,24 +99,75 @@ def test_rotated_linear_of_any_shape_and_each_row_as_if_alone(rows, inputs, outp
     assert torch.equal(result[-1:], run(BYTES, x[-1:], build))
 
 
-@given(rows, st.integers(1, 7), st.integers(1, 100), st.sampled_from(["plain", "reordered"]))
-def test_int4_products_are_exact_where_the_activations_are_bytes(rows, blocks, outputs, kind):
-    matrix, whole = int4_matrix(outputs, blocks, kind), torch.randint(-127, 128, (rows, blocks, 32))
-    whole[0], whole[-1], whole[..., 0], matrix.codes[-1] = 127, -127, 127, 15
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=8)
+@given(
+    rows, st.integers(1, 5), st.integers(1, 70), st.sampled_from(["plain", "reordered", "scaled"])
+)
+@example(29, 19, 33, "plain")  # several tiles and a rest, over several chunks
+def test_low_bit_products_are_exact_for_bytes_and_alike_alone(layout, rows, groups, outputs, kind):
+    matrix = low_bit_matrix(outputs, groups, kind, layout, extreme=True)
+    whole = torch.randint(-127, 128, (rows, blocks := matrix.inputs // 32, 32))
+    whole[0], whole[-1], whole[..., 0] = 127, -127, 127
     x = (whole * 2.0 ** torch.randint(-2, 3, (rows, blocks, 1))).flatten(1)
     x = x if matrix.order is None else x[:, matrix.order.argsort()]
-    expected = x.double() @ matrix.to_dense().double().T
-    assert (run(CPU, x, linear_of(matrix)) - expected).abs().max() <= 1e-5 * x.abs().sum(1).max()
+    dense, result = matrix.to_dense().double(), run(CPU, x, linear_of(matrix))
+    assert ((result - x.double() @ dense.T).abs() <= 4e-6 * x.abs().double() @ dense.abs().T).all()
+    assert torch.equal(result[:1], run(CPU, x[:1], linear_of(matrix)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_packed_weights_take_their_own_width_and_serve_as_a_table(layout):
+    matrix, index = low_bit_matrix(64, 3, layout=layout), torch.tensor([63, 0, 17, 17, 40])
+    layer = CPU.pack(matrix, None)
+    assert layer.weight.nbytes == 64 * matrix.inputs * LAYOUTS[layout].weight_bytes
+    assert torch.equal(CPU.tied_table(layer).index_select(0, index), matrix.to_dense()[index])
 
 
 @given(rows, st.integers(1, 7), st.integers(1, 100), st.sampled_from(["plain", "rotated"]))
 def test_int4_of_any_shape_and_each_row_as_if_alone(rows, blocks, outputs, kind):
-    matrix = int4_matrix(outputs, blocks, kind)
+    matrix = low_bit_matrix(outputs, blocks, kind)
     x, dense = torch.randn(rows, matrix.inputs), matrix.to_dense()
     result = run(CPU, x, linear_of(matrix))
     assert ((result - x @ dense.T).abs() < 0.04 * dense.norm(dim=1)).all()
     assert torch.equal(result[-1:], run(CPU, x[-1:], linear_of(matrix)))
     torch.testing.assert_close(run(REFERENCE, x, linear_of(matrix)), x @ dense.T)
+
+
+def mixing(weights, **routing):
+    def build(kernels):
+        experts, width = mixture(kernels, *weights, **routing), weights[0].shape[1]
+        return lambda x, batch: kernels.mix_experts(x[:, :width], experts, batch, x[:, width:])
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("router", "count", "kind"),
+    [
+        *((router, 36, "floats") for router in ROUTERS),
+        *(("top-k then softmax", 3, kind) for kind in ("rotated", "reordered", "scaled")),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 5, 70])
+def test_experts_and_each_row_as_if_alone(router, count, kind, rows):
+    build = mixing(weights := expert_weights(count, kind), **ROUTERS[router])
+    x = torch.randn(rows, 2 * weights[0].shape[1])
+    expected, residual = run(REFERENCE, x, build), x.chunk(2, dim=1)[1]
+    for kernels in (CPU, BYTES):
+        result = run(kernels, x, build)
+        assert ((result - expected).norm(dim=1) < 0.05 * (expected - residual).norm(dim=1)).all()
+        assert torch.equal(result[-1:], run(kernels, x[-1:], build))
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_a_row_that_is_not_finite_spoils_no_other_in_a_mixture(router):
+    build, x = mixing(expert_weights(36, "floats"), **ROUTERS[router]), torch.randn(4, 100)
+    clean = run(CPU, x, build)
+    x[1, 3], x[2, 3] = torch.nan, torch.inf
+    result = run(CPU, x, build)
+    assert torch.equal(result[::3], clean[::3])
+    assert not result[1:3].isfinite().any()
 
 
 @given(
@@ -153,7 +215,7 @@ def test_linear_cannot_overflow_and_takes_zero_rows():
 def test_a_non_finite_row_stays_so_and_spoils_no_other(kernels, int4, poison):
     x = torch.randn(3, 96)
     x[1, 33], x[2] = poison, 0
-    result = run(kernels, x, linear_of(int4_matrix(9, 3, "plain") if int4 else torch.randn(9, 96)))
+    result = run(kernels, x, linear_of(low_bit_matrix(9, 3) if int4 else torch.randn(9, 96)))
     assert result.isfinite().sum(1).tolist() == [9, 0, 9]
 
 
@@ -182,9 +244,10 @@ def test_softcap():
 
 @given(rows, st.integers(1, 4), st.integers(1, 40), st.integers(0, 9))
 def test_rotate(rows, heads, half, unturned):
-    rotary = Rotary(torch.randn(rows, 2, half), 2 * half + unturned)
+    rotary = Rotary(torch.randn(rows, 2, half), 2 * half + unturned, torch.rand(rows))
     x = torch.randn(rows, heads * rotary.head_size)
-    assert_agree(x, lambda k: lambda x, batch: k.rotate(x, rotary, batch))
+    queries = heads // 2 * rotary.head_size
+    assert_agree(x, lambda k: lambda x, batch: k.rotate(x, rotary, batch, queries))
 
 
 @given(
@@ -238,8 +301,8 @@ def test_a_processor_with_avx_vnni_alone_gets_its_own_encoding():
     if target.ARM:
         pytest.skip("Numba compiles for one architecture")
     program = (
-        "import numba; from tokenmill.kernels.cpu.rotated import rotated_tile\n"
-        "tile = numba.njit('(int64,)')(lambda n: rotated_tile(n, n, n, n, n, n, n))\n"
+        "import numba; from tokenmill.kernels.cpu.formats import emitted\n"
+        "tile = numba.njit('(int64,)')(lambda n: emitted('rotated int8', (n, n, n, n, n, n, n)))\n"
         "print(*tile.inspect_asm().values())"
     )
     chosen = {"NUMBA_CPU_NAME": "alderlake", "NUMBA_CPU_FEATURES": "+avx2,+fma,+avxvnni"}

@@ -1,6 +1,7 @@
 """A server's whole distributions against an oracle's."""
 
 import pytest
+import torch
 
 from tests import oracle, tiny
 from tests.serving import serve
@@ -27,6 +28,14 @@ def assert_same_logprobs(client, model, tolerance, adapter=None):
         # The token that starts a seq2seq reply is listed as it reads there, without its space.
         ours = [top[piece] if piece in top else top[piece.lstrip()] for piece in pieces]
         assert ours == pytest.approx(expected[position, 300:].tolist(), abs=tolerance)
+
+
+def assert_near_on_average(client, model, adapter=None):
+    """For a rounded mixture, where a near-tie may send some token to another expert."""
+    options = {"decoder_input_details": True, "max_new_tokens": 1, "adapter_id": adapter}
+    ours = [token["logprob"] for token in client.details(PROMPT, **options)["prefill"][1:]]
+    exact = oracle.logprobs(model, PROMPT[:1], PROMPT[1:])[range(len(ours)), PROMPT[1:]]
+    assert (torch.tensor(ours) - exact).abs().median() < 0.06 * exact.std()
 
 
 def assert_refused(folder, message, **options):

@@ -25,7 +25,19 @@ def test_logits_tokens_and_beams_equal_transformers(checkpoint, variant):
 
 @pytest.mark.parametrize(
     "variant",
-    ["mistral-window", "qwen3", "phi3", "t5-gated", "mbart", "bart", "gemma2", "gemma3", "gpt2"],
+    [
+        "mistral-window",
+        "qwen3",
+        "phi3",
+        "t5-gated",
+        "mbart",
+        "bart",
+        "gemma2",
+        "gemma3",
+        "gpt2",
+        "granite",
+        "ministral3",
+    ],
 )
 @pytest.mark.parametrize("weights", ["int8", "rotated int8"])
 def test_int8_stays_close(checkpoint, variant, weights, monkeypatch):

@@ -3,13 +3,16 @@ import struct
 
 import gguf
 import pytest
+import torch
 from gguf import GGMLQuantizationType as Kind
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import gguf_files, tiny
 from tests.models.logits import assert_refused, assert_same_logprobs, served
 from tests.serving import CHAT_MODEL, serve, user
+from tokenmill.kernels.low_bit import LAYOUTS, dequantized
 from tokenmill.models.sources.gguf import read_gguf, tokenizer_of
+from tokenmill.models.sources.gguf.blocks import Blocks
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 # What llama.cpp takes for granted about these, since a file does not say.
@@ -18,6 +21,8 @@ ARCHITECTURES = {
     **{name: {} for name in ("llama", "llama-tied-biased", "llama3", "llama-linear")},
     **{name: {} for name in ("qwen2-yarn", "qwen3", "phi3", "phi3-longrope")},
     "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
+    **{name: {} for name in ("granite", "ministral3", *tiny.MIXTURES)},
+    "mixtral": {"sliding_window": None},
     "gemma2": _USUAL_GEMMA,
     "gemma3": _USUAL_GEMMA | {"num_hidden_layers": 6, "sliding_window_pattern": 6},
 }
@@ -51,13 +56,15 @@ def _q4_k_m(name):
     [
         (_q4_k_m, "int4"),
         (lambda name: Kind.Q4_1 if "attn_k" in name else Kind.Q4_0, "int4"),
-        (lambda name: Kind.Q5_0 if "ffn" in name else Kind.Q8_0, "int8"),
+        (lambda name: Kind.Q5_0 if "ffn" in name else Kind.Q8_0, "int5"),
+        (lambda name: Kind.IQ4_XS if "attn" in name else Kind.MXFP4, "int4"),
         (lambda name: Kind.BF16 if "ffn" in name else Kind.F16, "int8"),
     ],
-    ids=["Q4_K_M", "Q4_0", "Q8_0", "F16"],
+    ids=["Q4_K_M", "Q4_0", "Q5_0", "tables", "F16"],
 )
-def test_each_type_gives_the_logits_of_its_dequantized_weights(tmp_path, kind_of, runtime):
-    folder = tiny.save("llama", tmp_path / "model", changes=WIDE)
+@pytest.mark.parametrize("variant", ["llama", "granitemoe"])
+def test_each_type_gives_the_logits_of_its_dequantized_weights(tmp_path, variant, kind_of, runtime):
+    folder = tiny.save(variant, tmp_path / "model", changes=WIDE)
     tiny.edit_weights(folder, lambda w: {n: t / 4 if t.dim() == 1 else t for n, t in w.items()})
     floats = gguf_files.write(folder, path := tmp_path / "model.gguf", kind_of)
     with served(path, quantize="none") as client:
@@ -65,6 +72,31 @@ def test_each_type_gives_the_logits_of_its_dequantized_weights(tmp_path, kind_of
     with served(path) as client:
         assert client.get("/info").json()["runtime"].startswith(runtime)
         assert_same_logprobs(client, floats, 0.2)
+
+
+@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() & Kind.__members__))
+def test_a_type_keeps_its_width_and_its_values(name):
+    kind, layout = Kind[name], LAYOUTS[name]
+    data = gguf_files.stored(torch.randn(5, 512).numpy(), kind)
+    expected = torch.from_numpy(gguf.dequantize(data, kind))
+    assert torch.equal(dequantized(layout, Blocks(data, kind, (5, 512)).codes()), expected)
+    assert 1 <= layout.weight_bytes * 5 * 512 / data.nbytes < 1.015
+
+
+def test_a_tensors_own_scale_multiplies_each_expert(tmp_path):
+    folder, gains = tiny.save("olmoe", tmp_path / "model", changes=WIDE), torch.rand(7) + 0.5
+    tiny.edit_weights(folder, lambda w: {n: t / 4 if t.dim() == 1 else t for n, t in w.items()})
+    scales = {"blk.0.ffn_up_exps.scale": gains, "blk.0.ffn_up_exps.input_scale": gains * 9}
+    path = tmp_path / "model.gguf"
+    floats = gguf_files.write(folder, path, lambda _: Kind.NVFP4, more=scales)
+
+    def gain(name):
+        return gains[int(name.split(".")[-3])] if "up_proj" in name else 1
+
+    tiny.edit_weights(floats, lambda w: {name: each * gain(name) for name, each in w.items()})
+    for quantize, tolerance in (("none", 2e-4), ("auto", 0.2)):
+        with served(path, quantize=quantize) as client:
+            assert_same_logprobs(client, floats, tolerance)
 
 
 def test_transformers_reads_our_test_files_as_we_do(file):
@@ -159,7 +191,7 @@ def test_a_damaged_file_is_named(file, damage, message):
     [
         ({"general.architecture": "mamba"}, "the architecture 'mamba'"),
         ({"general.type": "adapter"}, "'adapter', and not a model"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.expert_count": 8, "llama.expert_used_count": 2}, "lacks the weight.*mlp.gate"),
         ({"llama.block_count": None}, "lacks the key llama.block_count"),
         ({"llama.block_count": 1}, "does not explain: layers.1"),
         ({"tokenizer.ggml.model": "rwkv"}, "'rwkv' tokenizer"),

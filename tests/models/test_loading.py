@@ -74,9 +74,10 @@ def test_a_byte_level_tokenizer_is_read_as_one_whatever_class_it_declares(tmp_pa
     assert ours.decode(own.encode(text)) == text
 
 
-def test_too_little_memory_is_named(folder, monkeypatch):
+@pytest.mark.parametrize("backend", ["decoder", "transformers"])
+def test_too_little_memory_is_named(folder, monkeypatch, backend):
     monkeypatch.setattr("tokenmill.backends.devices.free_memory", lambda: 1000)
-    assert_refused(folder, "the weights need.*smaller model")
+    assert_refused(folder, "the weights need.*smaller model", backend=backend)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import packed_files, tiny
-from tests.models.logits import assert_refused, assert_same_logprobs, served
+from tests.models.logits import assert_near_on_average, assert_refused, assert_same_logprobs, served
 from tests.serving import serve, together
-from tokenmill.kernels.matrices import to_int4
+from tokenmill.kernels.low_bit import to_int4
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96}
 
@@ -55,6 +55,29 @@ def test_other_families(tmp_path, variant, sizes):
     floats = packed_files.write(source, folder := tmp_path / "model")
     with served(folder, quantize="none") as client:
         assert_same_logprobs(client, floats, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("mixtral", {"desc_act": True}),
+        ("qwen3_moe", {"group_size": 128}),
+        ("qwen2_moe", {"method": "awq", "group_size": 128}),
+        ("glm4_moe", {"bits": 8}),
+        ("granite", {"desc_act": True}),
+    ],
+)
+def test_experts_and_multipliers(tmp_path, variant, options):
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128)
+    sizes |= {"shared_expert_intermediate_size": 256, "head_dim": 32}
+    source = tiny.save(variant, tmp_path / "source", changes=sizes)
+    tiny.edit_weights(source, lambda w: {n: t / 4 if t.dim() == 1 else t for n, t in w.items()})
+    floats = packed_files.write(source, folder := tmp_path / "model", **options)
+    with served(folder, quantize="none") as client:
+        assert_same_logprobs(client, floats, 2e-4)
+    with served(folder) as client:
+        assert client.get("/info").json()["runtime"].startswith(f"int{options.get('bits', 4)}")
+        assert_near_on_average(client, floats)
 
 
 def test_settings_in_a_file_of_their_own_and_int8_on_request(source, tmp_path):

@@ -15,9 +15,9 @@ from ...kernels.reference import ReferenceKernels
 from ...models.hosted import host
 from ...models.pretrained import AdapterHooks, load_pretrained
 from ...models.rotary import original_length, scaled_context
-from ...models.sources.safetensors import weight_files
+from ...models.sources.safetensors import has_weights, weight_files
 from ..base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS
-from ..devices import choose_device, cuda_kernels, free_bytes
+from ..devices import choose_device, cuda_kernels, free_bytes, require_room
 from ..paged import PagedBackend
 from .sequential import SequentialRunner
 
@@ -54,6 +54,8 @@ class TransformersBackend(PagedBackend):
         context, input_tokens = self.lengths(positions, encoder)
         (device, dtype), adapters = choose_device(settings), self.open_adapters()
         spread = _needs_several_gpus(checkpoint, device, dtype)
+        if not spread and has_weights(checkpoint.folder):
+            require_room(_weight_bytes(checkpoint, dtype), device, "one of our own families")
         self.model = model = load_pretrained(checkpoint, device, dtype, spread)
         self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
         self._hooks, self._sequential = AdapterHooks(model, adapters), None
@@ -132,8 +134,10 @@ def _needs_several_gpus(checkpoint: Checkpoint, device: torch.device, dtype: tor
     """Spread layers take turns, so a model that leaves a useful cache on one GPU stays on one."""
     if device != torch.device("cuda") or torch.cuda.device_count() < 2:
         return False
+    return _weight_bytes(checkpoint, dtype) > ONE_GPU_SHARE * free_bytes(device)
+
+
+def _weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
     if getattr(checkpoint.config, "quantization_config", None):
-        weights = sum(path.stat().st_size for path in weight_files(checkpoint.folder))
-    else:
-        weights = checkpoint.open_weights().count * dtype.itemsize
-    return weights > ONE_GPU_SHARE * free_bytes(device)
+        return sum(path.stat().st_size for path in weight_files(checkpoint.folder))
+    return checkpoint.open_weights().count * dtype.itemsize

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import pickle
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -11,11 +12,13 @@ from typing import Any
 
 import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.serialize import dumps
 
 logger = logging.getLogger(__name__)
 
 Function = Callable[..., None]
+_CALLBACKS: list[Any] = []  # each owns the code at its address
 
 
 @cache  # so that a process loads each once, however many models it has
@@ -24,10 +27,27 @@ def compiled(define: Callable[[int], Function]) -> Function:
 
     Numba's cache notices changes to a function's file and closure, but not to what it calls.
     """
+    return cached(define(_version()))
+
+
+def callback(define: Callable[[int], Function], name: str, signature: Any) -> int:
+    """As `compiled`, for a C function that has a cache of this name. Returns its address."""
+    function = define(_version())
+    function.__qualname__ = re.sub(r"\W", "_", name)  # which names its files
+    result: Any = CFunc(function, (signature.args, signature.return_type), {}, {})
+    with suppress(RuntimeError):
+        result._cache = _HealingCache(function)
+    result.compile()
+    _CALLBACKS.append(result)
+    return int(result.address)
+
+
+@cache
+def _version() -> int:
     folder = Path(__file__).parent
     paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])  # those have constants
     sources = b"".join(path.read_bytes() for path in paths)
-    return cached(define(int.from_bytes(hashlib.sha256(sources).digest()[:7], "big") + 1))
+    return int.from_bytes(hashlib.sha256(sources).digest()[:7], "big") + 1
 
 
 def cached(function: Function) -> Function:

@@ -10,13 +10,11 @@ from typing import Any
 import numba
 from llvmlite import ir
 
-from . import attention, rows
+from . import attention, experts, rows
 from .attention import CACHE_LINE
 from .caching import Function
 from .instructions import Frame, Instruction, Operation, row_address
 from .low_rank import add_low_rank
-from .nibbles import BLOCK_BYTES, nibble_tile
-from .rotated import rotated_tile
 from .simd import (
     I32,
     I64,
@@ -26,13 +24,14 @@ from .simd import (
     Value,
     call,
     floats_at,
+    ints_at,
     kernel,
     load,
     primitive,
     store,
 )
-from .target import ARM, AVX2, BYTE_TILE_ROWS, LANES, NIBBLE_TILE_ROWS, PANEL, TILE_ROWS
-from .tiles import GROUP_BYTES, weight_tile
+from .target import ARM, AVX2, LANES, PANEL
+from .tiles import multiply_panel
 
 # A thread waits in three ways in turn. It pauses for about 50 microseconds, which is a long task.
 # It then offers its core to other processes, for 10 ms or more. It sleeps only after that, since a
@@ -82,10 +81,18 @@ def _wait_for(counter: int, count: int) -> None:
 
 
 @kernel
+def _panels(op: Instruction) -> int:
+    count: int = (op.out.width + PANEL - 1) // PANEL
+    return count
+
+
+@kernel
 def _task_count(op: Instruction, frame: Frame) -> int:
-    count = frame.rows
-    if op.panel:
-        count = (op.out.width + op.panel - 1) // op.panel
+    count: int = frame.rows * op.repeat
+    if op.operation == Operation.MATMUL:
+        count = _panels(op) * (ints_at(row_address(frame, op.routes, 0))[0] if op.experts else 1)
+    elif op.operation == Operation.SORT_PAIRS:
+        count = 1
     elif op.operation == Operation.ATTEND:
         count = op.kv_heads * (frame.source_span_count if op.cross else frame.span_count)
     elif op.operation == Operation.LOW_RANK:
@@ -95,7 +102,7 @@ def _task_count(op: Instruction, frame: Frame) -> int:
 
 @kernel
 def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
-    if op.panel:
+    if op.operation == Operation.MATMUL:
         matmul(op, frame, task)
     elif op.operation == Operation.QUANTIZE:
         rows.quantize(op, frame, task)
@@ -113,6 +120,16 @@ def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
         rows.activate(op, frame, task)
     elif op.operation == Operation.ROTATE:
         rows.rotate(op, frame, task)
+    elif op.operation == Operation.CHOOSE:
+        experts.choose(op, frame, task)
+    elif op.operation == Operation.SORT_PAIRS:
+        experts.sort_pairs(op, frame)
+    elif op.operation == Operation.DISPATCH:
+        experts.dispatch(op, frame, task)
+    elif op.operation == Operation.GATHER_PAIRS:
+        experts.gather_pairs(op, frame, task)
+    elif op.operation == Operation.COMBINE:
+        experts.combine(op, frame, task)
     elif op.operation == Operation.STORE:
         attention.store_cell(op, frame, task)
     elif op.operation == Operation.LOW_RANK:
@@ -156,31 +173,32 @@ def define_executor(version: int) -> Function:
 
 
 @kernel
-def matmul(op: Instruction, frame: Frame, panel: int) -> None:
-    """One panel of columns for every row. `op.y` is the residual.
+def matmul(op: Instruction, frame: Frame, task: int) -> None:
+    """One panel of columns, for every row or for one expert's pairs. `op.y` is the residual.
 
-    `op.size` counts the groups of a panel, or its blocks.
+    `op.size` counts the groups of a panel.
     """
-    rotated, int4 = op.operation == Operation.MATMUL_ROTATED, op.operation == Operation.MATMUL_INT4
-    weights = op.weight + panel * op.size * (BLOCK_BYTES if int4 else GROUP_BYTES)
-    column = panel * PANEL
-    height = NIBBLE_TILE_ROWS if int4 else BYTE_TILE_ROWS if rotated else TILE_ROWS
-    for first in range(0, frame.rows, height):
-        rows = min(height, frame.rows - first)
-        x, out = row_address(frame, op.x, first), row_address(frame, op.out, first) + 4 * column
-        if int4:
-            nibble_tile(rows, x, op.x.stride, weights, op.size, out, op.out.stride)
-        elif rotated:
-            rotated_tile(rows, x, op.x.stride, weights, op.size, out, op.out.stride)
-        else:
-            weight_tile(rows, x, op.x.stride, weights, op.size, out, op.out.stride)
-        if op.bias or op.y.width:
-            for row in range(first, first + rows):
-                result = floats_at(row_address(frame, op.out, row))
-                for i in range(column, column + PANEL, LANES):
-                    part = load(result, i)
-                    if op.bias:
-                        part = part + load(floats_at(op.bias), i)
-                    if op.y.width:
-                        part = part + load(floats_at(row_address(frame, op.y, row)), i)
-                    store(result, i, part)
+    run, panel = divmod(task, _panels(op))
+    first, rows, place = 0, frame.rows, panel  # the place is the panel's among all experts'
+    if op.experts:
+        plan = ints_at(row_address(frame, op.routes, 0) + 4 + 4 * experts.RUN_FIELDS * run)
+        first, rows, place = plan[1], plan[2], plan[0] * _panels(op) + panel
+    x, weights, column = (
+        row_address(frame, op.x, first),
+        op.weight + place * op.panel_bytes,
+        panel * PANEL,
+    )
+    out = row_address(frame, op.out, first) + 4 * column
+    multiply_panel(op.product, rows, x, op.x.stride, weights, op.size, out, op.out.stride)
+    if op.gains or op.bias or op.y.width:
+        for row in range(rows):
+            result = floats_at(out + row * op.out.stride)
+            for i in range(0, PANEL, LANES):
+                part = load(result, i)
+                if op.gains:
+                    part = part * load(floats_at(op.gains), place * PANEL + i)
+                if op.bias:
+                    part = part + load(floats_at(op.bias), place * PANEL + i)
+                if op.y.width:
+                    part = part + load(floats_at(row_address(frame, op.y, row)), column + i)
+                store(result, i, part)

@@ -1,108 +1,191 @@
 """The weight formats of the CPU kernels. Each `Linear` names one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+from numba.extending import intrinsic
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..matrices import INT4_BYTES, Int4, Matrix, hadamard, row_runs
+from ..low_bit import BLOCK, FITTED, LAYOUTS, Layout, LowBit, groups_in
+from ..matrices import Matrix, hadamard, in_parallel, row_runs
+from .caching import Function, callback
 from .instructions import Operation
-from .nibbles import BLOCK_BYTES, CODE_BYTES, ROUNDED_BLOCK_BYTES
-from .rotated import ROUNDED_BYTES, WEIGHT_OFFSET
+from .low_bit import ROUNDED_BLOCK_BYTES, low_bit_product, low_bit_rows, zero_of
+from .panels import group_bytes, write_panels
+from .rotated import ROUNDED_BYTES, WEIGHT_OFFSET, rotated_product
+from .simd import INT, VOID, Builder
 from .target import BYTE_PRODUCTS, GROUP, PANEL
-from .tiles import GROUP_BYTES
+from .tiles import GROUP_BYTES, Product, float_product, int8_product
 
 
 @dataclass(frozen=True, slots=True)
 class WeightFormat:
-    """A layout of weights, with the two operations that multiply by it."""
+    """A layout of weights as [panels, groups, bytes], and how to multiply by it."""
 
     name: str
-    pack: Callable[[Any], Tensor]  # a matrix, to [panels, groups or blocks, bytes]
-    weight_bytes: float  # for each weight, scales included
-    panel: int  # columns in one task of the product
-    quantize: Operation  # rounds the activations
-    quantized_width: Callable[[int], int]  # floats that a row then takes, for a number of groups
-    multiply: Operation
-    rotated: bool = False
+    group: int  # inputs
+    group_bytes: int
+    write: Callable[[Any, Tensor], None]  # some rows of a matrix, into their panels
+    product: Callable[[Builder, Product], None]  # emits the code that multiplies by one panel
+    rounding: Operation | None = None  # of the activations
+    rounded_width: Callable[[int], int] = int  # floats that a row then takes, for so many inputs
+    settings: Mapping[str, int] = field(default_factory=dict)  # of that operation
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.group_bytes / (self.group * PANEL)
+
+    def pack(self, matrices: Sequence[Matrix], threads: int = 1) -> Tensor:
+        """[matrices, panels, groups, bytes], for matrices of one shape."""
+        first = matrices[0]
+        outputs, inputs = first.shape
+        groups = groups_in(first) if isinstance(first, LowBit) else -(-inputs // self.group)
+        shape = len(matrices), -(-outputs // PANEL), groups, self.group_bytes
+        packed = torch.empty(shape, dtype=torch.uint8)
+
+        def write(job: tuple[int, slice]) -> None:
+            place, rows = job
+            panels = packed[place, rows.start // PANEL : rows.stop // PANEL]
+            self.write(matrices[place][rows], panels)
+
+        runs = [*row_runs(first, PANEL)]
+        in_parallel(write, [(n, rows) for n in range(len(matrices)) for rows in runs], threads)
+        return packed
 
 
-def _pack_int8(matrix: Matrix, rotated: bool) -> Tensor:
-    """Int8 in groups of 64, as [panels, groups, GROUP_BYTES], in the order that a tile reads."""
+def _write_floats(matrix: Matrix, panels: Tensor) -> None:
+    part = pad(matrix.to_dense().float(), (0, 0, 0, -matrix.shape[0] % PANEL))
+    panels.view(torch.float32)[:] = part.view(len(panels), PANEL, -1).transpose(1, 2)
+
+
+def _write_int8(matrix: Matrix, panels: Tensor, rotated: bool) -> None:
+    """Int8 in groups of 64, in the order that a tile reads."""
     outputs, inputs = matrix.shape
-    panels, groups = -(-outputs // PANEL), -(-inputs // GROUP)
-    packed = torch.empty(panels, groups, GROUP_BYTES, dtype=torch.int8)
-    inverse = hadamard() / GROUP**0.5  # of the matrix of ones and minus ones
     run = torch.int32 if rotated else torch.int16  # the neighbours that one lane multiplies
-    for rows in row_runs(matrix, PANEL):
-        part, out = matrix[rows].to_dense(), packed[rows.start // PANEL : rows.stop // PANEL]
-        part = pad(part.float(), (0, -inputs % GROUP, 0, -len(part) % PANEL))
-        part = part.reshape(-1, PANEL, groups, GROUP).contiguous()
-        if rotated:
-            part = part @ inverse
-        scales = (part.abs().amax(-1, keepdim=True) / 127).clamp_(min=1e-30).bfloat16()
-        whole = (part / scales.float()).round_().clamp_(-127, 127).to(torch.int8)
-        if rotated:
-            whole = whole.view(torch.uint8).add_(WEIGHT_OFFSET)
-        runs, ends = out.split(PANEL * GROUP, dim=2)
-        runs.view(run).unflatten(2, (-1, PANEL))[:] = whole.view(run).permute(0, 2, 3, 1)
-        ends.view(torch.bfloat16)[:] = scales[..., 0].transpose(1, 2)
-    return packed
+    part = pad(matrix.to_dense().float(), (0, -inputs % GROUP, 0, -outputs % PANEL))
+    part = part.reshape(len(panels), PANEL, -1, GROUP).contiguous()
+    if rotated:
+        part = part @ (hadamard() / GROUP**0.5)  # the inverse of the matrix of ones and minus ones
+    scales = (part.abs().amax(-1, keepdim=True) / 127).clamp_(min=1e-30).bfloat16()
+    whole = (part / scales.float()).round_().clamp_(-127, 127).to(torch.int8)
+    if rotated:
+        whole = whole.view(torch.uint8).add_(WEIGHT_OFFSET)
+    runs, ends = panels.split(PANEL * GROUP, dim=2)
+    runs.view(run).unflatten(2, (-1, PANEL))[:] = whole.view(run).permute(0, 2, 3, 1)
+    ends.view(torch.bfloat16)[:] = scales[..., 0].transpose(1, 2)
 
 
-def _pack_int4(matrix: Int4) -> Tensor:
-    """The same codes as [panels, blocks, BLOCK_BYTES], with their scales and offsets as float16."""
-    outputs, blocks = matrix.scales.shape
-    packed = torch.empty(-(-outputs // PANEL), blocks, BLOCK_BYTES, dtype=torch.int8)
-
-    def in_panels(values: Tensor) -> Tensor:
-        """[rows, blocks, n] as [panels, blocks, n * PANEL]."""
-        values = pad(values, (0, 0, 0, 0, 0, -len(values) % PANEL))
-        return values.view(-1, PANEL, *values.shape[1:]).permute(0, 2, 3, 1).flatten(2)
-
-    for rows in row_runs(matrix, PANEL):
-        part, out = matrix[rows], packed[rows.start // PANEL : rows.stop // PANEL]
-        codes, lines = out.split(CODE_BYTES, dim=2)
-        codes.view(torch.int32)[:] = in_panels(part.nibbles().contiguous().view(torch.int32))
-        lines.view(torch.float16)[:] = in_panels(torch.stack([part.scales, part.offsets], dim=2))
-    return packed
+def _low_bit(layout: Layout, rotated: bool = False) -> WeightFormat:
+    """Times int8 activations, with a scale for each block. Those are rounded two at a time."""
+    return WeightFormat(
+        low_bit_name(layout, rotated),
+        layout.group,
+        group_bytes(layout),
+        lambda matrix, panels: write_panels(layout, matrix.read(), panels),
+        partial(low_bit_product, layout),
+        Operation.QUANTIZE_BLOCKS,
+        lambda inputs: (inputs // BLOCK + 1) * ROUNDED_BLOCK_BYTES // 4,
+        {"rotated": rotated, "zero": zero_of(layout), "size": layout.span},
+    )
 
 
+def low_bit_name(layout: Layout, rotated: bool) -> str:
+    return "rotated " * rotated + layout.name
+
+
+# For routers, where a near-tie changes the answer more than any other rounding would.
+FLOAT32 = WeightFormat("float32", 1, 4 * PANEL, _write_floats, float_product)
 # Times int16 activations, with a scale for each row.
 INT8 = WeightFormat(
     "int8",
-    partial(_pack_int8, rotated=False),
-    weight_bytes=1 + 2 / GROUP,
-    panel=PANEL,
-    quantize=Operation.QUANTIZE,
-    quantized_width=lambda groups: groups * GROUP // 2 + 1,
-    multiply=Operation.MATMUL,
+    GROUP,
+    GROUP_BYTES,
+    partial(_write_int8, rotated=False),
+    int8_product,
+    Operation.QUANTIZE,
+    lambda inputs: inputs // 2 + 1,
 )
 # Times int8 activations, with a scale for each group. It pays where bytes multiply natively.
 ROTATED = WeightFormat(
     "rotated int8",
-    partial(_pack_int8, rotated=True),
-    weight_bytes=1 + 2 / GROUP,
-    panel=PANEL,
-    quantize=Operation.QUANTIZE_ROTATED,
-    quantized_width=lambda groups: groups * ROUNDED_BYTES // 4,
-    multiply=Operation.MATMUL_ROTATED,
-    rotated=True,
+    GROUP,
+    GROUP_BYTES,
+    partial(_write_int8, rotated=True),
+    rotated_product,
+    Operation.QUANTIZE_ROTATED,
+    lambda inputs: inputs // GROUP * ROUNDED_BYTES // 4,
 )
-# Times int8 activations, with a scale for each block. Those are rounded two blocks at a time.
-INT4 = WeightFormat(
-    "int4",
-    _pack_int4,
-    weight_bytes=INT4_BYTES,
-    panel=PANEL,
-    quantize=Operation.QUANTIZE_BLOCKS,
-    quantized_width=lambda blocks: (blocks + 1) * ROUNDED_BLOCK_BYTES // 4,
-    multiply=Operation.MATMUL_INT4,
-)
-ROTATED_INT4 = replace(INT4, name="rotated int4", rotated=True)
-FORMATS = {each.name: each for each in (INT8, ROTATED, INT4, ROTATED_INT4)}
+_LOW_BIT = [*map(_low_bit, LAYOUTS.values()), _low_bit(FITTED, rotated=True)]
+FORMATS = {each.name: each for each in (FLOAT32, INT8, ROTATED, *_LOW_BIT)}
 FASTEST = ROTATED if BYTE_PRODUCTS else INT8  # of the 8-bit formats
+
+
+# What can be compiled by itself. Each takes the fields of a `Product`.
+_EMITTERS = {name: each.product for name, each in FORMATS.items()}
+_EMITTERS |= {f"{name} rows": partial(low_bit_rows, each) for name, each in LAYOUTS.items()}
+_NATIVE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(Product._fields))
+
+
+def _emit(context: Any, name: Any, operands: Any) -> Any:
+    def emit(context: Any, builder: Builder, signature: Any, values: Any) -> Any:
+        numbers = (builder.extract_value(values[1], place) for place in range(len(operands)))
+        _EMITTERS[name.literal_value](builder, Product(*numbers))
+        return context.get_dummy_value()
+
+    return VOID(name, operands), emit
+
+
+emitted = intrinsic(prefer_literal=True)(_emit)
+
+
+@cache
+def address_of(name: str) -> int:
+    """A format's product as a C function. Only the formats that a model has are compiled."""
+
+    def define(version: int) -> Function:
+        def product(
+            rows: int, x: int, stride: int, panel: int, groups: int, out: int, out_stride: int
+        ) -> None:
+            if version:
+                emitted(name, (rows, x, stride, panel, groups, out, out_stride))
+
+        return product
+
+    return callback(define, name, VOID(*[INT] * len(Product._fields)))
+
+
+@dataclass(frozen=True, slots=True)
+class PanelTable:
+    """A `Table` over low-bit panels, so that a tied embedding is not kept a second time."""
+
+    layout: Layout
+    panels: Tensor
+    rows: range
+    inputs: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.inputs
+
+    def __getitem__(self, rows: slice) -> "PanelTable":
+        return replace(self, rows=self.rows[rows])
+
+    def to_dense(self) -> Tensor:
+        return self.index_select(0, torch.arange(len(self.rows)))
+
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
+        numbers, groups = index.tolist(), self.panels.shape[1]
+        if not 0 <= min(numbers, default=0) <= max(numbers, default=0) < len(self.rows):
+            raise IndexError("a token is outside the embedding")
+        outputs = np.array(numbers, np.int64) + self.rows.start
+        out = np.empty((len(outputs), groups * self.layout.group), np.float32)
+        look_up = _NATIVE(address_of(f"{self.layout.name} rows"))
+        weights = self.panels.data_ptr(), groups
+        look_up(len(out), outputs.ctypes.data, 8, *weights, out.ctypes.data, out.strides[0])
+        return torch.from_numpy(out[:, : self.inputs])

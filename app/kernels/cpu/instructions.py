@@ -20,12 +20,15 @@ class Operation(IntEnum):
     STORE = 5
     ATTEND = 6
     QUANTIZE_ROTATED = 7
-    MATMUL_ROTATED = 8
-    QUANTIZE_BLOCKS = 9
-    MATMUL_INT4 = 10
-    GATHER = 11
-    CONCATENATE = 12
-    LOW_RANK = 13
+    QUANTIZE_BLOCKS = 8
+    GATHER = 9
+    CONCATENATE = 10
+    LOW_RANK = 11
+    CHOOSE = 12
+    SORT_PAIRS = 13
+    DISPATCH = 14
+    GATHER_PAIRS = 15
+    COMBINE = 16
 
 
 class ActivationKind(IntEnum):
@@ -40,11 +43,13 @@ class ActivationKind(IntEnum):
 
 # An activation's rows lie at: arena + rows * buffer + column + row * stride, all in bytes.
 OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
-# Fields that an operation does not use are 0. `weight`, `bias` and `cache` are addresses.
-_WHOLE = "operation weight bias size centered activation_kind gated half cache cells heads kv_heads"
-_WHOLE += " causal cross window reach panel rotated"
+# Fields that an operation does not use are 0. Those of the first line are addresses. An operation
+# on rows has `repeat` tasks for each, which is more than 1 where it works on an expert's pairs.
+_WHOLE = """weight bias gains cache product
+    operation repeat size centered activation_kind gated half cells heads kv_heads causal cross
+    window reach panel_bytes rotated zero experts chosen sigmoid normalized groups chosen_groups"""
 INSTRUCTION = np.dtype(
-    [(name, OPERAND) for name in ("x", "y", "out")]
+    [(name, OPERAND) for name in ("x", "y", "routes", "out")]
     + [(name, "i8") for name in _WHOLE.split()]
     + [("epsilon", "f4"), ("scale", "f4"), ("cap", "f4")],
     align=True,

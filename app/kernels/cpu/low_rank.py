@@ -18,7 +18,7 @@ from .instructions import Frame, Instruction, round_up, row_address
 from .rows import to_shorts
 from .simd import floats_at, ints_at, kernel, load, longs_at, store
 from .target import GROUP, LANES, PANEL, TILE_ROWS
-from .tiles import GROUP_BYTES, update_tile, weight_tile
+from .tiles import GROUP_BYTES, multiply_panel, update_tile
 
 TILE_FIELDS = 2 + TILE_ROWS  # the adapter, the number of rows, and each row
 # An adapter's record is int64: the address of its stacked A, that matrix's rows, and its number of
@@ -34,7 +34,7 @@ def pack_updates(adapters: Sequence[Sequence[LoraUpdate]]) -> LowRank:
             addresses.append(0)
             continue
         down = torch.cat([update.down for update in updates])
-        tensors, fields, first = [INT8.pack(down)], list[int](), 0
+        tensors, fields, first = [INT8.pack([down])], list[int](), 0
         for update in updates:
             tensors.append(up := _pack_up(update))
             rank, column = len(update.down), update.column // PANEL * PANEL
@@ -96,7 +96,9 @@ def add_low_rank(op: Instruction, frame: Frame, task: int, scratch: int) -> None
         )
     for rank in range(0, ranks, PANEL):
         down = record[0] + rank // PANEL * (inputs // GROUP) * GROUP_BYTES
-        weight_tile(rows, scratch, x_stride, down, inputs // GROUP, low + 4 * rank, low_stride)
+        multiply_panel(
+            op.product, rows, scratch, x_stride, down, inputs // GROUP, low + 4 * rank, low_stride
+        )
 
     for at in range(_HEAD, _HEAD + _UPDATE * record[2], _UPDATE):
         first, count, pairs = record[at + 1], record[at + 2], (record[at + 2] + 1) // 2

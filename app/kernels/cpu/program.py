@@ -21,7 +21,7 @@ _NO_TILES = np.empty(0, np.int32)
 
 @dataclass(slots=True)
 class Step:
-    """An instruction whose operands are still stand-ins: one-row tensors, or slices of them."""
+    """An instruction whose operands are still stand-ins: small tensors, or slices of them."""
 
     operands: dict[str, Tensor]
     fields: dict[str, float | Tensor]  # a tensor stands for its address
@@ -41,8 +41,13 @@ class Buffer:
         return self.address
 
 
-def stand_in(width: int) -> Tensor:
-    return torch.empty(1, row_stride(width))[:, :width]
+def stand_in(width: int, repeat: int = 1) -> Tensor:
+    """It has a row for each that the value has for a row of the batch."""
+    return torch.empty(repeat, row_stride(width))[:, :width]
+
+
+def _floats(operand: Tensor) -> int:
+    return len(operand) * operand.stride(0)
 
 
 def _identity(operand: Tensor) -> int:
@@ -52,18 +57,20 @@ def _identity(operand: Tensor) -> int:
 def _assign_buffers(steps: list[Step], x: Tensor, result: Tensor) -> tuple[dict[int, int], int]:
     """Give each value an offset in bytes per row, reusing the space of values that are dead."""
     last_use = {_identity(v): i for i, step in enumerate(steps) for v in step.operands.values()}
-    last_use[_identity(result)] = len(steps)
+    # A thread counts an operation's tasks from its plan, however late it comes to that operation.
+    plans = [s.operands["out"] for s in steps if s.fields["operation"] is Operation.SORT_PAIRS]
+    last_use |= {_identity(kept): len(steps) for kept in (result, *plans)}
     offsets, end = {_identity(x): 0}, 4 * x.stride(0)
-    free: dict[int, list[int]] = defaultdict(list)  # by stride
+    free: dict[int, list[int]] = defaultdict(list)  # by size
     for index, step in enumerate(steps):
         if (out := step.operands.get("out")) is not None:
-            if free[out.stride(0)]:
-                offsets[_identity(out)] = free[out.stride(0)].pop()
+            if free[_floats(out)]:
+                offsets[_identity(out)] = free[_floats(out)].pop()
             else:
-                offsets[_identity(out)], end = end, end + 4 * out.stride(0)
-        for value, stride in {_identity(v): v.stride(0) for v in step.operands.values()}.items():
+                offsets[_identity(out)], end = end, end + 4 * _floats(out)
+        for value, size in {_identity(v): _floats(v) for v in step.operands.values()}.items():
             if last_use[value] == index:
-                free[stride].append(offsets[value])
+                free[size].append(offsets[value])
     return offsets, end
 
 

@@ -6,7 +6,10 @@ the arithmetic. So the operations only record themselves, once, and `capture` re
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from typing import Any, cast
 
 import numba
 import torch
@@ -18,6 +21,7 @@ from ..interface import (
     Attention,
     Batch,
     Cache,
+    Experts,
     Forward,
     Kernels,
     Linear,
@@ -26,12 +30,23 @@ from ..interface import (
     Norm,
     Rotary,
 )
-from ..matrices import Int4, Matrix
+from ..low_bit import LAYOUTS, Layout, LowBit, gains_of
+from ..matrices import Matrix, Table
 from ..ranking import Ranking
 from .attention import cell_shorts
 from .caching import compiled
 from .executor import define_executor
-from .formats import FASTEST, FORMATS, INT4, ROTATED_INT4, WeightFormat
+from .experts import choices_width, plan_width
+from .formats import (
+    FASTEST,
+    FLOAT32,
+    FORMATS,
+    INT8,
+    PanelTable,
+    WeightFormat,
+    address_of,
+    low_bit_name,
+)
 from .instructions import ActivationKind, Operation
 from .low_rank import pack_updates
 from .program import Program, Step, stand_in
@@ -48,7 +63,6 @@ class CpuKernels(Kernels):
 
     def __init__(self, threads: int, weights: WeightFormat | None = None) -> None:
         self._format = weights or FASTEST
-        self.weight_bytes = self._format.weight_bytes
         self._threads = use_threads(threads)
         self._execute = compiled(define_executor)
         self._steps: list[Step] = []
@@ -56,13 +70,36 @@ class CpuKernels(Kernels):
 
     @property
     def description(self) -> str:
-        return f"{'int4' if self.int4 else 'int8'} on cpu ({NAME}, {self._threads} threads)"
+        return f"int{self.low_bits or 8} on cpu ({NAME}, {self._threads} threads)"
+
+    def weight_bytes(self, layout: Layout | None) -> float:
+        return (layout or self._format).weight_bytes
 
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
-        (outputs, inputs), layout, order = matrix.shape, self._format, None
-        if isinstance(matrix, Int4):
-            self.int4, layout, order = True, ROTATED_INT4 if matrix.rotated else INT4, matrix.order
-        return Linear(layout.pack(matrix), bias, outputs, inputs, layout.name, order=order)
+        return replace(self.pack_experts([matrix]).expert(0), bias=bias)
+
+    def tied_table(self, head: Linear) -> Table | None:
+        if head.format not in LAYOUTS or head.scales is not None or head.order is not None:
+            return None
+        return PanelTable(LAYOUTS[head.format], head.weight, range(head.outputs), head.inputs)
+
+    def pack_router(self, weight: Tensor) -> Linear:
+        packed = FLOAT32.pack([weight])[0]
+        return Linear(packed, None, len(weight), weight.shape[1], FLOAT32.name)
+
+    def pack_experts(self, matrices: Sequence[Matrix]) -> Linear:
+        """A layer's `scales` are the gains of its outputs, in whole panels."""
+        first, kind, orders = matrices[0], self._format, None
+        outputs, inputs = first.shape
+        if isinstance(first, LowBit):
+            kind = FORMATS[low_bit_name(first.layout, first.rotated)]
+            self.low_bits = min(self.low_bits or 8, first.layout.bits)
+            if first.order is not None:
+                orders = torch.stack([cast(Any, each).order for each in matrices])
+        if (gains := gains_of(matrices)) is not None:
+            gains = pad(gains.view(-1, outputs), (0, -outputs % PANEL))
+        packed = kind.pack(matrices, self._threads)
+        return Linear(packed, None, outputs, inputs, kind.name, gains, orders)
 
     def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
         return pack_updates(adapters)
@@ -88,25 +125,77 @@ class CpuKernels(Kernels):
         return run
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        layout, groups = FORMATS[layer.format], layer.weight.shape[1]
         if layer.order is not None:
             x = self._record(Operation.GATHER, {"x": x}, layer.inputs, weight=layer.order)
-        width = layout.quantized_width(groups)
-        rounded = self._record(layout.quantize, {"x": x}, width, rotated=layout.rotated)
-        operands = {"x": rounded} if residual is None else {"x": rounded, "y": residual}
+        others = {} if residual is None else {"y": residual}
+        return self._product({"x": self._rounded(x, layer), **others}, layer)
+
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Batch, residual: Tensor | None = None
+    ) -> Tensor:
+        router, up, down = experts.router, experts.up, experts.down
+        count, chosen = router.layer.outputs, router.chosen
+        record = partial(self._record, experts=count, chosen=chosen)
+        choices = record(
+            Operation.CHOOSE,
+            {"x": self.linear(x, router.layer)},
+            choices_width(count, chosen),
+            sigmoid=router.sigmoid,
+            normalized=router.normalized,
+            bias=self._padded(router.bias),
+            scale=router.scale,
+            groups=router.groups,
+            chosen_groups=router.chosen_groups,
+        )
+        plan = record(Operation.SORT_PAIRS, {"x": choices}, plan_width(count, chosen))
+
+        def dispatched(x: Tensor) -> Tensor:
+            return record(Operation.DISPATCH, {"x": x, "routes": choices}, x.shape[1], chosen)
+
+        def rounded(pairs: Tensor, layer: Linear) -> Tensor:
+            if layer.order is not None:
+                operands = {"x": pairs, "routes": choices}
+                pairs = record(
+                    Operation.GATHER_PAIRS, operands, layer.inputs, weight=layer.order, repeat=1
+                )
+            return self._rounded(pairs, layer)
+
+        # A row is rounded once for all its experts, unless each has its own order of columns.
+        pairs = dispatched(self._rounded(x, up)) if up.order is None else rounded(dispatched(x), up)
+        pairs = self.activate(self._product({"x": pairs, "routes": plan}, up), experts.activation)
+        pairs = self._product({"x": rounded(pairs, down), "routes": plan}, down)
+        operands = {"x": pairs, "routes": choices} | ({} if residual is None else {"y": residual})
+        return record(Operation.COMBINE, operands, down.outputs, 1)
+
+    def _rounded(self, x: Tensor, layer: Linear) -> Tensor:
+        if (kind := FORMATS[layer.format]).rounding is None:
+            return x
+        width = kind.rounded_width(layer.weight.shape[-2] * kind.group)
+        return self._record(kind.rounding, {"x": x}, width, 0, **kind.settings)
+
+    def _product(self, operands: dict[str, Tensor], layer: Linear) -> Tensor:
+        *_, groups, group_bytes = layer.weight.shape
         return self._record(
-            layout.multiply,
+            Operation.MATMUL,
             operands,
             layer.outputs,
+            product=address_of(layer.format),
             weight=layer.weight,
+            gains=0 if layer.scales is None else layer.scales,
             bias=self._padded(layer.bias),
             size=groups,
-            panel=layout.panel,
+            panel_bytes=groups * group_bytes,
+            experts=len(layer.weight) if "routes" in operands else 0,
         )
 
     def add_low_rank(self, y: Tensor, x: Tensor, updates: LowRank, batch: Batch) -> None:
         self._record(
-            Operation.LOW_RANK, {"x": x, "y": y}, 0, weight=updates.down, size=updates.ranks
+            Operation.LOW_RANK,
+            {"x": x, "y": y},
+            0,
+            weight=updates.down,
+            size=updates.ranks,
+            product=address_of(INT8.name),
         )
 
     def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
@@ -137,7 +226,7 @@ class CpuKernels(Kernels):
             cap=activation.cap,
         )
 
-    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         return self._record(
             Operation.ROTATE,
             {"x": x},
@@ -145,6 +234,8 @@ class CpuKernels(Kernels):
             weight=self._padded(rotary.table),
             half=rotary.table.shape[2],
             size=rotary.head_size,
+            gains=self._padded(rotary.query_gains),
+            heads=queries // rotary.head_size,
         )
 
     def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
@@ -184,10 +275,14 @@ class CpuKernels(Kernels):
         operation: Operation,
         operands: dict[str, Tensor],
         width: int,
+        out_rows: int = 0,
         **fields: float | Tensor,
     ) -> Tensor:
-        out = stand_in(width)
-        self._steps.append(Step(operands | {"out": out}, fields | {"operation": operation}))
+        """The result has as many rows as `x` unless told, and a task for each of the fewer."""
+        rows = len(operands["x"])
+        out = stand_in(width, out_rows or rows)
+        fields = {"operation": operation, "repeat": min(rows, len(out))} | fields
+        self._steps.append(Step(operands | {"out": out}, fields))
         return out
 
     def _padded(self, numbers: Tensor | None) -> Tensor | int:

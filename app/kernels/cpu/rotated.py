@@ -30,10 +30,12 @@ from .tiles import (
     HALVES,
     PREFETCH_BYTES,
     SHORTS,
+    Product,
     Sums,
     add_pairs,
     add_scaled,
     each_height,
+    each_tile,
     get,
     group_scales,
     offset,
@@ -58,40 +60,44 @@ def hadamard(builder: Builder, group: Value) -> Value:
     return group
 
 
-def _filled(builder: Builder, scalar: Value, count: int) -> Value:
+def filled(builder: Builder, scalar: Value, count: int) -> Value:
     lanes = splat(builder, scalar)
     return shuffle(builder, lanes, lanes, [0] * count)
 
 
 def first_floats(builder: Builder, source: Value, count: Value) -> Value:
     """A group of floats, with zeros from `count` on."""
-    floats, limit = ir.VectorType(F32, GROUP), _filled(builder, builder.trunc(count, I32), GROUP)
+    floats, limit = ir.VectorType(F32, GROUP), filled(builder, builder.trunc(count, I32), GROUP)
     inside = builder.icmp_signed("<", limit.type([*range(GROUP)]), limit)
     return builder.select(inside, get(builder, floats, source), floats(None))
 
 
-def to_bytes(builder: Builder, floats: Value) -> tuple[Value, Value, Value]:
-    """Round floats to int8. Returns those, the value of one step, and their sum."""
+def to_bytes(builder: Builder, floats: Value) -> tuple[Value, Value]:
+    """Round floats to int8. Returns those, and the value of one step."""
     count = floats.type.count
     ints = ir.VectorType(I32, count)
     # Compared as integers, a NaN is the largest of all, and so reaches the scale and the logits.
     sizes = builder.and_(builder.bitcast(floats, ints), ints([0x7FFFFFFF] * count))
     peak = builder.bitcast(call(builder, f"llvm.vector.reduce.smax.v{count}i32", I32, sizes), F32)
     scale = builder.fdiv(builder.fadd(peak, F32(1e-18)), F32(127))
-    steps = builder.fmul(floats, _filled(builder, builder.fdiv(F32(1), scale), count))
+    steps = builder.fmul(floats, filled(builder, builder.fdiv(F32(1), scale), count))
     bits = builder.bitcast(builder.fadd(steps, floats.type([_ROUNDER] * count)), ints)
-    whole = builder.trunc(bits, ir.VectorType(I8, count))
-    total = call(builder, f"llvm.vector.reduce.add.v{count}i32", I32, builder.sext(whole, ints))
-    return whole, scale, total
+    return builder.trunc(bits, ir.VectorType(I8, count)), scale
+
+
+def total_of(builder: Builder, whole: Value) -> Value:
+    """The int32 sum of some bytes."""
+    ints = builder.sext(whole, ir.VectorType(I32, whole.type.count))
+    return call(builder, f"llvm.vector.reduce.add.v{whole.type.count}i32", I32, ints)
 
 
 @primitive(VOID, INT, INT, INT)
 def round_group(builder: Builder, source: Value, count: Value, target: Value) -> None:
     """Rotate a group of floats and round it to bytes. Those from `count` on are taken as 0."""
-    whole, scale, total = to_bytes(builder, hadamard(builder, first_floats(builder, source, count)))
+    whole, scale = to_bytes(builder, hadamard(builder, first_floats(builder, source, count)))
     put(builder, whole, target)
     put(builder, scale, target, SCALE_AT)
-    put(builder, builder.mul(total, I32(-WEIGHT_OFFSET)), target, CORRECTION_AT)
+    put(builder, builder.mul(total_of(builder, whole), I32(-WEIGHT_OFFSET)), target, CORRECTION_AT)
 
 
 def add_quads(builder: Builder, total: Value, weights: Value, inputs: Value) -> Value:
@@ -125,32 +131,20 @@ def _dot(builder: Builder, inputs: list[Value], weights: Value) -> Sums:
     return sums
 
 
-@primitive(VOID, *[INT] * 7)
-def rotated_tile(
-    builder: Builder,
-    rows: Value,
-    x: Value,
-    stride: Value,
-    panel: Value,
-    groups: Value,
-    out: Value,
-    out_stride: Value,
-) -> None:
-    """Multiply up to BYTE_TILE_ROWS rows of rounded groups with a panel of rotated weights."""
-    for height in each_height(builder, rows, BYTE_TILE_ROWS):
-        totals = zeros(builder, height, FLOATS)
-        with cgutils.for_range(builder, groups) as group:
-            weights = offset(builder, panel, (group.index, GROUP_BYTES))
-            inputs = [
-                offset(builder, x, (I64(row), stride), (group.index, ROUNDED_BYTES))
-                for row in range(height)
-            ]
-            sums, scales = _dot(builder, inputs, weights), group_scales(builder, weights)
-            for at, row_totals, row_sums in zip(inputs, totals, sums, strict=True):
-                own = splat(builder, get(builder, F32, at, SCALE_AT))
-                both = [builder.fmul(own, scale) for scale in scales]
-                add_scaled(builder, [row_totals], [row_sums], both)
-        for row, slots in enumerate(totals):
-            at = offset(builder, out, (I64(row), out_stride))
-            for half, slot in enumerate(slots):
-                put(builder, builder.load(slot), at, half * 4 * LANES)
+def rotated_product(builder: Builder, operands: Product) -> None:
+    """Multiply rows of rounded groups with a panel of rotated weights."""
+    for tile in each_tile(builder, operands, BYTE_TILE_ROWS):
+        for height in each_height(builder, tile.rows, BYTE_TILE_ROWS):
+            totals = zeros(builder, height, FLOATS)
+            with cgutils.for_range(builder, tile.groups) as group:
+                weights = offset(builder, tile.panel, (group.index, GROUP_BYTES))
+                inputs = [
+                    offset(builder, tile.x, (I64(row), tile.stride), (group.index, ROUNDED_BYTES))
+                    for row in range(height)
+                ]
+                sums, scales = _dot(builder, inputs, weights), group_scales(builder, weights)
+                for at, row_totals, row_sums in zip(inputs, totals, sums, strict=True):
+                    own = splat(builder, get(builder, F32, at, SCALE_AT))
+                    both = [builder.fmul(own, scale) for scale in scales]
+                    add_scaled(builder, [row_totals], [row_sums], both)
+            tile.write(builder, totals)

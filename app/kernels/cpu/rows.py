@@ -6,7 +6,7 @@ They run in whole vectors, overrunning into a row's padding or into columns that
 import numpy as np
 
 from .instructions import ActivationKind, Frame, Instruction, round_up, row_address
-from .nibbles import ROUNDED_BLOCK_BYTES, round_blocks, round_rotated_blocks
+from .low_bit import ROUNDED_BLOCK_BYTES, round_blocks, round_rotated_blocks
 from .rotated import ROUNDED_BYTES, round_group
 from .simd import (
     Vector,
@@ -76,9 +76,9 @@ def quantize_blocks(op: Instruction, frame: Frame, row: int) -> None:
     for start in range(0, op.x.width, GROUP):
         target = out + start // GROUP * 2 * ROUNDED_BLOCK_BYTES
         if op.rotated:
-            round_rotated_blocks(x + 4 * start, op.x.width - start, target)
+            round_rotated_blocks(x + 4 * start, op.x.width - start, target, op.zero, op.size)
         else:
-            round_blocks(x + 4 * start, op.x.width - start, target)
+            round_blocks(x + 4 * start, op.x.width - start, target, op.zero, op.size)
 
 
 @kernel
@@ -135,8 +135,8 @@ def activate(op: Instruction, frame: Frame, row: int) -> None:
 @kernel
 def rotate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
-    half = op.half
-    turn = floats_at(op.weight + 8 * half * ints_at(frame.positions)[row])  # cosines, sines
+    half, position = op.half, ints_at(frame.positions)[row]
+    turn = floats_at(op.weight + 8 * half * position)  # cosines, sines
     for low in range(0, op.x.width, op.size):
         high = low + half
         for i in range(0, half, LANES):
@@ -147,6 +147,8 @@ def rotate(op: Instruction, frame: Frame, row: int) -> None:
             store(out, high + i, load(x, high + i) * cos + load(x, low + i) * sin)
         for i in range(high + half, low + op.size, LANES):
             store(out, i, load(x, i))
+    for i in range(op.heads * op.size if op.gains else 0):
+        out[i] *= floats_at(op.gains)[position]
 
 
 @kernel

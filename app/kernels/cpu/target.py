@@ -45,5 +45,5 @@ LANES = 16 if AVX512 else 8 if AVX2 else 4  # 32-bit numbers in a vector
 PANEL = 2 * LANES  # columns of a tile
 TILE_ROWS = 8 if AVX512 or ARM else 4  # these have 32 vector registers, and the rest 16
 BYTE_TILE_ROWS = max(TILE_ROWS, 6)  # `vpdpbusd` needs ten sums in flight, and no spare register
-NIBBLE_TILE_ROWS = 6 if AVX512 or ARM else 4
+LOW_BIT_TILE_ROWS = 6 if AVX512 or ARM else 4
 GROUP = 64  # weights that share a scale; 64 * 127 * 32767 fits in int32

@@ -5,7 +5,7 @@ or counts. Each sum runs in one order whatever the tile's height.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -36,6 +36,7 @@ from .target import AVX2, AVX512, GROUP, LANES, PANEL, TILE_ROWS, VNNI
 SHORTS = ir.VectorType(I16, 2 * LANES)
 GROUP_BYTES = PANEL * (GROUP + 2)  # a byte for each weight, then a bfloat16 scale for each column
 PREFETCH_BYTES = 3072
+_FLOAT_TILE_ROWS = 4
 HALVES = (0, 1)  # a panel is two vectors wide
 
 Sums = list[list[Value]]  # [row][half] of stack slots, which LLVM turns into registers
@@ -55,6 +56,51 @@ def get(builder: Builder, kind: Any, address: Value, skip: int = 0) -> Value:
 
 def put(builder: Builder, value: Value, address: Value, skip: int = 0) -> None:
     write(builder, builder.inttoptr(address, I8.as_pointer()), I64(skip), value)
+
+
+def smaller(builder: Builder, left: Value, right: Value) -> Value:
+    return builder.select(builder.icmp_signed("<", left, right), left, right)
+
+
+class Product(NamedTuple):
+    """The operands of a product of some rows with one panel of weights."""
+
+    rows: Value
+    x: Value
+    stride: Value
+    panel: Value
+    groups: Value
+    out: Value
+    out_stride: Value
+
+    def after(self, builder: Builder, rows: Value) -> "Product":
+        """The same product without so many first rows."""
+        return self._replace(
+            rows=builder.sub(self.rows, rows),
+            x=offset(builder, self.x, (rows, self.stride)),
+            out=offset(builder, self.out, (rows, self.out_stride)),
+        )
+
+    def write(self, builder: Builder, totals: Sums) -> None:
+        for slot, at in self._places(builder, totals):
+            put(builder, builder.load(slot), at)
+
+    def read(self, builder: Builder, totals: Sums) -> None:
+        for slot, at in self._places(builder, totals):
+            builder.store(get(builder, FLOATS, at), slot)
+
+    def _places(self, builder: Builder, totals: Sums) -> Iterator[tuple[Value, Value]]:
+        for row, slots in enumerate(totals):
+            for half, slot in enumerate(slots):
+                terms = (I64(row), self.out_stride), (I64(half), 4 * LANES)
+                yield slot, offset(builder, self.out, *terms)
+
+
+def each_tile(builder: Builder, operands: Product, most: int) -> Iterator[Product]:
+    """Emit the caller's loop body once, to run for each tile of at most so many rows."""
+    with cgutils.for_range_slice(builder, I64(0), operands.rows, I64(most)) as (first, _):
+        rest = operands.after(builder, first)
+        yield rest._replace(rows=smaller(builder, rest.rows, I64(most)))
 
 
 def each_height(builder: Builder, rows: Value, most: int = TILE_ROWS) -> Iterator[int]:
@@ -140,31 +186,47 @@ def _write_scaled(
             put(builder, builder.fmul(builder.load(slot), scale), at, half * 4 * LANES)
 
 
-@primitive(VOID, *[INT] * 7)
-def weight_tile(
-    builder: Builder,
-    rows: Value,
-    x: Value,
-    stride: Value,
-    panel: Value,
-    groups: Value,
-    out: Value,
-    out_stride: Value,
-) -> None:
+def int8_product(builder: Builder, operands: Product) -> None:
     """Multiply int16 rows, each followed by its float scale, with a panel of int8 weights."""
-    for height in each_height(builder, rows):
-        totals = zeros(builder, height, FLOATS)
-        with cgutils.for_range(builder, groups) as group:
-            weights = offset(builder, panel, (group.index, GROUP_BYTES))
-            inputs = offset(builder, x, (group.index, 2 * GROUP))
-            sums = _dot(builder, height, inputs, stride, weights, I64(GROUP // 2), I8)
-            add_scaled(builder, totals, sums, group_scales(builder, weights))
-        row_scales = offset(builder, x, (groups, 2 * GROUP))
-        _write_scaled(builder, totals, row_scales, stride, out, out_stride)
+    for rows, x, stride, panel, groups, out, out_stride in each_tile(builder, operands, TILE_ROWS):
+        for height in each_height(builder, rows):
+            totals = zeros(builder, height, FLOATS)
+            with cgutils.for_range(builder, groups) as group:
+                weights = offset(builder, panel, (group.index, GROUP_BYTES))
+                inputs = offset(builder, x, (group.index, 2 * GROUP))
+                sums = _dot(builder, height, inputs, stride, weights, I64(GROUP // 2), I8)
+                add_scaled(builder, totals, sums, group_scales(builder, weights))
+            row_scales = offset(builder, x, (groups, 2 * GROUP))
+            _write_scaled(builder, totals, row_scales, stride, out, out_stride)
+
+
+def float_product(builder: Builder, operands: Product) -> None:
+    """Multiply rows of floats with a panel of them, laid out as [inputs, PANEL]."""
+    for tile in each_tile(builder, operands, _FLOAT_TILE_ROWS):
+        for height in each_height(builder, tile.rows, _FLOAT_TILE_ROWS):
+            totals = zeros(builder, height, FLOATS)
+            with cgutils.for_range(builder, tile.groups) as column:
+                at = offset(builder, tile.panel, (column.index, 4 * PANEL))
+                weights = [get(builder, FLOATS, at, half * 4 * LANES) for half in HALVES]
+                for line in range(0, 4 * PANEL, 64):
+                    prefetch(builder, builder.add(at, I64(PREFETCH_BYTES + line)))
+                for row, slots in enumerate(totals):
+                    place = offset(builder, tile.x, (I64(row), tile.stride), (column.index, 4))
+                    own = splat(builder, get(builder, F32, place))
+                    for slot, each in zip(slots, weights, strict=True):
+                        builder.store(fma(builder, own, each, builder.load(slot)), slot)
+            tile.write(builder, totals)
+
+
+@primitive(VOID, *[INT] * 8)
+def multiply_panel(builder: Builder, function: Value, *operands: Value) -> None:
+    """Call the compiled product at that address with the fields of a `Product`."""
+    signature = ir.FunctionType(ir.VoidType(), [I64] * len(operands))
+    builder.call(builder.inttoptr(function, signature.as_pointer()), operands)
 
 
 def _scaled_panel_tile(element: Any) -> Any:
-    """As `weight_tile`, for a panel of `pairs` integers that is followed by their float scales."""
+    """As a tile of `int8_product`, for a panel of `pairs` integers and then their float scales."""
 
     @primitive(VOID, *[INT] * 7)
     def tile(

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Linear
-from ..matrices import BLOCK
+from ..low_bit import BLOCK
 from .int8 import finish_product, product_blocks
 
 _BLOCK, _HALF = tl.constexpr(BLOCK), tl.constexpr(BLOCK // 2)
 
 
 @triton.jit
-def _weights(
+def int4_weights(
     nibbles: tl.tensor,  # uint8 [outputs, blocks, BLOCK / 2]
     lines: tl.tensor,  # float16 [blocks, 2, outputs]: scales, then offsets
     output: tl.tensor,  # [n]
@@ -25,7 +25,7 @@ def _weights(
     count: tl.constexpr,
 ) -> tl.tensor:
     """Float32 [n, count * BLOCK]: these outputs' weights in the blocks from `first` on."""
-    row, block = output[:, None, None], (first + tl.arange(0, count))[None, :, None]
+    row, block = output[:, None, None], (tl.arange(0, count) + first)[None, :, None]
     inside = (row < outputs) & (block < blocks)
     at = (row * blocks + block) * _HALF + tl.arange(0, _HALF)[None, None, :]
     both = tl.load(nibbles + at, inside, 0)
@@ -60,7 +60,7 @@ def int4_product_kernel(
     for first in range(0, blocks, count):
         at = tl.arange(0, count * _BLOCK)[None, :] + first * _BLOCK
         left = tl.load(x + row * stride + at, (row < rows) & (at < inputs), 0.0)
-        right = _weights(nibbles, lines, output, first, blocks, outputs, count).to(left.dtype)
+        right = int4_weights(nibbles, lines, output, first, blocks, outputs, count).to(left.dtype)
         total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
     finish_product(total, bias, out, out_stride, row, output[None, :], rows, outputs, adds)
 
@@ -103,7 +103,7 @@ def int4_expand_kernel(
 ) -> None:
     first = tl.program_id(0) * count
     output = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
-    weights = _weights(nibbles, lines, output, first, blocks, outputs, count)
+    weights = int4_weights(nibbles, lines, output, first, blocks, outputs, count)
     row, column = output[:, None], (first * _BLOCK + tl.arange(0, count * _BLOCK))[None, :]
     inside = (row < outputs) & (column < inputs)
     tl.store(out + row * inputs + column, weights.to(out.dtype.element_ty), inside)

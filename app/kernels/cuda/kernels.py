@@ -13,6 +13,7 @@ from ..interface import (
     Attention,
     Batch,
     Cache,
+    Experts,
     Forward,
     Kernels,
     Linear,
@@ -26,6 +27,7 @@ from ..reference import ReferenceKernels
 from ..transfers import Transfers
 from . import attention as attending
 from . import int4, int8, rows
+from .experts import Routes, combine, grouped_product, route
 from .self_check import check_parts
 from .steps import SIZES, Steps, TiledBatch, staged
 
@@ -68,6 +70,17 @@ class CudaKernels(ReferenceKernels):
         if residual is None:
             return torch.nn.functional.linear(x, weight, bias)
         return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
+
+    def mix_experts(
+        self, x: Tensor, experts: Experts, batch: Any, residual: Tensor | None = None
+    ) -> Tensor:
+        routes = route(x, experts.router, batch.cells)
+        inner = self.activate(self._grouped(x, experts.up, routes), experts.activation)
+        return combine(self._grouped(inner, experts.down, routes), routes, residual)
+
+    def _grouped(self, x: Tensor, layer: Linear, routes: Routes) -> Tensor:
+        x = rotate(x, self._rotation) if layer.format == ROTATED_INT4_BLOCKS else x
+        return grouped_product(x, layer, routes, self._tensor_cores)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """In float32, since the best two tokens often tie once they are rounded to bfloat16."""
@@ -112,6 +125,6 @@ class CudaKernels(ReferenceKernels):
             reason = " ".join(str(error).split())[:300]
             logger.warning("Using the reference kernels: the fast ones failed a check (%s)", reason)
             reference = ReferenceKernels(self.device, self.dtype, self.int8)
-            reference.int4 = self.int4
+            reference.low_bits = self.low_bits
             return reference
         return self

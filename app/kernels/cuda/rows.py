@@ -9,7 +9,7 @@ from ..interface import Activation, Cache, Norm, Rotary
 _BLOCK = 1024  # numbers for one program
 
 
-def _blocks(width: int) -> tuple[int, int]:
+def row_blocks(width: int) -> tuple[int, int]:
     """The rows and the columns of a program."""
     columns = min(_BLOCK, triton.next_power_of_2(width))
     return _BLOCK // columns, columns
@@ -111,7 +111,7 @@ def activation_kernel(
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     rows, width = len(x), x.shape[1] // (1 + activation.gated)
-    out, (block_rows, block_columns) = x.new_empty((rows, width)), _blocks(width)
+    out, (block_rows, block_columns) = x.new_empty((rows, width)), row_blocks(width)
     activation_kernel[triton.cdiv(rows, block_rows), triton.cdiv(width, block_columns)](
         x,
         out,
@@ -132,6 +132,7 @@ def store_kernel(
     x: tl.tensor,  # [rows, query_width + key_width]
     values: tl.tensor,
     rotations: tl.tensor,  # [positions, 2, half]
+    query_gains: tl.tensor,
     positions: tl.tensor,
     cells: tl.tensor,
     cache: tl.tensor,  # [kv_heads, pool, 2, size]
@@ -153,11 +154,15 @@ def store_kernel(
     y, place = tl.load(at, inside, 0.0), column % size
     if half > 0:
         turned = inside & (place < 2 * half)
-        angle = rotations + tl.load(positions + row, row < rows, 0) * (2 * half) + place % half
+        position = tl.load(positions + row, row < rows, 0)
+        angle = rotations + position * (2 * half) + place % half
         cos, sin = tl.load(angle, turned, 1.0), tl.load(angle + half, turned, 0.0)
         sign = 2 * (place // half) - 1  # -1 in a head's first half, and 1 in its second
         other = tl.load(at - sign * half, turned, 0.0).to(tl.float32)
-        y = (y.to(tl.float32) * cos + sign * other * sin).to(y.dtype)
+        wide = y.to(tl.float32) * cos + sign * other * sin
+        if query_gains is not None:
+            wide *= tl.where(column < query_width, tl.load(query_gains + position), 1.0)
+        y = wide.to(y.dtype)
     if query_width > 0:
         tl.store(queries + row * query_width + column, y, inside & (column < query_width))
     cell, key = tl.load(cells + row, row < rows, -1), column - query_width
@@ -173,11 +178,12 @@ def rotate_and_store(
 ) -> Tensor:
     """The queries: those columns of `x`, if any, that come before the keys."""
     (rows, width), key_width = x.shape, values.shape[1]
-    queries, (block_rows, block_columns) = x.new_empty((rows, width - key_width)), _blocks(width)
+    queries, (block_rows, block_columns) = x.new_empty((rows, width - key_width)), row_blocks(width)
     store_kernel[triton.cdiv(rows, block_rows), triton.cdiv(width, block_columns)](
         x,
         values,
         rotary.table if rotary else None,
+        rotary.query_gains if rotary else None,
         positions,
         cells,
         cache,

@@ -1,16 +1,16 @@
 """The check at start-up: each kernel against plain torch in float32, on the model's own shapes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Activation, Attention, Batch, Kernels, Linear, Norm, Part, Rotary
+from ..interface import Activation, Attention, Batch, Experts, Kernels, Linear, Norm, Part, Rotary
 from ..reference import ReferenceKernels
-from .steps import laid_out, views
+from .steps import header_length, laid_out, views
 
 TOLERANCE = 0.01  # of a row's norm; rounding to bfloat16 costs about a third of this
 _SPANS = ((70, 70), (3, 40), (1, 140))  # rows and keys: two tall tiles, short ones, and two parts
@@ -41,12 +41,17 @@ def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None
         elif isinstance(part, Linear):
             for rows in (3,) if part.scales is None else (3, 33, many_rows):
                 _compare(kernels, "product", _product(part, rows))
+        elif isinstance(part, Experts):
+            # Enough for tall tiles too, which start at 33 rows for each expert.
+            for rows in (3, 33 * part.router.layer.outputs // part.router.chosen + 1):
+                _compare(kernels, "mixture of experts", _mixture(part, rows))
     _compare(kernels, "output layer", _logits)
 
 
-def _signature(part: Part) -> tuple[object, ...]:
-    values = (getattr(part, field.name) for field in fields(part))
-    return type(part), *(value.shape if isinstance(value, Tensor) else value for value in values)
+def _signature(value: object) -> object:
+    if is_dataclass(value):
+        return type(value), *(_signature(getattr(value, field.name)) for field in fields(value))
+    return value.shape if isinstance(value, Tensor) else value
 
 
 def _compare(fast: Kernels, name: str, trial: Trial) -> None:
@@ -82,6 +87,15 @@ def _product(layer: Linear, rows: int) -> Trial:
         own = layer if layer.bias is None else replace(layer, bias=layer.bias.to(kernels.dtype))
         plain = kernels.linear(x := random(rows, layer.inputs), own)
         return torch.cat([plain, kernels.linear(x, own, residual=plain.clone())])
+
+    return trial
+
+
+def _mixture(experts: Experts, rows: int) -> Trial:
+    def trial(kernels: Kernels, random: Random) -> Tensor:
+        batch = views(torch.zeros(header_length(rows), dtype=torch.int32).to(kernels.device), rows)
+        plain = kernels.mix_experts(x := random(rows, experts.up.inputs), experts, batch)
+        return torch.cat([plain, kernels.mix_experts(x, experts, batch, residual=plain.clone())])
 
     return trial
 

@@ -1,14 +1,14 @@
 """The registry of model families. Each module in this folder defines one, as `FAMILY`."""
 
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
 from ..loader import Loader, require_model_type
 from ..network import Network
-from ..sources.packed import packing_of
+from ..sources.methods import reader_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,9 @@ class Family:
     float16_overflows: bool = False
     needs_wide_activations: Callable[[Any], bool] = lambda _: False  # 8 bits are too inexact
     prefixes: tuple[str, ...] = ()  # of weights' names, which only some checkpoints have
-    leftovers: tuple[str, ...] = ()  # patterns for the stored weights that it has no use for
+    renames: Mapping[str, str] = field(default_factory=dict)  # for `re.sub` on those names, in turn
+    # Patterns for the stored weights that it has no use for. They may have `{config.field}`.
+    leftovers: tuple[str, ...] = ()
 
 
 def family_of(config: Any, encoder_decoder: bool) -> Family:
@@ -37,7 +39,7 @@ def family_of(config: Any, encoder_decoder: bool) -> Family:
         if module.FAMILY.encoder_decoder == encoder_decoder
     }
     require_model_type(config, tuple(families))
-    packing_of(config)
+    reader_for(config)
     family = families[config.model_type]
     family.check(config)
     return family

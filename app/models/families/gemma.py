@@ -95,7 +95,7 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
             shape,
             layer,
             rotaries[_GLOBAL if second else kind],
-            None if second else head_norm(f"{at}.self_attn"),
+            [] if second else [head_norm(f"{at}.self_attn")],
         )
         feed_forward = FeedForward(
             load.linear(f"{at}.mlp", width, gate_proj=inner, up_proj=inner),

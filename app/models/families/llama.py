@@ -1,15 +1,25 @@
-"""Llama, Mistral, Qwen2, Qwen3, Phi-3 and SmolLM3: one network, which differs by config."""
+"""Llama, Mistral, Qwen2, Qwen3, Phi-3 and SmolLM3: one network, which differs by config.
 
+Other families build the same stack around branches of their own.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ...kernels.interface import Activation, Attention, Norm, Rotary
-from ..blocks import Block, FeedForward, PreNorm, SelfAttention, Stack
+from ...kernels.interface import Activation, Attention, Experts, Norm, Rotary, Router
+from ..blocks import Block, FeedForward, Mixture, PreNorm, SelfAttention, Stack
+from ..layers import Head
 from ..loader import Loader, activation_named, head_size
 from ..rotary import Rope, rope_scaling, scaled_context
 from ..transformer import Transformer
 from . import Family
+
+# Each makes a layer's branch, from the config, the loader and the layer's number.
+AttentionOf = Callable[[Any, Loader, int, Rotary], SelfAttention]
+FeedForwardOf = Callable[[Any, Loader, int], FeedForward | Mixture]
 
 
 def check(config: Any) -> None:
@@ -17,7 +27,36 @@ def check(config: Any) -> None:
     rope_scaling(config)
 
 
-def build(config: Any, load: Loader, context: int) -> Transformer:
+def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
+    family = config.model_type
+    bias = family in ("llama", "qwen3", "smollm3") and config.attention_bias
+    norms = head_norms(config, load, layer) if family == "qwen3" else ()
+    branch = attention_layer(
+        config, load, layer, rotary, bias or family == "qwen2", bias, _window(config, layer), norms
+    )
+    turned = family != "smollm3" or config.no_rope_layers[layer]  # in which 1 is a layer with RoPE
+    return branch if turned else replace(branch, rotary=None)
+
+
+def dense(config: Any, load: Loader, layer: int) -> FeedForward:
+    bias = config.model_type in ("llama", "smollm3") and config.mlp_bias
+    return gated(config, load, f"layers.{layer}.mlp", config.intermediate_size, bias)
+
+
+def build(
+    config: Any,
+    load: Loader,
+    context: int,
+    attention: AttentionOf = self_attention,
+    feed_forward: FeedForwardOf = dense,
+) -> Transformer:
+    stack, head, rope = parts(config, load, context, attention, feed_forward)
+    return Transformer(load.kernels, stack, head, rope=rope)
+
+
+def parts(
+    config: Any, load: Loader, context: int, attention: AttentionOf, feed_forward: FeedForwardOf
+) -> tuple[Stack, Head, Rope]:
     width, vocabulary = config.hidden_size, config.vocab_size
     rope = Rope(config, head_size(config), context, load.kernels.device)
 
@@ -28,38 +67,66 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
     for layer in range(config.num_hidden_layers):
         at = f"layers.{layer}"
         blocks += [
-            PreNorm(
-                norm(f"{at}.input_layernorm"), self_attention(config, load, layer, rope.rotary)
-            ),
-            PreNorm(
-                norm(f"{at}.post_attention_layernorm"), feed_forward(config, load, f"{at}.mlp")
-            ),
+            PreNorm(norm(f"{at}.input_layernorm"), attention(config, load, layer, rope.rotary)),
+            PreNorm(norm(f"{at}.post_attention_layernorm"), feed_forward(config, load, layer)),
         ]
     embedding, head = load.ends("embed_tokens", (vocabulary, width), config.tie_word_embeddings)
-    stack = Stack(embedding, blocks, last_norm=norm("norm"))
-    return Transformer(load.kernels, stack, head, rope=rope)
+    return Stack(embedding, blocks, last_norm=norm("norm")), head, rope
 
 
-def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
-    at, family = f"layers.{layer}.self_attn", config.model_type
+def attention_layer(
+    config: Any,
+    load: Loader,
+    layer: int,
+    rotary: Rotary,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    window: int = 0,
+    norms: Sequence[Norm] = (),
+    gain: float = 1.0,  # of its output
+) -> SelfAttention:
+    at, width = f"layers.{layer}.self_attn", config.hidden_size
     heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, rotary.head_size
-    parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
-    if family == "phi3":
-        parts = {"qkv_proj": sum(parts.values())}
-    head_norm = None
-    if family == "qwen3":
-        query, key = (load.row(f"{at}.{name}_norm.weight", size) for name in "qk")
-        head_norm = Norm(torch.cat([query] * heads + [key] * kv_heads), config.rms_norm_eps)
-    bias = family in ("llama", "qwen3", "smollm3") and config.attention_bias
-    turned = family != "smollm3" or config.no_rope_layers[layer]  # in which 1 is a layer with RoPE
+    widths = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
+    if f"{at}.qkv_proj.weight" in load.weights:
+        widths = {"qkv_proj": sum(widths.values())}
     return SelfAttention(
-        load.linear(at, config.hidden_size, bias or family == "qwen2", **parts),
-        load.linear(at, heads * size, bias, o_proj=config.hidden_size),
-        Attention(heads, kv_heads, size, scale=size**-0.5, window=_window(config, layer)),
+        load.linear(at, width, qkv_bias, **widths),
+        load.linear(at, heads * size, out_bias, gain, o_proj=width),
+        Attention(heads, kv_heads, size, scale=size**-0.5, window=window),
         layer,
-        rotary if turned else None,
-        head_norm,
+        rotary,
+        norms,
     )
+
+
+def head_norms(config: Any, load: Loader, layer: int) -> list[Norm]:
+    """One norm, over each query head and then each key head."""
+    at, size = f"layers.{layer}.self_attn", head_size(config)
+    query, key = (load.row(f"{at}.{name}_norm.weight", size) for name in "qk")
+    scales = [query] * config.num_attention_heads + [key] * config.num_key_value_heads
+    return [Norm(torch.cat(scales), config.rms_norm_eps)]
+
+
+def gated(
+    config: Any, load: Loader, at: str, inner: int, bias: bool = False, gain: float = 1.0
+) -> FeedForward:
+    width = config.hidden_size
+    return FeedForward(
+        load.linear(at, width, bias, **load.gate_and_up(at, inner)),
+        load.linear(at, inner, bias, gain, down_proj=width),
+        Activation(activation_named(config.hidden_act), gated=True),
+    )
+
+
+def experts(
+    config: Any, load: Loader, layer: int, count: int, inner: int, **routing: Any
+) -> Experts:
+    """A layer's routed experts. `routing` has the settings of their `Router`."""
+    at, chosen = f"layers.{layer}.mlp", config.num_experts_per_tok
+    router = Router(load.router(f"{at}.gate", count, config.hidden_size), chosen, **routing)
+    activation = Activation(activation_named(config.hidden_act), gated=True)
+    return load.experts(f"{at}.experts", router, inner, activation)
 
 
 def _window(config: Any, layer: int) -> int:
@@ -75,18 +142,6 @@ def _window(config: Any, layer: int) -> int:
     elif config.model_type == "smollm3":
         sliding = config.layer_types[layer] == "sliding_attention"
     return (config.sliding_window or 0) if sliding else 0
-
-
-def feed_forward(config: Any, load: Loader, at: str) -> FeedForward:
-    width, inner = config.hidden_size, config.intermediate_size
-    fused = config.model_type == "phi3"
-    parts = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
-    bias = config.model_type in ("llama", "smollm3") and config.mlp_bias
-    return FeedForward(
-        load.linear(at, width, bias, **parts),
-        load.linear(at, inner, bias, down_proj=width),
-        Activation(activation_named(config.hidden_act), gated=True),
-    )
 
 
 FAMILY = Family(

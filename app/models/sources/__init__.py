@@ -6,13 +6,16 @@ Access to a checkpoint's tensors is strict and lazy: each is read when taken, an
 import hashlib
 import logging
 import math
+import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 
 from torch import Tensor
 
 from ...errors import StartupError
+from ...kernels.low_bit import Layout
 from ...kernels.matrices import Matrix, Table
 
 logger = logging.getLogger(__name__)
@@ -44,18 +47,35 @@ class Weights:
     """A checkpoint's tensors by name, less the leading "model." that only some checkpoints have."""
 
     quantized = False  # its matrices are stored in fewer than 16 bits
-    int4_count = 0  # weights that `matrix` gives as `Int4`
 
     def __init__(self, readers: Readers) -> None:
         self._readers = readers
-        self.count = self._stored_count = sum(math.prod(shape) for shape, _ in readers.values())
+        self._stored_count = sum(math.prod(shape) for shape, _ in readers.values())
         self._taken, self._logged_at = 0, time.monotonic()
-        self.shorten_names(["model."])
+        self.rename(["model."], {})
 
-    def shorten_names(self, prefixes: Sequence[str]) -> None:
-        """Drop prefixes that only some checkpoints of a family have. Nothing may be taken yet."""
-        self._readers = {shortened(name, prefixes): each for name, each in self._readers.items()}
+    def rename(self, prefixes: Sequence[str], renames: Mapping[str, str]) -> None:
+        """Drop these prefixes, and then replace these patterns. Nothing may be taken yet."""
+        names = [shortened(name, prefixes) for name in self._readers]
+        for pattern, replacement in renames.items():
+            names = [re.sub(pattern, replacement, name) for name in names]
+        self._readers = dict(zip(names, self._readers.values(), strict=True))
         self._unused = set(self._readers)
+
+    def contents(self, name: str) -> tuple[Layout | None, int]:
+        """The layout in which `matrix` will give a stored tensor's weights, and how many it has."""
+        return None, math.prod(self.shape(name))
+
+    @property
+    def count(self) -> int:
+        return self.counts().total()
+
+    def counts(self, leftovers: Iterable[str] = ()) -> Counter[Layout | None]:
+        """How many weights there are in each layout, without those that will go unused."""
+        counts = Counter[Layout | None]()
+        for layout, count in map(self.contents, unexplained(self._readers, leftovers)):
+            counts[layout] += count
+        return counts
 
     def __contains__(self, name: str) -> bool:
         return name in self._readers
@@ -94,11 +114,14 @@ class Weights:
     def _log_progress(self) -> None:
         if time.monotonic() - self._logged_at >= PROGRESS_SECONDS:
             self._logged_at, share = time.monotonic(), 100 * self._taken // self._stored_count
-            logger.info("Loaded %d%% of %.1f billion weights", share, self.count / 1e9)
+            logger.info("Loaded %d%% of the weights", share)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        """Take a linear layer's weight. A quantized source overrides this to keep its own form."""
-        return self.take(name, outputs, inputs)
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        """Take a linear layer's weight, or those of several experts one below the other.
+
+        A quantized source overrides this to keep its own form.
+        """
+        return self.take(name, *shape).flatten(0, -2)
 
     def is_packed(self, name: str) -> bool:
         """Whether `matrix` puts this weight together from other tensors."""

@@ -4,7 +4,7 @@ In both, a weight is `(code - zero) * scale`, with a zero and a scale for each g
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ...errors import StartupError, UnsupportedModelError
-from ...kernels.matrices import BLOCK, Int4, Matrix
+from ...kernels.low_bit import BLOCK, LAYOUTS, Codes, Layout, LowBit
+from ...kernels.matrices import Lazy, Matrix
 from . import Readers, Weights
 
 METHODS = ("gptq", "awq")
@@ -29,13 +30,8 @@ class Packing:
     zeros_less_one: bool  # GPTQ's first format stores each zero minus one
 
 
-def packing_of(config: Any) -> Packing | None:
-    """None if the weights are floats. Raises `UnsupportedModelError` for a form that we lack."""
-    given: Mapping[str, Any] = getattr(config, "quantization_config", None) or {}
-    if not given:
-        return None
-    if (method := str(given.get("quant_method")).lower()) not in METHODS:
-        raise UnsupportedModelError(f"the quantization method {method!r} is not implemented")
+def packing_of(method: str, given: Mapping[str, Any]) -> Packing:
+    """Raises `UnsupportedModelError` for a form that we lack."""
     bits = given.get("bits", given.get("w_bit"))
     if method == "gptq":
         layout = given.get("checkpoint_format") or given.get("format") or "gptq"
@@ -58,45 +54,51 @@ def packing_of(config: Any) -> Packing | None:
     return Packing(method, bits, zeros_less_one=layout == "gptq")
 
 
-class PackedWeights(Weights):
-    """Weights in which `<layer>.qweight`, `.qzeros` and `.scales` stand for `<layer>.weight`."""
+def fields_of(words: Tensor, bits: int) -> Tensor:
+    """uint8 [rows, fields]: the fields of each row's words, lowest first."""
+    fields = words.contiguous().view(torch.uint8)
+    if bits == 8:
+        return fields
+    pairs = fields.to(torch.int16)  # each nibble moves to a byte of its own
+    return (pairs | pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+
+
+def grouped_layout(size: int, symmetric: bool = False) -> Layout | None:
+    """The layout for 4-bit groups of that size, if they are made of whole blocks."""
+    name = ("Q4_0" if symmetric else "Q4_1") + " in 128s" * (size % 128 == 0)
+    return None if size % BLOCK else LAYOUTS[name]
+
+
+def grouped_matrix(
+    codes: Callable[[slice], Tensor], bits: int, scales: Tensor, zeros: Tensor, group: Tensor
+) -> Matrix:
+    """`(codes - zeros) * scales`. Those are float32 [outputs, groups]; `group` is by input."""
+    (sorted_groups, order), outputs = group.sort(stable=True), range(len(scales))
+    size = math.gcd(*group.bincount().tolist())
+    if bits != 4 or not (layout := grouped_layout(size, symmetric=bool((zeros == 8).all()))):
+
+        def floats(rows: slice) -> Tensor:
+            return (codes(rows) - zeros[rows, group]).mul_(scales[rows, group])
+
+        return Lazy(floats, outputs, len(group))
+    in_order = torch.equal(group, sorted_groups)  # GPTQ's `desc_act` scatters each group
+    firsts = sorted_groups[:: layout.group]
+
+    def read(rows: slice) -> Codes:
+        scale, own = scales[rows, firsts], codes(rows)
+        offsets = -scale * zeros[rows, firsts] if layout.has_offsets else None
+        return Codes(own if in_order else own[:, order], scale, offsets)
+
+    return LowBit(layout, read, outputs, len(group), None if in_order else order.int())
+
+
+class QuantizedWeights(Weights):
+    """Weights in which several tensors may stand for one `<layer>.weight`."""
 
     quantized = True
 
-    def __init__(self, readers: Readers, packing: Packing) -> None:
-        super().__init__(readers)
-        self._packing = packing
-        words = sum(math.prod(shape) for n, (shape, _) in readers.items() if n.endswith(".qweight"))
-        self.count += words * (32 // packing.bits - 1)
-        self.int4_count = 8 * words if packing.bits == 4 else 0
-
     def __contains__(self, name: str) -> bool:
         return super().__contains__(name) or self.is_packed(name)
-
-    def is_packed(self, name: str) -> bool:
-        return super().__contains__(name.removesuffix("weight") + "qweight")
-
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        if not self.is_packed(name):
-            return super().matrix(name, outputs, inputs)
-        layer, per_word = name.removesuffix(".weight"), 32 // self._packing.bits
-        groups = self.shape(f"{layer}.scales")[0]
-        scales = self.take(f"{layer}.scales", groups, outputs).float().T
-        words = self._integers(f"{layer}.qzeros", groups, outputs // per_word)
-        if self._packing.zeros_less_one:  # taken from the whole word, so a 0 borrows from the next
-            words = words + _ONE_IN_EACH_FIELD[self._packing.bits]
-        offsets = -scales * self._unpacked(words).T
-        if self._packing.method == "awq":
-            words = self._integers(f"{layer}.qweight", inputs, outputs // per_word)
-            codes = self._unpacked(words).T
-        else:
-            codes = self._unpacked(
-                self._integers(f"{layer}.qweight", inputs // per_word, outputs).T
-            )
-        # Old tools write a bias of zeros for a layer that has none.
-        if f"{layer}.bias" in self and not self.peek(f"{layer}.bias").any():
-            self.claim(f"{layer}.bias", outputs)
-        return self._assembled(codes, scales, offsets, self._group_of_inputs(layer, inputs, groups))
 
     def _integers(self, name: str, *shape: int) -> Tensor:
         self.claim(name, *shape)
@@ -104,34 +106,73 @@ class PackedWeights(Weights):
             raise StartupError(f"the weight {name} is {tensor.dtype}, and should be int32")
         return tensor
 
+    def _group_index(self, name: str, inputs: int, groups: int) -> Tensor:
+        group = self._integers(name, inputs).long()
+        if not 0 <= group.min() <= group.max() < groups:
+            raise StartupError(f"the weight {name} names groups that the layer lacks")
+        return group
+
+
+class PackedWeights(QuantizedWeights):
+    """Weights in which `<layer>.qweight`, `.qzeros` and `.scales` stand for `<layer>.weight`."""
+
+    def __init__(self, readers: Readers, packing: Packing) -> None:
+        super().__init__(readers)
+        self._packing = packing
+
+    def is_packed(self, name: str) -> bool:
+        return name.removesuffix("weight") + "qweight" in self._readers
+
+    def contents(self, name: str) -> tuple[Layout | None, int]:
+        (layer, _, kind), count = name.rpartition("."), math.prod(self.shape(name))
+        if kind != "qweight":
+            return None, count * (kind not in ("qzeros", "scales", "g_idx"))
+        count, bits = count * 32 // self._packing.bits, self._packing.bits
+        size = count // math.prod(self.shape(f"{layer}.scales"))
+        return grouped_layout(size) if bits == 4 else None, count
+
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        if not self.is_packed(name):
+            return super().matrix(name, *shape)
+        layer, bits, (*experts, outputs, inputs) = (
+            name.removesuffix(".weight"),
+            self._packing.bits,
+            shape,
+        )
+        if experts:
+            raise StartupError(
+                f"{layer} has all its experts in one packed tensor, which is not read"
+            )
+        groups, per_word = self.shape(f"{layer}.scales")[0], 32 // bits
+        scales = self.take(f"{layer}.scales", groups, outputs).float().T
+        zeros = self._integers(f"{layer}.qzeros", groups, outputs // per_word)
+        if self._packing.zeros_less_one:  # taken from the whole word, so a 0 borrows from the next
+            zeros = zeros + _ONE_IN_EACH_FIELD[bits]
+        is_awq = self._packing.method == "awq"
+        stored = (inputs, outputs // per_word) if is_awq else (inputs // per_word, outputs)
+        words = self._integers(f"{layer}.qweight", *stored)
+
+        def codes(rows: slice) -> Tensor:
+            if not is_awq:
+                return self._unpacked(words[:, rows].T)
+            whole = self._unpacked(words[:, rows.start // 8 : -(-rows.stop // 8)])
+            return whole.T[rows.start % 8 :][: rows.stop - rows.start]
+
+        # Old tools write a bias of zeros for a layer that has none.
+        if f"{layer}.bias" in self and not self.peek(f"{layer}.bias").any():
+            self.claim(f"{layer}.bias", outputs)
+        group = self._group_of_inputs(layer, inputs, groups)
+        return grouped_matrix(codes, bits, scales, self._unpacked(zeros).T.float(), group)
+
     def _unpacked(self, words: Tensor) -> Tensor:
-        """uint8 [rows, fields]: each word's fields, lowest first or in AWQ's order."""
-        fields = words.contiguous().view(torch.uint8)
-        if self._packing.bits == 4:
-            fields = torch.stack([fields & 15, fields >> 4], dim=2).flatten(1)
+        fields = fields_of(words, self._packing.bits)
         if self._packing.method == "awq":
             fields = fields.unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1)
         return fields
 
     def _group_of_inputs(self, layer: str, inputs: int, groups: int) -> Tensor:
-        if f"{layer}.g_idx" not in self:
-            if inputs % groups:
-                raise StartupError(f"{layer} has {groups} groups, which do not divide its inputs")
-            return torch.arange(inputs) // (inputs // groups)
-        group = self._integers(f"{layer}.g_idx", inputs).long()
-        if not 0 <= group.min() <= group.max() < groups:
-            raise StartupError(f"the weight {layer}.g_idx names groups that the layer lacks")
-        return group
-
-    def _assembled(self, codes: Tensor, scales: Tensor, offsets: Tensor, group: Tensor) -> Matrix:
-        """4-bit blocks where groups are made of whole ones, and otherwise floats."""
-        sorted_groups, order = group.sort(stable=True)
-        firsts = sorted_groups[::BLOCK]
-        if self._packing.bits != 4 or not torch.equal(
-            firsts.repeat_interleave(BLOCK), sorted_groups
-        ):
-            return (codes * scales[:, group]).add_(offsets[:, group])
-        in_order = torch.equal(group, sorted_groups)  # GPTQ's `desc_act` scatters each group
-        blocks = (codes.contiguous() if in_order else codes[:, order]).unflatten(1, (-1, BLOCK))
-        lines = scales[:, firsts], offsets[:, firsts]
-        return Int4(blocks, *lines, len(group), None if in_order else order.int())
+        if f"{layer}.g_idx" in self:
+            return self._group_index(f"{layer}.g_idx", inputs, groups)
+        if inputs % groups:
+            raise StartupError(f"{layer} has {groups} groups, which do not divide its inputs")
+        return torch.arange(inputs) // (inputs // groups)

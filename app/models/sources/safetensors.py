@@ -14,6 +14,8 @@ from torch import Tensor
 from ...errors import StartupError
 from . import Readers
 
+MAPPED_BYTES = 16 << 20
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """A config. Empty if there is no such file."""
@@ -94,13 +96,27 @@ def _readers_of(path: Path) -> Readers:
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in list(file.keys())}
-        return {name: (shapes[name], partial(_read_safetensor, path, name)) for name in shapes}
+        shard = _Shard(path)
+        return {name: (shapes[name], partial(shard.read, name)) for name in shapes}
     tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     return {name: (tensor.shape, tensor.detach) for name, tensor in tensors.items()}
 
 
-def _read_safetensor(path: Path, name: str) -> Tensor:
-    # A mapping for each tensor, so that its pages leave memory as soon as it has been quantized.
-    with safe_open(path, "pt") as file:
+class _Shard:
+    """A safetensors file, which is mapped afresh every so many bytes.
+
+    A mapping's pages leave memory only with its last tensor. But a mapping for each tensor would
+    parse the header each time, and a mixture of experts has tens of thousands.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._given = path, 0
+        self._file: Any = None
+
+    def read(self, name: str) -> Tensor:
+        file = self._file = self._file or safe_open(self._path, "pt")
         tensor: Tensor = file.get_tensor(name)
-    return tensor
+        self._given += tensor.nbytes
+        if self._given >= MAPPED_BYTES:
+            self._file, self._given = None, 0
+        return tensor

@@ -9,8 +9,16 @@ from ....errors import StartupError
 from .file import GgufFile
 from .tokenizer import Vocabulary
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "phi3", "gemma2", "gemma3", "smollm3")
+# Each with its model_type.
+ARCHITECTURES = {
+    **{name: name for name in ("llama", "qwen2", "qwen3", "phi3", "gemma2", "smollm3", "olmoe")},
+    **{"gemma3": "gemma3_text", "granite": "granite", "granitemoe": "granitemoeshared"},
+    **{"qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe", "glm4moe": "glm4_moe"},
+    "mistral3": "ministral3",
+}
+_WITH_EXPERTS = {"llama": "mixtral", "granite": "granitemoeshared"}  # where they are optional
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_SIGMOID = 2  # GGUF's number for that router
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     k: k for k in ("top_k", "top_p", "min_p")
@@ -43,7 +51,7 @@ def config_of(file: GgufFile) -> Any:
             "vocab_size": file.tensors["token_embd.weight"].shape[0],
             "hidden_size": width,
             "intermediate_size": keys["feed_forward_length"],
-            "num_hidden_layers": keys["block_count"],
+            "num_hidden_layers": keys["block_count"] - keys.get("nextn_predict_layers", 0),
             "num_attention_heads": heads,
             "num_key_value_heads": keys.get("attention.head_count_kv", heads),
             "head_dim": head_size,
@@ -56,7 +64,13 @@ def config_of(file: GgufFile) -> Any:
             **_rope(file, keys, head_size),
             **_particulars(architecture, keys, head_size),
         }
-        return AutoConfig.for_model(architecture.replace("gemma3", "gemma3_text"), **values)
+        model_type = ARCHITECTURES[architecture]
+        if keys.get("expert_count"):
+            model_type = _WITH_EXPERTS.get(architecture, model_type)
+            values |= _experts(file, keys, model_type)
+        elif model_type == "ministral3" and not keys.get("attention.temperature_scale"):
+            model_type = "mistral"
+        return AutoConfig.for_model(model_type, **values)
     except StartupError:
         raise
     except Exception as error:
@@ -87,10 +101,14 @@ def _require_support(file: GgufFile, keys: _Keys) -> None:
             f"{', '.join(ARCHITECTURES)}; for others, serve the model's safetensors checkpoint"
         )
     for unsupported, what in (
-        (keys.get("expert_count"), "is a mixture of experts"),
+        (any(keys.get("rope.dimension_sections", ())), "has positions for pictures"),
+        (keys.get("expert_gating_func", _SIGMOID) != _SIGMOID, "sets expert_gating_func"),
         (keys.get("attention.causal") is False, "is an encoder"),
         (keys.get("rope.scaling.yarn_ext_factor", 1) != 1, "sets yarn_ext_factor"),
-        (keys.get("rope.scaling.yarn_log_multiplier"), "sets yarn_log_multiplier"),
+        (
+            keys.get("rope.scaling.finetuned") is False and "granite" in file.architecture,
+            "has no RoPE",
+        ),
         ("token_embd.weight" not in file.tensors, "has no token_embd.weight"),
     ):
         if unsupported:
@@ -102,7 +120,8 @@ def _rope(file: GgufFile, keys: _Keys, head_size: int) -> dict[str, Any]:
     original = keys.get("rope.scaling.original_context_length", context)
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1.0
     values = {"rope_theta": keys.get("rope.freq_base", 10000.0)}
-    if (turned := keys.get("rope.dimension_count", head_size)) != head_size:
+    turned = keys.get("rope.dimension_count", head_size)
+    if turned != head_size or file.architecture == "glm4moe":  # whose config assumes a half
         values["partial_rotary_factor"] = turned / head_size
     always, short, long = (
         dequantize(stored.read(), stored.kind).tolist() if stored else None
@@ -118,6 +137,10 @@ def _rope(file: GgufFile, keys: _Keys, head_size: int) -> dict[str, Any]:
     elif kind == "yarn":
         given = {ours: keys.get(f"rope.scaling.yarn_{own}") for own, ours in _YARN_KEYS.items()}
         scaling = {name: value for name, value in given.items() if value is not None}
+        if multiplier := keys.get("rope.scaling.yarn_log_multiplier"):
+            scaling |= {"mscale": 1.0, "mscale_all_dim": multiplier}
+        if beta := keys.get("attention.temperature_scale"):
+            scaling["llama_4_scaling_beta"] = beta
     elif kind == "none" or factor == 1:
         return values
     else:
@@ -126,10 +149,52 @@ def _rope(file: GgufFile, keys: _Keys, head_size: int) -> dict[str, Any]:
     return values | {"rope_scaling": scaling}
 
 
+def _experts(file: GgufFile, keys: _Keys, model_type: str) -> dict[str, Any]:
+    """Some files omit the experts' widths, so those come from the tensors."""
+
+    def inner(kind: str) -> int:
+        widths = (each.shape[-1] for name, each in file.tensors.items() if f"down_{kind}.w" in name)
+        return next(widths, 0)
+
+    count, values = keys["expert_count"], {"num_experts_per_tok": keys["expert_used_count"]}
+    if model_type in ("mixtral", "granitemoeshared"):
+        return values | {"num_local_experts": count, "shared_intermediate_size": inner("shexp")}
+    if model_type == "olmoe":
+        return values | {"num_experts": count}
+    values["moe_intermediate_size"] = inner("exps")
+    if model_type in ("qwen2_moe", "qwen3_moe"):
+        return values | {
+            "num_experts": count,
+            "norm_topk_prob": model_type == "qwen3_moe",
+            "shared_expert_intermediate_size": inner("shexp"),
+            "qkv_bias": "blk.0.attn_q.bias" in file.tensors,
+        }
+    if model_type != "glm4_moe":
+        raise StartupError(f"{file.path.name} has experts, which its architecture lacks")
+    return values | {
+        "n_routed_experts": count,
+        "n_shared_experts": keys["expert_shared_count"],
+        "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
+        "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
+        "norm_topk_prob": keys.get("expert_weights_norm", False),
+        "n_group": keys.get("expert_group_count") or 1,
+        "topk_group": keys.get("expert_group_used_count") or 1,
+        "attention_bias": "blk.0.attn_q.bias" in file.tensors,
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in file.tensors,
+    }
+
+
 def _particulars(architecture: str, keys: _Keys, head_size: int) -> dict[str, Any]:
     window = keys.get("attention.sliding_window")
-    if architecture == "phi3":
+    if architecture in ("phi3", "mistral3"):
         return {"sliding_window": window or None}
+    if architecture.startswith("granite"):
+        return {
+            "attention_multiplier": keys.get("attention.scale") or head_size**-0.5,
+            "embedding_multiplier": keys.get("embedding_scale") or 1.0,
+            "residual_multiplier": keys.get("residual_scale") or 1.0,
+            "logits_scaling": keys["logit_scale"],
+        }
     if architecture not in _LAYERS_OF_27B:
         return {}
     # The file has no attention scale, and only the largest Gemma's is not that of its heads.

@@ -1,8 +1,9 @@
 """Finds the parts of a GGUF file, and reads their headers."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -29,6 +30,12 @@ class StoredTensor:
         """[rows, bytes]. A copy, since a mapping's pages would count as this process's memory."""
         data = np.fromfile(self.path, np.uint8, self.size, offset=self.start)
         return data.reshape(*self.shape[:-1], -1)
+
+    def __getitem__(self, rows: slice) -> "StoredTensor":
+        """Some rows, counted through all dimensions but the last."""
+        count, each = rows.stop - rows.start, self.size // math.prod(self.shape[:-1])
+        start, shape = self.start + rows.start * each, (count, self.shape[-1])
+        return replace(self, start=start, size=count * each, shape=shape)
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,7 +127,8 @@ _SPLITTINGS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting([_LLAMA3])),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting([_QWEN2])),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting([r"\p{N}", _GPT2])),
-    **dict.fromkeys(("gpt-2", "phi-2"), _Splitting([_GPT2])),
+    **dict.fromkeys(("gpt-2", "phi-2", "olmo"), _Splitting([_GPT2])),
+    "glm4": _Splitting([_LLAMA3], True),
     "tekken": _Splitting([_pattern(_CASED_WORD, 1, "/")], True, True),
     "gpt-4o": _Splitting([_pattern(f"(?:{_CASED_WORD}){_ENDINGS}?", 3, "/")]),
 }

@@ -1,0 +1,289 @@
+"""A mixture of experts, in Triton. The routes stay on the device, so a graph can hold a step.
+
+Each row and one of its chosen experts make a *pair*, numbered `row * chosen + turn`. Every expert
+gets a list of its pairs, and its programs loop over however many those are.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..groups import GROUP, INT8_GROUPS
+from ..interface import Linear, Router
+from ..low_bit import BLOCK
+from .int4 import int4_weights
+from .int8 import product_blocks
+from .rows import row_blocks
+
+_GROUP, _BLOCK = tl.constexpr(GROUP), tl.constexpr(BLOCK)
+_LOWEST = tl.constexpr(-1e38)  # a key that can still be chosen
+_AT_ONCE = 1024  # numbers for one program
+
+
+class Routes(NamedTuple):
+    """Where the rows of one pass go."""
+
+    experts: Tensor  # int32 [rows, chosen]; -1 for a row that only pads
+    weights: Tensor  # float32 [rows, chosen]
+    lists: Tensor  # int32 [experts, rows]: each one's pairs
+    counts: Tensor  # int32 [experts]
+
+
+@triton.jit
+def _first_largest(keys: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Of each row, as [rows, 1]."""
+    return tl.min(tl.where(keys == tl.max(keys, 1)[:, None], places, 1 << 30), 1)[:, None]
+
+
+@triton.jit
+def _of_best_groups(
+    keys: tl.tensor, expert: tl.tensor, size: tl.constexpr, groups: tl.constexpr, kept: tl.constexpr
+) -> tl.tensor:
+    """The keys, hidden but for the groups whose two best add up to most."""
+    ratings = tl.full(keys.shape, -float("inf"), tl.float32)  # each expert has its group's
+    for group in range(groups):
+        own = tl.where(expert // size == group, keys, -float("inf"))
+        second = tl.where(expert == _first_largest(own, expert), -float("inf"), own)
+        rating = (tl.max(own, 1) + tl.max(second, 1))[:, None]
+        ratings = tl.where(expert // size == group, rating, ratings)
+    for _ in range(kept):
+        best = _first_largest(ratings, expert) // size
+        ratings = tl.where(expert // size == best, -float("inf"), ratings)
+    return tl.where(ratings == -float("inf"), keys, -float("inf"))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def choose_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    cells: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    rows: int,
+    scale: float,
+    count: tl.constexpr,
+    chosen: tl.constexpr,
+    sigmoid: tl.constexpr,
+    normalized: tl.constexpr,
+    groups: tl.constexpr,
+    chosen_groups: tl.constexpr,
+    block_rows: tl.constexpr,
+    block_experts: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * block_rows + tl.arange(0, block_rows))[:, None]
+    expert = tl.arange(0, block_experts)[None, :]
+    keys = tl.load(logits + row * count + expert, (row < rows) & (expert < count), -float("inf"))
+    if sigmoid:
+        scores = tl.sigmoid(keys)
+        keys = scores
+        if bias is not None:
+            keys += tl.load(bias + expert, expert < count, 0.0)
+    else:
+        scores = tl.exp(keys - tl.max(keys, 1)[:, None])
+        scores /= tl.sum(scores, 1)[:, None]
+    # Even a row of NaN must choose different experts, or a list would overflow.
+    keys = tl.where(expert < count, tl.where(keys > _LOWEST, keys, _LOWEST), -float("inf"))
+    if chosen_groups < groups:
+        keys = _of_best_groups(keys, expert, count // groups, groups, chosen_groups)
+    turns = tl.full(keys.shape, -1, tl.int32)  # in which each expert was chosen
+    for turn in range(chosen):
+        is_best = expert == _first_largest(keys, expert)
+        turns, keys = tl.where(is_best, turn, turns), tl.where(is_best, -float("inf"), keys)
+    if normalized:
+        scores /= tl.sum(tl.where(turns >= 0, scores, 0.0), 1)[:, None] + 1e-20
+    pair, inside = row * chosen + turns, (row < rows) & (turns >= 0)
+    tl.store(experts + pair, tl.where(tl.load(cells + row, row < rows, -1) < 0, -1, expert), inside)
+    tl.store(weights + pair, scores * scale, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def list_kernel(
+    experts: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    rows: int,
+    chosen: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    expert, count = tl.program_id(0), 0
+    for first in range(0, rows * chosen, block):
+        pair = first + tl.arange(0, block)
+        own = (tl.load(experts + pair, pair < rows * chosen, -1) == expert).to(tl.int32)
+        tl.store(lists + expert * rows + count + tl.cumsum(own, 0) - 1, pair, own > 0)
+        count += tl.sum(own, 0)
+    tl.store(counts + expert, count)
+
+
+def route(x: Tensor, router: Router, cells: Tensor) -> Routes:
+    """A row without a cell only pads its pass, so it reads no expert's weights."""
+    rows, count = len(x), router.layer.outputs
+    logits = torch.nn.functional.linear(x.float(), router.layer.weight)
+    routes = Routes(
+        x.new_empty((rows, router.chosen), dtype=torch.int32),
+        logits.new_empty((rows, router.chosen)),
+        x.new_empty((count, rows), dtype=torch.int32),
+        x.new_empty(count, dtype=torch.int32),
+    )
+    block_experts = triton.next_power_of_2(count)
+    block_rows = max(1, _AT_ONCE // 4 // block_experts)
+    choose_kernel[(triton.cdiv(rows, block_rows),)](
+        logits,
+        router.bias,
+        cells,
+        routes.experts,
+        routes.weights,
+        rows,
+        router.scale,
+        count,
+        router.chosen,
+        router.sigmoid,
+        router.normalized,
+        router.groups,
+        router.chosen_groups,
+        block_rows,
+        block_experts,
+    )
+    list_kernel[(count,)](
+        routes.experts, routes.lists, routes.counts, rows, router.chosen, _AT_ONCE
+    )
+    return routes
+
+
+@triton.jit(do_not_specialize=["rows"])
+def grouped_product_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,  # each expert's as in `groups`, or else [outputs, inputs]
+    scales: tl.tensor,
+    order: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,  # [pairs, outputs]
+    stride: int,
+    rows: int,
+    pairs_per_input: tl.constexpr,
+    inputs: tl.constexpr,
+    padded: tl.constexpr,  # the inputs that the weights have room for
+    outputs: tl.constexpr,
+    bits: tl.constexpr,  # 0 for floats
+    block_rows: tl.constexpr,
+    block_outputs: tl.constexpr,
+    block_inputs: tl.constexpr,  # divides GROUP
+) -> None:
+    expert = tl.program_id(1).to(tl.int64)
+    output = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
+    real, count = (output < outputs)[None, :], tl.load(counts + expert)
+    weight += expert * (outputs * padded // (2 if bits == 4 else 1))
+    if bits == 4:
+        scales += expert * (2 * outputs * (padded // _BLOCK))
+    elif bits == 8:
+        scales += expert * (outputs * (padded // _GROUP))
+    for first in range(0, count, block_rows):
+        place = (first + tl.arange(0, block_rows))[:, None]
+        pair = tl.load(lists + expert * rows + place, place < count, 0)
+        source = x + pair // pairs_per_input * stride
+        total = tl.zeros([block_rows, block_outputs], tl.float32)
+        for start in range(0, inputs, block_inputs):
+            at = start + tl.arange(0, block_inputs)
+            column = at if order is None else tl.load(order + expert * inputs + at, at < inputs, 0)
+            left = tl.load(source + column[None, :], (place < count) & (at < inputs)[None, :], 0.0)
+            if bits == 4:
+                right = int4_weights(
+                    weight,
+                    scales,
+                    output,
+                    start // _BLOCK,
+                    padded // _BLOCK,
+                    outputs,
+                    block_inputs // _BLOCK,
+                )
+                right = tl.trans(right.to(left.dtype))
+            else:
+                inside = real & (at < padded)[:, None]
+                right = tl.load(weight + output[None, :] * padded + at[:, None], inside, 0)
+            if bits == 8:
+                scale = tl.load(scales + start // _GROUP * outputs + output[None, :], real, 0.0)
+                total += tl.dot(left, right.to(left.dtype), input_precision="ieee") * scale
+            else:
+                total = tl.dot(left, right, total, input_precision="ieee")
+        target = out + pair * outputs + output[None, :]
+        tl.store(target, total.to(out.dtype.element_ty), (place < count) & real)
+
+
+def grouped_product(x: Tensor, layer: Linear, routes: Routes, tensor_cores: bool) -> Tensor:
+    """[pairs, outputs]. `x` has a row for each pair, or one for all the pairs of each row."""
+    (count, rows), pairs = routes.lists.shape, routes.experts.numel()
+    out = x.new_empty((pairs, layer.outputs))
+    bits = 0 if layer.scales is None else 8 if layer.format == INT8_GROUPS else 4
+    block_rows, block_outputs = product_blocks(pairs // count, tensor_cores)
+    grouped_product_kernel[triton.cdiv(layer.outputs, block_outputs), count](
+        x,
+        layer.weight,
+        layer.scales,
+        layer.order,
+        routes.lists,
+        routes.counts,
+        out,
+        x.stride(0),
+        rows,
+        pairs // len(x),
+        x.shape[1],
+        layer.weight.shape[2] * (BLOCK if bits == 4 else 1),
+        layer.outputs,
+        bits,
+        block_rows,
+        block_outputs,
+        (GROUP if block_rows == 16 else GROUP // 2) if tensor_cores else BLOCK,
+        num_stages=3,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def combine_kernel(
+    pairs: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    rows: int,
+    width: tl.constexpr,
+    chosen: tl.constexpr,
+    adds: tl.constexpr,  # to what `out` holds
+    block_rows: tl.constexpr,
+    block_columns: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * block_rows + tl.arange(0, block_rows))[:, None]
+    column = (tl.program_id(1) * block_columns + tl.arange(0, block_columns))[None, :]
+    inside, target = (row < rows) & (column < width), out + row * out_stride + column
+    routed = tl.load(experts + row * chosen, row < rows, -1) >= 0
+    total = tl.zeros([block_rows, block_columns], tl.float32)
+    for turn in range(chosen):
+        pair = row * chosen + turn
+        own = tl.load(pairs + pair * width + column, inside & routed, 0.0).to(tl.float32)
+        total += own * tl.load(weights + pair, routed, 0.0)
+    if adds:
+        total += tl.load(target, inside, 0.0).to(tl.float32)
+    tl.store(target, total.to(out.dtype.element_ty), inside)
+
+
+def combine(pairs: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
+    (rows, chosen), width = routes.experts.shape, pairs.shape[1]
+    out = pairs.new_empty((rows, width)) if residual is None else residual
+    block_rows, block_columns = row_blocks(width)
+    combine_kernel[triton.cdiv(rows, block_rows), triton.cdiv(width, block_columns)](
+        pairs,
+        routes.experts,
+        routes.weights,
+        out,
+        out.stride(0),
+        rows,
+        width,
+        chosen,
+        residual is not None,
+        block_rows,
+        block_columns,
+    )
+    return out

@@ -1,0 +1,45 @@
+"""Qwen2-MoE and Qwen3-MoE. Some layers may be dense, and Qwen2's others have a shared expert."""
+
+from functools import partial
+from typing import Any
+
+from ...kernels.interface import Rotary, Router
+from ..blocks import FeedForward, Mixture, SelfAttention
+from ..loader import Loader
+from ..rotary import scaled_context
+from . import Family, llama
+
+
+def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
+    build = partial(llama.attention_layer, config, load, layer, rotary)
+    window = config.sliding_window or 0
+    if config.model_type == "qwen3_moe":
+        bias = config.attention_bias
+        return build(bias, bias, window, llama.head_norms(config, load, layer))
+    kinds = getattr(config, "layer_types", None)
+    sliding = kinds[layer] == "sliding_attention" if kinds else config.use_sliding_window
+    return build(getattr(config, "qkv_bias", True), window=window * sliding)
+
+
+def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture:
+    sparse = config.num_experts and (layer + 1) % config.decoder_sparse_step == 0
+    if layer in config.mlp_only_layers or not sparse:
+        return llama.dense(config, load, layer)
+    sizes = config.num_experts, config.moe_intermediate_size
+    routed = llama.experts(config, load, layer, *sizes, normalized=config.norm_topk_prob)
+    if config.model_type == "qwen3_moe":
+        return Mixture(routed)
+    # An expert behind a sigmoid gate is a mixture of one.
+    at, width = f"layers.{layer}.mlp.shared_expert", config.hidden_size
+    gate = Router(load.router(f"{at}_gate", 1, width), 1, normalized=False, sigmoid=True)
+    shared = load.experts(at, gate, config.shared_expert_intermediate_size, routed.activation)
+    return Mixture(routed, Mixture(shared))
+
+
+FAMILY = Family(
+    ("qwen2_moe", "qwen3_moe"),
+    llama.check,
+    partial(llama.build, attention=self_attention, feed_forward=feed_forward),
+    scaled_context,
+    leftovers=llama.FAMILY.leftovers,
+)
