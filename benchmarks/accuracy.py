@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.direct import step_times
 from benchmarks.peers import CACHE
-from benchmarks.workloads import prose, tokenizer_of
+from benchmarks.workloads import EXPERTS, prose, tokenizer_of
 from tokenmill.backends.base import Backend
 from tokenmill.contracts import Request
 from tokenmill.kernels.cpu.formats import FASTEST, FORMATS
@@ -26,6 +26,7 @@ from tokenmill.settings import Settings
 PASSAGE = 512  # tokens
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS |= {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
+MODELS["granite"] = EXPERTS
 COLUMNS = ("int8", "rotated int8", "int4", "Q4_K_M")
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from benchmarks.peers import gguf_file
 from benchmarks.server import server_process
 from benchmarks.trials import interleaved, time_workload
-from benchmarks.workloads import WORKLOADS, make_prompts
+from benchmarks.workloads import FILE_TYPES, WORKLOADS, make_prompts
 
-ENGINES = ("tokenmill", "Q8_0", "Q4_K_M", "Q4_0", "ctranslate2", "openvino", "transformers")
+ENGINES = ("tokenmill", "Q8_0", "Q4_0", *FILE_TYPES, "ctranslate2", "openvino", "transformers")
 Times = dict[str, float]
 
 

@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.peers import gguf_file
 from benchmarks.server import ServerProcess, server_process
 from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
-from benchmarks.workloads import DECODER, WORKLOADS, make_prompts
+from benchmarks.workloads import DECODER, FILE_TYPES, WORKLOADS, make_prompts
+from tokenmill.models.sources.gguf import read_gguf
 
 PLAIN: dict[str, Any] = {"speculate": 0, "prefix_cache_tokens": 0}
 
@@ -29,20 +30,25 @@ def _megabytes(server: ServerProcess, field: str) -> float:
 
 
 def gguf_memory() -> Figures:
-    """The idle server is one of the smallest model, less that model's file."""
+    """The idle server is one of the smallest model, less all that its weights take."""
     small = gguf_file(WORKLOADS["single"])
     with server_process(small, **PLAIN) as server:
         idle = _megabytes(server, "VmRSS") - Path(small).stat().st_size / 1e6
-    path = gguf_file(WORKLOADS["single-Q4_K_M"], "Q4_K_M")
-    size = Path(path).stat().st_size / 1e6
-    with server_process(path, **PLAIN) as server:
-        peaks = {"loaded": _megabytes(server, "VmHWM")}
-        for name in ("single", "long", "crowd"):
-            time_workload(server.url, WORKLOADS[f"{name}-Q4_K_M"], 0)
-        peaks["after its workloads"] = _megabytes(server, "VmHWM")
-    for when, peak in peaks.items():
-        measured = f"{peak:.0f} MB: {idle:.0f} idle, and {(peak - idle) / size:.2f}× the file"
-        yield f"Peak memory with a {size:.0f} MB Q4_K_M file, {when}", measured, "1.4×"
+        idle -= (
+            read_gguf([Path(small)]).tensors["token_embd.weight"].size / 1e6
+        )  # int8 has it twice
+    for file_type in FILE_TYPES:
+        path = gguf_file(WORKLOADS["single-1.7B"], file_type)
+        size = Path(path).stat().st_size / 1e6
+        with server_process(path, **PLAIN) as server:
+            peaks = [_megabytes(server, "VmHWM")]
+            for name in ("single", "long", "crowd"):
+                time_workload(server.url, WORKLOADS[f"{name}-1.7B"], 0)
+            peaks.append(_megabytes(server, "VmHWM"))
+        loaded, used = ((peak - idle) / size for peak in peaks)
+        measured = f"{loaded:.2f}× the file when loaded, {used:.2f}× after its workloads"
+        what = f"Peak memory with the {size:,.0f} MB {file_type} file, beyond an idle {idle:.0f} MB"
+        yield what, measured, "1.12× when loaded"
 
 
 def _save_adapter(model: torch.nn.Module, folder: Path, rank: int) -> Path:

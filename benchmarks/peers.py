@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.workloads import SEQ2SEQ, WORKLOADS, Prompts, Workload, tokenizer_of
+from benchmarks.workloads import FILE_TYPES, SEQ2SEQ, WORKLOADS, Prompts, Workload, tokenizer_of
 
 THREADS = len(os.sched_getaffinity(0))
 CACHE = Path(os.environ.get("PEER_CACHE", Path.home() / ".cache/tokenmill-peers"))
@@ -131,7 +131,7 @@ def transformers(load: Workload) -> Run:
 
 
 PEERS: dict[str, Callable[[Workload], Run]] = {
-    **{each: partial(llama_cpp, file_type=each) for each in ("Q8_0", "Q4_K_M", "Q4_0")},
+    **{each: partial(llama_cpp, file_type=each) for each in ("Q8_0", "Q4_0", *FILE_TYPES)},
     "ctranslate2": ctranslate2,
     "openvino": openvino,
     "transformers": transformers,

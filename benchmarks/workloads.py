@@ -9,6 +9,7 @@ from typing import Any
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_DECODER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGEST_DECODER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SEQ2SEQ = "google-t5/t5-small"
 
 Prompts = list[list[int]]
@@ -57,6 +58,15 @@ WORKLOADS = {
 WORKLOADS |= {
     f"{name}-Q4_K_M": replace(WORKLOADS[f"{name}-1.7B"], gguf_type="Q4_K_M")
     for name in ("single", "crowd", "long")
+}
+FILE_TYPES = ("Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS")
+WORKLOADS |= {
+    f"single-{each}": replace(WORKLOADS["single-1.7B"], gguf_type=each) for each in FILE_TYPES
+}
+WORKLOADS |= {
+    "single-moe": Workload(EXPERTS, 1, 1, new_tokens=64, prompt_tokens=32, gguf_type="Q4_K_M"),
+    "crowd-moe": Workload(EXPERTS, 8, 8, new_tokens=32, prompt_tokens=48, gguf_type="Q4_K_M"),
+    "long-moe": Workload(EXPERTS, 1, 1, new_tokens=1, prompt_tokens=512, gguf_type="Q4_K_M"),
 }
 
 

@@ -55,6 +55,9 @@ class Checkpoint:
             if self.gguf_file and not own:
                 return gguf.tokenizer_of(self.gguf_file)
             tokenizer = read_tokenizer(own or self.folder, self.config, self.trust_remote_code)
+            if not tokenizer.chat_template:  # a model with eyes may keep it for its processor
+                processors = read_json(self.folder / "chat_template.json")
+                tokenizer.chat_template = processors.get("chat_template")
         except StartupError:
             raise
         except Exception as error:
@@ -207,6 +210,8 @@ def read_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     """
     saved = read_json(folder / "tokenizer_config.json")
     options = {"config": config, "trust_remote_code": trust_remote_code}
+    if config.model_type == "mistral3":  # its first tokenizer.json splits text wrongly
+        options["fix_mistral_regex"] = True
     if not (_IS_OLD and saved.get("backend") == "tokenizers"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
         own_code = trust_remote_code and "auto_map" in saved

@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from tests import tiny
@@ -72,6 +74,22 @@ def test_a_byte_level_tokenizer_is_read_as_one_whatever_class_it_declares(tmp_pa
     ours = open_checkpoint(str(tmp_path)).load_tokenizer()
     assert ours.encode(text, add_special_tokens=False) == own.encode(text)
     assert ours.decode(own.encode(text)) == text
+
+
+def test_mistral_smalls_tokenizer_and_template_as_they_were_published(checkpoint, tmp_path):
+    shutil.copy(checkpoint("mistral3") / "config.json", tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    tiny.edit_json(tmp_path / "config.json", transformers_version="4.50.0")
+    pieces = {piece: token for token, piece in enumerate([*"iPhone", *map(str, range(131072))])}
+    core = Tokenizer(models.BPE(pieces | {"iP": len(pieces)}, [("i", "P")]))
+    words = pre_tokenizers.Split(Regex(r"\p{L}+"), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [words, pre_tokenizers.ByteLevel(False, False, False)]
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "[INST]"}))
+    tokenizer = open_checkpoint(str(tmp_path)).load_tokenizer()
+    assert (tokenizer.tokenize("iPhone")[:2], tokenizer.chat_template) == (["i", "P"], "[INST]")
 
 
 @pytest.mark.parametrize("backend", ["decoder", "transformers"])

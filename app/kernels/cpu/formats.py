@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..low_bit import BLOCK, FITTED, LAYOUTS, Layout, LowBit, groups_in
-from ..matrices import Matrix, hadamard, in_parallel, row_runs
+from ..matrices import WEIGHTS_AT_ONCE, Matrix, hadamard, in_parallel, row_runs
 from .caching import Function, callback
 from .instructions import Operation
 from .low_bit import ROUNDED_BLOCK_BYTES, low_bit_product, low_bit_rows, zero_of
@@ -54,7 +54,8 @@ class WeightFormat:
             panels = packed[place, rows.start // PANEL : rows.stop // PANEL]
             self.write(matrices[place][rows], panels)
 
-        runs = [*row_runs(first, PANEL)]
+        # A code takes a quarter of a float's room, and longer steps wait less for the GIL.
+        runs = [*row_runs(first, PANEL, WEIGHTS_AT_ONCE * (4 if self.name in LAYOUTS else 1))]
         in_parallel(write, [(n, rows) for n in range(len(matrices)) for rows in runs], threads)
         return packed
 

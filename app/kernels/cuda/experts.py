@@ -182,7 +182,7 @@ def grouped_product_kernel(
         scales += expert * (outputs * (padded // _GROUP))
     for first in range(0, count, block_rows):
         place = (first + tl.arange(0, block_rows))[:, None]
-        pair = tl.load(lists + expert * rows + place, place < count, 0)
+        pair = tl.load(lists + expert * rows + place, place < count, 0).to(tl.int64)
         source = x + pair // pairs_per_input * stride
         total = tl.zeros([block_rows, block_outputs], tl.float32)
         for start in range(0, inputs, block_inputs):
@@ -261,7 +261,7 @@ def combine_kernel(
     routed = tl.load(experts + row * chosen, row < rows, -1) >= 0
     total = tl.zeros([block_rows, block_columns], tl.float32)
     for turn in range(chosen):
-        pair = row * chosen + turn
+        pair = (row * chosen + turn).to(tl.int64)
         own = tl.load(pairs + pair * width + column, inside & routed, 0.0).to(tl.float32)
         total += own * tl.load(weights + pair, routed, 0.0)
     if adds:

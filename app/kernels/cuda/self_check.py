@@ -13,6 +13,7 @@ from ..reference import ReferenceKernels
 from .steps import header_length, laid_out, views
 
 TOLERANCE = 0.01  # of a row's norm; rounding to bfloat16 costs about a third of this
+MIXTURE_TOLERANCE = 0.015  # it rounds several times, which costs up to half of this
 _SPANS = ((70, 70), (3, 40), (1, 140))  # rows and keys: two tall tiles, short ones, and two parts
 _WINDOW = 24  # in place of a real one, which no trial would reach the end of
 
@@ -44,7 +45,7 @@ def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None
         elif isinstance(part, Experts):
             # Enough for tall tiles too, which start at 33 rows for each expert.
             for rows in (3, 33 * part.router.layer.outputs // part.router.chosen + 1):
-                _compare(kernels, "mixture of experts", _mixture(part, rows))
+                _compare(kernels, "mixture of experts", _mixture(part, rows), MIXTURE_TOLERANCE)
     _compare(kernels, "output layer", _logits)
 
 
@@ -54,7 +55,7 @@ def _signature(value: object) -> object:
     return value.shape if isinstance(value, Tensor) else value
 
 
-def _compare(fast: Kernels, name: str, trial: Trial) -> None:
+def _compare(fast: Kernels, name: str, trial: Trial, tolerance: float = TOLERANCE) -> None:
     def result(kernels: Kernels) -> Tensor:
         generator = torch.Generator().manual_seed(0)
 
@@ -66,7 +67,7 @@ def _compare(fast: Kernels, name: str, trial: Trial) -> None:
 
     got, wanted = result(fast), result(ReferenceKernels(fast.device, torch.float32))
     error = float(((got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-20)).max())
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         raise WrongResultError(f"the {name} is off by {error:.1%}")
 
 

@@ -50,12 +50,12 @@ class Blocks:
 
 def _fields(data: Tensor, run: int, bits: int) -> Tensor:
     """Each run of bytes as that many lowest fields, then as many next ones, and so on."""
-    runs = torch.unflatten(data, 1, (-1, 1, run)).clone(memory_format=torch.contiguous_format)
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
+    runs = torch.unflatten(data, 1, (-1, run)).clone(memory_format=torch.contiguous_format)
+    mask = 2**bits - 1
     if run % 4 == 0:  # four at a time
-        words = runs.view(torch.int32) >> shifts.int()
-        return words.bitwise_and_(0x01010101 * (2**bits - 1)).view(torch.uint8).flatten(1)
-    return (runs >> shifts).bitwise_and_(2**bits - 1).flatten(1)
+        runs, mask = runs.view(torch.int32), 0x01010101 * mask
+    fields = [(runs >> shift if shift else runs) & mask for shift in range(0, 8, bits)]
+    return torch.stack(fields, dim=2).view(torch.uint8).flatten(1)
 
 
 def _half(data: Tensor) -> Tensor:
