@@ -39,6 +39,12 @@ def test_a_damaged_file_is_replaced(tmp_path, suffix, damage):
     assert [was_cached(), was_cached()] == [False, True]
 
 
+def test_code_that_another_version_left_under_our_key_is_not_run(monkeypatch):
+    assert not was_cached()
+    monkeypatch.setattr("tokenmill.kernels.cpu.caching._version", lambda: 7)
+    assert [was_cached(), was_cached()] == [False, True]
+
+
 def test_only_the_first_start_says_that_it_compiles(caplog):
     caplog.set_level("INFO", "tokenmill")
     assert [was_cached(), was_cached()] == [False, True]

@@ -13,6 +13,7 @@ from typing import Any
 import numba
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
 
 logger = logging.getLogger(__name__)
@@ -57,16 +58,22 @@ def cached(function: Function) -> Function:
     return result  # type: ignore[no-any-return]
 
 
+def _checksum(data: bytes) -> bytes:
+    """Of the target too: processes that share a cache can leave one's code under another's key."""
+    target = repr((cpu_target.target_context.codegen().magic_tuple(), _version()))
+    return hashlib.sha256(target.encode() + data).digest()
+
+
 class _Checksummed(CompileResultCacheImpl):
     """Cache entries with a checksum, since damaged machine code would crash the process."""
 
     def reduce(self, result: Any) -> tuple[bytes, bytes]:
         data = dumps(super().reduce(result))
-        return hashlib.sha256(data).digest(), data
+        return _checksum(data), data
 
     def rebuild(self, context: Any, entry: tuple[bytes, bytes]) -> Any:
         checksum, data = entry
-        if hashlib.sha256(data).digest() != checksum:
+        if _checksum(data) != checksum:
             raise ValueError("wrong checksum")
         return super().rebuild(context, pickle.loads(data))
 
