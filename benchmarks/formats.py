@@ -6,6 +6,7 @@ Usage: python -m benchmarks.formats [MEASUREMENT ...], after `compare` has made 
 import json
 import re
 import tempfile
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,10 +30,16 @@ def _megabytes(server: ServerProcess, field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
+def _second_start(path: str) -> AbstractContextManager[ServerProcess]:
+    """The first may compile kernels, and the compiler keeps its memory."""
+    with server_process(path, **PLAIN):
+        return server_process(path, **PLAIN)
+
+
 def gguf_memory() -> Figures:
     """The idle server is one of the smallest model, less all that its weights take."""
     small = gguf_file(WORKLOADS["single"])
-    with server_process(small, **PLAIN) as server:
+    with _second_start(small) as server:
         idle = _megabytes(server, "VmRSS") - Path(small).stat().st_size / 1e6
         idle -= (
             read_gguf([Path(small)]).tensors["token_embd.weight"].size / 1e6
@@ -40,7 +47,7 @@ def gguf_memory() -> Figures:
     for file_type in FILE_TYPES:
         path = gguf_file(WORKLOADS["single-1.7B"], file_type)
         size = Path(path).stat().st_size / 1e6
-        with server_process(path, **PLAIN) as server:
+        with _second_start(path) as server:
             peaks = [_megabytes(server, "VmHWM")]
             for name in ("single", "long", "crowd"):
                 time_workload(server.url, WORKLOADS[f"{name}-1.7B"], 0)

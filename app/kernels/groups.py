@@ -57,9 +57,7 @@ def dense_weight(layer: Linear) -> Tensor:
         groups: Tensor = layer.weight.unflatten(1, (-1, GROUP))
         return (groups * layer.scales.T[:, :, None]).flatten(1)[:, : layer.inputs]
     codes = torch.cat([layer.weight & 15, layer.weight >> 4], dim=2).flatten(1)
-    rows, rotated = (
-        Codes(codes, *layer.scales.permute(1, 2, 0)),
-        layer.format == ROTATED_INT4_BLOCKS,
-    )
+    rows = Codes(codes, *layer.scales.permute(1, 2, 0))
+    rotated = layer.format == ROTATED_INT4_BLOCKS
     matrix = LowBit(FITTED, lambda _: rows, range(len(codes)), layer.inputs, layer.order, rotated)
     return matrix.to_dense()

@@ -119,7 +119,7 @@ class Experts:
     """A mixture of feed-forward networks, of which each row takes a few."""
 
     router: Router
-    up: Linear  # from `pack_experts`
+    ups: Sequence[Linear]  # from `pack_experts`: side by side, where their formats differ
     down: Linear
     activation: Activation
 
@@ -237,6 +237,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    @abstractmethod
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        """Multiply each row by the sigmoid of its one logit."""
 
     @abstractmethod
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:

@@ -175,6 +175,17 @@ def stack(parts: Sequence[Matrix]) -> Matrix:
     return replace(first, source=read, rows=range(whole.shape[0]), gains=gains_of(parts))
 
 
+def all_ordered(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
+    """If one of these has an order of columns, each gets one."""
+    if all(getattr(each, "order", None) is None for each in matrices):
+        return matrices
+    plain = torch.arange(matrices[0].shape[1], dtype=torch.int32)
+    return [
+        replace(each, order=plain) if isinstance(each, LowBit) and each.order is None else each
+        for each in matrices
+    ]
+
+
 def joined(pieces: Sequence[Codes]) -> Codes:
     fields = zip(*pieces, strict=True)
     codes, *rest = (None if each[0] is None else torch.cat(each) for each in fields)

@@ -126,7 +126,7 @@ class ReferenceKernels(Kernels):
         on_host = np.array(chosen.tolist())
         for number in np.unique(on_host).tolist():
             rows, turns = torch.as_tensor(np.argwhere(on_host == number), device=self.device).T
-            inner = self.linear(x[rows], experts.up.expert(number))
+            inner = torch.cat([self.linear(x[rows], up.expert(number)) for up in experts.ups], 1)
             y = self.linear(self.activate(inner, experts.activation), experts.down.expert(number))
             total.index_add_(0, rows, y * weights[rows, turns, None])
         return (total if residual is None else total.add_(residual)).to(self.dtype)
@@ -159,6 +159,9 @@ class ReferenceKernels(Kernels):
             return function(x)
         gate, up = x.chunk(2, dim=1)
         return function(gate) * up
+
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return x * logits.sigmoid()
 
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         positions = torch.as_tensor(batch.positions, device=self.device)

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..errors import StartupError
 from ..kernels.interface import LoraUpdate
 from ..kernels.matrices import Matrix, row_runs
 from .hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, fetch_adapter
-from .sources import Weights, shortened, unexplained
+from .sources import Weights, renamed, unexplained
 from .sources.safetensors import read_files, read_json
 
 logger = logging.getLogger(__name__)
@@ -59,10 +60,11 @@ class Adapter:
     base_copies: dict[str, Tensor]
     transposed: bool = False  # its model stores weights as [inputs, outputs], as GPT-2 does
 
-    def shortened(self, prefixes: Sequence[str]) -> "Adapter":
-        """The adapter with these prefixes dropped from its layers' names."""
-        updates = {shortened(name, prefixes): each for name, each in self.updates.items()}
-        copies = {shortened(name, prefixes): each for name, each in self.base_copies.items()}
+    def renamed(self, prefixes: Sequence[str], renames: Mapping[str, str]) -> "Adapter":
+        """The adapter with its layers' names changed as those of the weights are."""
+        rename = partial(renamed, prefixes=prefixes, renames=renames)
+        updates = {rename(name): each for name, each in self.updates.items()}
+        copies = {rename(name): each for name, each in self.base_copies.items()}
         return Adapter(self.name, updates, copies, self.transposed)
 
     def take(self, layer: str, outputs: int, inputs: int) -> LoraUpdate | None:

@@ -68,9 +68,13 @@ class FeedForward:
     up: Projection
     out: Projection
     activation: Activation
+    gate: Projection | None = None  # of one output, whose sigmoid scales the row; `out` has no bias
 
     def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.out(run, run.kernels.activate(self.up(run, x), self.activation), residual)
+        inner = run.kernels.activate(self.up(run, x), self.activation)
+        if self.gate:
+            inner = run.kernels.gate(inner, self.gate(run, x))
+        return self.out(run, inner, residual)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +82,7 @@ class Mixture:
     """The branch that sends each row through a few of many experts, and through any shared one."""
 
     experts: Experts
-    shared: "FeedForward | Mixture | None" = None
+    shared: FeedForward | None = None
 
     def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.shared:

@@ -20,8 +20,12 @@ from .sources.safetensors import has_weights, read_files, read_json, weight_file
 
 logger = logging.getLogger(__name__)
 
-# Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
-_QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Where quantizers kept their settings before config.json had a place for them.
+_QUANTIZATION_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 _IS_OLD = transformers.__version__.startswith("4.")
 

@@ -1,5 +1,6 @@
 """The loader, which turns named weights into the parts of a network, one tensor at a time."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,11 +20,22 @@ from ..kernels.interface import (
     Norm,
     Router,
 )
-from ..kernels.low_bit import FITTED, Layout, layout_of, scaled, stack, stack_together, to_int4
+from ..kernels.low_bit import (
+    FITTED,
+    Layout,
+    all_ordered,
+    layout_of,
+    scaled,
+    stack,
+    stack_together,
+    to_int4,
+)
 from ..kernels.matrices import Matrix, Stacked, row_runs
 from .adapters import Adapter
 from .layers import Embedding, Head, Projection, TableUpdates
 from .sources import Weights
+
+logger = logging.getLogger(__name__)
 
 _ACTIVATIONS: Mapping[str, ActivationName] = {
     "silu": "silu",
@@ -73,8 +85,9 @@ class Loader:
         renames: Mapping[str, str] | None = None,
     ) -> None:
         self.weights, self.kernels, self._quantize = weights, kernels, quantize
-        weights.rename(prefixes, {**(renames or {}), **_STACKED})
-        self._adapters = [adapter.shortened(["model.", *prefixes]) for adapter in adapters]
+        renames = {**(renames or {}), **_STACKED}
+        weights.rename(prefixes, renames)
+        self._adapters = [adapter.renamed(["model.", *prefixes], renames) for adapter in adapters]
 
     def needed_bytes(self, leftovers: Sequence[str]) -> float:
         """About what the weights will take, once they are packed."""
@@ -107,8 +120,9 @@ class Loader:
     def experts(self, prefix: str, router: Router, inner: int, activation: Activation) -> Experts:
         """The gated networks behind a router, stored each by itself or all in one tensor."""
         count, width = router.layer.outputs, router.layer.inputs
-        size, spare = divmod(count, router.groups)
-        if spare or not 0 < router.chosen <= size * router.chosen_groups <= count:
+        size, spare = divmod(count, max(router.groups, 1))
+        takes_groups = 0 < router.chosen_groups <= router.groups <= max(count // 2, 1)
+        if spare or not (takes_groups and 0 < router.chosen <= size * router.chosen_groups):
             raise StartupError(
                 f"the config asks for {router.chosen} of {count} experts, from "
                 f"{router.chosen_groups} of {router.groups} equal groups"
@@ -118,16 +132,14 @@ class Loader:
             if (name := f"{prefix}.{layer}.weight") not in self.weights:
                 names = (f"{prefix}.{number}.{layer}.weight" for number in range(count))
                 return [self.weights.matrix(name, outputs, inputs) for name in names]
-            leading = [count] * prefix.endswith(".experts")  # a shared expert is a plain layer
-            whole = self.weights.matrix(name, *leading, outputs, inputs)
+            whole = self.weights.matrix(name, count, outputs, inputs)
             return [whole[n * outputs : (n + 1) * outputs] for n in range(count)]
 
-        ups = [
-            each(name, outputs, width) for name, outputs in self.gate_and_up(prefix, inner).items()
-        ]
-        up = self._of_experts([stack(parts) for parts in zip(*ups, strict=True)])
-        del ups  # and with them the pages that they map
-        return Experts(router, up, self._of_experts(each("down_proj", width, inner)), activation)
+        down = self._of_experts(prefix, each("down_proj", width, inner))
+        ups = [each(name, size, width) for name, size in self.gate_and_up(prefix, inner).items()]
+        if all(map(stack_together, ups[0], ups[-1])):
+            ups = [[stack(parts) for parts in zip(*ups, strict=True)]]
+        return Experts(router, [self._of_experts(prefix, up) for up in ups], down, activation)
 
     def transposed_linear(self, name: str, inputs: int, outputs: int) -> Projection:
         """A layer with a bias, whose weight is stored as [inputs, outputs] unless it is packed."""
@@ -239,11 +251,11 @@ class Loader:
             return self._widened(matrix)
         return to_int4(matrix, self.kernels.device)
 
-    def _of_experts(self, matrices: Sequence[Matrix]) -> Linear:
-        """Experts that differ in their kind of matrix are all taken as floats."""
-        kinds = {(layout_of(each), getattr(each, "order", None) is None) for each in matrices}
-        alike = matrices if len(kinds) == 1 else [Stacked([each]) for each in matrices]
-        return self.kernels.pack_experts([*map(self._converted, alike)])
+    def _of_experts(self, prefix: str, matrices: Sequence[Matrix]) -> Linear:
+        if len({layout_of(each) for each in matrices}) > 1:
+            logger.warning("Widening %s, which are not all stored in one form", prefix)
+            matrices = [Stacked([each]) for each in matrices]
+        return self.kernels.pack_experts(all_ordered([*map(self._converted, matrices)]))
 
     def _projection(
         self, matrices: Mapping[str, Matrix], bias: bool, gain: float = 1.0

@@ -99,7 +99,7 @@ class AdapterHooks:
     def __init__(self, model: Any, adapters: Sequence[Adapter]) -> None:
         self._active = ContextVar("adapter", default=0)  # other threads look up embeddings too
         for number, whole in enumerate(adapters, 1):
-            adapter = whole.shortened(["model."])
+            adapter = whole.renamed(["model."], {})
             for path, layer in model.named_modules():
                 if not isinstance(layer, torch.nn.Linear | torch.nn.Embedding | Conv1D):
                     continue

@@ -172,7 +172,7 @@ def test_experts(dtype, router, count, kind, int8, rows):
     there[0], there[-1] = torch.nan, torch.nan  # a row that has failed, and one that pads
     unrounded = [
         [groups.dense_weight(layer.expert(n)).float().cpu() for n in range(count)]
-        for layer in (experts.up, experts.down)
+        for layer in (*experts.ups, experts.down)
     ]
     plain = mixture(REFERENCE, weights[0], *unrounded, **ROUTERS[router])
     wanted = REFERENCE.mix_experts(x, plain, None, residual)

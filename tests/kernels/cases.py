@@ -57,7 +57,7 @@ def mixture(kernels, gate, ups, downs, **routing):
     if routing.get("bias") is not None:
         routing["bias"] = routing["bias"].to(kernels.device)
     router = Router(kernels.pack_router(gate), **{"chosen": 2} | routing)
-    packed = kernels.pack_experts(ups), kernels.pack_experts(downs)
+    packed = [kernels.pack_experts(ups)], kernels.pack_experts(downs)
     return Experts(router, *packed, Activation("silu", gated=True))
 
 

@@ -237,6 +237,13 @@ def test_activate(rows, width, name, gated):
         assert_agree(part, lambda k: lambda x, _: k.activate(x, Activation(name, gated)))
 
 
+@given(rows, st.integers(1, 70))
+def test_gate(rows, width):
+    assert_agree(
+        9 * torch.randn(rows, width + 1), lambda k: lambda x, _: k.gate(x[:, 1:], x[:, :1])
+    )
+
+
 def test_softcap():
     x = torch.randn(9, 70) * torch.logspace(-2, 6, 9)[:, None]
     assert_agree(x, lambda k: lambda x, _: k.activate(x, Activation("softcap", False, 30.0)), 1e-6)
@@ -301,7 +308,7 @@ def test_a_processor_with_avx_vnni_alone_gets_its_own_encoding():
     if target.ARM:
         pytest.skip("Numba compiles for one architecture")
     program = (
-        "import numba; from tokenmill.kernels.cpu.formats import emitted\n"
+        "import numba; from tokenmill.kernels.cpu.products import emitted\n"
         "tile = numba.njit('(int64,)')(lambda n: emitted('rotated int8', (n, n, n, n, n, n, n)))\n"
         "print(*tile.inspect_asm().values())"
     )

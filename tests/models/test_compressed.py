@@ -162,12 +162,36 @@ def test_fp8_with_ragged_blocks_or_one_scale(checkpoint, tmp_path, variant, bloc
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "in the sparse-24-bitmask layout"),
         ({"config_groups": {"a": {"weights": {"num_bits": 3}}}}, "with 3 bits"),
         ({"transform_config": {"config_groups": {"u": {}}}}, "with transforms"),
+        ({"weight_block_size": [128]}, "quantization_config is malformed"),
+        ({"config_groups": ["a"]}, "quantization_config is malformed"),
     ],
 )
 def test_what_is_not_covered_is_named(source, tmp_path, changes, message):
     compress, config = by_the_library("W4A16")
     write(source, tmp_path / "model", compress, config | changes)
     assert_refused(tmp_path / "model", message, backend="decoder")
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "spoil", "message"),
+    [
+        ("FP8", "scale", None, "lacks the scale of the FP8 weight"),
+        ("NVFP4", "global_scale", None, "lacks the weight .*_global_scale"),
+        ("W4A16 with zeros", "zero_point", None, "lacks the weight .*_zero_point"),
+        ("W4A16 with zeros", "zero_point", lambda x: x[:3].clone(), "do not fit it"),
+        ("W4A16", "scale", lambda x: x[:3].clone(), "do not fit it"),
+        ("W8A8", "scale", lambda x: x[:0].clone(), "do not fit it"),
+        ("NVFP4", "global_scale", lambda x: x.repeat(3), "do not fit it"),
+    ],
+)
+def test_a_missing_or_misshapen_scale_is_named(source, tmp_path, name, suffix, spoil, message):
+    def damage(weights):
+        whole = weights.pop(key := f"model.layers.1.self_attn.o_proj.weight_{suffix}")
+        return weights | ({key: spoil(whole)} if spoil else {})
+
+    write(source, folder := tmp_path / "model", *by_the_library(name))
+    tiny.edit_weights(folder, damage)
+    assert_refused(folder, message)
 
 
 def test_the_room_that_weights_need_is_that_of_their_own_width(source, tmp_path, monkeypatch):

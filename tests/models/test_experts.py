@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Kind
+from safetensors.torch import load_file, save_file
 
-from tests import adapters, oracle, tiny
+from tests import adapters, gguf_files, oracle, packed_files, tiny
 from tests.models.logits import (
     PROMPT,
     assert_near_on_average,
@@ -14,6 +16,10 @@ from tests.models.logits import (
     served,
 )
 from tests.serving import serve
+from tokenmill.kernels.interface import Experts
+from tokenmill.models.blocks import parts_of
+
+WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 96}
 
 
 @pytest.mark.parametrize("variant", tiny.MIXTURES)
@@ -62,6 +68,8 @@ def test_glms_layer_for_a_second_token_is_left_alone(checkpoint, tmp_path):
     [
         ("mixtral", {"num_experts_per_tok": 5}, "asks for 5 of 4 experts"),
         ("glm4_moe", {"n_group": 5}, "2 of 5 equal groups"),
+        ("glm4_moe", {"n_group": 0}, "2 of 0 equal groups"),
+        ("glm4_moe", {"n_group": 12, "topk_group": 6}, "6 of 12 equal groups"),
         ("olmoe", {"num_experts": 8}, r"mlp.gate.weight is of shape \[7, 48\]"),
     ],
 )
@@ -71,9 +79,16 @@ def test_a_config_that_does_not_fit_is_named(checkpoint, tmp_path, variant, chan
     assert_refused(folder, message)
 
 
-@pytest.mark.parametrize("variant", ["granitemoe", "qwen3_moe"])
-def test_an_adapter_on_the_attention_layers(checkpoint, tmp_path, variant):
-    layers = ["q_proj", "k_proj", "v_proj", "o_proj"]
+@pytest.mark.parametrize(
+    ("variant", "others"),
+    [
+        ("qwen3_moe", []),
+        ("granitemoeshared", ["shared_mlp.input_linear", "shared_mlp.output_linear"]),
+        ("qwen2_moe", ["shared_expert.up_proj", "shared_expert.down_proj", "shared_expert_gate"]),
+    ],
+)
+def test_an_adapter_on_attention_and_a_shared_expert(checkpoint, tmp_path, variant, others):
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj", *others]
     model = adapters.save(checkpoint(variant), tmp_path, target_modules=layers)
     with served(checkpoint(variant), quantize="none", lora_adapters=f"a={tmp_path}") as client:
         assert_same_logprobs(client, model, 3e-4, "a")
@@ -81,9 +96,40 @@ def test_an_adapter_on_the_attention_layers(checkpoint, tmp_path, variant):
         assert_near_on_average(client, model, "a")
 
 
-def test_an_adapter_on_a_gated_shared_expert_is_named(checkpoint, tmp_path):
-    adapters.save(checkpoint("qwen2_moe"), tmp_path, target_modules=["shared_expert.up_proj"])
-    assert_refused(tmp_path, "changes layers.0.mlp.shared_expert.up_proj")
+def test_an_adapter_on_a_routed_expert_is_named(checkpoint, tmp_path):
+    adapters.save(checkpoint("olmoe"), tmp_path, target_modules=["q_proj"])
+    tensors = load_file(path := tmp_path / "adapter_model.safetensors")
+    moved = {n.replace("self_attn.q", "mlp.experts.0.up"): t.clone() for n, t in tensors.items()}
+    save_file(moved, path)
+    assert_refused(tmp_path, "changes layers.0.mlp.experts.0.up_proj")
+
+
+def packed_formats(client):
+    parts = parts_of(client.llm.model.backend.network.decoder)
+    mixtures = [part for part in parts if isinstance(part, Experts)]
+    return {layer.format for each in mixtures for layer in (*each.ups, each.down)}
+
+
+def test_experts_keep_their_widths_where_gate_and_up_differ(tmp_path):
+    folder = tiny.save("olmoe", tmp_path / "model", changes=WHOLE_BLOCKS)
+    floats = gguf_files.write(
+        folder, path := tmp_path / "a.gguf", lambda name: Kind.Q5_0 if "gate" in name else Kind.Q4_0
+    )
+    with served(path) as client:
+        assert packed_formats(client) == {"Q4_0", "Q5_0"}
+        assert_near_on_average(client, floats)
+
+
+def test_experts_keep_their_widths_where_only_some_are_reordered(tmp_path):
+    source = tiny.save("olmoe", tmp_path / "source", changes=WHOLE_BLOCKS)
+    floats = packed_files.write(source, folder := tmp_path / "model", desc_act=True)
+    plain = packed_files.write(source, in_order := tmp_path / "plain")
+    for target, other in ((folder, in_order), (floats, plain)):
+        own = {n: t for n, t in load_file(other / "model.safetensors").items() if "experts.3" in n}
+        tiny.edit_weights(target, lambda weights, own=own: weights | own)
+    with served(folder) as client:
+        assert packed_formats(client) == {"Q4_1"}
+        assert_near_on_average(client, floats)
 
 
 def test_a_draft_model_changes_no_token(checkpoint, tmp_path):

@@ -105,6 +105,13 @@ def test_transformers_reads_our_test_files_as_we_do(file):
         assert_same_logprobs(client, theirs.eval(), 2e-4)
 
 
+def test_a_size_may_be_listed_for_each_layer(checkpoint, tmp_path):
+    keys = {"granite.attention.head_count_kv": [2, 2], "granite.feed_forward_length": [70, 70]}
+    gguf_files.write(checkpoint("granite"), path := tmp_path / "model.gguf", keys=keys)
+    with served(path, quantize="none") as client:
+        assert_same_logprobs(client, checkpoint("granite"), 2e-4)
+
+
 def test_text_chat_and_the_end_token_come_from_the_file(small, file):
     with serve(file) as client:
         assert client.tokens("the rain, é") == small.tokens("the rain, é")

@@ -92,6 +92,14 @@ def test_mistral_smalls_tokenizer_and_template_as_they_were_published(checkpoint
     assert (tokenizer.tokenize("iPhone")[:2], tokenizer.chat_template) == (["i", "P"], "[INST]")
 
 
+def test_transformers_takes_a_file_that_we_cannot_size(small, folder):
+    weights = load_file(folder / "model.safetensors")
+    torch.save(weights | {"model._extra_state": None}, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with serve(folder, backend="transformers") as client:
+        assert client.ids("tea", max_new_tokens=1) == small.ids("tea", max_new_tokens=1)
+
+
 @pytest.mark.parametrize("backend", ["decoder", "transformers"])
 def test_too_little_memory_is_named(folder, monkeypatch, backend):
     monkeypatch.setattr("tokenmill.backends.devices.free_memory", lambda: 1000)

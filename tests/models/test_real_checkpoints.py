@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from benchmarks.accuracy import divergences
-from benchmarks.workloads import prose, tokenizer_of
+from benchmarks.workloads import EXPERTS, prose, tokenizer_of
 from tests import oracle
 from tests.serving import CHAT_MODEL, serve, user
 
@@ -51,6 +51,15 @@ def test_bart_large_cnn_follows_its_generation_config():
         oracle.assert_same_beams(
             client, model, ids, num_beams=2, max_new_tokens=60, early_stopping=True
         )
+
+
+@slow
+def test_a_real_mixture_gives_transformers_tokens_and_stays_near_in_int8():
+    ids = tokenizer_of(EXPERTS)("The capital of Norway is").input_ids
+    ((expected, _),) = oracle.generate(oracle.reference.__wrapped__(EXPERTS), ids)
+    with serve(EXPERTS, quantize="none", threads=2) as client:
+        assert client.ids(ids) == expected
+    assert 0 < divergences("granite", ["rotated int8"], 1024)["rotated int8"] < 0.01
 
 
 def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):

@@ -15,7 +15,7 @@ from ...kernels.reference import ReferenceKernels
 from ...models.hosted import host
 from ...models.pretrained import AdapterHooks, load_pretrained
 from ...models.rotary import original_length, scaled_context
-from ...models.sources.safetensors import has_weights, weight_files
+from ...models.sources.safetensors import weight_files
 from ..base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS
 from ..devices import choose_device, cuda_kernels, free_bytes, require_room
 from ..paged import PagedBackend
@@ -54,7 +54,7 @@ class TransformersBackend(PagedBackend):
         context, input_tokens = self.lengths(positions, encoder)
         (device, dtype), adapters = choose_device(settings), self.open_adapters()
         spread = _needs_several_gpus(checkpoint, device, dtype)
-        if not spread and has_weights(checkpoint.folder):
+        if not spread:
             require_room(_weight_bytes(checkpoint, dtype), device, "one of our own families")
         self.model = model = load_pretrained(checkpoint, device, dtype, spread)
         self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
@@ -138,6 +138,10 @@ def _needs_several_gpus(checkpoint: Checkpoint, device: torch.device, dtype: tor
 
 
 def _weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    if getattr(checkpoint.config, "quantization_config", None):
-        return sum(path.stat().st_size for path in weight_files(checkpoint.folder))
-    return checkpoint.open_weights().count * dtype.itemsize
+    """0 for files that we cannot read, since transformers may."""
+    try:
+        if getattr(checkpoint.config, "quantization_config", None):
+            return sum(path.stat().st_size for path in weight_files(checkpoint.folder))
+        return checkpoint.open_weights().count * dtype.itemsize
+    except StartupError:
+        return 0

@@ -118,6 +118,8 @@ def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
         rows.norm(op, frame, task)
     elif op.operation == Operation.ACTIVATE:
         rows.activate(op, frame, task)
+    elif op.operation == Operation.GATE:
+        rows.gate(op, frame, task)
     elif op.operation == Operation.ROTATE:
         rows.rotate(op, frame, task)
     elif op.operation == Operation.CHOOSE:
@@ -183,11 +185,8 @@ def matmul(op: Instruction, frame: Frame, task: int) -> None:
     if op.experts:
         plan = ints_at(row_address(frame, op.routes, 0) + 4 + 4 * experts.RUN_FIELDS * run)
         first, rows, place = plan[1], plan[2], plan[0] * _panels(op) + panel
-    x, weights, column = (
-        row_address(frame, op.x, first),
-        op.weight + place * op.panel_bytes,
-        panel * PANEL,
-    )
+    weights, column = op.weight + place * op.panel_bytes, panel * PANEL
+    x = row_address(frame, op.x, first)
     out = row_address(frame, op.out, first) + 4 * column
     multiply_panel(op.product, rows, x, op.x.stride, weights, op.size, out, op.out.stride)
     if op.gains or op.bias or op.y.width:

@@ -8,7 +8,7 @@ of its own choices, which keeps its bits independent of its neighbours.
 import numpy as np
 
 from .instructions import Frame, Instruction, row_address
-from .rows import exp
+from .rows import exp, sigmoid
 from .simd import Pointer, floats_at, fma, ints_at, kernel, load, splat, store
 from .target import LANES
 
@@ -69,7 +69,7 @@ def choose(op: Instruction, frame: Frame, row: int) -> None:
     for i in range(0, op.experts, LANES):
         part = load(logits, i)
         if op.sigmoid:
-            part = splat(1.0) / (splat(1.0) + exp(splat(0.0) - part))
+            part = sigmoid(part)
             store(scores, i, part)
             store(keys, i, part + load(floats_at(op.bias), i) if op.bias else part)
         else:
@@ -83,9 +83,11 @@ def choose(op: Instruction, frame: Frame, row: int) -> None:
         best = _largest(keys, 0, op.experts)
         experts[turn], weights[turn], keys[best] = best, scores[best], -np.inf
         total += scores[best]
-    if not op.normalized:
-        total = np.float32(op.sigmoid)
-        for i in range(0 if op.sigmoid else op.experts):
+    if op.sigmoid and not op.normalized:
+        total = np.float32(1)
+    elif not op.normalized:  # the softmax is over all experts
+        total = np.float32(0)
+        for i in range(op.experts):
             total += scores[i]
     for turn in range(op.chosen):
         weights[turn] *= op.scale / total
@@ -135,10 +137,8 @@ def gather_pairs(op: Instruction, frame: Frame, row: int) -> None:
     for turn in range(op.chosen):
         place = ints_at(_list(op, choices, _PLACES))[turn]
         order = ints_at(op.weight + 4 * op.out.width * ints_at(choices)[turn])
-        x, out = (
-            floats_at(row_address(frame, op.x, place)),
-            floats_at(row_address(frame, op.out, place)),
-        )
+        x = floats_at(row_address(frame, op.x, place))
+        out = floats_at(row_address(frame, op.out, place))
         for i in range(op.out.width):
             out[i] = x[order[i]]
 

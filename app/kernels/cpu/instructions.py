@@ -29,6 +29,7 @@ class Operation(IntEnum):
     DISPATCH = 14
     GATHER_PAIRS = 15
     COMBINE = 16
+    GATE = 17
 
 
 class ActivationKind(IntEnum):

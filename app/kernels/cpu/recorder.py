@@ -7,7 +7,7 @@ the arithmetic. So the operations only record themselves, once, and `capture` re
 import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from importlib import import_module
 from typing import Any, cast
 
@@ -37,18 +37,10 @@ from .attention import cell_shorts
 from .caching import compiled
 from .executor import define_executor
 from .experts import choices_width, plan_width
-from .formats import (
-    FASTEST,
-    FLOAT32,
-    FORMATS,
-    INT8,
-    PanelTable,
-    WeightFormat,
-    address_of,
-    low_bit_name,
-)
+from .formats import FASTEST, FLOAT32, FORMATS, INT8, WeightFormat, low_bit_name
 from .instructions import ActivationKind, Operation
 from .low_rank import pack_updates
+from .products import PanelTable, address_of
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
 from .target import LANES, NAME, PANEL
@@ -133,7 +125,7 @@ class CpuKernels(Kernels):
     def mix_experts(
         self, x: Tensor, experts: Experts, batch: Batch, residual: Tensor | None = None
     ) -> Tensor:
-        router, up, down = experts.router, experts.up, experts.down
+        router = experts.router
         count, chosen = router.layer.outputs, router.chosen
         record = partial(self._record, experts=count, chosen=chosen)
         choices = record(
@@ -150,28 +142,33 @@ class CpuKernels(Kernels):
         plan = record(Operation.SORT_PAIRS, {"x": choices}, plan_width(count, chosen))
 
         def dispatched(x: Tensor) -> Tensor:
-            return record(Operation.DISPATCH, {"x": x, "routes": choices}, x.shape[1], chosen)
+            operands = {"x": x, "routes": choices}
+            return record(Operation.DISPATCH, operands, x.shape[1], out_rows=chosen)
 
-        def rounded(pairs: Tensor, layer: Linear) -> Tensor:
+        def of_pairs(pairs: Tensor, layer: Linear) -> Tensor:
             if layer.order is not None:
                 operands = {"x": pairs, "routes": choices}
                 pairs = record(
                     Operation.GATHER_PAIRS, operands, layer.inputs, weight=layer.order, repeat=1
                 )
-            return self._rounded(pairs, layer)
+            return self._product({"x": self._rounded(pairs, layer), "routes": plan}, layer)
 
-        # A row is rounded once for all its experts, unless each has its own order of columns.
-        pairs = dispatched(self._rounded(x, up)) if up.order is None else rounded(dispatched(x), up)
-        pairs = self.activate(self._product({"x": pairs, "routes": plan}, up), experts.activation)
-        pairs = self._product({"x": rounded(pairs, down), "routes": plan}, down)
+        def of_rows(layer: Linear) -> Tensor:
+            """A row is rounded once for all its experts, unless each has its own column order."""
+            if layer.order is not None:
+                return of_pairs(dispatched(x), layer)
+            return self._product({"x": dispatched(self._rounded(x, layer)), "routes": plan}, layer)
+
+        inner = reduce(self.concatenate, map(of_rows, experts.ups))
+        pairs = of_pairs(self.activate(inner, experts.activation), experts.down)
         operands = {"x": pairs, "routes": choices} | ({} if residual is None else {"y": residual})
-        return record(Operation.COMBINE, operands, down.outputs, 1)
+        return record(Operation.COMBINE, operands, x.shape[1], out_rows=1)
 
     def _rounded(self, x: Tensor, layer: Linear) -> Tensor:
         if (kind := FORMATS[layer.format]).rounding is None:
             return x
         width = kind.rounded_width(layer.weight.shape[-2] * kind.group)
-        return self._record(kind.rounding, {"x": x}, width, 0, **kind.settings)
+        return self._record(kind.rounding, {"x": x}, width, out_rows=0, **kind.settings)
 
     def _product(self, operands: dict[str, Tensor], layer: Linear) -> Tensor:
         *_, groups, group_bytes = layer.weight.shape
@@ -226,6 +223,9 @@ class CpuKernels(Kernels):
             cap=activation.cap,
         )
 
+    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return self._record(Operation.GATE, {"x": x, "y": logits}, x.shape[1])
+
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         return self._record(
             Operation.ROTATE,
@@ -275,6 +275,7 @@ class CpuKernels(Kernels):
         operation: Operation,
         operands: dict[str, Tensor],
         width: int,
+        *,
         out_rows: int = 0,
         **fields: float | Tensor,
     ) -> Tensor:

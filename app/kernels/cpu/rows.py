@@ -133,6 +133,14 @@ def activate(op: Instruction, frame: Frame, row: int) -> None:
 
 
 @kernel
+def gate(op: Instruction, frame: Frame, row: int) -> None:
+    x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
+    share = sigmoid(splat(floats_at(row_address(frame, op.y, row))[0]))
+    for i in range(0, op.out.width, LANES):
+        store(out, i, load(x, i) * share)
+
+
+@kernel
 def rotate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     half, position = op.half, ints_at(frame.positions)[row]
@@ -162,6 +170,11 @@ def exp(x: Vector) -> Vector:
     series = fma(fma(series, rest, splat(1 / 24)), rest, splat(1 / 6))
     series = fma(fma(fma(series, rest, splat(0.5)), rest, splat(1.0)), rest, splat(1.0))
     return if_less(x, splat(-60.0), splat(0.0), series * power_of_two(twos))
+
+
+@kernel
+def sigmoid(x: Vector) -> Vector:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
 
 
 @kernel

@@ -30,6 +30,8 @@ AVX2 = "+avx2" in _FEATURES
 AVX512 = "+avx512bw" in _FEATURES
 VNNI = ("+avx512vnni" if AVX512 else "+avxvnni") in _FEATURES
 BYTE_PRODUCTS = VNNI or SDOT  # one instruction multiplies bytes and adds them in fours
+# Without one, x86 multiplies bytes in pairs, and adds those up in 16 bits.
+IN_PAIRS = AVX2 and not BYTE_PRODUCTS
 
 _NAMES = {
     "AVX-512 VNNI": AVX512 and VNNI,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -75,7 +76,8 @@ class CudaKernels(ReferenceKernels):
         self, x: Tensor, experts: Experts, batch: Any, residual: Tensor | None = None
     ) -> Tensor:
         routes = route(x, experts.router, batch.cells)
-        inner = self.activate(self._grouped(x, experts.up, routes), experts.activation)
+        ups = [self._grouped(x, layer, routes) for layer in experts.ups]
+        inner = self.activate(reduce(self.concatenate, ups), experts.activation)
         return combine(self._grouped(inner, experts.down, routes), routes, residual)
 
     def _grouped(self, x: Tensor, layer: Linear, routes: Routes) -> Tensor:

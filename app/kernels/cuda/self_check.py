@@ -52,6 +52,8 @@ def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None
 def _signature(value: object) -> object:
     if is_dataclass(value):
         return type(value), *(_signature(getattr(value, field.name)) for field in fields(value))
+    if isinstance(value, list):
+        return (*map(_signature, value),)
     return value.shape if isinstance(value, Tensor) else value
 
 
@@ -95,7 +97,7 @@ def _product(layer: Linear, rows: int) -> Trial:
 def _mixture(experts: Experts, rows: int) -> Trial:
     def trial(kernels: Kernels, random: Random) -> Tensor:
         batch = views(torch.zeros(header_length(rows), dtype=torch.int32).to(kernels.device), rows)
-        plain = kernels.mix_experts(x := random(rows, experts.up.inputs), experts, batch)
+        plain = kernels.mix_experts(x := random(rows, experts.down.outputs), experts, batch)
         return torch.cat([plain, kernels.mix_experts(x, experts, batch, residual=plain.clone())])
 
     return trial

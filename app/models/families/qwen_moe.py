@@ -1,9 +1,10 @@
 """Qwen2-MoE and Qwen3-MoE. Some layers may be dense, and Qwen2's others have a shared expert."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...kernels.interface import Rotary, Router
+from ...kernels.interface import Rotary
 from ..blocks import FeedForward, Mixture, SelfAttention
 from ..loader import Loader
 from ..rotary import scaled_context
@@ -29,11 +30,12 @@ def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture
     routed = llama.experts(config, load, layer, *sizes, normalized=config.norm_topk_prob)
     if config.model_type == "qwen3_moe":
         return Mixture(routed)
-    # An expert behind a sigmoid gate is a mixture of one.
-    at, width = f"layers.{layer}.mlp.shared_expert", config.hidden_size
-    gate = Router(load.router(f"{at}_gate", 1, width), 1, normalized=False, sigmoid=True)
-    shared = load.experts(at, gate, config.shared_expert_intermediate_size, routed.activation)
-    return Mixture(routed, Mixture(shared))
+    at = f"layers.{layer}.mlp"
+    shared = llama.gated(
+        config, load, f"{at}.shared_expert", config.shared_expert_intermediate_size
+    )
+    gate = load.linear(at, config.hidden_size, shared_expert_gate=1)
+    return Mixture(routed, replace(shared, gate=gate))
 
 
 FAMILY = Family(

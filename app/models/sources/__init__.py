@@ -30,10 +30,12 @@ _OTHER_HEADS = ("v_head.*", "value_head.*", "score.*", "classification_head.*", 
 __all__ = ["Weights"]
 
 
-def shortened(name: str, prefixes: Iterable[str]) -> str:
-    """A name without those of these prefixes that it starts with, in turn."""
+def renamed(name: str, prefixes: Iterable[str], renames: Mapping[str, str]) -> str:
+    """A name without those prefixes that it starts with, and with these patterns replaced."""
     for prefix in prefixes:
         name = name.removeprefix(prefix)
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
     return name
 
 
@@ -55,11 +57,8 @@ class Weights:
         self.rename(["model."], {})
 
     def rename(self, prefixes: Sequence[str], renames: Mapping[str, str]) -> None:
-        """Drop these prefixes, and then replace these patterns. Nothing may be taken yet."""
-        names = [shortened(name, prefixes) for name in self._readers]
-        for pattern, replacement in renames.items():
-            names = [re.sub(pattern, replacement, name) for name in names]
-        self._readers = dict(zip(names, self._readers.values(), strict=True))
+        """Give every tensor the name that a family knows it by. Nothing may be taken yet."""
+        self._readers = {renamed(n, prefixes, renames): each for n, each in self._readers.items()}
         self._unused = set(self._readers)
 
     def contents(self, name: str) -> tuple[Layout | None, int]:

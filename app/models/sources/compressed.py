@@ -6,6 +6,7 @@ Activations are never rounded as these formats allow, so the scales for that go 
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,12 +29,21 @@ _UNUSED = (
         for side in ("input", "output", *"qkv")
         for kind in ("scale", "zero_point")
     ),
-    *("*.input_global_scale", "*activation_scale"),
+    *("*.input_global_scale", "*activation_scale", "*.kv_scale"),
 )
 
 
-def block_of(given: Mapping[str, Any]) -> Sequence[int] | None:
-    """The rows and columns that share a scale, if the config says. Refuses a form that we lack."""
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    """What a config tells that the tensors do not."""
+
+    block_rows: int = 0  # that share a scale, where the last block may be smaller
+    block_columns: int = 0
+    asymmetric: bool = False  # every layer has zero points
+
+
+def scheme_of(given: Mapping[str, Any]) -> Scheme:
+    """Raises `UnsupportedModelError` for a form that we lack."""
     groups = [*(given.get("config_groups") or {}).values()]
     schemes = [each["weights"] for each in groups if isinstance(each, dict) and each.get("weights")]
     formats = [each.get("format") or "dense" for each in (given, *groups) if isinstance(each, dict)]
@@ -48,15 +58,16 @@ def block_of(given: Mapping[str, Any]) -> Sequence[int] | None:
         if unsupported:
             raise UnsupportedModelError(f"{given['quant_method']} {what} is not implemented")
     blocks = [given.get("weight_block_size"), *(each.get("block_structure") for each in schemes)]
-    return next((each for each in blocks if isinstance(each, list | tuple)), None)
+    rows, columns = next((each for each in blocks if isinstance(each, list | tuple)), (0, 0))
+    return Scheme(rows, columns, {each.get("symmetric") for each in schemes} == {False})
 
 
 class CompressedWeights(QuantizedWeights):
     """Weights in which `<layer>.weight` or `.weight_packed` must be multiplied by its scales."""
 
-    def __init__(self, readers: Readers, block: Sequence[int] | None) -> None:
+    def __init__(self, readers: Readers, scheme: Scheme) -> None:
         super().__init__(readers)
-        self._block = block or (0, 0)
+        self._scheme = scheme
 
     def is_packed(self, name: str) -> bool:
         return self._scale_name(name) in self._readers
@@ -67,7 +78,7 @@ class CompressedWeights(QuantizedWeights):
     def contents(self, name: str) -> tuple[Layout | None, int]:
         weight, count = name.removesuffix("_packed"), math.prod(self.shape(name))
         if not self.is_packed(weight):
-            return None, count * (".weight_" not in name)
+            return None, 0 if ".weight_" in name else count
         dtype, groups = self.peek(name).dtype, math.prod(self.shape(self._scale_name(weight)))
         if dtype == torch.uint8:
             return LAYOUTS["NVFP4" if 2 * count == 16 * groups else "MXFP4"], 2 * count
@@ -76,18 +87,23 @@ class CompressedWeights(QuantizedWeights):
         weights = (
             int(self.peek(f"{weight}_shape").prod()) if f"{weight}_shape" in self else 8 * count
         )
-        return grouped_layout(weights // groups) if weights > 4 * count else None, weights
+        return grouped_layout(weights // max(groups, 1)) if weights > 4 * count else None, weights
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         if not self.is_packed(name):
             return super().matrix(name, *shape)
         stored = f"{name}_packed" if f"{name}_packed" in self else name
         self.shape(stored)  # which names a weight that is missing
-        if (dtype := self.peek(stored).dtype) == torch.uint8:
-            return self._fp4(name, stored, shape)
-        if dtype == torch.int32:
-            return self._packed_integers(name, shape)
-        return self._bytes(name, shape)
+        if self._scheme.asymmetric:
+            self.shape(f"{name}_zero_point")
+        try:
+            if (dtype := self.peek(stored).dtype) == torch.uint8:
+                return self._fp4(name, stored, shape)
+            if dtype == torch.int32:
+                return self._packed_integers(name, shape)
+            return self._bytes(name, shape)
+        except (RuntimeError, IndexError, ZeroDivisionError) as error:  # as tensors are reshaped
+            raise StartupError(f"the scales of the weight {name} do not fit it: {error}") from error
 
     def table(self, name: str, rows: int, width: int) -> Table:
         return self.matrix(name, rows, width).to_dense()
@@ -110,9 +126,9 @@ class CompressedWeights(QuantizedWeights):
         zeros = torch.zeros_like(grid)
         if f"{name}_zero_point" in self:
             zeros = self._whole(f"{name}_zero_point").float().view(grid.shape)
-        row = _owners(name, outputs, grid.shape[1], self._block[0])
+        row = _owners(name, outputs, grid.shape[1], self._scheme.block_rows)
         row = (torch.arange(len(grid))[:, None] * grid.shape[1] + row).flatten()
-        column = self._groups(name, inputs, across, self._block[1])
+        column = self._groups(name, inputs, across, self._scheme.block_columns)
 
         def read(rows: slice) -> Tensor:
             scale, zero = (each.flatten(0, 1)[row[rows]][:, column] for each in (grid, zeros))
@@ -133,7 +149,7 @@ class CompressedWeights(QuantizedWeights):
             stored = self._whole(f"{name}_zero_point")
             if stored.dtype == torch.int32:  # packed along the outputs
                 fields = fields_of(stored.mT.flatten(0, -2), bits)[:, : leading[-1]]
-                zeros = fields.unflatten(0, (-1, groups)).mT.flatten(0, 1).float()
+                zeros = fields.unflatten(0, (-1, groups)).mT.reshape(scales.shape).float()
             else:
                 zeros += stored.reshape(-1, groups)
         if f"{name}_shape" in self:
@@ -167,12 +183,14 @@ class CompressedWeights(QuantizedWeights):
             own = torch.nn.functional.pad(multiples[rows], (0, missing // layout.span))
             return Codes(codes, multiples=own)
 
-        matrix: Matrix = LowBit(layout, read, range(len(pairs)), inputs)
-        for suffix, power in (("_global_scale", -1), ("_scale_2", 1)):
-            if name + suffix in self:
-                gains = self._whole(name + suffix).float().flatten() ** power
-                matrix = scaled(matrix, gains.repeat_interleave(len(pairs) // len(gains)))
-        return matrix
+        matrix = LowBit(layout, read, range(len(pairs)), inputs)
+        if layout.name == "MXFP4":
+            return matrix
+        if f"{name}_scale_2" in self:  # ModelOpt's
+            gains = self._whole(f"{name}_scale_2").float().flatten()
+        else:
+            gains = 1 / self._whole(f"{name}_global_scale").float().flatten()
+        return scaled(matrix, gains.repeat_interleave(len(pairs) // len(gains)))
 
 
 def _owners(name: str, count: int, scales: int, size: int) -> Tensor:

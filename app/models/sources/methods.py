@@ -12,8 +12,11 @@ def reader_for(config: Any) -> Callable[[Readers], Weights]:
     """Raises `UnsupportedModelError` for a method, or a form of one, that we lack."""
     if not (given := getattr(config, "quantization_config", None)):
         return Weights
-    if (method := str(given.get("quant_method")).lower()) in packed.METHODS:
-        return partial(packed.PackedWeights, packing=packed.packing_of(method, given))
-    if method in compressed.METHODS:
-        return partial(compressed.CompressedWeights, block=compressed.block_of(given))
+    try:
+        if (method := str(given.get("quant_method")).lower()) in packed.METHODS:
+            return partial(packed.PackedWeights, packing=packed.packing_of(method, given))
+        if method in compressed.METHODS:
+            return partial(compressed.CompressedWeights, scheme=compressed.scheme_of(given))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UnsupportedModelError(f"its quantization_config is malformed ({error})") from error
     raise UnsupportedModelError(f"the quantization method {method!r} is not implemented")

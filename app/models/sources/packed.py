@@ -100,6 +100,11 @@ class QuantizedWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return super().__contains__(name) or self.is_packed(name)
 
+    def take(self, name: str, *shape: int) -> Tensor:
+        if (tensor := super().take(name, *shape)).itemsize == 1:
+            raise StartupError(f"the checkpoint lacks the scale of the FP8 weight {name}")
+        return tensor
+
     def _integers(self, name: str, *shape: int) -> Tensor:
         self.claim(name, *shape)
         if (tensor := self.peek(name)).dtype != torch.int32:
@@ -126,23 +131,18 @@ class PackedWeights(QuantizedWeights):
     def contents(self, name: str) -> tuple[Layout | None, int]:
         (layer, _, kind), count = name.rpartition("."), math.prod(self.shape(name))
         if kind != "qweight":
-            return None, count * (kind not in ("qzeros", "scales", "g_idx"))
+            return None, 0 if kind in ("qzeros", "scales", "g_idx") else count
         count, bits = count * 32 // self._packing.bits, self._packing.bits
-        size = count // math.prod(self.shape(f"{layer}.scales"))
+        size = count // max(math.prod(self.shape(f"{layer}.scales")), 1)
         return grouped_layout(size) if bits == 4 else None, count
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         if not self.is_packed(name):
             return super().matrix(name, *shape)
-        layer, bits, (*experts, outputs, inputs) = (
-            name.removesuffix(".weight"),
-            self._packing.bits,
-            shape,
-        )
-        if experts:
-            raise StartupError(
-                f"{layer} has all its experts in one packed tensor, which is not read"
-            )
+        layer, bits = name.removesuffix(".weight"), self._packing.bits
+        if len(shape) > 2:
+            raise StartupError(f"{layer} packs all its experts in one tensor, which is not read")
+        outputs, inputs = shape
         groups, per_word = self.shape(f"{layer}.scales")[0], 32 // bits
         scales = self.take(f"{layer}.scales", groups, outputs).float().T
         zeros = self._integers(f"{layer}.qzeros", groups, outputs // per_word)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from gguf import dequantize
 from transformers import AutoConfig
 
@@ -50,10 +51,10 @@ def config_of(file: GgufFile) -> Any:
         values = {
             "vocab_size": file.tensors["token_embd.weight"].shape[0],
             "hidden_size": width,
-            "intermediate_size": keys["feed_forward_length"],
+            "intermediate_size": _of_all_layers(keys["feed_forward_length"]),
             "num_hidden_layers": keys["block_count"] - keys.get("nextn_predict_layers", 0),
             "num_attention_heads": heads,
-            "num_key_value_heads": keys.get("attention.head_count_kv", heads),
+            "num_key_value_heads": _of_all_layers(keys.get("attention.head_count_kv", heads)),
             "head_dim": head_size,
             "max_position_embeddings": keys["context_length"],
             "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
@@ -76,6 +77,11 @@ def config_of(file: GgufFile) -> Any:
     except Exception as error:
         reason = " ".join(str(error).split())[:200]
         raise StartupError(f"cannot make a config from {file.path.name}: {reason}") from error
+
+
+def _of_all_layers(size: Any) -> Any:
+    """A size that a file may list for each layer, even where all have the same."""
+    return size[0] if isinstance(size, list) and len(set(size)) == 1 else size
 
 
 def generation_of(file: GgufFile) -> dict[str, Any]:
@@ -101,7 +107,7 @@ def _require_support(file: GgufFile, keys: _Keys) -> None:
             f"{', '.join(ARCHITECTURES)}; for others, serve the model's safetensors checkpoint"
         )
     for unsupported, what in (
-        (any(keys.get("rope.dimension_sections", ())), "has positions for pictures"),
+        (np.any(keys.get("rope.dimension_sections")), "has positions for pictures"),
         (keys.get("expert_gating_func", _SIGMOID) != _SIGMOID, "sets expert_gating_func"),
         (keys.get("attention.causal") is False, "is an encoder"),
         (keys.get("rope.scaling.yarn_ext_factor", 1) != 1, "sets yarn_ext_factor"),
