@@ -29,7 +29,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w ]", "", each).replace(" ", "-") for each in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 def test_the_architecture_names_files_that_exist():

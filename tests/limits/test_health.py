@@ -40,7 +40,7 @@ def test_a_damaged_kernel_cache_heals(checkpoint, tmp_path):
         index.write_bytes(b"")
     for data in tmp_path.rglob("*.nbc"):
         data.write_bytes(data.read_bytes()[:1000])
-    for warnings in (2, 0):
+    for warnings in (3, 0):  # the executor, the sampler's passes, and int8's product
         with served(checkpoint("mistral"), environment=variables) as server:
             assert server.client.tokens("the rain") == expected
             log = server.server.log

@@ -86,7 +86,8 @@ class _HealingCache(FunctionCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             if (result := super().load_overload(signature, context)) is None:
-                logger.info("Compiling CPU kernels for this processor; later starts skip this")
+                name = self._py_func.__qualname__.rpartition(".")[2]
+                logger.info("Compiling CPU kernels (%s); later starts skip this", name)
             return result
         except Exception as error:
             logger.warning("Compiling again: %s is damaged (%r)", self.cache_path, error)
