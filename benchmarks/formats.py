@@ -41,9 +41,7 @@ def gguf_memory() -> Figures:
     small = gguf_file(WORKLOADS["single"])
     with _second_start(small) as server:
         idle = _megabytes(server, "VmRSS") - Path(small).stat().st_size / 1e6
-        idle -= (
-            read_gguf([Path(small)]).tensors["token_embd.weight"].size / 1e6
-        )  # int8 has it twice
+    idle -= read_gguf([Path(small)]).tensors["token_embd.weight"].size / 1e6  # int8 has it twice
     for file_type in FILE_TYPES:
         path = gguf_file(WORKLOADS["single-1.7B"], file_type)
         size = Path(path).stat().st_size / 1e6

@@ -19,7 +19,6 @@ from ..runtime.lease import RowLease
 from ..runtime.sampler import choose
 
 if TYPE_CHECKING:
-    from ..models.checkpoint import Checkpoint
     from ..settings import Settings
 
 
@@ -105,12 +104,6 @@ def require_room(needed: float, device: torch.device, remedies: str) -> None:
             f"the weights need {needed / 1e9:.1f} GB, and {device} has {max(free, 0) / 1e9:.1f} GB "
             f"free; choose a smaller model, {remedies}, or a larger machine"
         )
-
-
-def may_spread(checkpoint: Checkpoint, settings: Settings) -> bool:
-    """Whether transformers could run over several GPUs a model that is too large for one."""
-    several = settings.device in ("auto", "cuda") and torch.cuda.device_count() > 1
-    return several and not checkpoint.gguf_file and settings.quantize not in ("int8", "int4")
 
 
 def step_bounds(limits: Limits) -> StepBounds:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,19 +9,15 @@ import numpy as np
 import torch
 
 from ..contracts import Lease, Outcome, Request, Row, Slots
-from ..errors import ModelTooLargeError, StartupError
+from ..errors import StartupError
 from ..models.memory import VectorMemory, has_own_memory, initial_state, learning_rates
 from .base import Backend
 from .decoder import DecoderBackend
-from .devices import may_spread
-from .registry import own_backend
+from .registry import own_backend, start_or_spread
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
     from ..settings import Settings
-    from .transformers import TransformersBackend
-
-logger = logging.getLogger(__name__)
 
 EXPORTED_EPISODE_BYTES = 410
 
@@ -51,7 +46,7 @@ class MemoryBackend(Backend[Lease]):
         if has_own_memory(checkpoint) or not settings.memory_episodes:
             self.defaults = {**self.defaults, "update_rule": "ema"}
         initial, rates = initial_state(checkpoint), learning_rates(config)
-        self._model: Any = _causal_model(checkpoint, settings)
+        self._model = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
         if isinstance(self._model, DecoderBackend):
             self.warm_up_slots = _blank_slots(self.limits.embedding_width)
@@ -80,16 +75,5 @@ def _blank_slots(width: int) -> Slots:
     return Slots(np.zeros((1, width), np.int8), first, first, 0 * ones, ones, 0.0)
 
 
-def _causal_model(
-    checkpoint: Checkpoint, settings: Settings
-) -> DecoderBackend | TransformersBackend:
-    if own_backend(checkpoint) == "decoder":
-        try:
-            return DecoderBackend(checkpoint, settings)
-        except ModelTooLargeError:
-            if not may_spread(checkpoint, settings):
-                raise
-            logger.info("The model is too large for one GPU; transformers will spread it")
-    from .transformers import TransformersBackend
-
-    return TransformersBackend(checkpoint, settings)
+def _causal_model(checkpoint: Checkpoint, settings: Settings) -> Any:
+    return start_or_spread(own_backend(checkpoint), checkpoint, settings)[1]

@@ -7,11 +7,12 @@ import pkgutil
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from ..errors import StartupError, UnsupportedModelError
+from ..errors import ModelTooLargeError, StartupError, UnsupportedModelError
 from .base import Backend
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
+    from ..settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -64,3 +65,20 @@ def automatic_backend(checkpoint: Checkpoint) -> str:
     )
     logger.info("Chose the %s backend for model_type %r", name, checkpoint.config.model_type)
     return name
+
+
+def start_or_spread(
+    name: str, checkpoint: Checkpoint, settings: Settings
+) -> tuple[str, Backend[Any]]:
+    """Start a backend that we chose. A decoder too large for one GPU goes to `transformers`."""
+    import torch
+
+    try:
+        return name, backend_class(name)(checkpoint, settings)
+    except ModelTooLargeError:
+        several = settings.device in ("auto", "cuda") and torch.cuda.device_count() > 1
+        only_ours = checkpoint.gguf_file or settings.quantize in ("int8", "int4")
+        if name != "decoder" or only_ours or not several:
+            raise
+    logger.info("The model is too large for one GPU; transformers will spread it")
+    return "transformers", backend_class("transformers")(checkpoint, settings)

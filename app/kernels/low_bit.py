@@ -161,11 +161,11 @@ def stack_together(first: Matrix, second: Matrix) -> bool:
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix for these, which is low-bit if they all are and all `stack_together`."""
+    """One matrix for parts that `stack_together`."""
     first, whole = parts[0], Stacked(parts)
     if len(parts) == 1:
         return first
-    if not (isinstance(first, LowBit) and all(stack_together(first, each) for each in parts)):
+    if not isinstance(first, LowBit):
         return whole
 
     def read(rows: slice) -> Codes:

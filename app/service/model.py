@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..chat import ChatFormat, probe_format, turn_end
-from ..errors import ModelTooLargeError, StartupError
+from ..errors import StartupError
 from ..settings import DEFAULT_MODEL, Settings
 from ..text.languages import Languages
 from ..text.tokenizer import Tokenizer
@@ -76,7 +76,7 @@ def load_model(settings: Settings) -> Model:
     # Importing torch takes seconds, during which the port should already answer.
     import torch
 
-    from ..backends.registry import automatic_backend, backend_class
+    from ..backends.registry import automatic_backend, backend_class, start_or_spread
     from ..models.checkpoint import open_checkpoint
 
     if settings.threads:  # the sampler runs on the CPU even where the model does not
@@ -104,7 +104,10 @@ def load_model(settings: Settings) -> Model:
         from ..backends.draft import load_draft_model
 
         draft_model = load_draft_model(settings.draft_model_id, checkpoint, pretrained, settings)
-    name, backend = _started(name, chosen, checkpoint, settings)
+    if settings.backend == "auto":
+        name, backend = start_or_spread(name, checkpoint, settings)
+    else:
+        backend = chosen(checkpoint, settings)
     if draft_model and not backend.limits.draft_tokens:
         raise StartupError(f"the {name} backend checks no drafts; leave DRAFT_MODEL_ID unset")
     backend.draft_model = draft_model
@@ -140,22 +143,6 @@ def load_model(settings: Settings) -> Model:
         sampling,
         warnings,
     )
-
-
-def _started(
-    name: str, chosen: type[Backend[Any]], checkpoint: Checkpoint, settings: Settings
-) -> tuple[str, Backend[Any]]:
-    """The backend and its name. A model that is too large for one GPU may get all of them."""
-    try:
-        return name, chosen(checkpoint, settings)
-    except ModelTooLargeError:
-        from ..backends.devices import may_spread
-        from ..backends.registry import backend_class
-
-        if (settings.backend, name) != ("auto", "decoder") or not may_spread(checkpoint, settings):
-            raise
-    logger.info("The model is too large for one GPU; transformers will spread it")
-    return "transformers", backend_class("transformers")(checkpoint, settings)
 
 
 def _require_support(

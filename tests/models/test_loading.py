@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from tests import tiny
 from tests.models.logits import assert_refused
 from tests.serving import CHAT_MODEL, serve
+from tokenmill.errors import ModelTooLargeError
 from tokenmill.models.checkpoint import open_checkpoint
 
 
@@ -98,6 +99,23 @@ def test_transformers_takes_a_file_that_we_cannot_size(small, folder):
     (folder / "model.safetensors").unlink()
     with serve(folder, backend="transformers") as client:
         assert client.ids("tea", max_new_tokens=1) == small.ids("tea", max_new_tokens=1)
+
+
+def test_a_model_too_large_for_one_of_several_gpus_goes_to_transformers(
+    folder, tmp_path, monkeypatch
+):
+    def refuse(*_):
+        raise ModelTooLargeError("no room")
+
+    monkeypatch.setattr("tokenmill.backends.paged.require_room", refuse)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # so that it runs anywhere
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    for backend, name in (("auto", "transformers"), ("memory", "memory")):
+        with serve(folder, backend=backend, device="auto", data_dir=tmp_path) as client:
+            info = client.get("/info").json()
+            assert (info["backend"], "MistralForCausalLM" in info["runtime"]) == (name, True)
+    for options in ({"backend": "decoder"}, {"quantize": "int8"}, {"device": "cpu"}):
+        assert_refused(folder, "no room", **{"device": "auto"} | options)
 
 
 @pytest.mark.parametrize("backend", ["decoder", "transformers"])

@@ -53,9 +53,9 @@ class TransformersBackend(PagedBackend):
             positions = scaled_context(config, settings.max_total_tokens)
         context, input_tokens = self.lengths(positions, encoder)
         (device, dtype), adapters = choose_device(settings), self.open_adapters()
-        spread = _needs_several_gpus(checkpoint, device, dtype)
+        spread = _needs_several_gpus(needed := _weight_bytes(checkpoint, dtype), device)
         if not spread:
-            require_room(_weight_bytes(checkpoint, dtype), device, "one of our own families")
+            require_room(needed, device, "one of our own families")
         self.model = model = load_pretrained(checkpoint, device, dtype, spread)
         self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
         self._hooks, self._sequential = AdapterHooks(model, adapters), None
@@ -130,11 +130,11 @@ class TransformersBackend(PagedBackend):
         return vectors.float()
 
 
-def _needs_several_gpus(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> bool:
+def _needs_several_gpus(weight_bytes: int, device: torch.device) -> bool:
     """Spread layers take turns, so a model that leaves a useful cache on one GPU stays on one."""
     if device != torch.device("cuda") or torch.cuda.device_count() < 2:
         return False
-    return _weight_bytes(checkpoint, dtype) > ONE_GPU_SHARE * free_bytes(device)
+    return weight_bytes > ONE_GPU_SHARE * free_bytes(device)
 
 
 def _weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from transformers import LlamaConfig
 
 from ...errors import UnsupportedModelError
@@ -12,7 +11,7 @@ from ..blocks import Block, FeedForward, SandwichNorm, SelfAttention, Stack
 from ..loader import Loader, activation_named
 from ..rotary import Rope, rope_scaling, scaled_context
 from ..transformer import Transformer
-from . import Family
+from . import Family, llama
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 
@@ -74,9 +73,8 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
     def norm(name: str) -> Norm:
         return Norm(1 + load.row(f"{name}.weight", width), config.rms_norm_eps)
 
-    def head_norm(at: str) -> Norm:
-        query, key = (1 + load.row(f"{at}.{name}_norm.weight", size) for name in "qk")
-        return Norm(torch.cat([query] * heads + [key] * kv_heads), config.rms_norm_eps)
+    def head_norms(layer: int) -> list[Norm]:
+        return [replace(n, scale=1 + n.scale) for n in llama.head_norms(config, load, layer)]
 
     blocks: list[Block] = []
     for layer, kind in enumerate(layer_types):
@@ -95,7 +93,7 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
             shape,
             layer,
             rotaries[_GLOBAL if second else kind],
-            [] if second else [head_norm(f"{at}.self_attn")],
+            [] if second else head_norms(layer),
         )
         feed_forward = FeedForward(
             load.linear(f"{at}.mlp", width, gate_proj=inner, up_proj=inner),

@@ -123,7 +123,7 @@ class CompressedWeights(QuantizedWeights):
         scales = torch.exp2(scales - 127.0) if scales.dtype == torch.uint8 else scales.float()
         across = scales.shape[-1] if scales.dim() == len(shape) else 1
         grid = scales.reshape(math.prod(experts), -1, across)
-        zeros = torch.zeros_like(grid)
+        zeros = None
         if f"{name}_zero_point" in self:
             zeros = self._whole(f"{name}_zero_point").float().view(grid.shape)
         row = _owners(name, outputs, grid.shape[1], self._scheme.block_rows)
@@ -131,8 +131,11 @@ class CompressedWeights(QuantizedWeights):
         column = self._groups(name, inputs, across, self._scheme.block_columns)
 
         def read(rows: slice) -> Tensor:
-            scale, zero = (each.flatten(0, 1)[row[rows]][:, column] for each in (grid, zeros))
-            return (numbers[rows].float() - zero).mul_(scale)
+            def spread(of_blocks: Tensor) -> Tensor:
+                return of_blocks.flatten(0, 1)[row[rows]][:, column]
+
+            values = numbers[rows].float()
+            return (values if zeros is None else values - spread(zeros)) * spread(grid)
 
         return Lazy(read, range(len(numbers)), inputs)
 
