@@ -57,7 +57,53 @@ _MIXTURE = _DECODER | {"intermediate_size": 72, "num_experts_per_tok": 3}
 _FINE = _MIXTURE | {"moe_intermediate_size": 36, "head_dim": 16}
 _GRANITE_MOE = _GRANITE | _MIXTURE | {"num_local_experts": 5, "tie_word_embeddings": True}
 _GLM = _FINE | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "n_shared_experts": 2}
+_DELTA = _DECODER | {"head_dim": 16, "num_hidden_layers": 3}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA |= {"linear_key_head_dim": 12, "linear_value_head_dim": 20}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+_DELTA_MOE = _FINE | _DELTA | {"num_experts": 6, "shared_expert_intermediate_size": 50}
+_QWEN_EYE = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+_QWEN_VISION = {"vision_config": _QWEN_EYE | {"out_hidden_size": WIDTH}}
+_LFM2 = _DECODER | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_MAMBA = _GRANITE | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+_MAMBA |= {"mamba_n_heads": 8, "mamba_d_state": 10, "shared_intermediate_size": 20}
+_MAMBA |= {"mamba_chunk_size": 16}
+_WINDOWS = {"head_dim": 16, "sliding_window": 7, "num_hidden_layers": 4}
+_WINDOWS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 = _DECODER | _WINDOWS | {"global_head_dim": 24, "final_logit_softcapping": 4.0}
+_GEMMA4_DENSE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_E = _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_GEMMA4_E |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCABULARY}
+_GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3}
+_GEMMA4_MOE |= {"moe_intermediate_size": 36, "hidden_size_per_layer_input": 0}
 
+# Those with recurrent layers, or with windows beside full attention.
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", _DELTA | {"tie_word_embeddings": True}),
+    "qwen3_5-with-vision": ("qwen3_5", {"text_config": _COMMON | _DELTA, **_QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_MOE),
+    "qwen3_next": ("qwen3_next", _DELTA_MOE | {"mlp_only_layers": [1]}),
+    "lfm2": ("lfm2", _LFM2 | {"block_multiple_of": 10, "conv_bias": True}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _FINE | _LFM2 | {"num_experts": 6, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+    "granite4": ("granitemoehybrid", _MAMBA | {"num_local_experts": 0, "mamba_n_groups": 2}),
+    "granite4_moe": (
+        "granitemoehybrid",
+        _MAMBA
+        | {"intermediate_size": 72, "num_local_experts": 5, "num_experts_per_tok": 3}
+        | {"position_embedding_type": "rope", "mamba_proj_bias": True},
+    ),
+    "gemma4": ("gemma4_unified_text", _GEMMA4_DENSE),
+    "gemma4_e": ("gemma4_text", _GEMMA4_E),
+    "gemma4_e-with-vision": (
+        "gemma4",
+        {"text_config": _COMMON | _GEMMA4_E, "vision_config": _EYE | {"num_key_value_heads": 1}},
+    ),
+    "gemma4_moe": ("gemma4_text", _GEMMA4_DENSE | _GEMMA4_MOE),
+    "gpt_oss": ("gpt_oss", _MIXTURE | _WINDOWS | {"num_local_experts": 5, "swiglu_limit": 1.5}),
+}
 MIXTURES = {
     "mixtral": ("mixtral", _MIXTURE | {"num_local_experts": 4, "sliding_window": 7}),
     "granitemoe": ("granitemoe", _GRANITE_MOE),
@@ -106,6 +152,7 @@ DECODERS = {
         {"text_config": _COMMON | _MINISTRAL | {"model_type": "ministral3"}, **_PIXTRAL},
     ),
     **MIXTURES,
+    **HYBRIDS,
     "gpt2": ("gpt2", _GPT2),
     "gpt2-scaled-by-layer": (
         "gpt2",
@@ -179,7 +226,7 @@ def token(piece):
 
 
 def model_class(config):
-    if config.model_type == "mistral3":
+    if config.model_type in ("mistral3", "qwen3_5", "gemma4"):
         return transformers.AutoModelForImageTextToText
     seq2seq = config.is_encoder_decoder
     return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
@@ -196,11 +243,15 @@ def save(variant, folder, seed=0, changes=None, **saving):
         if weight.requires_grad:
             is_scale = weight.dim() == 1 and "bias" not in name
             weight.data = torch.randn(weight.shape) * 0.2 + is_scale
+            if name.endswith("A_log"):  # some heads must remember for long
+                weight.data = torch.linspace(-5, 1, len(weight))
             if name.endswith(".q.weight"):  # T5 has its attention's scale in these
                 weight.data /= config.d_kv**0.5
     for name, buffer in model.named_buffers():
-        if "correction_bias" in name:
+        if name.endswith(("correction_bias", "expert_bias")):
             buffer.normal_(0, 0.2)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
     model.generation_config.update(**_GENERATION.get(variant, {}))

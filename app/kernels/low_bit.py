@@ -9,7 +9,7 @@ each half of one shares a small multiple and minimum. A `Layout` says which of t
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -211,6 +211,29 @@ def scaled(matrix: Matrix, gains: Tensor | float) -> Matrix:
         return matrix[rows].to_dense() * factors[rows, None]
 
     return Lazy(read, range(len(factors)), matrix.shape[1])
+
+
+def reordered(matrix: Matrix, order: Tensor) -> Matrix:
+    """The matrix of these rows, in this order. Neighbours in it should lie near each other."""
+
+    def around(rows: slice) -> tuple[Any, Tensor]:
+        first, last = (int(each) for each in order[rows].aminmax())
+        return matrix[first : last + 1], order[rows] - first
+
+    def read_codes(rows: slice) -> Codes:
+        part, places = around(rows)
+        codes, *rest = part.read()
+        return Codes(codes[places], *(None if each is None else each[places] for each in rest))
+
+    def read_dense(rows: slice) -> Tensor:
+        part, places = around(rows)
+        dense: Tensor = part.to_dense()
+        return dense[places]
+
+    if not isinstance(matrix, LowBit):
+        return Lazy(read_dense, range(len(order)), matrix.shape[1])
+    gains = None if matrix.gains is None else matrix.gains[order]
+    return replace(matrix, source=read_codes, rows=range(len(order)), gains=gains)
 
 
 def to_int4(matrix: Matrix, device: torch.device) -> LowBit:
