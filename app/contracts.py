@@ -112,6 +112,7 @@ class Request:
     variant: Hashable = None  # the form of the model that runs it: the name of a LoRA adapter
     slots: Slots | None = None  # mixed into the logits at every position
     prompt_hidden: bool = False  # report the prompt's hidden states, in place of its scores
+    message_ends: Sequence[int] = ()  # positions, at which a later prompt may well part from this
 
     @property
     def reports_prompt(self) -> bool:
@@ -284,6 +285,23 @@ class Lease(ABC):
 
 
 @dataclass(frozen=True, slots=True)
+class CacheCosts:
+    """The kinds of cache that a network has, in bytes over all the layers of each kind."""
+
+    cell: int = 1  # a token, in the layers that attend to everything
+    window_cell: int = 0  # a token, in those that see only the last `window`
+    window: int = 0
+    state: int = 0  # of the recurrent layers, whatever the length
+
+    def of_job(self, prompt: int, rows: int, output: int) -> int:
+        """About what a job holds when each of its rows has so many tokens of output."""
+        seen = min(prompt, max(0, self.window - output)) + rows * min(output, self.window)
+        return (
+            (prompt + rows * output) * self.cell + seen * self.window_cell + 2 * rows * self.state
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Limits:
     """What a backend can do. The service refuses by name whatever lies beyond."""
 
@@ -300,6 +318,9 @@ class Limits:
     encoder: bool = False  # the input goes to `Request.source`
     shared_prompt: bool = True  # the rows of a job read one copy of its prompt's keys
     prefix_cache: bool = False
+    costs: CacheCosts = CacheCosts()
+    window_cells: int = 0  # that one job's windows can have; 0 if they never run out first
+    states: int = 0  # a row takes two
 
 
 class Runner(Protocol):

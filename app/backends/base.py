@@ -65,6 +65,10 @@ class Backend(ABC, Generic[LeaseT]):
         """KV cells that jobs hold, and those that only the prefix cache does. For any thread."""
         return 0, 0
 
+    def bounded_usage(self) -> Mapping[str, tuple[int, int, int]]:
+        """The same and the pool's size, for any "window_cells" and "states"."""
+        return {}
+
     def lengths(self, positions: int | None, encoder: bool = False) -> tuple[int, int]:
         """The context and the input limit, from the settings and the model's `positions`.
 

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 class DecoderBackend(PagedBackend):
     """The backend for the decoder-only families."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, rewind: int = 0) -> None:
         super().__init__(checkpoint, settings)
+        self.rewind = rewind
         self.load_family(encoder_decoder=False)
 
     def embed(self, ids: Sequence[int]) -> Tensor:

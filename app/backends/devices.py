@@ -14,7 +14,7 @@ from ..kernels.interface import Batch, Kernels, StepBounds
 from ..kernels.reference import ReferenceKernels
 from ..kernels.transfers import Transfers
 from ..machine import free_memory, usable_cores
-from ..models.network import Network, Packed
+from ..models.network import Network, Packed, PoolSizes
 from ..runtime.lease import RowLease
 from ..runtime.sampler import choose
 
@@ -112,14 +112,15 @@ def step_bounds(limits: Limits) -> StepBounds:
     drafts = 2 * limits.draft_tokens
     rows = max(limits.step_tokens, limits.rows + drafts) + limits.step_tokens // 2 + 2 * indivisible
     longest = min(limits.context + limits.encoder * limits.input_tokens, limits.cells)
-    return StepBounds(rows, max(rows, limits.rows * longest))
+    windows = limits.rows * limits.costs.window + rows if limits.costs.window else 0
+    return StepBounds(rows, max(rows, limits.rows * longest) + windows, limits.draft_tokens)
 
 
 @torch.inference_mode()
 def room_for_pool(network: Network, limits: Limits, top_n: int) -> int:
     """The bytes that stay free with every graph captured and the worst step run."""
     device, bounds = network.kernels.device, step_bounds(limits)
-    network.allocate(1, bounds)
+    network.allocate(PoolSizes(1, 1, 1), bounds)
     source = _blank_pass(bounds.rows) if limits.encoder else None
     packed = _blank_pass(bounds.rows, source, limits.embedding_width)
     hidden = network.forward(packed, Transfers(device))[: limits.rows]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError, UnsupportedModelError
 from ..models.checkpoint import Checkpoint, open_checkpoint
-from ..models.families import family_of
+from ..models.families import family_of, text_config
 from .decoder import DecoderBackend
-from .paged import PagedBackend
+from .paged import PagedBackend, longest_draft
 from .seq2seq import Seq2SeqBackend
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def load_draft_model(
         raise StartupError(
             f"DRAFT_MODEL_ID {name} cannot draft for {target.name}: {reason}"
         ) from reason
-    positions = family.positions(config, None) or LONGEST_CONTEXT
+    positions = family.positions(text_config(config), None) or LONGEST_CONTEXT
     context = min(positions, settings.max_total_tokens or LONGEST_CONTEXT, LONGEST_CONTEXT)
     limits: dict[str, Any] = {
         "max_total_tokens": context,
@@ -47,8 +47,11 @@ def load_draft_model(
         "speculate": 0,
         "lora_adapters": {},
     }
-    kind = Seq2SeqBackend if encoder else DecoderBackend
-    backend = kind(checkpoint, settings.model_copy(update=limits))
+    own, longest = settings.model_copy(update=limits), longest_draft(settings)
+    # It runs a token past its draft, and may have to take them all back.
+    backend = (
+        Seq2SeqBackend(checkpoint, own) if encoder else DecoderBackend(checkpoint, own, longest + 2)
+    )
     logger.info("Drafting with %s", name)
     return backend
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -68,6 +68,9 @@ class MemoryBackend(Backend[Lease]):
     def cell_usage(self) -> tuple[int, int]:
         held, cached = self._model.cell_usage()
         return held, cached
+
+    def bounded_usage(self) -> Mapping[str, tuple[int, int, int]]:
+        return dict(self._model.bounded_usage())
 
 
 def _blank_slots(width: int) -> Slots:

@@ -4,39 +4,51 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from ..contracts import Limits, Outcome, Request, Row
-from ..errors import ModelTooLargeError, StartupError
+from ..errors import ModelTooLargeError
 from ..kernels.interface import Batch
 from ..kernels.transfers import Transfers
 from ..models.adapters import Adapter, open_adapters
-from ..models.families import family_of
+from ..models.families import family_of, text_config
 from ..models.loader import Loader
-from ..models.network import Network
+from ..models.network import Network, PoolSizes
+from ..runtime.bounded import BoundedLease, BoundedPools, with_bounded
 from ..runtime.cells import CellPool, PrefixCache
 from ..runtime.paged import CellLease, pack
 from ..runtime.sampler import PromptScores, Sampler
+from ..runtime.states import StatePool
+from ..runtime.windows import WindowPool
 from .base import DEFAULT_ROWS, Backend
 from .devices import choose_kernels, free_bytes, require_room, room_for_pool, step_bounds
+from .pools import divide, window_slack
 
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
 CPU_POOL_SHARE = 0.4  # of the memory that is free once the weights are in
 CPU_CACHE_BYTES = 256 << 20
+CPU_SNAPSHOT_BYTES, CPU_LEAST_SNAPSHOTS = 1 << 30, 16
+
+
+def longest_draft(settings: Any) -> int:
+    return DEFAULT_DRAFT if settings.speculate is None else int(settings.speculate)
 
 
 class PagedBackend(Backend[CellLease]):
     """A backend that runs all jobs in one forward pass of a `Network`, over a pool of KV cells."""
 
     takes_adapters = takes_gguf = True
+    rewind = 0  # committed tokens that a lease can be asked to take back
+    bounded: BoundedPools | None = None
     _adapter_numbers: Mapping[Hashable, int] = {}  # by `Request.variant`
 
     def load_family(self, encoder_decoder: bool) -> None:
         """Build the checkpoint's network from its family, and allocate the pool."""
-        config = self.checkpoint.config
-        family = family_of(config, encoder_decoder)
+        family = family_of(self.checkpoint.config, encoder_decoder)
+        config = text_config(self.checkpoint.config)
         context, input_tokens = self.lengths(
             family.positions(config, self.settings.max_total_tokens), encoder_decoder
         )
@@ -74,43 +86,66 @@ class PagedBackend(Backend[CellLease]):
         """Size the pool around a loaded network, and state the limits."""
         settings, kernels, encoder = self.settings, network.kernels, network.has_encoder
         rows, on_cpu = settings.max_batch_size or DEFAULT_ROWS, kernels.device.type == "cpu"
-        free, cell_bytes = free_bytes(kernels.device), network.cell_bytes
+        free = free_bytes(kernels.device)
+        costs = network.cache_costs(context, longest_draft(settings))
         useful = max(rows, settings.max_beams) * (context + encoder * input_tokens)
         limits = Limits(
             context,
             input_tokens,
             network.vocabulary,
-            settings.max_batch_total_tokens or min(useful, free // cell_bytes),
+            settings.max_batch_total_tokens or min(useful, free // max(costs.cell, 1)),
             rows,
             step_tokens=settings.max_batch_prefill_tokens or kernels.step_tokens,
             beams=rows,
-            draft_tokens=DEFAULT_DRAFT if settings.speculate is None else settings.speculate,
+            draft_tokens=longest_draft(settings),
             embedding_width=0 if encoder else network.width,
             prompt_logprobs=True,
             encoder=encoder,
             prefix_cache=not encoder,
+            costs=costs,
         )
         if not on_cpu:
             free = room_for_pool(network, limits, settings.max_top_n_tokens)
-        affordable = int(free * CPU_POOL_SHARE if on_cpu else free) // cell_bytes
-        cells = settings.max_batch_total_tokens or min(affordable, limits.cells)
-        if cells < 4 or cells * cell_bytes > free:
-            raise StartupError(
-                f"a KV pool of {max(cells, 4)} tokens does not fit in {max(free, 0) / 1e9:.2f} "
-                "GB of free memory; lower MAX_BATCH_TOTAL_TOKENS, or give the process more memory"
-            )
-        self.limits = replace(limits, cells=cells)
-        network.allocate(cells, step_bounds(self.limits))
-        cached = settings.prefix_cache_tokens
-        if cached is None:  # a CPU's pool is only address space until cells are used
-            cached = max(context, math.ceil(CPU_CACHE_BYTES / cell_bytes)) if on_cpu else cells
-        self.network, self.cache = network, PrefixCache(CellPool(cells), cached)
+        budget = int(free * CPU_POOL_SHARE) if on_cpu else free
+        sizes = divide(budget, free, limits, bool(settings.max_batch_total_tokens), self.rewind)
+        sliding = 0 < sizes.window_cells < sizes.cells
+        window_cells = sizes.window_cells - window_slack(limits) if sliding else 0
+        self.limits = replace(
+            limits, cells=sizes.cells, window_cells=window_cells, states=sizes.states
+        )
+        network.allocate(sizes, step_bounds(self.limits))
+        self.network = network
+        self._open_caches(sizes, on_cpu)
         self.description, self._ranking = kernels.description, kernels.ranking(network.vocabulary)
+
+    def _open_caches(self, sizes: PoolSizes, on_cpu: bool) -> None:
+        """A CPU's pools are only address space until they are used, so less of them is cached."""
+        costs, cached = self.limits.costs, self.settings.prefix_cache_tokens
+        window_cells, snapshots = sizes.window_cells, sizes.states
+        if cached is None and on_cpu:
+            tokens = math.ceil(CPU_CACHE_BYTES / max(costs.cell + costs.window_cell, 1))
+            cached, window_cells = max(self.limits.context, tokens), max(4 * costs.window, tokens)
+            snapshots = max(CPU_LEAST_SNAPSHOTS, CPU_SNAPSHOT_BYTES // max(costs.state, 1))
+        self.cache = PrefixCache(
+            cells := CellPool(sizes.cells), sizes.cells if cached is None else cached
+        )
+        windows = states = None
+        if costs.window:
+            capacity = min(window_cells, self.cache.capacity)
+            windows = WindowPool(cells, costs.window, sizes.window_cells, capacity)
+        if costs.state:
+            states = StatePool(cells, sizes.states, snapshots)
+        if windows or states:
+            self.bounded = BoundedPools(windows, states, self.rewind)
 
     def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
         regime = partial(self.network.regime, request.prompt_length)
         steady = not (regime(0) or regime(self.limits.context))  # a regime never goes back to 0
-        lease = CellLease(request, rows, self.cache, None if steady else regime)
+        regime_at = None if steady else regime
+        if self.bounded:
+            lease: CellLease = BoundedLease(request, rows, self.cache, self.bounded, regime_at)
+        else:
+            lease = CellLease(request, rows, self.cache, regime_at)
         lease.adapter = self.adapter_of(request)
         if lease.reserve():
             return lease
@@ -120,6 +155,9 @@ class PagedBackend(Backend[CellLease]):
     @torch.inference_mode()
     def run(self, leases: Sequence[CellLease]) -> list[Outcome]:
         network, (packed, rows) = self.network, pack(leases)
+        if self.bounded:
+            whole = with_bounded(packed.batch, cast(Sequence[BoundedLease], leases), self.bounded)
+            packed = replace(packed, batch=whole)
         transfers, batch = Transfers(network.kernels.device), packed.batch
         sampler = Sampler(leases, network.vocabulary, transfers)
         scored = {
@@ -155,3 +193,8 @@ class PagedBackend(Backend[CellLease]):
     def cell_usage(self) -> tuple[int, int]:
         pool, idle = self.cache.pool, self.cache.idle_cells
         return pool.size - pool.free - idle, idle
+
+    def bounded_usage(self) -> Mapping[str, tuple[int, int, int]]:
+        both = self.bounded
+        pools = {"window_cells": both.windows, "states": both.states} if both else {}
+        return {kind: (*pool.usage(), pool.size) for kind, pool in pools.items() if pool}

@@ -50,11 +50,10 @@ class Job:
     def generated(self) -> int:
         return self.search.rows[0].length
 
-    @property
-    def cells(self) -> int:
-        """About how many KV cells its tokens take."""
-        request = self.request
-        return len(request.source) + request.prompt_length + request.width * (self.generated + 1)
+    def footprint(self, limits: Limits) -> int:
+        """About what it holds of all kinds of cache."""
+        prompt = len(self.request.source) + self.request.prompt_length
+        return limits.costs.of_job(prompt, self.width, self.generated + 1)
 
     @property
     def has_caught_up(self) -> bool:

@@ -78,20 +78,21 @@ class Scheduler:
         jobs = Counter(job.request.owner for job in self.running)
         if jobs[new.request.owner] or new.preempted_at is not None:
             return []
+        large = 2 * new.footprint(self._limits)
         return [
             job
             for job, lease in self.running.items()
             if lease.preemptible
             and job.has_caught_up
-            and (jobs[job.request.owner] > 1 or job.cells >= 2 * new.cells)
+            and (jobs[job.request.owner] > 1 or job.footprint(self._limits) >= large)
         ]
 
     def _victim(self, jobs: Iterable[Job]) -> Job:
-        """The youngest of these jobs, of the owner who holds the most cells."""
-        cells: Counter[str] = Counter()
+        """The youngest of these jobs, of the owner who holds the most of the caches."""
+        held: Counter[str] = Counter()
         for job in self.running:
-            cells[job.request.owner] += job.cells
-        return max(reversed([*jobs]), key=lambda job: cells[job.request.owner])
+            held[job.request.owner] += job.footprint(self._limits)
+        return max(reversed([*jobs]), key=lambda job: held[job.request.owner])
 
     def _preempt(self, job: Job) -> None:
         """Send a job back to the queue. It keeps its tokens, and computes them again later."""

@@ -16,9 +16,13 @@ from ..contracts import Ints
 from .low_bit import Layout
 from .matrices import Matrix, Table
 from .ranking import Ranking
+from .recurrent import Convolution, Recurrence, States
 from .transfers import Transfers
 
-ActivationName = Literal["silu", "relu", "gelu", "gelu_tanh", "softcap"]
+ActivationName = Literal[
+    "silu", "relu", "gelu", "gelu_tanh", "sigmoid", "identity", "softcap", "clamped_swiglu"
+]
+SWIGLU_SLOPE = 1.702
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,13 @@ class Batch:
     source_spans: Ints  # [spans, 4]: the encoder's cells, for cross-attention
     # [rows]: the number of each row's LoRA adapter, where 0 is none. None is all zeros.
     adapters: Ints | None = field(default=None, kw_only=True)
+    # [rows, 2], where layers with a window have cells of their own: each row's cell, and its
+    # span's start in `table`. Only the keys in the window are there, so that may be negative.
+    windows: Ints | None = field(default=None, kw_only=True)
+    states: Ints | None = field(default=None, kw_only=True)  # [rows, len(StateField)]
+
+    def cells_for(self, windowed: bool) -> Ints:
+        return self.windows[:, 0] if windowed and self.windows is not None else self.cells
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +65,10 @@ class Linear:
     order: Tensor | None = None  # int32: the input that each of the weight's columns multiplies
 
     def expert(self, number: int) -> "Linear":
-        scales, order = (None if x is None else x[number] for x in (self.scales, self.order))
-        return replace(self, weight=self.weight[number], scales=scales, order=order)
+        bias, scales, order = (
+            None if each is None else each[number] for each in (self.bias, self.scales, self.order)
+        )
+        return replace(self, weight=self.weight[number], bias=bias, scales=scales, order=order)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +97,20 @@ class Norm:
     epsilon: float
     bias: Tensor | None = None
     centered: bool = False  # LayerNorm rather than RMSNorm
+    gain: float = 1.0  # of the result, with any residual in it
 
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """An activation function."""
+    """An activation function.
+
+    `softcap` is cap * tanh(x / cap). `clamped_swiglu` limits the gate to `cap` and `up` to ±`cap`,
+    and is then gate * sigmoid(SWIGLU_SLOPE * gate) * (up + 1).
+    """
 
     name: ActivationName
     gated: bool  # the input is [gate, up], and the output half as wide
-    cap: float = 0.0  # of `softcap`, which is cap * tanh(x / cap)
+    cap: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,12 +165,13 @@ class Attention:
     # float32 [heads, 2 * reach + 1], by key position minus query position, clamped to the reach.
     bias: Tensor | None = None
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 leaves them
+    sinks: Tensor | None = None  # float32 [heads]: the score of one more key, whose value is 0
 
 
 # One layer's cells: [kv_heads, cells, ...], in the layout of the kernels that made it.
 Cache = Tensor
 Forward = Callable[[Tensor, Batch], Tensor]
-Part = Linear | Norm | Activation | Rotary | Attention | Experts
+Part = Linear | Norm | Activation | Rotary | Attention | Experts | Convolution | Recurrence
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +180,7 @@ class StepBounds:
 
     rows: int
     table: int  # entries in its `Batch.table`
+    drafts: int = 0  # rows of one span
 
 
 class Kernels(ABC):
@@ -198,10 +218,10 @@ class Kernels(ABC):
         return None
 
     @abstractmethod
-    def pack_router(self, weight: Tensor) -> Linear: ...
+    def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Linear: ...
 
     @abstractmethod
-    def pack_experts(self, matrices: Sequence[Matrix]) -> Linear:
+    def pack_experts(self, matrices: Sequence[Matrix], biases: Tensor | None = None) -> Linear:
         """Make one layer of every expert. Only the order of their columns may differ."""
 
     @abstractmethod
@@ -215,14 +235,27 @@ class Kernels(ABC):
         """What one token's keys and values take in such a layer's cache."""
         return self.new_cache(2, attention).nbytes - self.new_cache(1, attention).nbytes
 
+    def new_states(self, count: int, part: Convolution | Recurrence, drafts: int) -> States:
+        """A layer's states, each with a tail for so many drafted rows."""
+        shape = (count, *part.state_shape(drafts))
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
     @abstractmethod
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor: ...
 
     @abstractmethod
     def mix_experts(
-        self, x: Tensor, experts: Experts, batch: Batch, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Batch,
+        residual: Tensor | None = None,
+        routed_by: Tensor | None = None,
     ) -> Tensor:
-        """Route each row, and add up its experts' weighted outputs and the residual."""
+        """Route each row, and add up its experts' weighted outputs and the residual.
+
+        The router reads `routed_by`, or else `x`.
+        """
 
     @abstractmethod
     def add_low_rank(self, y: Tensor, x: Tensor, updates: LowRank, batch: Batch) -> None:
@@ -239,28 +272,46 @@ class Kernels(ABC):
     def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
 
     @abstractmethod
-    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
-        """Multiply each row by the sigmoid of its one logit."""
+    def gate(self, x: Tensor, gates: Tensor, name: ActivationName = "sigmoid") -> Tensor:
+        """Multiply by that function of the gates, of which a row has one, or one a column."""
 
     @abstractmethod
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         """Turn each head's two halves by the row's position. So many first columns are queries."""
 
     @abstractmethod
-    def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None: ...
+    def store(
+        self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch, windowed: bool = False
+    ) -> None: ...
 
     @abstractmethod
     def attend(
         self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch
     ) -> Tensor: ...
 
-    def rotate_and_store(
-        self, x: Tensor, values: Tensor, rotary: Rotary, cache: Cache, batch: Batch
+    @abstractmethod
+    def convolve(self, x: Tensor, layer: Convolution, states: States, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def recur(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, states: States, batch: Batch
     ) -> Tensor:
-        """Rotate `x`, which is queries and then keys. Store the keys, and return the queries."""
+        """`gates` has each head's strength if it is the delta rule, and then its step's logit."""
+
+    def rotate_and_store(
+        self,
+        x: Tensor,
+        values: Tensor,
+        rotary: Rotary,
+        cache: Cache,
+        batch: Batch,
+        windowed: bool = False,
+    ) -> Tensor:
+        """Rotate `x`, which is queries and then keys. Store any keys, and return the queries."""
         queries = x.shape[1] - values.shape[1]
         turned = self.rotate(x, rotary, batch, queries)
-        self.store(turned[:, queries:], values, cache, batch)
+        if values.shape[1]:
+            self.store(turned[:, queries:], values, cache, batch, windowed)
         return turned[:, :queries]
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:

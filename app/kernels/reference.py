@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..contracts import Ints
-from . import groups
+from . import groups, recurrent
 from .interface import (
+    SWIGLU_SLOPE,
     Activation,
     ActivationName,
     Attention,
@@ -29,6 +30,7 @@ from .interface import (
 )
 from .low_bit import Layout, LowBit
 from .matrices import Matrix
+from .recurrent import Convolution, Recurrence, States
 
 KEYS_AT_ONCE = 8192  # bounds the copy of the cache that one call of attention gets
 ACTIVATIONS: Mapping[ActivationName, Callable[[Tensor], Tensor]] = {
@@ -36,6 +38,8 @@ ACTIVATIONS: Mapping[ActivationName, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "identity": lambda x: x,
 }
 
 
@@ -59,7 +63,7 @@ class ReferenceKernels(Kernels):
 
     def weight_bytes(self, layout: Layout | None) -> float:
         if groups.stays_int4(layout):
-            return groups.INT4_BYTES
+            return groups.FP4_BYTES if layout == groups.FP4 else groups.INT4_BYTES
         return groups.INT8_BYTES if self.int8 else self.dtype.itemsize
 
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
@@ -79,11 +83,12 @@ class ReferenceKernels(Kernels):
             weight, None if bias is None else self._placed(bias), len(weight), weight.shape[1]
         )
 
-    def pack_router(self, weight: Tensor) -> Linear:
-        return Linear(weight.to(self.device, torch.float32, copy=True), None, *weight.shape)
+    def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        placed = partial(Tensor.to, device=self.device, dtype=torch.float32, copy=True)
+        return Linear(placed(weight), None if bias is None else placed(bias), *weight.shape)
 
-    def pack_experts(self, matrices: Sequence[Matrix]) -> Linear:
-        stacked: dict[str, Any] = {}
+    def pack_experts(self, matrices: Sequence[Matrix], biases: Tensor | None = None) -> Linear:
+        stacked: dict[str, Any] = {"bias": None if biases is None else self._placed(biases)}
         for number, matrix in enumerate(matrices):
             layer = self.pack(matrix, None)
             for name in ("weight", "scales", "order"):
@@ -115,13 +120,19 @@ class ReferenceKernels(Kernels):
         return torch.empty(shape, device=self.device, dtype=self.dtype)
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        y = functional.linear(x, groups.dense_weight(layer).to(x.dtype), layer.bias)
+        bias = None if layer.bias is None else layer.bias.to(x.dtype)
+        y = functional.linear(x, groups.dense_weight(layer).to(x.dtype), bias)
         return y if residual is None else y.add_(residual)
 
     def mix_experts(
-        self, x: Tensor, experts: Experts, batch: Batch, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Batch,
+        residual: Tensor | None = None,
+        routed_by: Tensor | None = None,
     ) -> Tensor:
-        chosen, weights = route(x, experts.router)
+        chosen, weights = route(x if routed_by is None else routed_by, experts.router)
         total = torch.zeros_like(x, dtype=torch.float32)
         on_host = np.array(chosen.tolist())
         for number in np.unique(on_host).tolist():
@@ -149,19 +160,23 @@ class ReferenceKernels(Kernels):
             y = y - y.mean(-1, keepdim=True)
         y = functional.rms_norm(y, y.shape[-1:], eps=norm.epsilon) * norm.scale
         y = (y if norm.bias is None else y + norm.bias).flatten(1)
-        return (y if residual is None else y + residual).to(self.dtype)
+        y = y if residual is None else y + residual
+        return (y if norm.gain == 1 else y * norm.gain).to(self.dtype)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if activation.name == "softcap":
             return (x / activation.cap).tanh_().mul_(activation.cap)
+        if activation.name == "clamped_swiglu":
+            gate, up = x.clamp(max=activation.cap).chunk(2, dim=1)
+            return gate * (SWIGLU_SLOPE * gate).sigmoid() * (up.clamp(min=-activation.cap) + 1)
         function = ACTIVATIONS[activation.name]
         if not activation.gated:
             return function(x)
         gate, up = x.chunk(2, dim=1)
         return function(gate) * up
 
-    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
-        return x * logits.sigmoid()
+    def gate(self, x: Tensor, gates: Tensor, name: ActivationName = "sigmoid") -> Tensor:
+        return x * ACTIVATIONS[name](gates)
 
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         positions = torch.as_tensor(batch.positions, device=self.device)
@@ -174,14 +189,17 @@ class ReferenceKernels(Kernels):
             turned[:, : queries // rotary.head_size] *= rotary.query_gains[positions, None, None]
         return turned.flatten(1).to(self.dtype)
 
-    def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
+    def store(
+        self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch, windowed: bool = False
+    ) -> None:
+        cells = torch.as_tensor(batch.cells_for(windowed), device=self.device)
         pairs = torch.stack([keys, values], dim=1).unflatten(2, (len(cache), -1))
-        cache[:, torch.as_tensor(batch.cells, device=self.device)] = pairs.permute(2, 0, 1, 3)
+        cache[:, cells] = pairs.permute(2, 0, 1, 3)
 
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
         heads = queries.unflatten(1, (attention.heads, -1))
         mixed = torch.empty_like(heads)
-        for spans in _alike(batch.source_spans if attention.cross else batch.spans):
+        for spans in _alike(_spans_for(attention, batch)):
             (first, rows, start, length), longest = spans.T[:, :, None], int(spans[:, 3].max())
             # Each span's keys end together. A shorter one repeats its first key, which is hidden.
             places = np.arange(longest) - longest + length
@@ -199,6 +217,14 @@ class ReferenceKernels(Kernels):
             result = _mix(heads[own].transpose(1, 2), keys, values, mask, attention)
             mixed[own] = result.transpose(1, 2)
         return mixed.flatten(1)
+
+    def convolve(self, x: Tensor, layer: Convolution, states: States, batch: Batch) -> Tensor:
+        return recurrent.convolve(x, layer, states, batch.states)
+
+    def recur(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, states: States, batch: Batch
+    ) -> Tensor:
+        return recurrent.recur(x, gates, rule, states, batch.states)
 
     def _mask(self, attention: Attention, rows: int, keys: int) -> Tensor:
         """What is added to a span's scores: [1, heads or 1, rows, keys]."""
@@ -218,7 +244,7 @@ class ReferenceKernels(Kernels):
 
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Each row's experts and their float32 weights, both [rows, chosen]."""
-    logits = functional.linear(x.float(), router.layer.weight)
+    logits = functional.linear(x.float(), router.layer.weight, router.layer.bias)
     scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
     keys = scores if router.sigmoid else logits
     keys = keys if router.bias is None else keys + router.bias
@@ -231,6 +257,16 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     if router.normalized:
         weights /= weights.sum(1, keepdim=True) + 1e-20
     return chosen, weights * router.scale
+
+
+def _spans_for(attention: Attention, batch: Batch) -> Ints:
+    """The spans that a layer reads, without the keys that are before its window."""
+    if not attention.window or attention.cross:
+        return batch.source_spans if attention.cross else batch.spans
+    first, rows, start, keys = batch.spans.T
+    start = start if batch.windows is None else batch.windows[first, 1]
+    skipped = (keys - rows + 1 - attention.window).clip(0)
+    return np.stack([first, rows, start + skipped, keys - skipped], axis=1)
 
 
 def _alike(spans: Ints) -> Iterator[Ints]:
@@ -247,11 +283,16 @@ def _mix(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, attention: Attention
 ) -> Tensor:
     """Attention proper. The operands are [spans, heads or KV heads, rows or keys, size]."""
-    if not (cap := attention.softcap):
+    cap, sinks = attention.softcap, attention.sinks
+    if not cap and sinks is None:
         return functional.scaled_dot_product_attention(
             queries, keys, values, mask, scale=attention.scale, enable_gqa=True
         )
     group = attention.heads // attention.kv_heads
     keys, values = (each.repeat_interleave(group, dim=1) for each in (keys, values))
-    scores = (queries @ keys.mT).float() * (attention.scale / cap)
-    return torch.matmul((scores.tanh() * cap + mask).softmax(-1).to(values.dtype), values)
+    scores = (queries @ keys.mT).float() * attention.scale
+    scores = ((scores / cap).tanh() * cap if cap else scores) + mask
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
+    return torch.matmul(weights.to(values.dtype), values)

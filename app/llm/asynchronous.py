@@ -304,6 +304,8 @@ class AsyncLLM:
             backend = self._generator.model.backend
             levels["held"], levels["cached"] = backend.cell_usage()
             levels["cells"] = backend.limits.cells
+            for kind, counts in backend.bounded_usage().items():
+                levels |= zip((f"{kind}_used", f"{kind}_cached", kind), counts, strict=True)
         return levels
 
 

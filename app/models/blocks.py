@@ -1,7 +1,7 @@
 """The branches and blocks that every `Transformer` is a stack of."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Protocol
@@ -9,12 +9,17 @@ from typing import Protocol
 from torch import Tensor
 
 from ..kernels.interface import Activation, Attention, Experts, Norm, Part, Rotary
+from ..kernels.recurrent import Convolution, Recurrence
 from .layers import Embedding, Pass, Projection
 
 
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
-    """The branch that stores its rows' keys and values, and attends to their history."""
+    """The branch that stores its rows' keys and values, and attends to their history.
+
+    `qkv` gives any gates, then queries, keys and values. Without values the keys serve as both, and
+    without either it reads the cache that an earlier layer has filled.
+    """
 
     qkv: Projection
     out: Projection
@@ -22,23 +27,31 @@ class SelfAttention:
     cache: int
     rotary: Rotary | None = None
     norms: Sequence[Norm] = ()  # side by side, over the queries and then the keys
+    value_norm: Norm | None = None
+    gated: bool = False  # the result is multiplied by the sigmoids of the gates
 
     def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
         kernels, attention, cache = run.kernels, self.attention, run.caches[self.cache]
         queries = attention.heads * attention.head_size
-        keys = attention.kv_heads * attention.head_size
-        qkv = self.qkv(run, x)
-        qk, values = qkv[:, : queries + keys], qkv[:, queries + keys :]
+        projected, windowed = self.qkv(run, x), bool(attention.window)
+        qkv = projected[:, queries * self.gated :]
+        keys = min(attention.kv_heads * attention.head_size, qkv.shape[1] - queries)
+        qk, values = qkv[:, : queries + keys], qkv[:, qkv.shape[1] - keys :]
+        if self.value_norm:
+            values = kernels.norm(values, self.value_norm)
         if self.norms:
             edges = pairwise(accumulate((each.scale.numel() for each in self.norms), initial=0))
             parts = zip(self.norms, edges, strict=True)
             qk = reduce(kernels.concatenate, [kernels.norm(qk[:, a:b], n) for n, (a, b) in parts])
         if self.rotary:
-            q = kernels.rotate_and_store(qk, values, self.rotary, cache, run.batch)
+            q = kernels.rotate_and_store(qk, values, self.rotary, cache, run.batch, windowed)
         else:
             q = qk[:, :queries]
-            kernels.store(qk[:, queries:], values, cache, run.batch)
-        return self.out(run, kernels.attend(q, cache, attention, run.batch), residual)
+            kernels.store(qk[:, queries:], values, cache, run.batch, windowed)
+        mixed = kernels.attend(q, cache, attention, run.batch)
+        if self.gated:
+            mixed = kernels.gate(mixed, projected[:, :queries])
+        return self.out(run, mixed, residual)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +72,64 @@ class CrossAttention:
         queries = self.query(run, x)
         mixed = run.kernels.attend(queries, run.caches[self.cache], self.attention, run.batch)
         return self.out(run, mixed, residual)
+
+
+@dataclass(frozen=True, slots=True)
+class ShortConvolution:
+    """The branch that convolves its rows between two gates."""
+
+    inputs: Projection  # the first gate, the second, and the values
+    out: Projection
+    convolution: Convolution
+
+    def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        gate, (before, after, values) = run.kernels.gate, self.inputs(run, x).chunk(3, dim=1)
+        mixed = _convolved(run, gate(values, before, "identity"), self.convolution)
+        return self.out(run, gate(mixed, after, "identity"), residual)
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNet:
+    """The branch around the gated delta rule."""
+
+    inputs: Projection  # those of the rule, the output's gates, and the rule's own gates
+    out: Projection
+    convolution: Convolution
+    rule: Recurrence
+    norm: Norm
+
+    def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        kernels, rule = run.kernels, self.rule
+        widths = [rule.width, rule.heads * rule.value_size, 2 * rule.heads]
+        inputs, output_gates, gates = self.inputs(run, x).split(widths, dim=1)
+        inputs = _convolved(run, inputs, self.convolution)
+        mixed = kernels.recur(inputs, gates, rule, run.states[rule], run.batch)
+        gated = kernels.gate(kernels.norm(mixed, self.norm), output_gates, "silu")
+        return self.out(run, gated, residual)
+
+
+@dataclass(frozen=True, slots=True)
+class Mamba:
+    """The branch around Mamba-2's scan."""
+
+    inputs: Projection  # the output's gates, the scan's inputs, and its steps
+    out: Projection
+    convolution: Convolution
+    rule: Recurrence
+    norm: Norm
+
+    def __call__(self, run: Pass, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        kernels, rule = run.kernels, self.rule
+        widths = [rule.heads * rule.value_size, rule.width, rule.heads]
+        output_gates, inputs, steps = self.inputs(run, x).split(widths, dim=1)
+        inputs = _convolved(run, inputs, self.convolution)
+        mixed = kernels.recur(inputs, steps, rule, run.states[rule], run.batch)
+        gated = kernels.gate(mixed, output_gates, "silu")
+        return self.out(run, kernels.norm(gated, self.norm), residual)
+
+
+def _convolved(run: Pass, x: Tensor, convolution: Convolution) -> Tensor:
+    return run.kernels.convolve(x, convolution, run.states[convolution], run.batch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,14 +163,15 @@ class Mixture:
 
 
 # A branch adds the residual itself, since that costs nothing in its last layer.
-Branch = SelfAttention | CrossAttention | FeedForward | Mixture
+Mixer = SelfAttention | ShortConvolution | DeltaNet | Mamba  # what lets a row see its history
+Branch = Mixer | CrossAttention | FeedForward | Mixture
 
 
 class Block(Protocol):
     """A branch with its norms and its residual connection."""
 
     @property
-    def branch(self) -> Branch: ...
+    def branch(self) -> Branch | None: ...
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor: ...
 
@@ -140,6 +212,15 @@ class SandwichNorm:
 
 
 @dataclass(frozen=True, slots=True)
+class LayerInputs:
+    """A further input for each layer, side by side: a token's own, plus its projected embedding."""
+
+    embedding: Embedding
+    projection: Projection
+    norm: Norm
+
+
+@dataclass(frozen=True, slots=True)
 class Stack:
     """An encoder or a decoder: its embedding, and its blocks between two optional norms."""
 
@@ -147,12 +228,17 @@ class Stack:
     blocks: Sequence[Block]
     first_norm: Norm | None = None
     last_norm: Norm | None = None
+    layer_inputs: LayerInputs | None = None  # the input then ends with its embedding's vectors
 
     @property
     def branches(self) -> list[Branch]:
-        return [block.branch for block in self.blocks]
+        return [block.branch for block in self.blocks if block.branch]
 
     def __call__(self, run: Pass, x: Tensor) -> Tensor:
+        if own := self.layer_inputs:
+            x, looked_up = x[:, : -own.projection.outputs], x[:, -own.projection.outputs :]
+            inputs = run.kernels.norm(own.projection(run, x), own.norm, residual=looked_up)
+            run = replace(run, layer_inputs=inputs)
         if self.first_norm:
             x = run.kernels.norm(x, self.first_norm)
         for block in self.blocks:

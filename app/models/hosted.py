@@ -19,10 +19,11 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from ..contracts import CacheCosts
 from ..errors import UnsupportedModelError
 from ..kernels.interface import Attention, Batch, Cache, Forward, Kernels, StepBounds
 from ..kernels.transfers import Transfers
-from .network import Packed
+from .network import Packed, PoolSizes
 
 IMPLEMENTATION = "tokenmill"
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -120,7 +121,7 @@ def _require_plain_attention(model: Any) -> None:
 def _require_agreement(network: "HostedNetwork", ids: Any, expected: Tensor) -> None:
     """Run two sequences side by side, half in each pass, and compare the second halves' logits."""
     half, cells = _TRIAL_TOKENS, np.arange(ids.size, dtype=np.int32).reshape(ids.shape)
-    network.allocate(ids.size, StepBounds(ids.size, ids.size))
+    network.allocate(PoolSizes(ids.size), StepBounds(ids.size, ids.size))
     for end in (half, 2 * half):
         new, positions = (
             slice(end - half, end),
@@ -157,14 +158,13 @@ class HostedNetwork:
         self._caches: list[Cache] = []
         self._step: Forward = self._pass
 
-    @property
-    def cell_bytes(self) -> int:
-        return sum(map(self.kernels.cell_bytes, self._attentions))
+    def cache_costs(self, context: int, drafts: int) -> CacheCosts:
+        return CacheCosts(sum(map(self.kernels.cell_bytes, self._attentions)))
 
     @torch.inference_mode()
-    def allocate(self, cells: int, bounds: StepBounds) -> None:
+    def allocate(self, sizes: PoolSizes, bounds: StepBounds) -> None:
         self._caches = []  # their memory is needed for the new ones
-        self._caches = [self.kernels.new_cache(cells, each) for each in self._attentions]
+        self._caches = [self.kernels.new_cache(sizes.cells, each) for each in self._attentions]
         self._step = self.kernels.capture_step(self._pass, self.width, bounds)
 
     def regime(self, prompt_length: int, length: int) -> int:

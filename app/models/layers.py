@@ -1,7 +1,7 @@
 """The layers that hold a network's large weights, each with what LoRA adapters add to it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..kernels.interface import Activation, Batch, Cache, Kernels, Linear, LowRank
 from ..kernels.matrices import Table
+from ..kernels.recurrent import Convolution, Recurrence, States
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,8 +17,10 @@ class Pass:
     """What every layer needs during one forward pass."""
 
     kernels: Kernels
-    caches: Sequence[Cache]
+    caches: Mapping[int, Cache]  # by the number of the layer that fills it
     batch: Batch
+    states: Mapping[Convolution | Recurrence, States] = field(default_factory=dict)
+    layer_inputs: Tensor | None = None  # see `LayerInputs`
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,12 +25,14 @@ from ..kernels.low_bit import (
     Layout,
     all_ordered,
     layout_of,
+    reordered,
     scaled,
     stack,
     stack_together,
     to_int4,
 )
 from ..kernels.matrices import Matrix, Stacked, row_runs
+from ..kernels.recurrent import Convolution
 from .adapters import Adapter
 from .layers import Embedding, Head, Projection, TableUpdates
 from .sources import Weights
@@ -47,6 +49,8 @@ _ACTIVATIONS: Mapping[str, ActivationName] = {
 }
 # transformers' own names for all of a layer's experts in one tensor, and for its scales.
 _STACKED = {r"(experts\.\w+_proj)(_scale_inv)?$": r"\1.weight\2"}
+_AS_STORED: Mapping[str, Tensor] = {}
+ExpertLayers = tuple[Sequence[Matrix], Tensor | None]  # each expert's matrix, and their biases
 
 
 def activation_named(name: str) -> ActivationName:
@@ -95,17 +99,25 @@ class Loader:
         return sum(n * self.kernels.weight_bytes(self._packed_as(layout)) for layout, n in counts)
 
     def linear(
-        self, prefix: str, inputs: int, bias: bool = False, gain: float = 1.0, **outputs: int
+        self,
+        prefix: str,
+        inputs: int,
+        bias: bool = False,
+        gain: float = 1.0,
+        orders: Any = None,  # a `Mapping[str, Tensor]`, which mypy would confuse with `outputs`
+        **outputs: int,
     ) -> Projection:
         """One layer that does the work of those named, side by side, with these output widths.
 
-        Its whole output is multiplied by `gain`.
+        Its whole output is multiplied by `gain`. `orders` may map a name to its outputs' order.
         """
-        widths = {f"{prefix}.{name}": width for name, width in outputs.items()}
+        dot = f"{prefix}." if prefix else ""
         matrices = {
-            name: self.weights.matrix(f"{name}.weight", n, inputs) for name, n in widths.items()
+            dot + name: self.weights.matrix(f"{dot}{name}.weight", width, inputs)
+            for name, width in outputs.items()
         }
-        return self._projection(matrices, bias, gain)
+        in_full = {dot + name: order for name, order in (orders or {}).items()}
+        return self._projection(matrices, bias, gain, in_full)
 
     def gate_and_up(self, prefix: str, inner: int) -> dict[str, int]:
         """The names and widths of a gated network's first layers, which may be stored as one."""
@@ -113,13 +125,53 @@ class Loader:
             return {"gate_up_proj": 2 * inner}
         return {"gate_proj": inner, "up_proj": inner}
 
-    def router(self, name: str, experts: int, inputs: int) -> Linear:
+    def router(self, name: str, experts: int, inputs: int, bias: bool = False) -> Linear:
         weight = self.weights.matrix(f"{name}.weight", experts, inputs).to_dense()
-        return self.kernels.pack_router(weight)
+        biases = self.weights.take(f"{name}.bias", experts) if bias else None
+        return self.kernels.pack_router(weight, biases)
 
-    def experts(self, prefix: str, router: Router, inner: int, activation: Activation) -> Experts:
+    def experts(
+        self,
+        prefix: str,
+        router: Router,
+        inner: int,
+        activation: Activation,
+        bias: bool = False,
+        gains: Tensor | None = None,  # of each expert's output
+    ) -> Experts:
         """The gated networks behind a router, stored each by itself or all in one tensor."""
         count, width = router.layer.outputs, router.layer.inputs
+
+        def layers(name: str, outputs: int, inputs: int) -> ExpertLayers:
+            biases = self.weights.take(f"{prefix}.{name}.bias", count, outputs) if bias else None
+            if f"{prefix}.{name}.weight" in self.weights:
+                return self.each_expert(f"{prefix}.{name}.weight", count, outputs, inputs), biases
+            names = (f"{prefix}.{number}.{name}.weight" for number in range(count))
+            return [self.weights.matrix(each, outputs, inputs) for each in names], biases
+
+        down, down_biases = layers("down_proj", width, inner)
+        if gains is not None:
+            down = [*map(scaled, down, gains)]
+        ups = [layers(name, size, width) for name, size in self.gate_and_up(prefix, inner).items()]
+        matrices, biases = zip(*ups, strict=True)
+        if all(map(stack_together, matrices[0], matrices[-1])):
+            stacked = [stack(parts) for parts in zip(*matrices, strict=True)]
+            ups = [(stacked, torch.cat(biases, dim=1) if bias else None)]
+        return self.packed_experts(prefix, router, ups, (down, down_biases), activation)
+
+    def each_expert(self, name: str, count: int, outputs: int, inputs: int) -> list[Matrix]:
+        whole = self.weights.matrix(name, count, outputs, inputs)
+        return [whole[n * outputs : (n + 1) * outputs] for n in range(count)]
+
+    def packed_experts(
+        self,
+        prefix: str,
+        router: Router,
+        ups: Sequence[ExpertLayers],
+        down: ExpertLayers,
+        activation: Activation,
+    ) -> Experts:
+        count = router.layer.outputs
         size, spare = divmod(count, max(router.groups, 1))
         takes_groups = 0 < router.chosen_groups <= router.groups <= max(count // 2, 1)
         if spare or not (takes_groups and 0 < router.chosen <= size * router.chosen_groups):
@@ -127,19 +179,8 @@ class Loader:
                 f"the config asks for {router.chosen} of {count} experts, from "
                 f"{router.chosen_groups} of {router.groups} equal groups"
             )
-
-        def each(layer: str, outputs: int, inputs: int) -> list[Matrix]:
-            if (name := f"{prefix}.{layer}.weight") not in self.weights:
-                names = (f"{prefix}.{number}.{layer}.weight" for number in range(count))
-                return [self.weights.matrix(name, outputs, inputs) for name in names]
-            whole = self.weights.matrix(name, count, outputs, inputs)
-            return [whole[n * outputs : (n + 1) * outputs] for n in range(count)]
-
-        down = self._of_experts(prefix, each("down_proj", width, inner))
-        ups = [each(name, size, width) for name, size in self.gate_and_up(prefix, inner).items()]
-        if all(map(stack_together, ups[0], ups[-1])):
-            ups = [[stack(parts) for parts in zip(*ups, strict=True)]]
-        return Experts(router, [self._of_experts(prefix, up) for up in ups], down, activation)
+        packed = [self._of_experts(prefix, *each) for each in (*ups, down)]
+        return Experts(router, packed[:-1], packed[-1], activation)
 
     def transposed_linear(self, name: str, inputs: int, outputs: int) -> Projection:
         """A layer with a bias, whose weight is stored as [inputs, outputs] unless it is packed."""
@@ -209,6 +250,17 @@ class Loader:
         placed = self.placed(down), self.placed(up), owners.to(self.kernels.device)
         return replace(embedding, updates=TableUpdates(*placed))
 
+    def convolution(
+        self, name: str, channels: int, taps: int, bias: bool = False, silu: bool = False
+    ) -> Convolution:
+        weight = self.weights.take(f"{name}.weight", channels, 1, taps)[:, 0].T.contiguous()
+        biases = self.row(f"{name}.bias", channels)[0] if bias else None
+        return Convolution(self.placed(weight), biases, silu)
+
+    def rms_norm(self, name: str, width: int, epsilon: float, offset: float = 0.0) -> Norm:
+        """Some families store each scale less 1, which is then the `offset`."""
+        return Norm(self.row(f"{name}.weight", width) + offset, epsilon)
+
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
         scale, bias = self.row(f"{name}.weight", width), self.row(f"{name}.bias", width)
         return Norm(scale, epsilon, bias, centered=True)
@@ -251,31 +303,42 @@ class Loader:
             return self._widened(matrix)
         return to_int4(matrix, self.kernels.device)
 
-    def _of_experts(self, prefix: str, matrices: Sequence[Matrix]) -> Linear:
+    def _of_experts(self, prefix: str, matrices: Sequence[Matrix], biases: Tensor | None) -> Linear:
         if len({layout_of(each) for each in matrices}) > 1:
             logger.warning("Widening %s, which are not all stored in one form", prefix)
             matrices = [Stacked([each]) for each in matrices]
-        return self.kernels.pack_experts(all_ordered([*map(self._converted, matrices)]))
+        return self.kernels.pack_experts(all_ordered([*map(self._converted, matrices)]), biases)
 
     def _projection(
-        self, matrices: Mapping[str, Matrix], bias: bool, gain: float = 1.0
+        self,
+        matrices: Mapping[str, Matrix],
+        bias: bool,
+        gain: float = 1.0,
+        orders: Mapping[str, Tensor] = _AS_STORED,
     ) -> Projection:
         runs: list[dict[str, Matrix]] = []
+        biases: dict[str, Tensor] = {}
         for name, matrix in matrices.items():
+            if bias:
+                stored = self.weights.take(f"{name}.bias", matrix.shape[0])
+                biases[name] = stored[orders.get(name, slice(None))].float() * gain
+            matrix = reordered(matrix, orders[name]) if name in orders else matrix
             matrix = self._converted(matrix if gain == 1 else scaled(matrix, gain))
             if not (runs and stack_together(next(iter(runs[-1].values())), matrix)):
                 runs.append({})
             runs[-1][name] = matrix
-        products = [self._product(run, bias, gain) for run in runs]
-        return Projection(products, self._updates(matrices, None if gain == 1 else gain))
+        products = [self._product(run, biases) for run in runs]
+        return Projection(products, self._updates(matrices, None if gain == 1 else gain, orders))
 
-    def _product(self, run: Mapping[str, Matrix], bias: bool, gain: float) -> Linear:
-        biases = [self.weights.take(f"{n}.bias", each.shape[0]) for n, each in run.items() if bias]
-        whole = torch.cat(biases).float() * gain if bias else None
+    def _product(self, run: Mapping[str, Matrix], biases: Mapping[str, Tensor]) -> Linear:
+        whole = torch.cat([biases[name] for name in run]) if biases else None
         return self.kernels.pack(stack([*run.values()]), whole)
 
     def _updates(
-        self, matrices: Mapping[str, Matrix], gains: Tensor | float | None = None
+        self,
+        matrices: Mapping[str, Matrix],
+        gains: Tensor | float | None = None,
+        orders: Mapping[str, Tensor] = _AS_STORED,
     ) -> LowRank | None:
         found: list[list[LoraUpdate]] = [[] for _ in self._adapters]
         column = 0
@@ -283,7 +346,8 @@ class Loader:
             for adapter, updates in zip(self._adapters, found, strict=True):
                 if update := adapter.take(name, *matrix.shape):
                     down = update.down if gains is None else update.down * gains
-                    updates.append(LoraUpdate(down, update.up, column))
+                    up = update.up[orders.get(name, slice(None))]
+                    updates.append(LoraUpdate(down, up, column))
             column += matrix.shape[0]
         return self.kernels.pack_updates(found, column) if any(found) else None
 

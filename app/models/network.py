@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..contracts import Floats
+from ..contracts import CacheCosts, Floats
 from ..kernels.interface import Batch, Kernels, StepBounds
 from ..kernels.transfers import Transfers
 
@@ -22,6 +22,14 @@ class Packed:
     regimes: Sequence[tuple[slice, int]] = ()  # runs of rows whose `Network.regime` is not 0
 
 
+class PoolSizes(NamedTuple):
+    """How much a network keeps of each kind of cache."""
+
+    cells: int
+    window_cells: int = 0  # 0 if layers with a window use the ordinary cells
+    states: int = 0
+
+
 class Network(Protocol):
     """A loaded model that keeps its keys and values in cells."""
 
@@ -30,12 +38,11 @@ class Network(Protocol):
     width: int  # of a hidden state
     has_encoder: bool
 
-    @property
-    def cell_bytes(self) -> int:
-        """What one token's keys and values take, over all layers."""
+    def cache_costs(self, context: int, drafts: int) -> CacheCosts:
+        """Its kinds of cache, for histories of that length and drafts of so many tokens."""
 
-    def allocate(self, cells: int, bounds: StepBounds) -> None:
-        """Make the KV cache, in place of any earlier one, and get ready for the first pass."""
+    def allocate(self, sizes: PoolSizes, bounds: StepBounds) -> None:
+        """Make the caches, in place of any earlier ones, and get ready for the first pass."""
 
     def regime(self, prompt_length: int, length: int) -> int:
         """A number that changes where a sequence's length changes its keys; usually always 0."""

@@ -12,7 +12,7 @@ from ..contracts import Floats, Ints
 from ..errors import UnsupportedModelError
 from ..kernels.interface import Rotary
 
-SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 SPARE_ROWS = 32
 STEP_ROWS = 4096  # of room for one step's `dynamic` rows; a larger step fails, and is run in halves
 

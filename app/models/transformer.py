@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..contracts import CacheCosts
 from ..kernels.interface import Batch, Cache, Forward, Kernels, StepBounds
+from ..kernels.recurrent import Convolution, Recurrence, States
 from ..kernels.transfers import Transfers
 from .blocks import CrossAttention, SelfAttention, Stack, parts_of
 from .layers import Head, Pass
-from .network import Packed
+from .network import Packed, PoolSizes
 from .rotary import Rope
 
 
@@ -34,21 +36,35 @@ class Transformer:
         self.decoder, self.encoder = decoder, encoder
         self.vocabulary, self.width = head.product.outputs, decoder.embedding.tokens.shape[1]
         self.has_encoder, self._rope = encoder is not None, rope
-        self._attentions = [b.attention for b in decoder.branches if isinstance(b, SelfAttention)]
-        self._caches: list[Cache] = []
+        attending = [each for each in decoder.branches if isinstance(each, SelfAttention)]
+        self._attentions = {each.cache: each.attention for each in attending}
+        self._recurrent = [p for p in parts_of(decoder) if isinstance(p, Convolution | Recurrence)]
+        self._caches: dict[int, Cache] = {}
+        self._states: dict[Convolution | Recurrence, States] = {}
         self._passes: dict[str, Forward] = {}
         self._divisors = head.divisors
-        self._logits = kernels.capture(lambda hidden, batch: head(Pass(kernels, (), batch), hidden))
+        self._logits = kernels.capture(lambda hidden, batch: head(Pass(kernels, {}, batch), hidden))
 
-    @property
-    def cell_bytes(self) -> int:
-        return sum(map(self.kernels.cell_bytes, self._attentions))
+    def cache_costs(self, context: int, drafts: int) -> CacheCosts:
+        kernels, attentions = self.kernels, self._attentions.values()
+        window = max((each.window for each in attentions), default=0)
+        window *= window < context  # or else it never slides
+        windowed = sum(kernels.cell_bytes(each) for each in attentions if window and each.window)
+        state = sum(kernels.new_states(1, part, drafts).nbytes for part in self._recurrent)
+        return CacheCosts(
+            sum(map(kernels.cell_bytes, attentions)) - windowed, windowed, window, state
+        )
 
-    def allocate(self, cells: int, bounds: StepBounds) -> None:
-        self._passes, self._caches = {}, []  # their memory is needed for the new ones
-        kernels = self.kernels
-        self._caches = [kernels.new_cache(cells, attention) for attention in self._attentions]
-        self._passes["decode"] = kernels.capture_step(self._decoder_pass, self.width, bounds)
+    def allocate(self, sizes: PoolSizes, bounds: StepBounds) -> None:
+        self._passes, self._caches, self._states = {}, {}, {}  # their memory is needed now
+        kernels, extra = self.kernels, self.decoder.layer_inputs
+        for layer, attention in self._attentions.items():
+            cells = sizes.window_cells if attention.window and sizes.window_cells else sizes.cells
+            self._caches[layer] = kernels.new_cache(cells, attention)
+        for part in self._recurrent:
+            self._states[part] = kernels.new_states(sizes.states, part, bounds.drafts)
+        width = self.width + (extra.projection.outputs if extra else 0)
+        self._passes["decode"] = kernels.capture_step(self._decoder_pass, width, bounds)
         if self.encoder:
             self._passes["encode"] = kernels.capture_step(self._encoder_pass, self.width, bounds)
 
@@ -97,12 +113,15 @@ class Transformer:
             if (table := stack.embedding.positions) is not None:
                 x += table.index_select(0, positions.tensor)
             scale = stack.embedding.input_scale
-            return forward(x if scale == 1 else x * scale, batch)
+            x = x if scale == 1 else x * scale
+            if own := stack.layer_inputs:
+                x = torch.cat([x, own.embedding.look_up(ids.tensor, x.dtype)], dim=1)
+            return forward(x, batch)
 
         return run
 
     def _pass(self, batch: Batch) -> Pass:
-        return Pass(self.kernels, self._caches, batch)
+        return Pass(self.kernels, self._caches, batch, self._states)
 
     def _decoder_pass(self, x: Tensor, batch: Batch) -> Tensor:
         return self.decoder(self._pass(batch), x)

@@ -1,8 +1,9 @@
 """KV cells: the pool of free ones, and the prefix cache, a radix tree from tokens to cells."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -11,12 +12,29 @@ from ..contracts import Ints
 NO_CELLS: Ints = np.empty(0, np.int32)
 
 
+def common_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class Companion(Protocol):
+    """A pool whose entries each go with a cell."""
+
+    def forget(self, cells: Ints) -> None:
+        """Free the entries of these cells."""
+
+    def hand_over(self, cells: Ints, equals: Ints) -> None:
+        """Pass the entries of duplicates to the cached cells that lack one."""
+
+
 class CellPool:
     """The free cells, as a stack, so that freed ones are reused before fresh memory is touched."""
 
     def __init__(self, size: int) -> None:
         self.size = self.free = size
         self._stack = np.arange(size - 1, -1, -1, dtype=np.int32)
+        self.companions: list[Companion] = []
 
     def take(self, count: int) -> Ints:
         assert count <= self.free
@@ -24,6 +42,8 @@ class CellPool:
         return self._stack[self.free : self.free + count][::-1].copy()
 
     def give_back(self, cells: Ints) -> None:
+        for companion in self.companions:
+            companion.forget(cells)
         self._stack[self.free : self.free + len(cells)] = cells[::-1]
         self.free += len(cells)
 
@@ -42,6 +62,14 @@ class Node:
     @property
     def key(self) -> Hashable:
         return self.scope, int(self.tokens[0])
+
+
+def _path(node: Node, scope: Hashable, tokens: Ints) -> Iterator[tuple[Node, int]]:
+    """The nodes below one that continue with these tokens, and how many of them each has."""
+    while len(tokens) and (child := node.children.get((scope, int(tokens[0])))):
+        shared = common_length(child.tokens, tokens)
+        node, tokens = child, tokens[shared:] if shared == len(child.tokens) else NO_CELLS
+        yield child, shared
 
 
 class PrefixCache:
@@ -63,16 +91,17 @@ class PrefixCache:
         self._evict(count - self.pool.free)
         return self.pool.take(count)
 
+    def peek(self, node: Node, scope: Hashable, tokens: Ints) -> Ints:
+        """The cells that `hold` would pass."""
+        return np.concatenate([NO_CELLS, *(n.cells[:k] for n, k in _path(node, scope, tokens))])
+
     def hold(self, node: Node, scope: Hashable, tokens: Ints) -> tuple[Node, Ints]:
         """Move a hold down from `node`, over as many of the next tokens as are cached.
 
         Returns the node that is now held, and the cells passed. They stay until `release`.
         """
-        found, cells = 0, [NO_CELLS]
-        while found < len(tokens) and (child := node.children.get((scope, int(tokens[found])))):
-            length = min(len(child.tokens), len(tokens) - found)
-            differences = np.flatnonzero(child.tokens[:length] != tokens[found : found + length])
-            shared = int(differences[0]) if len(differences) else length
+        cells = [NO_CELLS]
+        for child, shared in _path(node, scope, tokens):
             if shared < len(child.tokens):
                 child = self._split(child, shared)
             elif not child.readers:
@@ -80,7 +109,7 @@ class PrefixCache:
             if not child.readers:
                 self.idle_cells -= shared
             child.readers += 1
-            node, found = child, found + shared
+            node = child
             cells.append(child.cells)
         return node, np.concatenate(cells)
 
@@ -96,6 +125,8 @@ class PrefixCache:
     def insert(self, node: Node, scope: Hashable, tokens: Ints, cells: Ints) -> tuple[Node, Ints]:
         """As `hold`, but over all the tokens. It takes over their cells, and frees duplicates."""
         node, known = self.hold(node, scope, tokens)
+        for companion in self.pool.companions:
+            companion.hand_over(cells[: len(known)], known)
         self.pool.give_back(cells[: len(known)])
         if len(fresh := cells[len(known) :].copy()):
             leaf = Node(node, scope, tokens[len(known) :].copy(), fresh, readers=1)

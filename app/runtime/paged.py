@@ -88,7 +88,10 @@ class CellLease(RowLease):
         if self.computed < self._reusable and not self._claim_plan():
             return super().plan(0, ())
         missing = self.computed + self.planned - self._table.shape[1]
-        return cost if missing <= 0 or self._lengthen(missing) else None
+        if missing > 0 and not self._lengthen(missing):
+            self.planned = 0
+            return None
+        return cost
 
     def _lengthen(self, columns: int) -> bool:
         """Add to the table. A job that never forks may look ahead, so most steps add nothing."""
@@ -103,6 +106,10 @@ class CellLease(RowLease):
         return True
 
     def commit(self, moves: Sequence[Move]) -> None:
+        self._advance(moves)
+        self._follow_regime(moves)
+
+    def _advance(self, moves: Sequence[Move]) -> None:
         rows, was_in_prompt = len(self._table), self.in_prompt
         super().commit(moves)
         if was_in_prompt and self._shares:
@@ -111,23 +118,32 @@ class CellLease(RowLease):
         # Rows fork only once all that is known is computed, so no fork shares an unwritten cell.
         if rows * len(moves) > 1 and not self.in_prompt:
             self._table = self._table[[move.parent if rows > 1 else 0 for move in moves]]
+
+    def _follow_regime(self, moves: Sequence[Move]) -> None:
         if moves and self._regime_at and self._regime_at(self.known) != self.regime:
-            self.close()  # every key is now out of date
+            self._publish_output()
+            self._release()  # every key is now out of date
             self._open()
 
     def close(self) -> None:
-        self._drop_claim()
+        self._publish_output()
+        self._release()
+
+    def _publish_output(self) -> None:
         if self._shares and self.request.width == 1:
             ids = self.ids_between(self.rows[0], self._shared, self.computed)
             self._publish(np.array(ids, np.int32))
+
+    def _release(self) -> None:
+        self._drop_claim()
         self._cache.release(self._held)
         self._cache.pool.give_back(np.concatenate(self._owned))
         self._held, self._owned = self._cache.root, [NO_CELLS]
 
     def _adopt(self) -> None:
         """Skip those of the prompt's next tokens that are cached, and free their own cells."""
-        start, cache = self.computed, self._cache
-        self._held, cached = cache.hold(self._held, self._key, self._prompt[start : self._reusable])
+        start, cache, end = self.computed, self._cache, self._resumable(self._reusable)
+        self._held, cached = cache.hold(self._held, self._key, self._prompt[start:end])
         if count := len(cached):
             unused = np.concatenate([self._table[0, start:], self._spare])
             cache.pool.give_back(self._disown(unused[:count]))
@@ -135,6 +151,10 @@ class CellLease(RowLease):
             self._spare = unused[count:]
             self.computed = self._shared = start + count
             self.cached_tokens += count
+
+    def _resumable(self, end: int) -> int:
+        """The furthest position, up to `end`, to which cached tokens may be skipped."""
+        return end
 
     def _publish(self, tokens: Ints) -> None:
         """Give the cache the cells of these computed tokens, which follow those that it has."""

@@ -20,6 +20,12 @@ _GAUGES = {
     "held": ("tokenmill_kv_cells_used", "tgi_batch_current_max_tokens", "Cells that jobs hold."),
     "cells": ("tokenmill_kv_cells", "tgi_batch_max_total_tokens", "Size of the KV pool."),
     "cached": ("tokenmill_kv_cells_cached", "Cells that only the prefix cache holds."),
+    "window_cells_used": ("tokenmill_window_cells_used", "Window cells that jobs still see."),
+    "window_cells_cached": ("tokenmill_window_cells_cached", "Window cells that no job sees."),
+    "window_cells": ("tokenmill_window_cells", "Size of the pool for layers with a window."),
+    "states_used": ("tokenmill_states_used", "Recurrent states that are reserved for jobs."),
+    "states_cached": ("tokenmill_states_cached", "Snapshots of states in the prefix cache."),
+    "states": ("tokenmill_states", "Size of the pool of recurrent states."),
     "active": ("tokenmill_active_requests", "Requests that are running or waiting."),
 }
 _TGI_FAILURES = {"cancelled": "dropped", "template_error": "template", "unavailable": "incomplete"}

@@ -54,6 +54,8 @@ def _head_arrays(op: Instruction, head: int, padded: int) -> tuple[int, int]:
 @kernel
 def store_cell(op: Instruction, frame: Frame, row: int) -> None:
     cell, padded = ints_at(frame.cells)[row], round_up(op.size, PANEL)
+    if op.window and frame.windows:
+        cell = ints_at(frame.windows)[2 * row]
     for head in range(op.kv_heads):
         vectors, scales = _head_arrays(op, head, padded)
         for side in range(2):
@@ -65,7 +67,7 @@ def store_cell(op: Instruction, frame: Frame, row: int) -> None:
 
 
 @kernel
-def _softmax(scores: int, value_scales: int, count: int) -> np.float32:
+def _softmax(scores: int, value_scales: int, count: int, sink: np.float32) -> np.float32:
     """Replace scores by unnormalized weights times the values' scales; return the weights' sum.
 
     Each block of floats then starts with its weights as int16, and ends with the value of one step.
@@ -74,7 +76,7 @@ def _softmax(scores: int, value_scales: int, count: int) -> np.float32:
     peak, other, total = splat(-np.inf), splat(-np.inf), splat(0.0)
     for i in range(0, count, PANEL):
         peak, other = larger(peak, load(row, i)), larger(other, load(row, i + LANES))
-    peak = splat(lane_max(larger(peak, other)))
+    peak = larger(splat(lane_max(larger(peak, other))), splat(sink))
     for block in range(0, count, VALUE_BLOCK):
         end, mass = min(block + VALUE_BLOCK, count), splat(0.0)
         for i in range(block, end, LANES):
@@ -87,7 +89,7 @@ def _softmax(scores: int, value_scales: int, count: int) -> np.float32:
         for i in range(block, end, LANES):
             store_shorts(shorts_at(scores + 4 * block), i - block, load(row, i) * inverse)
         row[end - 1] = step
-    result: np.float32 = lane_sum(total)
+    result: np.float32 = lane_sum(total) + lane_max(exp(splat(sink) - peak))
     return result
 
 
@@ -114,12 +116,15 @@ def _bias_and_mask(
 
 @kernel
 def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
-    """One KV head for one span, with all the query heads that share it."""
+    """One KV head for one span, with all the query heads that share it. `op.gains` are sinks."""
     spans = frame.source_span_count if op.cross else frame.span_count
     kv_head, span = divmod(task, spans)
     fields = ints_at((frame.source_spans if op.cross else frame.spans) + 20 * span)
     first_row, rows, start, length, position = fields[0], fields[1], fields[2], fields[3], fields[4]
-    skipped = max(0, position + 1 - op.window) // VALUE_BLOCK * VALUE_BLOCK if op.window else 0
+    if op.window and frame.windows:
+        start = ints_at(frame.windows)[2 * first_row + 1]
+    oldest = max(0, position + 1 - op.window) if op.window else 0
+    skipped = oldest // VALUE_BLOCK * VALUE_BLOCK
     position, keys = position - skipped, length - skipped
     group, padded, count = op.heads // op.kv_heads, round_up(op.size, PANEL), round_up(keys, PANEL)
     queries = rows * group
@@ -137,8 +142,9 @@ def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
     value_scales = table + 4 * count
     scores = value_scales + 4 * count
 
-    for key in range(count):  # padding repeats the last cell, and is masked
-        ints_at(table)[key] = ints_at(frame.table)[start + skipped + min(key, keys - 1)]
+    for key in range(count):  # padding repeats the first cell or the last, and is masked
+        place = min(max(skipped + key, oldest), length - 1)
+        ints_at(table)[key] = ints_at(frame.table)[start + place]
     for query in range(queries):
         head = kv_head * group + query % group
         source = row_address(frame, op.x, first_row + query // group) + 4 * head * op.size
@@ -167,7 +173,8 @@ def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
     for query in range(queries):
         row, head = scores + query * score_stride, kv_head * group + query % group
         _bias_and_mask(op, row, head, position + query // group, keys, count)
-        floats_at(scratch)[query] = np.float32(1) / _softmax(row, value_scales, count)
+        sink = floats_at(op.gains)[head] if op.gains else np.float32(-np.inf)
+        floats_at(scratch)[query] = np.float32(1) / _softmax(row, value_scales, count, sink)
 
     for i in range(0, queries * padded, LANES):
         store(floats_at(mixed), i, splat(0.0))

@@ -10,7 +10,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 
-from . import attention, experts, rows
+from . import attention, experts, recurrent, rows
 from .attention import CACHE_LINE
 from .caching import Function
 from .instructions import Frame, Instruction, Operation, row_address
@@ -95,6 +95,8 @@ def _task_count(op: Instruction, frame: Frame) -> int:
         count = 1
     elif op.operation == Operation.ATTEND:
         count = op.kv_heads * (frame.source_span_count if op.cross else frame.span_count)
+    elif op.operation == Operation.RECUR:
+        count = op.heads * frame.span_count
     elif op.operation == Operation.LOW_RANK:
         count = frame.adapter_tile_count
     return count
@@ -134,6 +136,10 @@ def _run_task(op: Instruction, frame: Frame, task: int, thread: int) -> None:
         experts.combine(op, frame, task)
     elif op.operation == Operation.STORE:
         attention.store_cell(op, frame, task)
+    elif op.operation == Operation.CONVOLVE:
+        recurrent.convolve(op, frame, task)
+    elif op.operation == Operation.RECUR:
+        recurrent.recur(op, frame, task, frame.scratch + thread * frame.scratch_bytes)
     elif op.operation == Operation.LOW_RANK:
         add_low_rank(op, frame, task, frame.scratch + thread * frame.scratch_bytes)
     else:
@@ -168,6 +174,7 @@ def define_executor(version: int) -> Function:
                 frame = Frame(
                     fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6],
                     fields[7], fields[8], fields[9], fields[10], fields[11], fields[12],
+                    fields[13], fields[14],
                 )  # fmt: skip
                 _work(program, frame, counters, numba.int64(thread), threads)
 

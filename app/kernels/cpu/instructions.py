@@ -30,6 +30,8 @@ class Operation(IntEnum):
     GATHER_PAIRS = 15
     COMBINE = 16
     GATE = 17
+    CONVOLVE = 18
+    RECUR = 19
 
 
 class ActivationKind(IntEnum):
@@ -40,6 +42,9 @@ class ActivationKind(IntEnum):
     GELU = 2
     GELU_TANH = 3
     SOFTCAP = 4
+    SIGMOID = 5
+    IDENTITY = 6
+    CLAMPED_SWIGLU = 7
 
 
 # An activation's rows lie at: arena + rows * buffer + column + row * stride, all in bytes.
@@ -48,7 +53,8 @@ OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("widt
 # on rows has `repeat` tasks for each, which is more than 1 where it works on an expert's pairs.
 _WHOLE = """weight bias gains cache product
     operation repeat size centered activation_kind gated half cells heads kv_heads causal cross
-    window reach panel_bytes rotated zero experts chosen sigmoid normalized groups chosen_groups"""
+    window reach panel_bytes rotated zero experts chosen sigmoid normalized groups chosen_groups
+    state_bytes query_column key_column value_column"""
 INSTRUCTION = np.dtype(
     [(name, OPERAND) for name in ("x", "y", "routes", "out")]
     + [(name, "i8") for name in _WHOLE.split()]
@@ -75,6 +81,8 @@ class Frame(NamedTuple):
     adapter_tile_count: int
     scratch: int
     scratch_bytes: int  # for each thread
+    windows: int  # 0 if layers with a window have no cells of their own
+    states: int
 
 
 def row_stride(width: int) -> int:

@@ -14,6 +14,7 @@ from ..interface import Batch
 from .attention import CACHE_LINE, SPAN_ROWS, scratch_bytes
 from .instructions import INSTRUCTION, Frame, Operation, row_stride
 from .low_rank import adapter_tiles, low_rank_scratch_bytes
+from .recurrent import recurrence_scratch_bytes
 from .target import GROUP, PANEL
 
 _NO_TILES = np.empty(0, np.int32)
@@ -110,7 +111,9 @@ class Program:
                 instruction[name] = setting.data_ptr() if isinstance(setting, Tensor) else setting
         self._result = (offsets[_identity(result)], result.shape[1])
         attends = self._code[self._code["operation"] == Operation.ATTEND]
-        self._attends = len(attends) > 0
+        recurs = self._code[self._code["operation"] == Operation.RECUR]
+        self._has_spans = len(attends) + len(recurs) > 0
+        self._state_scratch = recurrence_scratch_bytes(int(recurs["size"].max(initial=0)))
         self._causal = bool(attends[attends["cross"] == 0]["causal"].all())
         self._queries = SPAN_ROWS * int((attends["heads"] // attends["kv_heads"]).max(initial=0))
         self._head_size = int(attends["size"].max(initial=0))
@@ -126,10 +129,11 @@ class Program:
         arena = self._arena.reserve(rows * self._row_bytes + 4 * GROUP)  # groups are read whole
         self._view(rows, 0, width)[:] = x.numpy()
         spans, source_spans, scratch = batch.spans, batch.source_spans, 0
-        if self._attends:
+        if self._has_spans:
             spans, source_spans = _cut(spans, self._causal), _cut(source_spans, causal=False)
             keys = max(batch.spans[:, 3].max(), batch.source_spans[:, 3].max(initial=0))
             scratch = scratch_bytes(self._queries, self._head_size, int(keys))
+            scratch = max(scratch, self._state_scratch + -self._state_scratch % CACHE_LINE)
         tiles = _NO_TILES
         if self._update_scratch and batch.adapters is not None:
             tiles, scratch = adapter_tiles(batch.adapters), max(scratch, self._update_scratch)
@@ -147,6 +151,8 @@ class Program:
             len(tiles),
             self._scratch.reserve(scratch * self._threads),
             scratch,
+            0 if batch.windows is None else batch.windows.ctypes.data,
+            0 if batch.states is None else batch.states.ctypes.data,
         )
         self._counters.array[: self._counter_bytes // 4] = 0
         self._execute(self._code, self._counters.address, self._threads, np.array(frame))

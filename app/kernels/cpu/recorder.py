@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 
 from ..interface import (
     Activation,
+    ActivationName,
     Attention,
     Batch,
     Cache,
@@ -33,6 +34,7 @@ from ..interface import (
 from ..low_bit import LAYOUTS, Layout, LowBit, gains_of
 from ..matrices import Matrix, Table
 from ..ranking import Ranking
+from ..recurrent import Convolution, Recurrence, States
 from .attention import cell_shorts
 from .caching import compiled
 from .executor import define_executor
@@ -43,6 +45,7 @@ from .low_rank import pack_updates
 from .products import PanelTable, address_of
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
+from .recurrent import CHANNELS, state_shape
 from .target import LANES, NAME, PANEL
 
 
@@ -75,12 +78,12 @@ class CpuKernels(Kernels):
             return None
         return PanelTable(LAYOUTS[head.format], head.weight, range(head.outputs), head.inputs)
 
-    def pack_router(self, weight: Tensor) -> Linear:
+    def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         packed = FLOAT32.pack([weight])[0]
-        return Linear(packed, None, len(weight), weight.shape[1], FLOAT32.name)
+        return Linear(packed, bias, len(weight), weight.shape[1], FLOAT32.name)
 
-    def pack_experts(self, matrices: Sequence[Matrix]) -> Linear:
-        """A layer's `scales` are the gains of its outputs, in whole panels."""
+    def pack_experts(self, matrices: Sequence[Matrix], biases: Tensor | None = None) -> Linear:
+        """A layer's `scales` are the gains of its outputs. They and the biases fill panels."""
         first, kind, orders = matrices[0], self._format, None
         outputs, inputs = first.shape
         if isinstance(first, LowBit):
@@ -90,8 +93,10 @@ class CpuKernels(Kernels):
                 orders = torch.stack([cast(Any, each).order for each in matrices])
         if (gains := gains_of(matrices)) is not None:
             gains = pad(gains.view(-1, outputs), (0, -outputs % PANEL))
+        if biases is not None:
+            biases = pad(biases, (0, -outputs % PANEL))
         packed = kind.pack(matrices, self._threads)
-        return Linear(packed, None, outputs, inputs, kind.name, gains, orders)
+        return Linear(packed, biases, outputs, inputs, kind.name, gains, orders)
 
     def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
         return pack_updates(adapters)
@@ -102,6 +107,9 @@ class CpuKernels(Kernels):
     def new_cache(self, cells: int, attention: Attention) -> Cache:
         shape = (attention.kv_heads, cells, cell_shorts(attention.head_size))
         return torch.empty(shape, dtype=torch.int16)
+
+    def new_states(self, count: int, part: Convolution | Recurrence, drafts: int) -> States:
+        return torch.empty(count, *state_shape(part, drafts), dtype=torch.float32)
 
     def capture(self, forward: Forward) -> Forward:
         program: Program | None = None
@@ -123,14 +131,19 @@ class CpuKernels(Kernels):
         return self._product({"x": self._rounded(x, layer), **others}, layer)
 
     def mix_experts(
-        self, x: Tensor, experts: Experts, batch: Batch, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Batch,
+        residual: Tensor | None = None,
+        routed_by: Tensor | None = None,
     ) -> Tensor:
         router = experts.router
         count, chosen = router.layer.outputs, router.chosen
         record = partial(self._record, experts=count, chosen=chosen)
         choices = record(
             Operation.CHOOSE,
-            {"x": self.linear(x, router.layer)},
+            {"x": self.linear(x if routed_by is None else routed_by, router.layer)},
             choices_width(count, chosen),
             sigmoid=router.sigmoid,
             normalized=router.normalized,
@@ -209,6 +222,7 @@ class CpuKernels(Kernels):
             size=norm.scale.shape[1],
             epsilon=norm.epsilon,
             centered=norm.centered,
+            scale=norm.gain,
         )
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -223,8 +237,9 @@ class CpuKernels(Kernels):
             cap=activation.cap,
         )
 
-    def gate(self, x: Tensor, logits: Tensor) -> Tensor:
-        return self._record(Operation.GATE, {"x": x, "y": logits}, x.shape[1])
+    def gate(self, x: Tensor, gates: Tensor, name: ActivationName = "sigmoid") -> Tensor:
+        kind = ActivationKind[name.upper()]
+        return self._record(Operation.GATE, {"x": x, "y": gates}, x.shape[1], activation_kind=kind)
 
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         return self._record(
@@ -238,7 +253,9 @@ class CpuKernels(Kernels):
             heads=queries // rotary.head_size,
         )
 
-    def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
+    def store(
+        self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch, windowed: bool = False
+    ) -> None:
         kv_heads, cells, _ = cache.shape
         self._record(
             Operation.STORE,
@@ -248,6 +265,7 @@ class CpuKernels(Kernels):
             cells=cells,
             kv_heads=kv_heads,
             size=keys.shape[1] // kv_heads,
+            window=windowed,
         )
 
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
@@ -268,6 +286,40 @@ class CpuKernels(Kernels):
             cap=attention.softcap,
             bias=0 if bias is None else pad(bias, (LANES, LANES), mode="replicate").contiguous(),
             reach=0 if bias is None else bias.shape[1] // 2,
+            gains=self._padded(attention.sinks),
+        )
+
+    def convolve(self, x: Tensor, layer: Convolution, states: States, batch: Batch) -> Tensor:
+        return self._record(
+            Operation.CONVOLVE,
+            {"x": x},
+            x.shape[1],
+            repeat=-(-x.shape[1] // CHANNELS),
+            weight=self._padded(layer.taps),
+            bias=self._padded(layer.bias),
+            size=len(layer.taps),
+            gated=layer.silu,
+            **_state_fields(states),
+        )
+
+    def recur(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, states: States, batch: Batch
+    ) -> Tensor:
+        queries, keys, values = rule.columns
+        return self._record(
+            Operation.RECUR,
+            {"x": x, "y": gates},
+            rule.heads * rule.value_size,
+            weight=self._padded(rule.rates),
+            bias=self._padded(rule.biases),
+            gains=self._padded(rule.skips),
+            heads=rule.heads,
+            kv_heads=rule.key_heads,
+            size=rule.key_size,
+            query_column=queries,
+            key_column=keys,
+            value_column=values,
+            **_state_fields(states),
         )
 
     def _record(
@@ -298,6 +350,11 @@ class CpuKernels(Kernels):
         if id(numbers) not in self._copies:
             self._copies[id(numbers)] = (numbers, pad(numbers.float().flatten(), (0, PANEL)))
         return self._copies[id(numbers)][1]
+
+
+def _state_fields(states: States) -> dict[str, Any]:
+    whole, part = 4 * states.stride(0), 4 * states.stride(1)
+    return {"cache": states, "state_bytes": whole, "panel_bytes": part}
 
 
 def use_threads(count: int) -> int:

@@ -5,6 +5,7 @@ They run in whole vectors, overrunning into a row's padding or into columns that
 
 import numpy as np
 
+from ..interface import SWIGLU_SLOPE
 from .instructions import ActivationKind, Frame, Instruction, round_up, row_address
 from .low_bit import ROUNDED_BLOCK_BYTES, round_blocks, round_rotated_blocks
 from .rotated import ROUNDED_BYTES, round_group
@@ -99,7 +100,7 @@ def concatenate(op: Instruction, frame: Frame, row: int) -> None:
 
 @kernel
 def norm(op: Instruction, frame: Frame, row: int) -> None:
-    """`op.y` is the residual."""
+    """`op.y` is the residual, and `op.scale` the gain."""
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for start in range(0, op.x.width, op.size):
         end = start + op.size
@@ -118,26 +119,33 @@ def norm(op: Instruction, frame: Frame, row: int) -> None:
                 part = part + load(floats_at(op.bias), i)
             if op.y.width:
                 part = part + load(floats_at(row_address(frame, op.y, row)), i)
-            store(out, i, part)
+            store(out, i, part * splat(op.scale))
 
 
 @kernel
 def activate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for i in range(0, op.out.width, LANES):
+        part, cap = load(x, i), splat(op.cap)
+        up = load(x, op.out.width + i) if op.gated else splat(1.0)
         if op.activation_kind == ActivationKind.SOFTCAP:
-            part = softcap(load(x, i), splat(op.cap))
+            part = softcap(part, cap)
+        elif op.activation_kind == ActivationKind.CLAMPED_SWIGLU:
+            part = if_less(cap, part, cap, part)
+            part = part * sigmoid(splat(SWIGLU_SLOPE) * part)
+            up = larger(if_less(cap, up, cap, up), splat(-op.cap)) + splat(1.0)
         else:
-            part = activated(load(x, i), op.activation_kind)
-        store(out, i, part * load(x, op.out.width + i) if op.gated else part)
+            part = activated(part, op.activation_kind)
+        store(out, i, part * up)
 
 
 @kernel
 def gate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
-    share = sigmoid(splat(floats_at(row_address(frame, op.y, row))[0]))
+    gates = floats_at(row_address(frame, op.y, row))
     for i in range(0, op.out.width, LANES):
-        store(out, i, load(x, i) * share)
+        own = splat(gates[0]) if op.y.width == 1 else load(gates, i)
+        store(out, i, load(x, i) * activated(own, op.activation_kind))
 
 
 @kernel
@@ -196,6 +204,10 @@ def softcap(x: Vector, cap: Vector) -> Vector:
 
 @kernel
 def activated(x: Vector, activation_kind: int) -> Vector:
+    if activation_kind == ActivationKind.IDENTITY:
+        return x
+    if activation_kind == ActivationKind.SIGMOID:
+        return sigmoid(x)
     if activation_kind == ActivationKind.RELU:
         return larger(x, splat(0.0))
     if activation_kind == ActivationKind.GELU:

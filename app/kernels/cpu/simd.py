@@ -134,6 +134,14 @@ def store(builder: Builder, pointer: Value, index: Value, vector: Value) -> None
     write(builder, pointer, index, vector)
 
 
+@primitive(VOID, FLOAT_POINTER, INT, VECTOR)
+def stream(builder: Builder, pointer: Value, index: Value, vector: Value) -> None:
+    """Store at an aligned address past the caches, which spares reading the line first."""
+    address = builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer())
+    hint = builder.module.add_metadata([I32(1)])
+    builder.store(vector, address, align=4 * LANES).set_metadata("nontemporal", hint)
+
+
 @primitive(VOID, SHORT_POINTER, INT, VECTOR)
 def store_shorts(builder: Builder, pointer: Value, index: Value, vector: Value) -> None:
     whole = builder.fptosi(rounded(builder, vector), INTS)

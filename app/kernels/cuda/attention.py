@@ -21,6 +21,8 @@ def attention_kernel(
     table: tl.tensor,
     tiles: tl.tensor,
     bias: tl.tensor,  # [heads, 2 * reach + 1]
+    sinks: tl.tensor,
+    windows: tl.tensor,  # for a layer that has one
     out: tl.tensor,  # [rows, heads * size]; if `split`, [tiles, heads * size] in float32
     weights: tl.tensor,  # if `split`, [tiles, heads]: the log of each softmax's denominator
     query_stride: int,
@@ -46,6 +48,8 @@ def attention_kernel(
     rows, before = tl.load(tile + 1), tl.program_id(2) * block_queries
     if rows > (0 if split else before):
         first_row, start, keys = tl.load(tile), tl.load(tile + 2), tl.load(tile + 3)
+        if windows is not None:
+            start = tl.load(windows + 2 * first_row + 1)
         first_position, query = tl.load(tile + 4), before + tl.arange(0, block_queries)
         if split:
             kv_head = tl.program_id(1)
@@ -70,6 +74,9 @@ def attention_kernel(
         # A running softmax. The peak starts finite, since a block may hide every key from a query.
         peak = tl.full([block_queries], -1e30, tl.float32)
         total = tl.zeros([block_queries], tl.float32)
+        if sinks is not None:  # a row's first part counts its sink
+            counts = real & (tl.load(tile + 5) == 0)
+            peak, total = tl.load(sinks + head, counts, -1e30), counts.to(tl.float32)
         mixed = tl.zeros([block_queries, block_size], tl.float32)
         for block in range(low, high, block_keys):
             key = block + tl.arange(0, block_keys)
@@ -137,6 +144,7 @@ def attend(
     cache: Cache,
     attention: Attention,
     table: Tensor,
+    windows: Tensor,
     tiles: Tiles,
     tensor_cores: bool,
 ) -> Tensor:
@@ -145,7 +153,8 @@ def attend(
     out = queries.new_empty(queries.shape)
     block_size = max(16, triton.next_power_of_2(size))
     # Larger blocks would spill registers, or overflow the 99 KB of shared memory of some cards.
-    if not tensor_cores:
+    few_registers = not tensor_cores or block_size > 256
+    if few_registers:
         height, block_keys = 16, 16
     elif block_size > 128:
         height, block_keys = 32, 16
@@ -163,6 +172,8 @@ def attend(
             table,
             listed,
             attention.bias,
+            attention.sinks,
+            windows if attention.window else None,
             target,
             weights,
             queries.stride(0),
@@ -179,8 +190,8 @@ def attend(
             block_queries=16 if split else height,
             block_keys=block_keys,
             block_size=block_size,
-            num_warps=4 if tensor_cores else 8,
-            num_stages=2 if tensor_cores else 1,
+            num_warps=8 if few_registers else 4,
+            num_stages=1 if few_registers else 2,
         )
 
     mixed = queries.new_empty((len(tiles.short), heads * size), dtype=torch.float32)

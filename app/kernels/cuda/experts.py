@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..groups import GROUP, INT8_GROUPS
+from ..groups import FP4_BLOCKS, GROUP, INT8_GROUPS
 from ..interface import Linear, Router
 from ..low_bit import BLOCK
 from .int4 import int4_weights
@@ -120,7 +120,7 @@ def list_kernel(
 def route(x: Tensor, router: Router, cells: Tensor) -> Routes:
     """A row without a cell only pads its pass, so it reads no expert's weights."""
     rows, count = len(x), router.layer.outputs
-    logits = torch.nn.functional.linear(x.float(), router.layer.weight)
+    logits = torch.nn.functional.linear(x.float(), router.layer.weight, router.layer.bias)
     routes = Routes(
         x.new_empty((rows, router.chosen), dtype=torch.int32),
         logits.new_empty((rows, router.chosen)),
@@ -158,6 +158,7 @@ def grouped_product_kernel(
     weight: tl.tensor,  # each expert's as in `groups`, or else [outputs, inputs]
     scales: tl.tensor,
     order: tl.tensor,
+    biases: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,  # [pairs, outputs]
@@ -168,6 +169,7 @@ def grouped_product_kernel(
     padded: tl.constexpr,  # the inputs that the weights have room for
     outputs: tl.constexpr,
     bits: tl.constexpr,  # 0 for floats
+    fp4: tl.constexpr,
     block_rows: tl.constexpr,
     block_outputs: tl.constexpr,
     block_inputs: tl.constexpr,  # divides GROUP
@@ -177,7 +179,7 @@ def grouped_product_kernel(
     real, count = (output < outputs)[None, :], tl.load(counts + expert)
     weight += expert * (outputs * padded // (2 if bits == 4 else 1))
     if bits == 4:
-        scales += expert * (2 * outputs * (padded // _BLOCK))
+        scales += expert * ((1 if fp4 else 2) * outputs * (padded // _BLOCK))
     elif bits == 8:
         scales += expert * (outputs * (padded // _GROUP))
     for first in range(0, count, block_rows):
@@ -198,6 +200,7 @@ def grouped_product_kernel(
                     padded // _BLOCK,
                     outputs,
                     block_inputs // _BLOCK,
+                    fp4,
                 )
                 right = tl.trans(right.to(left.dtype))
             else:
@@ -208,6 +211,8 @@ def grouped_product_kernel(
                 total += tl.dot(left, right.to(left.dtype), input_precision="ieee") * scale
             else:
                 total = tl.dot(left, right, total, input_precision="ieee")
+        if biases is not None:
+            total += tl.load(biases + expert * outputs + output[None, :], real, 0.0).to(tl.float32)
         target = out + pair * outputs + output[None, :]
         tl.store(target, total.to(out.dtype.element_ty), (place < count) & real)
 
@@ -223,6 +228,7 @@ def grouped_product(x: Tensor, layer: Linear, routes: Routes, tensor_cores: bool
         layer.weight,
         layer.scales,
         layer.order,
+        layer.bias,
         routes.lists,
         routes.counts,
         out,
@@ -233,6 +239,7 @@ def grouped_product(x: Tensor, layer: Linear, routes: Routes, tensor_cores: bool
         layer.weight.shape[2] * (BLOCK if bits == 4 else 1),
         layer.outputs,
         bits,
+        layer.format == FP4_BLOCKS,
         block_rows,
         block_outputs,
         (GROUP if block_rows == 16 else GROUP // 2) if tensor_cores else BLOCK,

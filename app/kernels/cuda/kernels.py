@@ -11,6 +11,7 @@ from torch import Tensor
 from ..groups import INT8_GROUPS, ROTATED_INT4_BLOCKS
 from ..interface import (
     Activation,
+    ActivationName,
     Attention,
     Batch,
     Cache,
@@ -24,13 +25,14 @@ from ..interface import (
     StepBounds,
 )
 from ..matrices import hadamard, rotate
+from ..recurrent import Convolution, Recurrence, States
 from ..reference import ReferenceKernels
 from ..transfers import Transfers
 from . import attention as attending
-from . import int4, int8, rows
+from . import int4, int8, recurrent, rows
 from .experts import Routes, combine, grouped_product, route
 from .self_check import check_parts
-from .steps import SIZES, Steps, TiledBatch, staged
+from .steps import SIZES, Steps, staged
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +75,14 @@ class CudaKernels(ReferenceKernels):
         return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
 
     def mix_experts(
-        self, x: Tensor, experts: Experts, batch: Any, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        experts: Experts,
+        batch: Any,
+        residual: Tensor | None = None,
+        routed_by: Tensor | None = None,
     ) -> Tensor:
-        routes = route(x, experts.router, batch.cells)
+        routes = route(x if routed_by is None else routed_by, experts.router, batch.cells)
         ups = [self._grouped(x, layer, routes) for layer in experts.ups]
         inner = self.activate(reduce(self.concatenate, ups), experts.activation)
         return combine(self._grouped(inner, experts.down, routes), routes, residual)
@@ -97,19 +104,39 @@ class CudaKernels(ReferenceKernels):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return rows.activate(x, activation)
 
+    def gate(self, x: Tensor, gates: Tensor, name: ActivationName = "sigmoid") -> Tensor:
+        return rows.gate(x, gates, name)
+
     def rotate_and_store(
-        self, x: Tensor, values: Tensor, rotary: Rotary | None, cache: Cache, batch: Any
+        self,
+        x: Tensor,
+        values: Tensor,
+        rotary: Rotary | None,
+        cache: Cache,
+        batch: Any,
+        windowed: bool = False,
     ) -> Tensor:
-        return rows.rotate_and_store(x, values, rotary, cache, batch.positions, batch.cells)
+        cells = batch.cells_for(windowed)
+        return rows.rotate_and_store(x, values, rotary, cache, batch.positions, cells)
 
-    def store(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
-        self.rotate_and_store(keys, values, None, cache, batch)
+    def store(
+        self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch, windowed: bool = False
+    ) -> None:
+        self.rotate_and_store(keys, values, None, cache, batch, windowed)
 
-    def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
-        assert isinstance(batch, TiledBatch)
-        table: Any = batch.table
+    def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Any) -> Tensor:
         tiles = batch.source_tiles if attention.cross else batch.tiles
-        return attending.attend(queries, cache, attention, table, tiles, self._tensor_cores)
+        return attending.attend(
+            queries, cache, attention, batch.table, batch.windows, tiles, self._tensor_cores
+        )
+
+    def convolve(self, x: Tensor, layer: Convolution, states: States, batch: Any) -> Tensor:
+        return recurrent.convolve(x, layer, states, batch.states)
+
+    def recur(
+        self, x: Tensor, gates: Tensor, rule: Recurrence, states: States, batch: Any
+    ) -> Tensor:
+        return recurrent.recur(x, gates, rule, states, batch.states)
 
     def capture_step(self, forward: Forward, width: int, bounds: StepBounds) -> Forward:
         blank = torch.empty((1, width), dtype=self.dtype, device=self.device)

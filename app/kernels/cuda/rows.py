@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Activation, Cache, Norm, Rotary
+from ..interface import SWIGLU_SLOPE, Activation, ActivationName, Cache, Norm, Rotary
 
 _BLOCK = 1024  # numbers for one program
+_SWIGLU_SLOPE = tl.constexpr(SWIGLU_SLOPE)
 
 
 def row_blocks(width: int) -> tuple[int, int]:
@@ -26,6 +27,7 @@ def norm_kernel(
     residual_stride: int,
     vectors: int,  # rows times groups
     epsilon: float,
+    gain: float,
     groups: tl.constexpr,
     size: tl.constexpr,
     centered: tl.constexpr,
@@ -43,7 +45,7 @@ def norm_kernel(
         y += tl.load(bias + place, inside, 0.0)
     if residual is not None:
         y += tl.load(residual + vector // groups * residual_stride + place, inside, 0.0)
-    tl.store(out + vector * size + column, y.to(out.dtype.element_ty), inside)
+    tl.store(out + vector * size + column, (y * gain).to(out.dtype.element_ty), inside)
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
@@ -60,6 +62,7 @@ def normalize(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
         0 if residual is None else residual.stride(0),
         vectors,
         norm.epsilon,
+        norm.gain,
         groups,
         size,
         norm.centered,
@@ -79,20 +82,24 @@ def softcap(x: tl.tensor, cap: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["rows"])
 def activation_kernel(
     x: tl.tensor,
+    factors: tl.tensor,  # of the function's results, if there are any
     out: tl.tensor,
     stride: int,
+    factor_stride: int,
     rows: int,
-    width: tl.constexpr,  # of the output
+    width: tl.constexpr,
+    spread: tl.constexpr,  # `x` has one column for all
     name: tl.constexpr,
-    gated: tl.constexpr,
     cap: tl.constexpr,
     block_rows: tl.constexpr,
     block_columns: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * block_rows + tl.arange(0, block_rows)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * block_columns + tl.arange(0, block_columns))[None, :]
-    inside, at = (row < rows) & (column < width), x + row * stride + column
-    y = tl.load(at, inside, 0.0).to(tl.float32)
+    inside, factor = (row < rows) & (column < width), 1.0
+    y = tl.load(x + row * stride + column * (0 if spread else 1), inside, 0.0).to(tl.float32)
+    if factors is not None:
+        factor = tl.load(factors + row * factor_stride + column, inside, 0.0).to(tl.float32)
     if name == "silu":
         y *= tl.sigmoid(y)
     elif name == "relu":
@@ -101,26 +108,39 @@ def activation_kernel(
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif name == "softcap":
         y = softcap(y, cap)
-    else:  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        tl.static_assert(name == "gelu_tanh")
+    elif name == "sigmoid":
+        y = tl.sigmoid(y)
+    elif name == "clamped_swiglu":
+        y = tl.where(y > cap, cap, y)
+        y *= tl.sigmoid(_SWIGLU_SLOPE * y)
+        factor = tl.where(factor > cap, cap, tl.where(factor < -cap, -cap, factor)) + 1
+    elif name == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    if gated:
-        y *= tl.load(at + width, inside, 0.0).to(tl.float32)
-    tl.store(out + row * width + column, y.to(out.dtype.element_ty), inside)
+    else:
+        tl.static_assert(name == "identity")
+    tl.store(out + row * width + column, (y * factor).to(out.dtype.element_ty), inside)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    rows, width = len(x), x.shape[1] // (1 + activation.gated)
-    out, (block_rows, block_columns) = x.new_empty((rows, width)), row_blocks(width)
+    gates, up = x.chunk(2, dim=1) if activation.gated else (x, None)
+    return gate(up, gates, activation.name, activation.cap)
+
+
+def gate(x: Tensor | None, gates: Tensor, name: ActivationName, cap: float = 0.0) -> Tensor:
+    """That function of the gates, times `x` if there is one."""
+    rows, width = (gates if x is None else x).shape
+    out, (block_rows, block_columns) = gates.new_empty((rows, width)), row_blocks(width)
     activation_kernel[triton.cdiv(rows, block_rows), triton.cdiv(width, block_columns)](
+        gates,
         x,
         out,
-        x.stride(0),
+        gates.stride(0),
+        0 if x is None else x.stride(0),
         rows,
         width,
-        activation.name,
-        activation.gated,
-        activation.cap,
+        gates.shape[1] < width,
+        name,
+        cap,
         block_rows,
         block_columns,
     )
@@ -139,6 +159,7 @@ def store_kernel(
     queries: tl.tensor,
     stride: int,
     value_stride: int,
+    cell_stride: int,
     rows: int,
     pool: int,
     query_width: tl.constexpr,
@@ -165,12 +186,13 @@ def store_kernel(
         y = wide.to(y.dtype)
     if query_width > 0:
         tl.store(queries + row * query_width + column, y, inside & (column < query_width))
-    cell, key = tl.load(cells + row, row < rows, -1), column - query_width
-    kept = inside & (key >= 0) & (cell >= 0)
-    head = (column // size - query_width // size).to(tl.int64)
-    target = cache + (head * pool + cell) * (2 * size) + place
-    tl.store(target, y, kept)
-    tl.store(target + size, tl.load(values + row * value_stride + key, kept, 0.0), kept)
+    if key_width > 0:
+        cell, key = tl.load(cells + row * cell_stride, row < rows, -1), column - query_width
+        kept = inside & (key >= 0) & (cell >= 0)
+        head = (column // size - query_width // size).to(tl.int64)
+        target = cache + (head * pool + cell) * (2 * size) + place
+        tl.store(target, y, kept)
+        tl.store(target + size, tl.load(values + row * value_stride + key, kept, 0.0), kept)
 
 
 def rotate_and_store(
@@ -190,6 +212,7 @@ def rotate_and_store(
         queries if width > key_width else None,
         x.stride(0),
         values.stride(0),
+        cells.stride(0),
         rows,
         cache.shape[1],
         width - key_width,

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..interface import Activation, Attention, Batch, Experts, Kernels, Linear, Norm, Part, Rotary
+from ..recurrent import NO_STATE, Convolution, Recurrence
 from ..reference import ReferenceKernels
 from .steps import header_length, laid_out, views
 
@@ -30,15 +31,17 @@ class WrongResultError(Exception):
 def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None:
     """`many_rows` are enough for a quantized product to go another way."""
     distinct = {_signature(part): part for part in parts}.values()
-    rotaries: list[Rotary | None] = [part for part in distinct if isinstance(part, Rotary)]
+    rotaries = [part for part in distinct if isinstance(part, Rotary)]
     for part in distinct:
         if isinstance(part, Norm):
             _compare(kernels, "norm", _norm(part))
         elif isinstance(part, Activation):
             _compare(kernels, "activation", _activation(part))
         elif isinstance(part, Attention):
-            for rotary in rotaries or [None]:
+            for rotary in [each for each in rotaries if each.head_size == part.head_size] or [None]:
                 _compare(kernels, "attention", _attention(part, rotary))
+        elif isinstance(part, Convolution | Recurrence):
+            _compare(kernels, type(part).__name__.lower(), _recurrent(part))
         elif isinstance(part, Linear):
             for rows in (3,) if part.scales is None else (3, 33, many_rows):
                 _compare(kernels, "product", _product(part, rows))
@@ -46,6 +49,7 @@ def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None
             # Enough for tall tiles too, which start at 33 rows for each expert.
             for rows in (3, 33 * part.router.layer.outputs // part.router.chosen + 1):
                 _compare(kernels, "mixture of experts", _mixture(part, rows), MIXTURE_TOLERANCE)
+    _compare(kernels, "gate", _gate)
     _compare(kernels, "output layer", _logits)
 
 
@@ -85,6 +89,11 @@ def _activation(activation: Activation) -> Trial:
     return lambda kernels, random: kernels.activate(random(5, 2048), activation)
 
 
+def _gate(kernels: Kernels, random: Random) -> Tensor:
+    x = random(5, 200)
+    return torch.cat([kernels.gate(x, random(5, 1)), kernels.gate(x, random(5, 200), "silu")])
+
+
 def _product(layer: Linear, rows: int) -> Trial:
     def trial(kernels: Kernels, random: Random) -> Tensor:
         own = layer if layer.bias is None else replace(layer, bias=layer.bias.to(kernels.dtype))
@@ -117,9 +126,7 @@ def _attention(attention: Attention, rotary: Rotary | None) -> Trial:
     rows = len(host.positions)
 
     def trial(kernels: Kernels, random: Random) -> Tensor:
-        batch: Any = host
-        if type(kernels) is not ReferenceKernels:
-            batch = views(torch.from_numpy(laid_out(host, rows)).to(kernels.device), rows)
+        batch = _for(kernels, host)
         cache, x = (
             random(attention.kv_heads, len(host.table), 2, size),
             random(rows, width + 2 * pair),
@@ -132,6 +139,37 @@ def _attention(attention: Attention, rotary: Rotary | None) -> Trial:
         return kernels.attend(queries, cache, attention, batch)
 
     return trial
+
+
+def _recurrent(part: Convolution | Recurrence) -> Trial:
+    """A pass that ends with two drafted rows, and one that goes on from the first of those."""
+    passes = (
+        [(row, 5, NO_STATE, 0, 0 if row >= 2 else NO_STATE, max(row - 2, 0)) for row in range(5)],
+        [(0, 1, 0, 1, 1, 0)],
+    )
+
+    def trial(kernels: Kernels, random: Random) -> Tensor:
+        states, results = kernels.new_states(2, part, drafts=2), []
+        for rows in map(partial(np.array, dtype=np.int32), passes):
+            zeros, spans = 0 * rows[:, 0], np.empty((0, 4), np.int32)
+            batch = _for(kernels, Batch(zeros, zeros, zeros, spans, spans, states=rows))
+            if isinstance(part, Convolution):
+                x = random(len(rows), part.taps.shape[1])
+                results.append(kernels.convolve(x, part, states, batch))
+            else:
+                x = random(len(rows), part.width)
+                gates = random(len(rows), (1 + part.is_delta) * part.heads)
+                results.append(kernels.recur(x, gates, part, states, batch))
+        return torch.cat(results)
+
+    return trial
+
+
+def _for(kernels: Kernels, batch: Batch) -> Batch:
+    if type(kernels) is ReferenceKernels:
+        return batch
+    rows = len(batch.positions)
+    return views(torch.from_numpy(laid_out(batch, rows)).to(kernels.device), rows)
 
 
 def _trial_batch(positions: int) -> Batch:

@@ -20,6 +20,7 @@ from torch import Tensor
 from ...contracts import Ints
 from ...errors import StartupError
 from ..interface import Batch, Forward, StepBounds
+from ..recurrent import StateField
 from ..transfers import ALIGNMENT, Transfers, Upload
 
 SHORT_ROWS = 16  # a span of no more than these has its keys split
@@ -66,7 +67,8 @@ def _sections(size: int) -> tuple[list[tuple[slice, tuple[int, ...]]], int]:
     """Each section's place and shape, and where the table starts."""
     short = min(size * MOST_PARTS, size + SPARE_PARTS)
     tiles = [(short, TILE_FIELDS), (size // (SHORT_ROWS + 1), TILE_FIELDS), (size, 2)]
-    shapes: list[tuple[int, ...]] = [(size,), (size,), (size,), *tiles, *tiles]
+    shapes: list[tuple[int, ...]] = [(size,), (size,), (size,), (size, 2), (size, len(StateField))]
+    shapes += [*tiles, *tiles]
     sections, start = [], 0
     for shape in shapes:
         sections.append((slice(start, end := start + math.prod(shape)), shape))
@@ -81,22 +83,30 @@ def header_length(size: int) -> int:
 
 def views(numbers: Any, size: int) -> TiledBatch:
     sections, start = _sections(size)
-    positions, cells, adapters, *tiles = [
+    positions, cells, adapters, windows, states, *tiles = [
         numbers[place].reshape(shape) for place, shape in sections
     ]
     own, source = Tiles(*tiles[:3]), Tiles(*tiles[3:])
-    table = numbers[start:]
-    return TiledBatch(positions, cells, table, _NO_SPANS, _NO_SPANS, own, source, adapters=adapters)
+    arrays = positions, cells, numbers[start:], _NO_SPANS, _NO_SPANS, own, source
+    return TiledBatch(*arrays, adapters=adapters, windows=windows, states=states)
 
 
 def laid_out(batch: Batch, size: int) -> Ints:
     """The numbers of a batch that is padded to `size` rows."""
     numbers = np.concatenate([np.zeros(header_length(size), np.int32), batch.table], dtype=np.int32)
-    target, rows = views(numbers, size), len(batch.positions)
+    target: Any = views(numbers, size)
+    rows = len(batch.positions)
     target.positions[:rows] = batch.positions
     target.cells[:rows], target.cells[rows:] = batch.cells, NO_CELL
-    if batch.adapters is not None and target.adapters is not None:
+    if batch.adapters is not None:
         target.adapters[:rows] = batch.adapters
+    if batch.states is not None:
+        target.states[:rows] = batch.states
+    target.windows[:, 0] = target.cells
+    if batch.windows is not None:
+        target.windows[:rows] = batch.windows
+    elif len(batch.spans):
+        target.windows[:rows, 1] = batch.spans[:, 2].repeat(batch.spans[:, 1])
     for spans, tiles in ((batch.spans, target.tiles), (batch.source_spans, target.source_tiles)):
         if len(spans) and (tall := spans[:, 1] > SHORT_ROWS).any():
             cut, spans = _cut(spans[tall], TALL_ROWS), spans[~tall]
@@ -166,7 +176,7 @@ class Steps:
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(sizes):  # the smaller ones then fit in the memory of the first
             x, batch = self._inputs[:size].zero_(), views(self._numbers.zero_(), size)
-            batch.cells[:] = NO_CELL
+            batch.cells[:] = batch.cells_for(windowed=True)[:] = NO_CELL
             forward(x, batch)  # compiles, which a capture cannot
             if not graphs:
                 continue

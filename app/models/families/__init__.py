@@ -13,7 +13,7 @@ from ..sources.methods import reader_for
 
 @dataclass(frozen=True, slots=True)
 class Family:
-    """The architectures that one builder covers. Its functions take a transformers config."""
+    """The architectures that one builder covers. Its functions take its `text_config`."""
 
     model_types: tuple[str, ...]
     check: Callable[[Any], None]  # raises `UnsupportedModelError` for what it does not implement
@@ -41,5 +41,14 @@ def family_of(config: Any, encoder_decoder: bool) -> Family:
     require_model_type(config, tuple(families))
     reader_for(config)
     family = families[config.model_type]
-    family.check(config)
+    family.check(text_config(config))
     return family
+
+
+def text_config(config: Any) -> Any:
+    """The language model's config, which that of a model with eyes has inside it."""
+    if (own := getattr(config, "text_config", None)) is None:
+        return config
+    # Either may be the one that ties the embeddings. A head that is stored is used all the same.
+    own.tie_word_embeddings |= getattr(config, "tie_word_embeddings", False)
+    return own

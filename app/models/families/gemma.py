@@ -8,55 +8,66 @@ from transformers import LlamaConfig
 from ...errors import UnsupportedModelError
 from ...kernels.interface import Activation, Attention, Norm
 from ..blocks import Block, FeedForward, SandwichNorm, SelfAttention, Stack
+from ..layers import Embedding, Head
 from ..loader import Loader, activation_named
 from ..rotary import Rope, rope_scaling, scaled_context
 from ..transformer import Transformer
 from . import Family, llama
 
-_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
 
 
 def _layer_types(config: Any) -> list[str]:
     period = 2 if config.model_type == "gemma2" else getattr(config, "sliding_window_pattern", 6)
     return getattr(config, "layer_types", None) or [
-        _LOCAL if (layer + 1) % period else _GLOBAL for layer in range(config.num_hidden_layers)
+        LOCAL if (layer + 1) % period else GLOBAL for layer in range(config.num_hidden_layers)
     ]
 
 
-def _rope_config(config: Any, layer_type: str) -> Any:
-    """A config with the one RoPE of these layers. Gemma 3's local layers have their own."""
+def head_size(config: Any, layer_type: str) -> int:
+    by_layer = config.model_type.startswith("gemma4")
+    size: int = (config.per_layer_config[layer_type] if by_layer else config).head_dim
+    return size
+
+
+def rope_config(config: Any, layer_type: str) -> Any:
+    """A config with the one RoPE of these layers. From Gemma 3 on, local layers have their own."""
     if config.model_type == "gemma2":
         return config
     if by_type := getattr(config, "rope_parameters", None):
         scaling = dict(by_type[layer_type])
         theta = scaling.pop("rope_theta")
-    elif layer_type == _LOCAL:
+    elif layer_type == LOCAL:
         theta, scaling = config.rope_local_base_freq, None
     else:
         theta, scaling = config.rope_theta, config.rope_scaling
-    sizes = {"hidden_size": config.head_dim, "num_attention_heads": 1}
+    sizes = {"hidden_size": head_size(config, layer_type), "num_attention_heads": 1}
     sizes["max_position_embeddings"] = config.max_position_embeddings
     return LlamaConfig(**sizes, rope_theta=theta, rope_scaling=scaling)
 
 
-def check(whole: Any) -> None:
-    config = whole.get_text_config()
+def check(config: Any) -> None:
     activation_named(config.hidden_activation)
-    if getattr(config, "use_bidirectional_attention", False):
+    if getattr(config, "use_bidirectional_attention", False) in (True, "all"):
         raise UnsupportedModelError("bidirectional attention is not implemented")
-    for layer_type in (_LOCAL, _GLOBAL):
-        if (scaling := rope_scaling(_rope_config(config, layer_type))) in ("dynamic", "longrope"):
+    for layer_type in set(_layer_types(config)):
+        if (scaling := rope_scaling(rope_config(config, layer_type))) in ("dynamic", "longrope"):
             raise UnsupportedModelError(
                 f"the RoPE scaling {scaling!r} is not implemented for Gemma"
             )
 
 
-def positions(whole: Any, wanted: int | None) -> int:
-    return scaled_context(_rope_config(whole.get_text_config(), _GLOBAL), wanted)
+def positions(config: Any, wanted: int | None) -> int:
+    return scaled_context(rope_config(config, GLOBAL), wanted)
 
 
-def build(whole: Any, load: Loader, context: int) -> Transformer:
-    config = whole.get_text_config()
+def ends(config: Any, load: Loader) -> tuple[Embedding, Head]:
+    shape, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
+    embedding, head = load.ends("embed_tokens", shape, tied, scale=config.hidden_size**0.5)
+    return embedding, replace(head, softcap=config.final_logit_softcapping or 0.0)
+
+
+def build(config: Any, load: Loader, context: int) -> Transformer:
     width, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
     heads, kv_heads, bias = (
         config.num_attention_heads,
@@ -65,16 +76,13 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
     )
     second, layer_types = config.model_type == "gemma2", _layer_types(config)
     rotaries = {
-        kind: Rope(_rope_config(config, kind), size, context, load.kernels.device).rotary
-        for kind in ([_GLOBAL] if second else set(layer_types))
+        kind: Rope(rope_config(config, kind), size, context, load.kernels.device).rotary
+        for kind in ([GLOBAL] if second else set(layer_types))
     }
     parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
 
     def norm(name: str) -> Norm:
-        return Norm(1 + load.row(f"{name}.weight", width), config.rms_norm_eps)
-
-    def head_norms(layer: int) -> list[Norm]:
-        return [replace(n, scale=1 + n.scale) for n in llama.head_norms(config, load, layer)]
+        return load.rms_norm(name, width, config.rms_norm_eps, offset=1)
 
     blocks: list[Block] = []
     for layer, kind in enumerate(layer_types):
@@ -84,7 +92,7 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
             kv_heads,
             size,
             scale=config.query_pre_attn_scalar**-0.5,
-            window=(config.sliding_window or 0) if kind == _LOCAL else 0,
+            window=(config.sliding_window or 0) if kind == LOCAL else 0,
             softcap=(config.attn_logit_softcapping or 0.0) if second else 0.0,
         )
         attention = SelfAttention(
@@ -92,8 +100,8 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
             load.linear(f"{at}.self_attn", heads * size, bias, o_proj=width),
             shape,
             layer,
-            rotaries[_GLOBAL if second else kind],
-            [] if second else head_norms(layer),
+            rotaries[GLOBAL if second else kind],
+            [] if second else llama.head_norms(config, load, layer, offset=1),
         )
         feed_forward = FeedForward(
             load.linear(f"{at}.mlp", width, gate_proj=inner, up_proj=inner),
@@ -106,13 +114,7 @@ def build(whole: Any, load: Loader, context: int) -> Transformer:
         ):
             norms = norm(f"{at}.{before}_layernorm"), norm(f"{at}.{after}_layernorm")
             blocks.append(SandwichNorm(*norms, branch))
-    embedding, head = load.ends(
-        "embed_tokens",
-        (config.vocab_size, width),
-        getattr(whole, "tie_word_embeddings", True),
-        scale=width**0.5,
-    )
-    head = replace(head, softcap=config.final_logit_softcapping or 0.0)
+    embedding, head = ends(config, load)
     return Transformer(load.kernels, Stack(embedding, blocks, last_norm=norm("norm")), head)
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from ...errors import UnsupportedModelError
 from ...kernels.interface import Activation, Attention, Experts, Norm, Rotary, Router
-from ..blocks import Block, FeedForward, Mixture, PreNorm, SelfAttention, Stack
+from ..blocks import Block, FeedForward, Mixer, Mixture, PreNorm, SelfAttention, Stack
 from ..layers import Head
 from ..loader import Loader, activation_named, head_size
 from ..rotary import Rope, rope_scaling, scaled_context
@@ -18,13 +19,21 @@ from ..transformer import Transformer
 from . import Family
 
 # Each makes a layer's branch, from the config, the loader and the layer's number.
-AttentionOf = Callable[[Any, Loader, int, Rotary], SelfAttention]
+AttentionOf = Callable[[Any, Loader, int, Rotary], Mixer]
 FeedForwardOf = Callable[[Any, Loader, int], FeedForward | Mixture]
 
 
 def check(config: Any) -> None:
     activation_named(config.hidden_act)
     rope_scaling(config)
+
+
+def require_recurrent_support(config: Any, *layer_types: str) -> None:
+    """For a family with recurrent layers, whose convolutions we follow only with SiLU."""
+    if unknown := set(config.layer_types) - set(layer_types):
+        raise UnsupportedModelError(f"layers of the type {min(unknown)!r} are not implemented")
+    if activation_named(config.hidden_act) != "silu":
+        raise UnsupportedModelError(f"{config.hidden_act!r} after a convolution is not implemented")
 
 
 def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
@@ -55,13 +64,18 @@ def build(
 
 
 def parts(
-    config: Any, load: Loader, context: int, attention: AttentionOf, feed_forward: FeedForwardOf
+    config: Any,
+    load: Loader,
+    context: int,
+    attention: AttentionOf,
+    feed_forward: FeedForwardOf,
+    norm_offset: float = 0.0,
 ) -> tuple[Stack, Head, Rope]:
     width, vocabulary = config.hidden_size, config.vocab_size
     rope = Rope(config, head_size(config), context, load.kernels.device)
 
     def norm(name: str) -> Norm:
-        return Norm(load.row(f"{name}.weight", width), config.rms_norm_eps)
+        return load.rms_norm(name, width, config.rms_norm_eps, norm_offset)
 
     blocks: list[Block] = []
     for layer in range(config.num_hidden_layers):
@@ -100,12 +114,12 @@ def attention_layer(
     )
 
 
-def head_norms(config: Any, load: Loader, layer: int) -> list[Norm]:
+def head_norms(config: Any, load: Loader, layer: int, offset: float = 0.0) -> list[Norm]:
     """One norm, over each query head and then each key head."""
     at, size = f"layers.{layer}.self_attn", head_size(config)
     query, key = (load.row(f"{at}.{name}_norm.weight", size) for name in "qk")
     scales = [query] * config.num_attention_heads + [key] * config.num_key_value_heads
-    return [Norm(torch.cat(scales), config.rms_norm_eps)]
+    return [Norm(torch.cat(scales) + offset, config.rms_norm_eps)]
 
 
 def gated(

@@ -26,8 +26,12 @@ def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture
     sparse = config.num_experts and (layer + 1) % config.decoder_sparse_step == 0
     if layer in config.mlp_only_layers or not sparse:
         return llama.dense(config, load, layer)
+    return mixture(config, load, layer, config.norm_topk_prob)
+
+
+def mixture(config: Any, load: Loader, layer: int, normalized: bool) -> Mixture:
     sizes = config.num_experts, config.moe_intermediate_size
-    routed = llama.experts(config, load, layer, *sizes, normalized=config.norm_topk_prob)
+    routed = llama.experts(config, load, layer, *sizes, normalized=normalized)
     if config.model_type == "qwen3_moe":
         return Mixture(routed)
     at = f"layers.{layer}.mlp"

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...errors import UnsupportedModelError
-from . import Readers, Weights, compressed, packed
+from . import Readers, Weights, compressed, mxfp4, packed
 
 
 def reader_for(config: Any) -> Callable[[Readers], Weights]:
@@ -15,6 +15,8 @@ def reader_for(config: Any) -> Callable[[Readers], Weights]:
     try:
         if (method := str(given.get("quant_method")).lower()) in packed.METHODS:
             return partial(packed.PackedWeights, packing=packed.packing_of(method, given))
+        if method == "mxfp4":
+            return mxfp4.Mxfp4Weights
         if method in compressed.METHODS:
             return partial(compressed.CompressedWeights, scheme=compressed.scheme_of(given))
     except (AttributeError, TypeError, ValueError) as error:

@@ -47,6 +47,7 @@ def build_request(
         prompt_logprobs=resolved.prompt_logprobs,
         variant=resolved.merged.adapter_id,
         slots=prompt.slots,
+        message_ends=_message_ends(model, prompt),
     )
     _check_size(request, model.backend.limits)
     return request
@@ -55,6 +56,15 @@ def build_request(
 def turn_ends(resolved: Resolved, prompt: EncodedPrompt) -> list[str]:
     """The texts that act as end tokens."""
     return [prompt.turn_end] if prompt.turn_end and resolved.end_tokens else []
+
+
+def _message_ends(model: Model, prompt: EncodedPrompt) -> list[int]:
+    """The positions after the prompt's end tokens, for a model that can resume only at some."""
+    costs, first = model.backend.limits.costs, len(prompt) - len(prompt.ids) + 1
+    if not (costs.state or costs.window):
+        return []
+    ends = {*model.end_tokens, model.tokenizer.pretrained.eos_token_id}
+    return [place for place, token in enumerate(prompt.ids, first) if token in ends]
 
 
 def _max_new_tokens(model: Model, resolved: Resolved, length: int, source: int) -> int:
@@ -77,7 +87,8 @@ def _max_new_tokens(model: Model, resolved: Resolved, length: int, source: int) 
         room = min(room, resolved.max_length - length)
     if resolved.default_limit:
         free = limits.cells - _prompt_cells(limits, length + source, resolved.width)
-        room = min(room, max(1, free // resolved.width))
+        in_windows = _room_in_windows(limits, length, resolved.width)
+        room = min(room, max(1, min(free // resolved.width, in_windows)))
     return min(resolved.max_new_tokens, room)
 
 
@@ -95,7 +106,31 @@ def _prompt_cells(limits: Limits, tokens: int, rows: int) -> int:
     return tokens if limits.shared_prompt else rows * tokens
 
 
+def _room_in_windows(limits: Limits, prompt: int, rows: int) -> int:
+    """The most output for each row, before their windows together outgrow the pool."""
+    window, cells = limits.costs.window, limits.window_cells
+    if not cells or rows * window <= cells:
+        return limits.context
+    # As the rows grow, the prompt's tokens leave the window.
+    return max((cells - prompt) // rows, (cells - window) // (rows - 1))
+
+
 def _check_size(request: Request, limits: Limits) -> None:
+    if 0 < limits.states < 2 * request.width:
+        raise InvalidRequestError.about(
+            "this server has memory for the recurrent states of {most} sequences at once, got "
+            "{rows}; lower {num_beams} or {num_return_sequences}",
+            most=limits.states // 2,
+            rows=request.width,
+        )
+    room = _room_in_windows(limits, request.prompt_length, request.width)
+    if request.max_new_tokens > room:
+        raise ContextLengthError.about(
+            "the attention windows of {rows} sequences have room for {room} new tokens each; "
+            "lower {max_new_tokens}, {num_beams} or {num_return_sequences}",
+            rows=request.width,
+            room=room,
+        )
     prompt = _prompt_cells(limits, len(request.source) + request.prompt_length, request.width)
     if (needed := prompt + request.width * request.max_new_tokens) > limits.cells:
         raise ContextLengthError.about(
