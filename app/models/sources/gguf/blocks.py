@@ -28,6 +28,11 @@ class Blocks:
         data = self.data[rows]
         return replace(self, data=data, shape=(len(data), *self.shape[1:]))
 
+    def moved(self, order: NDArray[np.int64]) -> "Blocks":
+        """With each row's blocks in that order."""
+        blocks = self.data.reshape(len(self.data), len(order), -1).take(order, axis=1)
+        return replace(self, data=blocks.reshape(self.data.shape))
+
     def to_dense(self) -> Tensor:
         if self.kind in FLOATS:
             return torch.from_numpy(self.data).view(FLOATS[self.kind])

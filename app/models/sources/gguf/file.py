@@ -37,6 +37,12 @@ class StoredTensor:
         start, shape = self.start + rows.start * each, (count, self.shape[-1])
         return replace(self, start=start, size=count * each, shape=shape)
 
+    def cut(self, first: int, count: int) -> "StoredTensor":
+        """Some entries of its first dimension."""
+        each = self.size // self.shape[0]
+        start, shape = self.start + first * each, (count, *self.shape[1:])
+        return replace(self, start=start, size=count * each, shape=shape)
+
 
 @dataclass(frozen=True, slots=True)
 class GgufFile:

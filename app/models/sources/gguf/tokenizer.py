@@ -36,11 +36,14 @@ _BARRED = re.compile(r"<[|｜]\S*\w\S*[|｜]>")  # as <|user|>, which templates 
 _BRACKETED = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 
+_Merges = list[tuple[str, str]]
+
 _TEMPLATE = "tokenizer.chat_template"
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_MARKED = r"\p{L}\p{M}"  # letters, and the marks that combine with them
 _CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -61,6 +64,8 @@ class Vocabulary:
         keys = {key.removeprefix(KEYS): value for key, value in items if key.startswith(KEYS)}
         if keys.get("model") == "llama":
             keys = _SENTENCEPIECE_IDS | keys
+        if keys.get("model") == "gemma4":  # whose first files deny that it needs BOS
+            keys |= {"add_bos_token": True, "add_space_prefix": False}
         pieces = file.require(f"{KEYS}tokens")
         kinds = keys.get("token_type") or [TokenType.NORMAL] * len(pieces)
         template = " ".join(str(text) for key, text in items if "chat_template" in key)
@@ -84,9 +89,10 @@ class Vocabulary:
         spelt = [piece for piece in _ENDS if piece in self.ids]
         if "</s>" in spelt and not self._is_used_as_marker("</s>"):
             spelt.remove("</s>")  # Qwen and Gemma have it as the HTML tag
-        if "<|end|>" in spelt and {"<|call|>", "<|calls|>"} & {*spelt}:
-            spelt.remove("<|end|>")  # there it parts the messages of one reply
-        return [piece for piece in dict.fromkeys([*map(self.named, _END_KEYS), *spelt]) if piece]
+        ends = [piece for piece in dict.fromkeys([*map(self.named, _END_KEYS), *spelt]) if piece]
+        if "<|end|>" in ends and {"<|call|>", "<|calls|>"} & {*ends}:
+            ends.remove("<|end|>")  # there it parts the messages of one reply
+        return ends
 
     def markers(self, is_merged_whole: Callable[[str], bool]) -> dict[str, bool]:
         """The pieces that are never cut or merged, and whether each is special, and so no text."""
@@ -108,8 +114,8 @@ class Vocabulary:
         return f"<{name}" in self.ids and f"</{name}" in self.ids
 
 
-def _pattern(word: str, digits: int, after_signs: str = "") -> str:
-    return rf"{word}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|{_SPACES}"
+def _pattern(word: str, digits: int, after_signs: str = "", letters: str = r"\p{L}") -> str:
+    return rf"{word}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n{after_signs}]*|{_SPACES}"
 
 
 class _Splitting(NamedTuple):
@@ -121,13 +127,15 @@ class _Splitting(NamedTuple):
 
 
 _LLAMA3, _QWEN2 = (_pattern(rf"{_ENDINGS}|{_LEAD}\p{{L}}+", digits) for digits in (3, 1))
+_QWEN35 = _pattern(rf"{_ENDINGS}|{_LEAD}[{_MARKED}]+", 1, letters=_MARKED)
 # By `tokenizer.ggml.pre`.
 _SPLITTINGS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting([_LLAMA3], True, True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _Splitting([_LLAMA3], True, True)),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting([_LLAMA3])),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting([_QWEN2])),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting([r"\p{N}", _GPT2])),
-    **dict.fromkeys(("gpt-2", "phi-2", "olmo"), _Splitting([_GPT2])),
+    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "granite-docling"), _Splitting([_GPT2])),
+    "qwen35": _Splitting([_QWEN35]),
     "glm4": _Splitting([_LLAMA3], True),
     "tekken": _Splitting([_pattern(_CASED_WORD, 1, "/")], True, True),
     "gpt-4o": _Splitting([_pattern(f"(?:{_CASED_WORD}){_ENDINGS}?", 3, "/")]),
@@ -156,8 +164,9 @@ def tokenizer_of(file: GgufFile) -> Any:
         for name, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items()
         if (piece := vocabulary.named(key))
     }
-    if model == "llama":
-        core, adds_bos = _sentencepiece(file, vocabulary, named.get("unk")), True
+    if model in ("llama", "gemma4"):
+        merges = _scored_merges(file, vocabulary) if model == "llama" else _listed_merges(file)
+        core, adds_bos = _sentencepiece(vocabulary, merges), True
     elif model == "gpt2":
         splitting = _splitting(file)
         core, adds_bos = _byte_level(file, vocabulary, splitting), splitting.adds_bos
@@ -212,9 +221,12 @@ def _splitting(file: GgufFile) -> _Splitting:
     return _SPLITTINGS[name]
 
 
+def _listed_merges(file: GgufFile) -> _Merges:
+    return [tuple(merge.split(" ")) for merge in file.require(f"{KEYS}merges")]
+
+
 def _byte_level(file: GgufFile, vocabulary: Vocabulary, splitting: _Splitting) -> Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in file.require(f"{KEYS}merges")]
-    core = Tokenizer(BPE(vocabulary.ids, merges, ignore_merges=splitting.whole_words))
+    core = Tokenizer(BPE(vocabulary.ids, _listed_merges(file), ignore_merges=splitting.whole_words))
     splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -222,18 +234,22 @@ def _byte_level(file: GgufFile, vocabulary: Vocabulary, splitting: _Splitting) -
     return core
 
 
-def _sentencepiece(file: GgufFile, vocabulary: Vocabulary, unknown: str | None) -> Tokenizer:
+def _scored_merges(file: GgufFile, vocabulary: Vocabulary) -> _Merges:
     """SentencePiece merges the two neighbours whose joined piece has the best score."""
     ids, scores = vocabulary.ids, file.require(f"{KEYS}scores")
     normal = [piece for piece, token in ids.items() if vocabulary.kinds[token] == TokenType.NORMAL]
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(normal, key=lambda piece: -scores[ids[piece]])
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
+
+
+def _sentencepiece(vocabulary: Vocabulary, merges: _Merges) -> Tokenizer:
+    ids, unknown = vocabulary.ids, vocabulary.named("unknown")
     core = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    leads = file.metadata.get(f"{KEYS}add_space_prefix", True)
+    leads = vocabulary.keys.get("add_space_prefix", True)
     spaces = [*[normalizers.Prepend("▁")] * leads, normalizers.Replace(" ", "▁")]
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     core.normalizer = normalizers.Sequence(spaces)
