@@ -1,15 +1,17 @@
 """Conversations: chat templates, tool calls and reasoning. These names are the only way in.
 
-`probe` learns a model's `formats` from its chat template. `templates` renders each prompt, which
-gives a `Layout`. `grammar` holds the model to that, and `regions` and `calls` read it back. Both
-sides go by the same delimiters, so whatever is read as a call was written under its tool's schema.
+`probe` learns a model's `formats` from its chat template, and `markers` its end tokens. `templates`
+renders each prompt, which gives a `Layout`. `grammar` holds the model to that, and `regions`,
+`channels` and `calls` read it back. Both sides go by the same delimiters, so whatever is read as a
+call was written under its tool's schema.
 """
 
 from .calls import calls_in
 from .formats import ChatFormat, Layout
 from .grammar import response_grammar
 from .leeway import with_leeway
-from .probe import probe_format, turn_end
+from .markers import probe_markers
+from .probe import probe_format
 from .regions import stages_for, stop_stages
 from .templates import IN_PLACE, ChatOptions, Conversation, Message, check_options, render
 from .tools import (
@@ -42,11 +44,11 @@ __all__ = [
     "check_options",
     "new_call_id",
     "probe_format",
+    "probe_markers",
     "render",
     "response_grammar",
     "stages_for",
     "stop_stages",
     "toolbox",
-    "turn_end",
     "with_leeway",
 ]

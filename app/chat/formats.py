@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from ..grammar.lark import TAG, escaped
+from ..grammar.lark import TAG, escaped, first_tag
 from ..grammar.values import GAP, Notation
 from .tools import Toolbox
 
 CALL_ID = "\0"  # stands in a format for an id that the model makes up
 CALL_ID_PATTERN = "[A-Za-z0-9]{9}"  # Mistral's templates take no other
 CALL_ANNOUNCEMENT = "<|python_tag|>"  # Llama 3.1 may write it first, though its template does not
+CONTENT_TYPE = "<|constrain|>"  # gpt-oss writes it before `json` in a header, and its template not
 _JSON = Notation(loose=True)
 
 LEADING_SPACE = " \n"  # what may come before the reasoning, or before calls that lead
@@ -25,6 +26,11 @@ class Delimiters:
 
     opening: str
     closing: str
+
+    @property
+    def is_channel(self) -> bool:
+        """Whether the opening is a tag and then a name, as in `<|channel>thought`."""
+        return re.match(rf"(?:{TAG.pattern})\w", self.opening) is not None
 
 
 CDATA = Delimiters("<![CDATA[", "]]>")
@@ -90,13 +96,21 @@ class CallFormat:
         return pattern.replace(escaped(CALL_ID), CALL_ID_PATTERN)
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """These names and arguments, in a format whose arguments are JSON."""
-        written = [
-            name + self.before_arguments + json.dumps(arguments, ensure_ascii=False)
-            for name, arguments in calls
-        ]
+        """These names and arguments, in a format of JSON or in `PYTHONIC`."""
+        written = [name + self.before_arguments + self._spelled(each) for name, each in calls]
         between = self.between or self.closing + self.opening
         return (self.opening + between.join(written) + self.closing).replace(CALL_ID, "a" * 9)
+
+    def _spelled(self, arguments: Any) -> str:
+        if not (form := self.key_values):
+            return json.dumps(arguments, ensure_ascii=False)
+        pairs = (key + form.value.opening + _as_python(value) for key, value in arguments.items())
+        return form.separator.join(pairs)
+
+
+def _as_python(value: Any) -> str:
+    is_word = value is None or isinstance(value, bool)
+    return repr(value) if is_word else json.dumps(value, ensure_ascii=False)
 
 
 def _as_any_json(text: str) -> str:
@@ -131,6 +145,42 @@ def json_between(opening: str, closing: str) -> CallFormat:
 PLAIN = json_between("<tool_call>\n", "\n</tool_call>")
 # Small models often leave its tags out.
 UNTAGGED = CallFormat('{"name": "', PLAIN.before_arguments, None, "}")
+# LFM2's, whose first templates list the tools and have no place for calls.
+PYTHONIC = CallFormat(
+    "<|tool_call_start|>[",
+    "(",
+    "), ",
+    ")]<|tool_call_end|>",
+    KeyValues("", ", ", Delimiters("=", ""), Delimiters('="', '"'), replace(_JSON, python=True)),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Channels:
+    """A response as messages, each with a header that names its channel, and a call's its tool.
+
+    gpt-oss's are `<|channel|>analysis<|message|>TEXT<|end|><|start|>assistant<|channel|>final...`.
+    """
+
+    name: str  # the tag before a channel's name
+    body: str  # the tag that ends a header
+    end: str  # the tag that ends a message, though not the turn
+    restart: str  # what comes between that and the next header
+    reasoning: str  # this and the next two are the names of channels
+    answer: str
+    remarks: str = ""  # for calls, and for what the user is told before them
+    calls: CallFormat | None = None  # as the template spells them
+
+    @property
+    def boundary(self) -> str:
+        return self.end + self.restart
+
+    @property
+    def tags(self) -> list[str]:
+        return [self.name, self.body, CONTENT_TYPE, *TAG.findall(self.boundary)]
+
+    def header(self, channel: str) -> str:
+        return self.name + channel + self.body
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +193,9 @@ class ChatFormat:
     lists_tools: bool = False  # the chat template tells the model of its tools
     shows_calls: bool = False  # it writes out the calls of earlier turns
     short_ids: bool = False  # it insists on ids of nine characters
+    text_joins_reasoning: bool = False  # it has no other place for the words before a call
+    channels: Channels | None = None
+    hides_delimiters: bool = False  # the reasoning's are markers, which no text shows
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +243,15 @@ class Layout:
     reasoning_is_open: bool = False  # the prompt has begun it
     answer: Delimiters | None = None
     calls: Calls | None = None
+    channels: Channels | None = None  # if set, they delimit the reasoning and the answer
+    open_header: str = ""  # of the message in a channel that the prompt has begun
+    asides: Delimiters | None = None  # of reasoning that can also come within the answer
+
+    @property
+    def addressed_calls(self) -> Calls | None:
+        """The calls, if each is a message in a channel rather than a part of the answer."""
+        is_own = self.calls and self.channels and self.calls.format == self.channels.calls
+        return self.calls if is_own else None
 
 
 @cache
@@ -204,6 +266,12 @@ def response_parser() -> Any:
 
 def layout_after(prompt: str, begun: str | None, own: ChatFormat, calls: Calls | None) -> Layout:
     """The layout of what follows a prompt. `begun` is the message that it ends within, if any."""
+    if channels := own.channels:
+        start = first_tag(channels.restart)
+        last = (start + prompt.rpartition(start)[2]).removeprefix(channels.restart)
+        header, body, _ = last.partition(channels.body)
+        opened = header + body if body else ""
+        return Layout(own.reasoning, calls=calls, channels=channels, open_header=opened)
     if not response_parser():
         return Layout(calls=calls)
     end, reasoning, answer, is_open = prompt.rstrip(), own.reasoning, own.answer, False
@@ -216,4 +284,6 @@ def layout_after(prompt: str, begun: str | None, own: ChatFormat, calls: Calls |
             reasoning = None
     if answer and not is_open and (begun is not None or end.endswith(answer.opening)):
         answer = None
-    return Layout(reasoning, is_open, answer, calls)
+    # Gemma 4 may open its channel again at any point, even with reasoning turned off.
+    asides = own.reasoning if own.reasoning and own.reasoning.is_channel else None
+    return Layout(reasoning, is_open, answer, calls, asides=asides)

@@ -12,7 +12,16 @@ from ..grammar.lark import NOTHING, Lark, escaped, lacking, quoted
 from ..grammar.shapes import Shape
 from ..grammar.strings import ANY_STRING
 from ..grammar.values import BARE_KEY, GAP, Notation, Punctuation, Values, json_grammar, none_of
-from .formats import CALL_ANNOUNCEMENT, LEADING_SPACE, CallFormat, Calls, KeyValues, Layout
+from .formats import (
+    CALL_ANNOUNCEMENT,
+    CONTENT_TYPE,
+    LEADING_SPACE,
+    CallFormat,
+    Calls,
+    Channels,
+    KeyValues,
+    Layout,
+)
 from .tools import Tool
 
 _SPACE = f"[{json.dumps(LEADING_SPACE)[1:-1]}]"
@@ -30,6 +39,21 @@ def response_grammar(
     `markers` has the tokens that llguidance does not count as text.
     """
     lark, calls = Lark(markers), layout.calls
+    if channels := layout.channels:
+        start = _messages(lark, layout, channels, answer)
+    else:
+        start = _regions(lark, layout, answer, drops_space)
+    tools = calls.tools.allowed if calls else ()
+    notes = [f"{note}, of `{tool.name}`" for tool in tools for note in tool.unenforced]
+    notes += answer.unenforced if answer else ()
+    return GrammarSource(lark.text(start), False, tuple(notes), "tools" if calls else "grammar")
+
+
+def _regions(
+    lark: Lark, layout: Layout, answer: GrammarSource | None, drops_space: bool
+) -> list[str]:
+    """The forms of a response in one piece."""
+    calls = layout.calls
     required = bool(calls and calls.tools.required)
     gap = _SHORT_GAP if answer or required else _ANY_GAP
     opening = lark.literal(layout.answer.opening) if layout.answer else ""
@@ -54,10 +78,61 @@ def response_grammar(
         ended = f"{lark.text_through(reasoning.closing)} {newlines} {rest}"
         start.append(f"{lark.leading(gap, reasoning.opening)} {ended}")
         start = [ended] if layout.reasoning_is_open else start
-    tools = calls.tools.allowed if calls else ()
-    notes = [f"{note}, of `{tool.name}`" for tool in tools for note in tool.unenforced]
-    notes += answer.unenforced if answer else ()
-    return GrammarSource(lark.text(start), False, tuple(notes), "tools" if calls else "grammar")
+    return start
+
+
+def _messages(
+    lark: Lark, layout: Layout, channels: Channels, answer: GrammarSource | None
+) -> list[str]:
+    """The forms of a response in channels: some free messages, and then the answer or calls."""
+    calls, addressed = layout.calls, layout.addressed_calls
+    required = bool(calls and calls.tools.required)
+    is_free, boundary = not (answer or required), lark.literal(channels.boundary)
+    spoken, earlier = [channels.answer], ""
+    if is_free:
+        spoken += [channels.remarks] * bool(channels.remarks)
+        earlier = f"({_header(lark, channels, [channels.reasoning, *spoken])} TEXT {boundary})*"
+    elif layout.reasoning:
+        earlier = f"({_header(lark, channels, [channels.reasoning])} TEXT {boundary})?"
+    last, body = [_addressed(lark, channels, addressed)] if addressed else [], []
+    if not (addressed and required):
+        body = [
+            lark.rule(_regions(lark, Layout(calls=None if addressed else calls), answer, False))
+        ]
+        last.append(f"{_header(lark, channels, spoken)} {body[0]}")
+    whole = f"{earlier} {lark.rule(last)}"
+    if not layout.open_header:
+        return [whole]
+    if layout.open_header == channels.header(channels.reasoning):
+        return [f"TEXT {boundary} {whole}"]
+    return [*body, f"TEXT {boundary} {whole}"] if is_free else body or [f"{boundary} {whole}"]
+
+
+def _header(lark: Lark, channels: Channels, names: Sequence[str]) -> str:
+    return f"{_channel(lark, channels, names)} {_header_end(lark, channels)}"
+
+
+def _channel(lark: Lark, channels: Channels, names: Sequence[str]) -> str:
+    return lark.rule(lark.literal(channels.name + name) for name in names)
+
+
+def _header_end(lark: Lark, channels: Channels) -> str:
+    """The type of the content, if the model names one, and the tag before that content."""
+    marks = ['" "', *[f'" "? {lark.literal(CONTENT_TYPE)}'] * (CONTENT_TYPE in lark.markers)]
+    return f'({lark.rule(marks)} "json")? {lark.literal(channels.body)}'
+
+
+def _addressed(lark: Lark, channels: Channels, calls: Calls) -> str:
+    """Calls as messages. The tool can be named before the channel, or after it."""
+    form, arguments = calls.format, Arguments(lark, calls.format)
+    channel = _channel(lark, channels, [channels.remarks, channels.reasoning])
+    rest = lark.rule([f"{channel}? {_header_end(lark, channels)}"])
+    named = lark.rule(
+        f"{quoted(f' {form.opening}{tool.name}')} {rest} {arguments.of(tool)}"
+        for tool in calls.tools.allowed
+    )
+    call, several = f"{channel}? {named}", calls.tools.parallel and form.between
+    return f"{call} ({lark.literal(channels.boundary)} {call})*" if several else call
 
 
 def _calls(lark: Lark, calls: Calls, arguments: Sequence[str], gap: str) -> str:

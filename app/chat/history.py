@@ -34,6 +34,7 @@ _ANSWER_FIRST = f"{_ANSWER} Call another function only if you need more."
 _ANSWER_OR_CALL = (
     "Now use this result to answer my request in words, unless you need another function first."
 )
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 Turn = dict[str, Any]  # a message, as a chat template takes it
 
@@ -58,15 +59,42 @@ def presentations(
     if own.calls and own_format_fits and (own.lists_tools or not own.calls.key_values):
         if own.shows_calls:
             shown = _with_short_ids(turns) if own.short_ids else list(turns)
+            shown = [*map(_with_text_as_reasoning, shown)] if own.text_joins_reasoning else shown
             shown = shown if own.calls.between else _with_one_call_a_turn(shown)
         else:
             shown = _with_calls_as_text(turns, own.calls)
         if own.lists_tools:
             yield Presentation(shown, tools or None, own.calls)
+            if (worded := [*map(_in_words, tools)]) != tools:
+                yield Presentation(shown, worded, own.calls)
         else:
             yield Presentation(_with_listing(shown, tools, own.calls), None, own.calls)
     plain = _with_calls_as_text(_with_results_as_text(turns, tools), PLAIN)
     yield Presentation(_with_listing(plain, tools, PLAIN), None, PLAIN)
+
+
+def _in_words(tool: Turn) -> Turn:
+    """A tool for a template that adds its description, and the default of a choice, to a string."""
+
+    def with_default_as_text(schema: Any) -> Any:
+        is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        if not is_choice or isinstance(default := schema.get("default", ""), str):
+            return schema
+        return schema | {"default": json.dumps(default, ensure_ascii=False)}
+
+    function = {"description": ""} | tool["function"]
+    if isinstance(properties := function.get("parameters", {}).get("properties"), dict):
+        properties = {key: with_default_as_text(each) for key, each in properties.items()}
+        function["parameters"] = function["parameters"] | {"properties": properties}
+    return tool | {"function": function}
+
+
+def _with_text_as_reasoning(turn: Turn) -> Turn:
+    """A turn of calls, with what it said before them at the end of its reasoning."""
+    if not ("tool_calls" in turn and turn["content"]):
+        return turn
+    thought = next((f"{turn[key]}\n\n" for key in _REASONING_KEYS if turn.get(key)), "")
+    return turn | {"content": ""} | dict.fromkeys(_REASONING_KEYS, thought + turn["content"])
 
 
 def _with_listing(turns: list[Turn], tools: Sequence[Any], form: CallFormat) -> list[Turn]:
@@ -127,22 +155,17 @@ def _called(call: Turn) -> tuple[str, str]:
 def _with_one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
     """Parallel calls as a turn each, with its result after it."""
     written: list[Turn] = []
-    waiting: list[Turn] = []  # calls whose results have not come
-
-    def add_call(call: Turn) -> None:
-        written.append({"role": "assistant", "content": "", "tool_calls": [call]})
-
-    for turn in [*turns, None]:
-        if turn and turn["role"] == "tool" and waiting:
-            add_call(waiting.pop(0))
+    waiting: list[Turn] = []  # turns of one call, whose results have not come
+    for turn in turns:
+        due = 1 if turn["role"] == "tool" else len(waiting)
+        written += waiting[:due]
+        del waiting[:due]
+        if len(calls := turn.get("tool_calls", ())) > 1:
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls]
+            waiting[0] = turn | {"tool_calls": calls[:1]}  # with the text and the reasoning
         else:
-            while waiting:
-                add_call(waiting.pop(0))
-        if turn and len(turn.get("tool_calls", ())) > 1:
-            waiting = list(turn["tool_calls"])
-        elif turn:
             written.append(turn)
-    return written
+    return [*written, *waiting]
 
 
 def _with_short_ids(turns: Sequence[Turn]) -> list[Turn]:
@@ -185,6 +208,9 @@ class _Round:
             place = next(named, min(waiting))
             self.results[place] = [result]
             del waiting[place]
+        if len({call.get("id") for call in calls}) < len(calls):  # a template may pair them by id
+            calls = [call | {"id": f"call_{place}"} for place, call in enumerate(calls)]
+            waiting = {place: calls[place] for place in waiting}
         answered = sorted(self.results)
         # Calls with no result go last, where they shift no other's.
         ordered = [*(calls[place] for place in answered), *waiting.values()]

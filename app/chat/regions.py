@@ -8,6 +8,7 @@ import regex
 
 from ..text.transcript import Part, PartKind, Stage
 from .calls import CallReader
+from .channels import Asides, ChannelReader
 from .formats import CALL_ANNOUNCEMENT, CALL_ID, LEADING_SPACE, Delimiters, Layout, response_parser
 
 # Patterns bound the white space that they take, since a search is quadratic in its length.
@@ -16,8 +17,12 @@ _NEWLINES, _SPACES = r"\n{0,8}", r"\s{0,8}"
 
 def stages_for(layout: Layout) -> list[Stage]:
     stages: list[Stage] = []
-    if layout.reasoning:
+    if layout.channels:
+        stages.append(ChannelReader(layout))
+    elif layout.reasoning:
         stages.append(Reasoning(layout.reasoning, layout.reasoning_is_open, call_opening(layout)))
+    if layout.addressed_calls:
+        return [*stages, CallReader(layout.addressed_calls)]
     after_text = None
     for calls in layout.calls.spellings if layout.calls else ():
         if calls.lead:
@@ -25,8 +30,10 @@ def stages_for(layout: Layout) -> list[Stage]:
         else:
             after_text = calls
     if after_text:
-        return [*stages, _answer(layout.answer, after_text.format.tag), CallReader(after_text)]
-    return [*stages, _answer(layout.answer, None)] if layout.answer else stages
+        stages += [_answer(layout.answer, after_text.format.tag), CallReader(after_text)]
+    elif layout.answer:
+        stages.append(_answer(layout.answer, None))
+    return [*stages, Asides(layout.asides)] if layout.asides else stages
 
 
 def stop_stages(layout: Layout, stops: Sequence[str]) -> list[Stage]:
@@ -39,7 +46,7 @@ def stop_stages(layout: Layout, stops: Sequence[str]) -> list[Stage]:
 def call_opening(layout: Layout) -> str | None:
     """The text that opens a call even within reasoning, where its tag may be only mentioned."""
     form = layout.calls.format if layout.calls else None
-    return form.opening.partition(CALL_ID)[0] if form and form.tag else None
+    return form.opening.partition(CALL_ID)[0] if form and form.tag and not layout.channels else None
 
 
 def _answer(around: Delimiters | None, tag: str | None) -> Stage:

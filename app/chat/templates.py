@@ -3,13 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from ..errors import InvalidRequestError, TemplateError
-from ..text.tokenizer import Tokenizer, unescaped
+from ..text.tokenizer import Tokenizer, still_escaped, unescaped
+from .effort import reasoning_controls
 from .formats import CallFormat, Calls, ChatFormat, Layout, layout_after, response_parser
 from .history import Turn, presentations
 from .tools import Toolbox
@@ -46,6 +47,7 @@ class ChatOptions:
     format: ChatFormat = field(default_factory=ChatFormat)
     tools: Toolbox | None = None
     answer_has_grammar: bool = False
+    separate_reasoning: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +84,13 @@ def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOption
     if not (template := str(tokenizer.pretrained.chat_template or "")):
         raise TemplateError("this model has no chat template; send plain text instead")
     messages, arguments = _ending(conversation.messages, options)
-    unread = [name[:64] for name in options.variables if name not in template][:5]
+    variables, ending = reasoning_controls(options.variables, template, options.format.channels)
+    unread = [name[:64] for name in variables if name not in template][:5]
     warnings = [
         f"The chat template does not read {name!r}, so it had no effect." for name in unread
     ]
     turns = [_turn(message, template) for message in messages]
-    tools, variables = list(options.tools.definitions if options.tools else ()), options.variables
+    tools = list(options.tools.definitions if options.tools else ())
     if options.escape:
         turns = [_escaped_turn(tokenizer, turn) for turn in turns]
         tools, variables = _escaped(tokenizer, tools), _escaped(tokenizer, variables)
@@ -102,22 +105,35 @@ def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOption
         )
         for attempt in _arrangements(way.turns, continues):
             try:
-                text = apply(attempt)
+                text = still_escaped(apply(attempt)) + ending * arguments["add_generation_prompt"]
             except Exception as error:
                 problem = unescaped(str(error))[:200]
                 continue
             if _has_a_place_for_each(apply, attempt):
                 begun = messages[-1].content if continues else None
-                layout = layout_after(text, begun, options.format, _calls(way.calls, options))
-                return Rendered(text, continues, layout, warnings)
+                return Rendered(text, continues, _layout(text, begun, way.calls, options), warnings)
     raise TemplateError(f"the model's chat template cannot take these messages: {problem}")
+
+
+def _layout(
+    prompt: str, begun: str | None, form: CallFormat | None, options: ChatOptions
+) -> Layout:
+    own, calls = options.format, _calls(form, options)
+    layout = layout_after(prompt, begun, own, calls)
+    separate = options.separate_reasoning
+    if separate is None:  # where the text would not show what is reasoning
+        separate = own.hides_delimiters or (layout.reasoning_is_open and begun is None)
+    if separate:
+        return layout
+    return layout_after(prompt, begun, replace(own, reasoning=None, answer=None), calls)
 
 
 def _own_format_fits(options: ChatOptions) -> bool:
     """Whether the grammar can hold this request's calls in the model's own format."""
     if not (options.tools and (form := options.format.calls)):
         return True
-    if options.answer_has_grammar and not (form.tag or options.tools.required):
+    is_marked = form.tag or (options.format.channels and options.format.channels.calls)
+    if options.answer_has_grammar and not (is_marked or options.tools.required):
         return False  # an answer in JSON could not be told from a call
     return not form.key_values or all(tool.fits_key_values for tool in options.tools.allowed)
 
@@ -173,7 +189,10 @@ def _has_a_place_for_each(apply: Callable[[list[Turn]], str], turns: Sequence[Tu
 
     It may also edit what it shows, so it is asked again with a label in place of each content.
     """
-    labelled = [turn | {"content": f"tokenmill{place}x"} for place, turn in enumerate(turns)]
+    labelled = [
+        turn if "tool_calls" in turn else turn | {"content": f"tokenmill{place}x"}
+        for place, turn in enumerate(turns)
+    ]
     try:
         text = apply(labelled)
     except Exception:  # it wants contents of some form, and so it reads them

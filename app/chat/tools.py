@@ -135,7 +135,8 @@ class ChatParameters(BaseModel):
     )
     parallel_tool_calls: bool | None = option("False allows at most one call.")
     separate_reasoning: bool | None = option(
-        "Give reasoning apart from the text; by default on `/v1`, and with `tools`."
+        "Give reasoning apart from the text; by default on `/v1`, with `tools`, and where the "
+        "text would not show its tags."
     )
 
 

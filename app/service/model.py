@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..chat import ChatFormat, probe_format, turn_end
+from ..chat import ChatFormat, probe_format, probe_markers
 from ..errors import StartupError
 from ..settings import DEFAULT_MODEL, Settings
 from ..text.languages import Languages
@@ -115,9 +115,8 @@ def load_model(settings: Settings) -> Model:
     # A chat fine-tune often names its end of turn in only one of these places, or in none.
     named = [pretrained.eos_token_id, getattr(pretrained, "eot_token_id", None)]
     named += token_list(generation.get("eos_token_id"))
-    marker = turn_end(pretrained, [each for each in named if each is not None])
-    named.append(marker.token)
-    ends = [each for each in named if each is not None and 0 <= each < backend.limits.vocabulary]
+    markers = probe_markers(pretrained, [each for each in named if each is not None])
+    ends = [each for each in markers.ends if 0 <= each < backend.limits.vocabulary]
     encoder = backend.limits.encoder
     languages = _languages(checkpoint, pretrained) if encoder else Languages()
     warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]
@@ -125,7 +124,8 @@ def load_model(settings: Settings) -> Model:
         warnings.append("The backend may ignore the LoRA adapter that lies beside the weights.")
     for warning in warnings:
         logger.warning("%s", warning)
-    tokenizer = Tokenizer(pretrained, [*ends, *languages.codes.values()])
+    special = [*ends, *markers.of_channels, *languages.codes.values()]
+    tokenizer = Tokenizer(pretrained, special, markers.tags)
     return Model(
         settings,
         checkpoint,
@@ -135,7 +135,7 @@ def load_model(settings: Settings) -> Model:
         probe_format(tokenizer, ends),
         languages,
         frozenset(ends),
-        marker.text,
+        markers.end_text,
         _decoder_start(generation) if encoder else None,
         operator_defaults,
         raised_for(generation, backend.defaults) if encoder else backend.defaults,

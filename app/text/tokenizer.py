@@ -24,10 +24,17 @@ def unescaped(text: str) -> str:
     return text.replace(_SEAM, "")
 
 
+def still_escaped(text: str) -> str:
+    """What a template wrote, with those escapes restored that `repr` or JSON has spelled out."""
+    return text.replace(ascii(_SEAM)[1:-1], _SEAM)
+
+
 class Tokenizer:
     """A transformers tokenizer, reduced to what the service needs. Any thread may use it."""
 
-    def __init__(self, pretrained: Any, markers: Iterable[int] = ()) -> None:
+    def __init__(
+        self, pretrained: Any, markers: Iterable[int] = (), tags: Iterable[str] = ()
+    ) -> None:
         self.pretrained = pretrained
         self._fast = getattr(pretrained, "backend_tokenizer", None)
         self._pieces: dict[str, int] = pretrained.get_vocab()
@@ -48,15 +55,15 @@ class Tokenizer:
         self.drops_first_space = bool(word) and self.decode(word)[:1] not in (" ", "▁")
         self.frame = self._frame()  # the special tokens that go before a text, and after it
         special = {piece.content for token, piece in added.items() if token in self.special}
-        template = str(pretrained.chat_template)
-        tags = {piece.content for piece in added.values() if piece.content in template}
-        self._special_text, self._control_text = _finder(special), _finder(special | tags)
+        known = " ".join([str(pretrained.chat_template), *tags])
+        used = {piece.content for piece in added.values() if piece.content in known}
+        self._special_text, self._control_text = _finder(special), _finder(special | used)
 
     def escape(self, text: str, keep_tags: bool = False) -> str:
         """Make `encode` read the control tokens in `text` as plain text.
 
         Those are the special tokens, and the *tags*: other added tokens that the chat template
-        writes, such as `<tool_call>`.
+        or the model writes, such as `<tool_call>`.
         """
         return (self._special_text if keep_tags else self._control_text).sub(rf"\g<0>{_SEAM}", text)
 

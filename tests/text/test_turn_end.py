@@ -8,7 +8,7 @@ from tests import tiny
 from tests.serving import user
 from tests.tools.conftest import Actor
 from tests.tools.models import FAMILIES, TOOLS, calls_of
-from tokenmill.chat.probe import TurnEnd, turn_end
+from tokenmill.chat.markers import TurnEnd, turn_end
 
 
 def tokenizer_with(turn, ending=""):

@@ -6,6 +6,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests import tiny
 from tests.serving import user
 from tests.tools import models
+from tests.tools.quirks import QUIRKS
 
 
 class Actor:
@@ -57,10 +58,12 @@ class Actor:
 
 @pytest.fixture(scope="session")
 def actor(lasting_server, tmp_path_factory):
+    families = models.FAMILIES | QUIRKS
+
     @cache
     def get(name):
-        folder = models.save(name, tmp_path_factory.mktemp(name))
+        folder = models.save(name, tmp_path_factory.mktemp(name), families)
         client = lasting_server(folder, backend="tests.tools.scripted:Scripted")
-        return Actor(client, models.FAMILIES[name])
+        return Actor(client, families[name])
 
     return get

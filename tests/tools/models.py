@@ -172,8 +172,8 @@ def tokenizer_of(family):
     return tokenizer
 
 
-def save(name, folder):
-    family = FAMILIES[name]
+def save(name, folder, families=FAMILIES):
+    family = families[name]
     tiny.save_around(tokenizer_of(family), folder)
     if family.response_template:
         tiny.edit_json(folder / "tokenizer_config.json", response_template=family.response_template)

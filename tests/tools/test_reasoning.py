@@ -177,6 +177,16 @@ def test_generate_keeps_it_in_the_text_unless_asked(actor):
     assert parts(model.chat(tools=None, separate_reasoning=False)) == (None, "<think>hm</think>42")
 
 
+@pytest.mark.parametrize(
+    ("name", "opening", "options"), [("hermes", "", BEGUN), ("hermes-special", "<think>", {})]
+)
+def test_generate_sets_it_apart_where_the_text_would_lack_a_tag(actor, name, opening, options):
+    model = actor(name)
+    model.will_say(f"{opening}hm</think>42")
+    reply = model.client.generate(user("a"), **options)
+    assert reply == {"reasoning": "hm", "generated_text": "42"}
+
+
 def test_the_frames_of_ordinary_tokens_hold_text_that_looked_like_a_tag(actor):
     model = actor("hermes")
     model.will_say("a\n<tool")

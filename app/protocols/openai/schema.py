@@ -106,7 +106,9 @@ class ChatBody(Options, ChatParameters):
     max_completion_tokens: int | None = _as_for_generate("max_new_tokens")
     logprobs: bool | None = option("Report log-probabilities, from before penalties and filters.")
     top_logprobs: int | None = option("With `logprobs`: the N likeliest tokens too.", ge=0)
-    reasoning_effort: str | None = option("A variable for the chat template.", max_length=32)
+    reasoning_effort: str | None = option(
+        "For the chat template, or else its `enable_thinking`.", max_length=32
+    )
     documents: Items[dict[str, Any]] | None = option("A variable for the chat template.")
     functions: list[Any] | None = option("Refused unless empty; send `tools`.")
 

@@ -124,7 +124,7 @@ class TextOptions(Lenient):
 class ReasoningOptions(Lenient):
     """How the model reasons."""
 
-    effort: str | None = option("The chat template's `reasoning_effort`.", max_length=32)
+    effort: str | None = option("As a chat's `reasoning_effort`.", max_length=32)
 
 
 class ResponseBody(Lenient, CommonParameters):

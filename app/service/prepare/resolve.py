@@ -1,7 +1,7 @@
 """A call's parameters, resolved once: defaults merged, limits checked, and tokens looked up."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ...chat import ChatOptions, Conversation, check_options, toolbox
@@ -113,17 +113,16 @@ def prompt_options(
     if merged.truncation not in (None, False, "do_not_truncate") and not truncate:
         truncate = model.backend.limits.input_tokens
         side = side or model.tokenizer.pretrained.truncation_side
-    chat_format, separate = model.chat_format, merged.separate_reasoning
-    if not (merged.tools if separate is None else separate):
-        chat_format = replace(chat_format, reasoning=None, answer=None)
+    separate = merged.separate_reasoning
     chat = ChatOptions(
         merged.chat_template_kwargs or {},
         merged.continue_final_message,
         merged.add_generation_prompt,
         escape=not model.settings.special_tokens_in_messages,
-        format=chat_format,
+        format=model.chat_format,
         tools=toolbox(merged),
         answer_has_grammar=merged.grammar is not None,
+        separate_reasoning=True if separate is None and merged.tools else separate,
     )
     check_options(model.tokenizer, chat)
     frame = way.frame if add_special_tokens else ((), ())
