@@ -153,7 +153,7 @@ def recur(x: Tensor, gates: Tensor, rule: Recurrence, states: States, rows: Ints
 
 def _key_heads(x: Tensor, rule: Recurrence) -> Tensor:
     """[rows, heads, key_size], from the first columns."""
-    own: Tensor = x[:, : rule.key_heads * rule.key_size].float().unflatten(1, (rule.key_heads, -1))
+    own = x[:, : rule.key_heads * rule.key_size].float().unflatten(1, (rule.key_heads, -1))
     if rule.is_delta:
         own = own * (own.square().sum(2, keepdim=True) + UNIT_EPSILON).rsqrt()
-    return own.repeat_interleave(rule.heads // rule.key_heads, dim=1)
+    return torch.repeat_interleave(own, rule.heads // rule.key_heads, dim=1)

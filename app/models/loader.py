@@ -104,7 +104,7 @@ class Loader:
         inputs: int,
         bias: bool = False,
         gain: float = 1.0,
-        orders: Any = None,  # a `Mapping[str, Tensor]`, which mypy would confuse with `outputs`
+        orders: Any = None,  # a `Mapping[str, Tensor]`; mypy would check `outputs` against it
         **outputs: int,
     ) -> Projection:
         """One layer that does the work of those named, side by side, with these output widths.

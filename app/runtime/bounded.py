@@ -230,7 +230,7 @@ class BoundedLease(CellLease):
         for mark in sorted(self._marks, reverse=True) if self.in_prompt else ():
             if start < mark < start + certain and states.promise(1):
                 self._snapshots[mark] = states.take()
-        fields = []
+        fields: list[tuple[int, ...]] = []
         for source, target in zip(self._current, self._targets, strict=True):
             for before in range(count):
                 drafted = before + 1 - certain

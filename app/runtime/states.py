@@ -27,7 +27,7 @@ class StatePool:
     def __init__(self, cells: CellPool, size: int, capacity: int) -> None:
         self.size, self.capacity = size, capacity  # the latter of snapshots
         self.promised = 0
-        self._free, self._readers = [*range(size - 1, -1, -1)], [0] * size
+        self._free, self._readers = list(range(size - 1, -1, -1)), [0] * size
         self._snapshots: OrderedDict[int, State] = OrderedDict()  # by cell, oldest first
         self._has_snapshot = np.zeros(cells.size, np.bool_)
         cells.companions.append(self)
@@ -45,7 +45,8 @@ class StatePool:
         """A state that was promised, with one reader."""
         while not self._free:
             self._drop(next(iter(self._snapshots)))
-        self._readers[number := self._free.pop()] = 1
+        number = self._free.pop()
+        self._readers[number] = 1
         return number
 
     def retain(self, number: int) -> None:

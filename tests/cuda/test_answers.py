@@ -28,6 +28,7 @@ VARIANTS = (
         "granite",
         "mistral3",
         *tiny.MIXTURES,
+        *(variant for variant in tiny.HYBRIDS if "vision" not in variant),
     ]
 )
 PROMPT = [*range(270, 300)]
@@ -77,8 +78,9 @@ def test_every_option(shared, checkpoint, graphs):
         assert_alike(shared(checkpoint("mistral"), quantize="none"), client, cases)
 
 
-def test_drafts_and_a_cached_prefix(shared, checkpoint):
-    folder = checkpoint("mistral")
+@pytest.mark.parametrize("variant", ["mistral", "qwen3_5", "gemma3"])
+def test_drafts_and_a_cached_prefix(shared, checkpoint, variant):
+    folder = checkpoint(variant)
     cases = [([7] * 12, {"logit_bias": {"7": 3}, "max_new_tokens": 9, "repetition_penalty": 0.1})]
     with on_card(folder) as client:
         for _ in range(2):

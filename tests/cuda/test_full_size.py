@@ -39,6 +39,32 @@ GLM = transformers.Glm4MoeConfig(
     head_dim=128, n_routed_experts=16, n_group=4, topk_group=2, first_k_dense_replace=0
 )
 GEMMA = transformers.Gemma2Config(num_hidden_layers=1)
+
+
+def of_type(model_type, *layer_types, **sizes):
+    layers = {"layer_types": [*layer_types], "num_hidden_layers": len(layer_types)}
+    return transformers.AutoConfig.for_model(model_type, **layers, **sizes)
+
+
+QWEN3_5 = of_type("qwen3_5_text", "linear_attention", "full_attention")
+GRANITE4 = of_type("granitemoehybrid", "mamba", "attention", mamba_d_state=128, num_local_experts=0)
+GPT_OSS = of_type("gpt_oss", "sliding_attention", "full_attention", num_local_experts=8)
+GEMMA4_E = of_type(
+    "gemma4_text", *["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2
+)
+GEMMA4_31B = of_type(
+    "gemma4_text",
+    *(["sliding_attention"] * 5 + ["full_attention"]) * 10,
+    hidden_size=5376,
+    intermediate_size=21504,
+    num_attention_heads=32,
+    num_key_value_heads=16,
+    num_global_key_value_heads=4,
+    attention_k_eq_v=True,
+    sliding_window=1024,
+    hidden_size_per_layer_input=0,
+    max_position_embeddings=262144,
+)
 T5 = transformers.T5Config(num_layers=1, decoder_start_token_id=0)
 BART = transformers.BartConfig(encoder_layers=1, decoder_layers=1)
 SHARED_BYTES = {(7, 5): 64 << 10, (8, 0): 163 << 10, (8, 6): 99 << 10, (9, 0): 227 << 10}
@@ -52,6 +78,7 @@ def served(tmp_path, monkeypatch):
     def start(config, **settings):
         with torch.device("meta"):
             tensors = tiny.model_class(config).from_config(config).bfloat16().state_dict()
+        tensors |= {name: torch.ones(1) for name in tensors if "layer_scalar" in name}  # are read
         readers = {name: (each.shape, each.detach) for name, each in tensors.items()}
         monkeypatch.setattr(Checkpoint, "open_weights", lambda _: Weights(readers))
         config.save_pretrained(tmp_path)
@@ -126,10 +153,14 @@ def test_every_step_of_mistral_is_lean(card, served, quantize):
     assert max(counts["eager"] for tokens, counts in steps if tokens > 512) <= most * 32 + 10
 
 
-@pytest.mark.parametrize("quantize", ["none", "int8"])
-def test_a_step_with_experts_is_one_graph_and_reads_back_only_its_tokens(card, served, quantize):
+@pytest.mark.parametrize(
+    ("config", "quantize"),
+    [(QWEN3_MOE, "none"), (QWEN3_MOE, "int8"), (QWEN3_5, "none"), (GEMMA4_E, "none")],
+    ids=["experts", "experts in int8", "recurrent layers", "windows and shared keys"],
+)
+def test_a_step_is_one_graph_and_reads_back_only_its_tokens(card, served, config, quantize):
     device = card(computes=False, **A10G)
-    with served(QWEN3_MOE, quantize=quantize) as client:
+    with served(config, quantize=quantize) as client:
         requests = [Request([2, i] * (1 + i), 3) for i in range(20)]
         steps = steps_of(client.backend, device, requests)
         steps += steps_of(client.backend, device, [Request([7], 3)])
@@ -177,6 +208,28 @@ def test_the_worst_step_fits_beside_a_useful_pool(
         steps_of(client.backend, device, [costly(limits, 8000, sequences=64) for _ in range(4)])
 
 
+def test_gemma_4_31b_holds_little_kv_at_32k_tokens(card, served):
+    card(computes=False, capability=(9, 0), gigabytes=84)
+    with served(GEMMA4_31B) as client:
+        backend, events, most = client.backend, [], 0
+        engine, costs = Engine(backend), backend.limits.costs
+        engine.add(Job(Request([*range(32768)], 3), events.append))
+
+        def measured(leases, run=backend.run):
+            nonlocal most
+            cells, windows = backend.cell_usage()[0], backend.bounded_usage()["window_cells"][0]
+            most = max(most, cells * costs.cell + windows * costs.window_cell)
+            return run(leases)
+
+        backend.run = measured
+        while not engine.idle:
+            engine.step()
+    print("bytes of KV at the peak:", most, backend.limits)
+    assert len(events[-1].completions[0].tokens) == 3
+    assert (costs.cell, costs.window_cell) == (10 * 4 * 512 * 4, 50 * 16 * 256 * 4)
+    assert 3.5e9 < most < 4.5e9
+
+
 def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served):
     card(computes=False, capability=(8, 6), gigabytes=14.6)
     with pytest.raises(StartupError, match="QUANTIZE=int8"), served(MISTRAL):
@@ -193,6 +246,10 @@ def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served
         (QWEN3, {"dtype": "float32"}),
         (QWEN3_MOE, {"quantize": "int4"}),
         (GLM, {}),
+        (QWEN3_5, {}),
+        (GRANITE4, {}),
+        (GEMMA4_E, {}),
+        (GPT_OSS, {}),
         (T5, {}),
         (BART, {"dtype": "float16"}),
     ],
@@ -203,6 +260,10 @@ def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served
         "qwen3 in float32",
         "experts in int4",
         "glm",
+        "qwen3.5",
+        "granite 4",
+        "gemma 4",
+        "gpt-oss",
         "t5",
         "bart",
     ],
@@ -214,7 +275,8 @@ def test_no_kernel_spills(card, served, capability, config, settings):
         card(computes=False, capability=capability, gigabytes=24),
         config.from_dict(config.to_dict()),
     )
-    config.num_hidden_layers = 1
+    if len(set(getattr(config, "layer_types", None) or ())) < 2:
+        config.num_hidden_layers = 1
     with served(config, **settings):
         kernels = [*device.compiled.values()]
     assert len({kernel.name for kernel in kernels}) >= 5

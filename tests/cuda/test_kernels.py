@@ -8,17 +8,23 @@ import torch
 from tests.kernels.cases import (
     ROUTERS,
     batch_of,
+    batch_of_states,
     expert_weights,
+    in_pieces,
     ints,
     low_bit_matrix,
     mixture,
     random_updates,
+    recurrent_part,
+    recurrent_pass,
+    recurrent_width,
     rows_only,
     with_updates,
 )
 from tokenmill.kernels import groups
 from tokenmill.kernels.cuda.steps import laid_out, views
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
+from tokenmill.kernels.recurrent import NO_STATE
 from tokenmill.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 pytestmark = pytest.mark.gpu
@@ -64,10 +70,10 @@ def assert_near(got, wanted, dtype=None, steps=1):
 @pytest.mark.parametrize("centered", [False, True])
 def test_norm(kernels, rows, count, size, centered):
     bias = torch.randn(count, size) if centered else None
-    norm = Norm(torch.randn(count, size), 0.1, bias, centered)
+    norm = Norm(torch.randn(count, size), 0.1, bias, centered, gain=0.7)
     x, there = both(kernels, rows, count * size)
     assert_near(kernels.norm(there, on_card(norm)), REFERENCE.norm(x, norm))
-    assert_near(kernels.norm(there, on_card(norm), there), REFERENCE.norm(x, norm) + x)
+    assert_near(kernels.norm(there, on_card(norm), there), REFERENCE.norm(x, norm) + 0.7 * x)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(19, 70), (2, 2054)])
@@ -76,6 +82,30 @@ def test_norm(kernels, rows, count, size, centered):
 def test_activation(kernels, name, gated, rows, width):
     activation, (x, there) = Activation(name, gated), both(kernels, rows, width, deviation=3)
     assert_near(kernels.activate(there, activation), REFERENCE.activate(x, activation))
+
+
+@pytest.mark.parametrize("gates", [1, 70])
+def test_gate(kernels, gates):
+    (x, there), (logits, beside) = both(kernels, 19, 70), both(kernels, 19, gates, deviation=3)
+    assert_near(kernels.gate(there, beside), x * logits.sigmoid())
+
+
+def test_clamped_swiglu(kernels):
+    activation, (x, there) = Activation("clamped_swiglu", True, 7.0), both(kernels, 3, 70, 9)
+    assert_near(kernels.activate(there, activation), REFERENCE.activate(x, activation))
+
+
+@pytest.mark.parametrize("kind", ["convolution", "plain convolution", "delta", "mamba"])
+def test_recurrent_layers_in_pieces(kernels, kind):
+    part = recurrent_part(kind, *((2, 1, 70, 40) if kind == "delta" else (2, 2, 9, 20)))
+    x, there = both(kernels, 45, recurrent_width(part))
+    reference = recurrent_pass(REFERENCE, part, REFERENCE.new_states(1, part, 0))
+    ours = recurrent_pass(kernels, on_card(part), kernels.new_states(4, part, 3).fill_(torch.nan))
+
+    def padded(x, batch):
+        return ours(torch.cat([x, x[:1] * torch.nan]), tiled(batch, 1))[:-1]
+
+    assert_near(in_pieces(padded, there), reference(x, batch_of_states((45, NO_STATE, 0, 0, 0))))
 
 
 def test_softcap(kernels):
@@ -104,6 +134,7 @@ def test_rotation_stores_in_its_own_cells_and_padding_in_none(kernels, heads, kv
         Attention(2, 2, 10, 0.3, bias=torch.linspace(-2, 2, 18).view(2, 9)),
         Attention(1, 1, 160, 0.1, causal=False, cross=True),
         Attention(17, 1, 8, 0.4),
+        Attention(2, 1, 8, 0.4, sinks=torch.tensor([5.0, -1])),
     ],
     ids=[
         "grouped",
@@ -112,6 +143,7 @@ def test_rotation_stores_in_its_own_cells_and_padding_in_none(kernels, heads, kv
         "biased decoder",
         "wide cross",
         "many heads",
+        "sinks",
     ],
 )
 def test_attention(kernels, attention):
@@ -147,7 +179,14 @@ def test_products(dtype, int8, rows, outputs, inputs):
 
 @pytest.mark.parametrize(
     ("rows", "outputs", "blocks", "kind"),
-    [(1, 5, 1, "plain"), (17, 70, 9, "rotated"), (65, 33, 4, "reordered"), (513, 9, 5, "scaled")],
+    [
+        (1, 5, 1, "plain"),
+        (17, 70, 9, "rotated"),
+        (65, 33, 4, "reordered"),
+        (513, 9, 5, "scaled"),
+        (3, 70, 5, "MXFP4"),
+        (513, 9, 2, "MXFP4"),
+    ],
 )
 def test_int4_products(kernels, rows, outputs, blocks, kind):
     matrix, bias = low_bit_matrix(outputs, blocks, kind), torch.randn(outputs).to(kernels.dtype)
@@ -162,7 +201,7 @@ def test_int4_products(kernels, rows, outputs, blocks, kind):
     [
         *((router, 36, "floats", False, 9) for router in ROUTERS),
         ("top-k then softmax", 3, "floats", True, 70),
-        *(("top-k then softmax", 3, kind, False, 5) for kind in ("rotated", "reordered")),
+        *(("top-k then softmax", 3, kind, False, 5) for kind in ("rotated", "reordered", "MXFP4")),
     ],
 )
 def test_experts(dtype, router, count, kind, int8, rows):

@@ -1,10 +1,13 @@
 """Inputs on which any kernels can be compared with the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from tokenmill.kernels.interface import Activation, Batch, Experts, LoraUpdate, Router
 from tokenmill.kernels.low_bit import LAYOUTS, Codes, LowBit
+from tokenmill.kernels.recurrent import NO_STATE, Convolution, Recurrence
 
 
 def ints(values):
@@ -17,8 +20,8 @@ def rows_only(rows):
 
 
 def low_bit_matrix(outputs, groups, kind="plain", layout="Q4_1", extreme=False):
-    """Random weights of about 1, which are "plain", "rotated", "reordered" or "scaled"."""
-    layout, rotated = LAYOUTS[layout], kind == "rotated"
+    """Random weights near 1: "plain", "rotated", "reordered", "scaled" or "MXFP4"."""
+    layout, rotated = LAYOUTS[kind if kind == "MXFP4" else layout], kind == "rotated"
     groups += groups % 2 * rotated
     inputs = groups * layout.group
 
@@ -119,6 +122,56 @@ def batch_of(shapes):
         start += keys
         cells += table[start - rows : start].tolist()
     return Batch(ints(positions), ints(cells), table, ints(spans), ints(spans))
+
+
+def recurrent_part(kind, heads=4, key_heads=2, key_size=9, value_size=70):
+    if kind in ("convolution", "plain convolution"):
+        channels, plain = heads * value_size, kind != "convolution"
+        bias = None if plain else torch.randn(channels)
+        return Convolution(torch.randn(2 + key_size % 3, channels), bias, silu=not plain)
+    rates, skips = torch.logspace(-2, 1, heads), torch.randn(heads) if kind == "mamba" else None
+    return Recurrence(heads, key_heads, key_size, value_size, rates, torch.randn(heads), skips)
+
+
+def recurrent_width(part):
+    """Of its input and any gates, side by side."""
+    if isinstance(part, Convolution):
+        return part.taps.shape[1]
+    return part.width + (1 + part.is_delta) * part.heads
+
+
+def recurrent_pass(kernels, part, states):
+    def forward(x, batch):
+        if isinstance(part, Convolution):
+            return kernels.convolve(x, part, states, batch)
+        return kernels.recur(x[:, : part.width], x[:, part.width :], part, states, batch)
+
+    return kernels.capture(forward)
+
+
+def batch_of_states(*spans):
+    """Each span is (rows, source, replayed, target, drafted rows)."""
+    fields = [
+        (row, rows, source, replayed, target if late >= 0 else NO_STATE, max(late, 0))
+        for rows, source, replayed, target, drafted in spans
+        for row in range(rows)
+        for late in [row + 1 + drafted - rows]
+    ]
+    return replace(batch_of([(rows, rows) for rows, *_ in spans]), states=ints(fields))
+
+
+def in_pieces(run, x):
+    """The results for 45 rows, which go in three passes, with drafts and beside other rows.
+
+    `run` takes rows and their batch. The first pass's last two drafted rows are wrong.
+    """
+    wrong, other = x[:2] + 1, x[:3] - 1
+    first = run(
+        torch.cat([other, x[:37], wrong]),
+        batch_of_states((3, NO_STATE, 0, 0, 0), (39, NO_STATE, 0, 1, 3)),
+    )[3:40].clone()
+    second = run(torch.cat([x[37:38], other]), batch_of_states((1, 1, 1, 2, 0), (3, 1, 3, 3, 1)))
+    return torch.cat([first, second[:1].clone(), run(x[38:], batch_of_states((7, 2, 0, 1, 0)))])
 
 
 def attend(kernels, attention, shapes, seed=0):

@@ -11,17 +11,23 @@ from hypothesis import strategies as st
 from tests.kernels.cases import (
     ROUTERS,
     attend,
+    batch_of_states,
     expert_weights,
+    in_pieces,
     ints,
     low_bit_matrix,
     mixture,
     random_updates,
+    recurrent_part,
+    recurrent_pass,
+    recurrent_width,
     rows_only,
     with_updates,
 )
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
 from tokenmill.kernels.low_bit import LAYOUTS
-from tokenmill.kernels.reference import ReferenceKernels
+from tokenmill.kernels.recurrent import NO_STATE
+from tokenmill.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 pytest.importorskip("numba")
 from llvmlite import binding
@@ -222,7 +228,7 @@ def test_a_non_finite_row_stays_so_and_spoils_no_other(kernels, int4, poison):
 @given(rows, st.integers(1, 3), st.integers(2, 70), st.booleans())
 def test_norm(rows, groups, width, centered):
     bias = torch.randn(groups, width) if centered else None
-    norm = Norm(torch.randn(groups, width), 1e-3, bias, centered)
+    norm = Norm(torch.randn(groups, width), 1e-3, bias, centered, gain=0.7)
     x = torch.randn(rows, groups * width)
     assert_agree(x, lambda k: lambda x, _: k.norm(x, norm), 1e-4)
     assert_agree(x, lambda k: lambda x, _: k.norm(x, norm, residual=x), 1e-4)
@@ -237,11 +243,37 @@ def test_activate(rows, width, name, gated):
         assert_agree(part, lambda k: lambda x, _: k.activate(x, Activation(name, gated)))
 
 
-@given(rows, st.integers(1, 70))
-def test_gate(rows, width):
-    assert_agree(
-        9 * torch.randn(rows, width + 1), lambda k: lambda x, _: k.gate(x[:, 1:], x[:, :1])
+@given(rows, st.integers(1, 70), st.sampled_from([*ACTIVATIONS]))
+def test_gate(rows, width, name):
+    x = 9 * torch.randn(rows, 2 * width)
+    assert_agree(x, lambda k: lambda x, _: k.gate(x[:, 1:], x[:, :1], name))
+    assert_agree(x, lambda k: lambda x, _: k.gate(x[:, width:], x[:, :width], name))
+
+
+def test_clamped_swiglu():
+    activation = Activation("clamped_swiglu", True, 7.0)
+    assert_agree(9 * torch.randn(9, 70), lambda k: lambda x, _: k.activate(x, activation))
+
+
+@example("convolution", 2, 3, 2, 200)  # several tasks for each row
+@example("delta", 1, 2, 128, 128)
+@given(
+    st.sampled_from(["convolution", "plain convolution", "delta", "mamba"]),
+    st.integers(1, 2),
+    st.integers(1, 3),
+    st.integers(1, 35),
+    st.integers(1, 70),
+)
+def test_recurrent_layers_however_they_are_cut(kind, key_heads, group, key_size, value_size):
+    part = recurrent_part(kind, key_heads * group, key_heads, key_size, value_size)
+    x, whole = torch.randn(45, recurrent_width(part)), batch_of_states((45, NO_STATE, 0, 0, 0))
+    reference, ours = (
+        recurrent_pass(k, part, k.new_states(4, part, 3).fill_(torch.nan)) for k in (REFERENCE, CPU)
     )
+    expected, result = reference(x, whole), ours(x, whole).clone()
+    torch.testing.assert_close(in_pieces(reference, x), expected)
+    torch.testing.assert_close(result, expected, atol=2e-5 * float(expected.abs().max()), rtol=0)
+    assert torch.equal(in_pieces(ours, x), result)
 
 
 def test_softcap():
@@ -262,7 +294,7 @@ def test_rotate(rows, heads, half, unturned):
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 5),
     size=st.sampled_from([2, 8, 20, 64, 80, 128]),
-    kind=st.sampled_from(["causal", "window", "capped", "both ways", "cross"]),
+    kind=st.sampled_from(["causal", "window", "capped", "sinks", "both ways", "cross"]),
     reach=st.sampled_from([0, 3, 40]),
 )
 def test_attention(shapes, kv_heads, group, size, kind, reach):
@@ -272,7 +304,8 @@ def test_attention(shapes, kv_heads, group, size, kind, reach):
         kv_heads,
         size,
         scale=size**-0.5,
-        causal=kind in ("causal", "window", "capped"),
+        causal=kind in ("causal", "window", "capped", "sinks"),
+        sinks=3 * torch.randn(heads) if kind == "sinks" else None,
         softcap=1.5 * (kind == "capped"),
         cross=cross,
         window=37 * (kind == "window"),

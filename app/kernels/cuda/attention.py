@@ -155,16 +155,16 @@ def attend(
     # Larger blocks would spill registers, or overflow the 99 KB of shared memory of some cards.
     few_registers = not tensor_cores or block_size > 256
     if few_registers:
-        height, block_keys = 16, 16
+        height, block_keys = 8 if block_size > 256 and not tensor_cores else 16, 16
     elif block_size > 128:
         height, block_keys = 32, 16
     else:
         height, block_keys = TALL_ROWS, 64
 
     def launch(listed: Tensor, target: Tensor, weights: Tensor | None) -> None:
-        split = weights is not None
+        split, few = weights is not None, min(height, 16)
         others = (
-            (attention.kv_heads, triton.cdiv(group, 16)) if split else (heads, TALL_ROWS // height)
+            (attention.kv_heads, triton.cdiv(group, few)) if split else (heads, TALL_ROWS // height)
         )
         attention_kernel[(len(listed), *others)](
             queries,
@@ -187,7 +187,7 @@ def attend(
             reach=0 if attention.bias is None else attention.bias.shape[1] // 2,
             cap=attention.softcap,
             split=split,
-            block_queries=16 if split else height,
+            block_queries=few if split else height,
             block_keys=block_keys,
             block_size=block_size,
             num_warps=8 if few_registers else 4,

@@ -112,7 +112,7 @@ def activation_kernel(
         y = tl.sigmoid(y)
     elif name == "clamped_swiglu":
         y = tl.where(y > cap, cap, y)
-        y *= tl.sigmoid(_SWIGLU_SLOPE * y)
+        y *= tl.sigmoid(y * _SWIGLU_SLOPE)
         factor = tl.where(factor > cap, cap, tl.where(factor < -cap, -cap, factor)) + 1
     elif name == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))

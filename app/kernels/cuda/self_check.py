@@ -38,7 +38,8 @@ def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None
         elif isinstance(part, Activation):
             _compare(kernels, "activation", _activation(part))
         elif isinstance(part, Attention):
-            for rotary in [each for each in rotaries if each.head_size == part.head_size] or [None]:
+            own: list[Rotary | None] = [r for r in rotaries if r.head_size == part.head_size]
+            for rotary in own or [None]:
                 _compare(kernels, "attention", _attention(part, rotary))
         elif isinstance(part, Convolution | Recurrence):
             _compare(kernels, type(part).__name__.lower(), _recurrent(part))

@@ -30,7 +30,7 @@ def gated_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> Se
     # Each head's query is stored before its gate. All the gates go first.
     orders = {"q_proj": _regrouped(heads, size, size).roll(heads * size)}
     return SelfAttention(
-        load.linear(at, width, bias, orders=orders, **widths),
+        load.linear(at, width, bias, 1.0, orders, **widths),
         load.linear(at, heads * size, bias, o_proj=width),
         Attention(heads, kv_heads, size, scale=size**-0.5),
         layer,
@@ -72,7 +72,7 @@ def _inputs(load: Loader, at: str, width: int, rule: Recurrence) -> Projection:
         "in_proj_qkvz": _regrouped(groups, *[rule.key_size] * 2, *[values // groups] * 2),
         "in_proj_ba": _regrouped(groups, *[heads // groups] * 2),
     }
-    return load.linear(at, width, orders=orders, **widths)
+    return load.linear(at, width, False, 1.0, orders, **widths)
 
 
 def _regrouped(groups: int, *sizes: int) -> Tensor:

@@ -1,0 +1,194 @@
+"""Models with windows or recurrent layers, on the real CPU kernels and in small pools."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+
+from tests import tiny
+from tokenmill.contracts import Beams, Failed, Finished, Request, Reused, Sampling, Started
+from tokenmill.engine.drafts import ModelDrafts
+from tokenmill.engine.job import Job
+from tokenmill.engine.loop import Engine
+from tokenmill.models.network import PoolSizes
+from tokenmill.service.model import load_model
+from tokenmill.settings import Settings
+
+pytest.importorskip("numba")
+CELLS, WINDOW_CELLS, STATES = 330, 50, 14
+KINDS = ["qwen3_5", "lfm2_moe", "granite4", "gemma4_e", "gpt_oss", "gemma3"]
+
+
+def backend_of(folder, **settings):
+    return load_model(Settings(model_id=str(folder), device="cpu", threads=2, **settings)).backend
+
+
+def cramped(folder, **settings):
+    def divide(budget, free, limits, fixed, rewind):
+        costs = limits.costs
+        return PoolSizes(
+            CELLS, WINDOW_CELLS * bool(costs.window), STATES * bool(costs.state) + rewind
+        )
+
+    with patch("tokenmill.backends.paged.divide", divide):
+        return backend_of(folder, max_batch_size=6, max_batch_prefill_tokens=13, **settings)
+
+
+def run(backend, *requests):
+    """Each request's events."""
+    engine, events = Engine(backend), [[] for _ in requests]
+    for request, own in zip(requests, events, strict=True):
+        engine.add(Job(request, own.append))
+    finish(engine, Counter())
+    return events
+
+
+def finish(engine, seen):
+    for _ in range(5000):
+        if engine.idle:
+            return
+        step(engine, seen)
+    raise AssertionError("the engine makes no progress")
+
+
+def step(engine, seen):
+    report = engine.step()
+    seen.update(accepted=report.accepted, rejected=report.drafted - report.accepted)
+    seen.update(retried=report.failed_batches, crowded=report.jobs > 2)
+
+
+def cached(events):
+    return max(each.cached_tokens for each in events if isinstance(each, Started | Reused))
+
+
+def random_request(dice, earlier):
+    """It may continue an earlier prompt or reply, or part from one. Few tokens make drafts."""
+    start = dice.choice([[], *earlier[-4:]])
+    start = start[: dice.choice([90, dice.randrange(90)])]
+    prompt = start + dice.choices([7, 8, 9, tiny.EOS], [5, 5, 5, 1], k=dice.choice([1, 6, 40]))
+    width, beams = dice.choice([1, 1, 1, 2, 3]), dice.random() < 0.5
+    request = Request(
+        prompt,
+        dice.choice([1, 6, 45]),
+        search=Beams(width) if beams and width > 1 else Sampling(dice.randrange(99), 0.5),
+        sequences=width,
+        end_tokens=dice.choice([frozenset(), frozenset({9})]),
+        logprobs="raw",
+        owner=dice.choice("aab"),
+        message_ends=[place for place, token in enumerate(prompt, 1) if token == tiny.EOS],
+    )
+    bias = {7: 13.0, 8: 12.0, 9: 10.0}
+    return replace(request, constraints=replace(request.constraints, logit_bias=bias))
+
+
+def failing_now_and_then(backend, dice):
+    """A batch that fails does so after it has written all that it writes."""
+    whole = backend.run
+
+    def run(leases):
+        outcomes = whole(leases)
+        if len(leases) > 1 and dice.random() < 0.05:
+            raise RuntimeError("out of memory")
+        return outcomes
+
+    return patch.object(backend, "run", run)
+
+
+def assert_nothing_is_held(backend):
+    assert backend.cell_usage()[0] == 0
+    assert [used for used, _, _ in backend.bounded_usage().values()] == [0]
+    backend.cache.pool.give_back(backend.cache.take(backend.limits.cells))  # evicts everything
+    assert [idle for _, idle, _ in backend.bounded_usage().values()] == [0]
+    if states := backend.bounded.states:
+        assert len(set(states._free)) == len(states._free) == states.size
+        assert not backend.bounded.prefilling
+
+
+@patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2)
+@patch("tokenmill.engine.drafts.logger.exception", pytest.fail)
+@pytest.mark.parametrize("variant", KINDS)
+def test_no_company_cache_or_draft_changes_a_bit_and_nothing_stays_held(
+    checkpoint, tmp_path, variant
+):
+    folder, seen = checkpoint(variant), Counter()
+    plain = backend_of(folder, prefix_cache_tokens=0, speculate=0, max_batch_prefill_tokens=500)
+    backend = cramped(folder, draft_model_id=tiny.blurred(folder, tmp_path))
+    for seed in range(6):
+        dice, earlier, jobs = random.Random(seed), [], {}
+        engine = Engine(backend, backend.draft_model if seed % 2 else None)
+        with failing_now_and_then(backend, dice):
+            for _ in range(14):
+                request = random_request(dice, earlier)
+                ((*_, expected),) = run(plain, request)
+                earlier.append([*request.prompt, *(t.id for t in expected.completions[0].tokens)])
+                engine.add(job := Job(request, (events := []).append))
+                jobs[job] = expected, events
+                for _ in range(dice.choice([0, 0, 3, 40])):
+                    step(engine, seen)
+                if dice.random() < 0.1:
+                    (victim := dice.choice([*jobs])).cancel()
+                    del jobs[victim]
+            finish(engine, seen)
+        for job, (expected, events) in jobs.items():
+            assert isinstance(expected, Finished)
+            assert not [event.error for event in events if isinstance(event, Failed)]
+            assert events[-1] == expected  # with every log-probability
+            seen.update(preempted=job.preempted_at is not None, cached=cached(events))
+        assert_nothing_is_held(backend)
+        assert_nothing_is_held(backend.draft_model)
+    assert min(seen.values()) > 0, seen
+
+
+@pytest.mark.parametrize("variant", ["qwen3_5", "granite4", "gemma4_e"])
+def test_a_draft_model_that_is_taken_back_goes_on_from_the_right_place(checkpoint, variant):
+    """It is the model itself. So its drafts are all right, unless a lookup's were used instead."""
+    backend = backend_of(checkpoint(variant), draft_model_id=str(checkpoint(variant)))
+    request, seen = Request([*range(260, 290)], 200, logprobs="raw"), Counter()
+    engine = Engine(backend, backend.draft_model)
+    engine.add(Job(request, lambda _: None))
+
+    def spoiled(self, row, room, honest=ModelDrafts.propose):
+        draft = honest(self, row, room)
+        seen["spoiled"] += (wrong := len(draft) > 2 and row.length % 2) and 2
+        return [*draft[:-2], 3, 3] if wrong else draft
+
+    with (
+        patch.object(ModelDrafts, "propose", spoiled),
+        patch.multiple("tokenmill.engine.drafts", MATCH=500, WORTH_CHECKING=0, WORTH_DRAFTING=0),
+    ):
+        finish(engine, seen)
+    assert seen["rejected"] == seen["spoiled"] > 0
+
+
+@pytest.mark.parametrize("variant", ["qwen3_5", "gemma4_e"])
+def test_jobs_that_arrive_together_compute_their_common_start_once(checkpoint, variant):
+    backend = backend_of(checkpoint(variant), max_batch_prefill_tokens=32)
+    requests = [Request([*range(100, 300), *[ending] * 30], 2) for ending in range(5, 10)]
+    assert sorted(map(cached, run(backend, *requests))) == [0, 200, 200, 200, 200]
+
+
+def test_a_place_where_one_prompt_parted_is_there_for_the_next(checkpoint):
+    backend = backend_of(checkpoint("qwen3_5"))
+    requests = [Request([*range(100, 300), *[ending] * 60], 2) for ending in range(5, 8)]
+    assert [cached(*run(backend, each)) for each in requests] == [0, 0, 200]
+
+
+def test_a_long_job_holds_only_its_window(checkpoint):
+    backend, most = cramped(checkpoint("gemma3")), 0
+    engine = Engine(backend)
+    engine.add(Job(Request([*range(100, 300)], 100), lambda _: None))
+    while not engine.idle:
+        engine.step()
+        most = max(most, backend.bounded_usage()["window_cells"][0])
+    assert most == backend.limits.costs.window - 1
+
+
+def test_one_owner_cannot_keep_all_the_states_from_another(checkpoint):
+    engine, events = Engine(cramped(checkpoint("qwen3_5"))), []
+    engine.add(Job(Request([5], 50, search=Beams(6), owner="a"), lambda _: None))
+    engine.step()
+    engine.add(Job(Request([6] * 9, 1, owner="b"), events.append))
+    engine.step()
+    assert isinstance(events[-1], Finished)
