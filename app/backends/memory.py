@@ -49,7 +49,7 @@ class MemoryBackend(Backend[Lease]):
         self._model = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
         if isinstance(self._model, DecoderBackend):
-            self.warm_up_slots = _blank_slots(self.limits.embedding_width)
+            self.warm_up_slots = _blank_slots(self._model.network.width)
         tokens = torch.arange(self.limits.vocabulary).split(4096)
         norms = torch.cat([self._model.embed(part.tolist()).norm(dim=1) for part in tokens])
         cap = settings.memory_max_norm * float(norms.mean())

@@ -98,7 +98,7 @@ class PagedBackend(Backend[CellLease]):
             step_tokens=settings.max_batch_prefill_tokens or kernels.step_tokens,
             beams=rows,
             draft_tokens=longest_draft(settings),
-            embedding_width=0 if encoder else network.width,
+            embedding_width=network.width * network.takes_embeddings,
             prompt_logprobs=True,
             encoder=encoder,
             prefix_cache=not encoder,

@@ -3,7 +3,8 @@
 from ..contracts import CacheCosts, Limits
 from ..errors import StartupError
 from ..models.network import PoolSizes
-from ..runtime.bounded import SPARE_STATES, longest_chunk
+from ..runtime.states import SPARE_STATES
+from ..runtime.windows import longest_chunk
 
 TYPICAL_TOKENS = 4096  # of a job, for whom the pools should run out together
 TYPICAL_STATES = 4  # its own two, and two snapshots

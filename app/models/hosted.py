@@ -142,7 +142,7 @@ def _require_agreement(network: "HostedNetwork", ids: Any, expected: Tensor) -> 
 class HostedNetwork:
     """The `Network` around a transformers model. Attention layers go by their calls' order."""
 
-    has_encoder = False
+    has_encoder, takes_embeddings = False, True
 
     def __init__(self, model: Any, kernels: Kernels, context: int, vocabulary: int) -> None:
         self._model, self._body, self._context = model, model.get_decoder(), context

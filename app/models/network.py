@@ -37,6 +37,7 @@ class Network(Protocol):
     vocabulary: int
     width: int  # of a hidden state
     has_encoder: bool
+    takes_embeddings: bool  # vectors can stand in for a prompt's tokens
 
     def cache_costs(self, context: int, drafts: int) -> CacheCosts:
         """Its kinds of cache, for histories of that length and drafts of so many tokens."""

@@ -36,6 +36,7 @@ class Transformer:
         self.decoder, self.encoder = decoder, encoder
         self.vocabulary, self.width = head.product.outputs, decoder.embedding.tokens.shape[1]
         self.has_encoder, self._rope = encoder is not None, rope
+        self.takes_embeddings = not (encoder or decoder.layer_inputs)
         attending = [each for each in decoder.branches if isinstance(each, SelfAttention)]
         self._attentions = {each.cache: each.attention for each in attending}
         self._recurrent = [p for p in parts_of(decoder) if isinstance(p, Convolution | Recurrence)]

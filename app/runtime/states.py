@@ -5,6 +5,7 @@ A *snapshot* goes with the cell of its last token, and is dropped with that cell
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ import numpy as np
 from ..contracts import Ints
 from ..kernels.recurrent import NO_STATE
 from .cells import CellPool
+
+SPARE_STATES = 2  # that admission leaves for snapshots
 
 
 class State(NamedTuple):
@@ -63,8 +66,8 @@ class StatePool:
         """For each of a history's cells, whether there is a snapshot after it."""
         return np.asarray(self._has_snapshot[cells])
 
-    def resume(self, cells: Ints) -> State:
-        """The snapshot after these cells, retained.
+    def use_snapshot(self, cells: Ints) -> State:
+        """The snapshot after these cells.
 
         Those on the way count as used too, so that an earlier message can be edited. The ones
         that spare the least work will go first.
@@ -73,7 +76,6 @@ class StatePool:
         spared = np.diff(ends, prepend=-1)
         for cell in (*cells[ends[spared.argsort()]].tolist(), last := int(cells[-1])):
             self._snapshots.move_to_end(cell)
-        self.retain(self._snapshots[last].number)
         return self._snapshots[last]
 
     def keep(self, cell: int, state: State) -> None:
@@ -95,3 +97,87 @@ class StatePool:
     def _drop(self, cell: int) -> None:
         self._has_snapshot[cell] = False
         self.release(self._snapshots.pop(cell).number)
+
+
+class RowStates:
+    """The states of one lease's rows, and those that its planned step writes."""
+
+    def __init__(self, pool: StatePool, rewind: int) -> None:
+        self._pool, self._rewind, self._reserved = pool, rewind, 0
+        self._current, self._position = [State()], 0  # one for each row
+        self._earlier: dict[int, State] = {}  # by position, for taking tokens back
+        self._targets: list[int] = []  # for each row, at `_certain`
+        self._certain = 0
+        self._marked: dict[int, int] = {}  # by position: states that are written for snapshots
+
+    def reserve(self, rows: int) -> bool:
+        wanted, pool = 2 * rows + self._rewind, self._pool  # each row reads one and writes one
+        granted = pool.promise(wanted, leaving=SPARE_STATES * bool(pool.promised))
+        self._reserved = wanted * granted
+        return granted
+
+    def unreserve(self) -> None:
+        self._pool.promised -= self._reserved
+        self._reserved = 0
+
+    def resume(self, cells: Ints) -> None:
+        """Go on from the snapshot after these cells."""
+        self._become([self._pool.use_snapshot(cells)], len(cells))
+
+    def plan(
+        self, start: int, certain: int, end: int, marks: Iterable[int]
+    ) -> list[tuple[int, ...]]:
+        """The rows of `Batch.states` for these positions, of which some may be drafted."""
+        self.drop_plan()  # of a step that failed
+        pool, self._certain = self._pool, certain
+        self._targets = [pool.take() for _ in self._current]
+        for mark in sorted(marks, reverse=True):
+            if start < mark < certain and pool.promise(1):
+                self._marked[mark] = pool.take()
+        fields: list[tuple[int, ...]] = []
+        for source, target in zip(self._current, self._targets, strict=True):
+            for before, after in enumerate(range(start + 1, end + 1)):
+                written = target if after >= certain else self._marked.get(after, NO_STATE)
+                fields.append((before, end - start, *source, written, max(after - certain, 0)))
+        return fields
+
+    def commit(self, position: int, parents: Sequence[int], rows: int) -> None:
+        """Move to a position: within the step that ran, or back if none did."""
+        written = [State(number, position - self._certain) for number in self._targets]
+        if len(written) > 1:
+            self._become([written[parent] for parent in parents] or written, position)
+        else:
+            self._become(
+                (written or [self._earlier.get(position, self._current[0])]) * rows, position
+            )
+        if self._rewind:
+            self._pool.retain(self._current[0].number)
+            for at in [at for at in self._earlier if not position - self._rewind < at < position]:
+                self._pool.release(self._earlier.pop(at).number)
+            self._earlier[position] = self._current[0]
+
+    def snapshot(self, position: int, cell: int) -> None:
+        """Cache the state after that cell, if it was written."""
+        if position == self._position:
+            self._pool.keep(cell, self._current[0])
+        elif position in self._marked:
+            self._pool.keep(cell, State(self._marked[position]))
+
+    def drop_plan(self) -> None:
+        for number in (*self._targets, *self._marked.values()):
+            self._pool.release(number)
+        self._pool.promised -= len(self._marked)
+        self._targets, self._marked = [], {}
+
+    def clear(self) -> None:
+        self.drop_plan()
+        self._become([State()], 0)
+        while self._earlier:
+            self._pool.release(self._earlier.popitem()[1].number)
+
+    def _become(self, states: list[State], position: int) -> None:
+        for state in states:
+            self._pool.retain(state.number)
+        for state in self._current:
+            self._pool.release(state.number)
+        self._current, self._position = states, position

@@ -8,12 +8,20 @@ any more it is merely cached, and a sweep gives it back when room is wanted.
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..contracts import Ints
 from .cells import NO_CELLS, CellPool
 
 _NONE = -1
 _VALUED = 1 << 48  # added to the stamp of a cell that a later prompt is likely to need
+MARGIN = 128  # tokens before a valued window, which let a prompt part a little earlier
+LEAST_CHUNK = 1024
+
+
+def longest_chunk(window: int) -> int:
+    """Of a prompt, in one step. Its tokens all have window cells at once."""
+    return max(window, LEAST_CHUNK)
 
 
 class Viewer(Protocol):
@@ -75,8 +83,8 @@ class WindowPool:
         return True
 
     def value(self, cells: Ints) -> None:
-        """Have these outlast those that were never valued, and those valued before them."""
-        own, self._clock = self._of_cell[cells], self._clock + 1
+        """Have a history's last window outlast other cells, and windows valued before it."""
+        own, self._clock = self._of_cell[cells[-self.window - MARGIN :]], self._clock + 1
         self._stamps[own[own != _NONE]] = _VALUED + self._clock
 
     def forget(self, cells: Ints) -> None:
@@ -91,8 +99,8 @@ class WindowPool:
         self._of_cell[equals[moves]], self._of_cell[cells[moves]] = own, _NONE
         self._owners[own] = equals[moves]
 
-    def _seen(self) -> np.typing.NDArray[np.bool_]:
-        cells = np.concatenate([NO_CELLS, *(each.in_window() for each in [*self.viewers])])
+    def _seen(self) -> NDArray[np.bool_]:
+        cells = np.concatenate([NO_CELLS, *(each.in_window().ravel() for each in [*self.viewers])])
         seen = np.zeros(self.size + 1, np.bool_)  # the last is where _NONE lands
         seen[self._of_cell[cells]] = True
         return seen[:-1]
