@@ -47,6 +47,13 @@ def test_each_architecture_gives_the_logits_of_its_checkpoint(tmp_path, variant)
         assert_same_logprobs(client, folder, 3e-4)
 
 
+def test_joined_queries_keys_and_values_are_put_back_in_their_order(checkpoint, tmp_path):
+    folder = checkpoint("llama-tied-biased")
+    gguf_files.write(folder, path := tmp_path / "model.gguf", joins=["attn_qkv"])
+    with served(path, quantize="none") as client:
+        assert_same_logprobs(client, folder, 3e-4)
+
+
 def _q4_k_m(name):
     return Kind.Q6_K if any(part in name for part in ("attn_v", "embd")) else Kind.Q4_K
 
@@ -65,7 +72,7 @@ def _q4_k_m(name):
 @pytest.mark.parametrize("variant", ["llama", "granitemoe"])
 def test_each_type_gives_the_logits_of_its_dequantized_weights(tmp_path, variant, kind_of, runtime):
     folder = tiny.save(variant, tmp_path / "model", changes=WIDE)
-    tiny.edit_weights(folder, lambda w: {n: t / 4 if t.dim() == 1 else t for n, t in w.items()})
+    tiny.edit_weights(folder, gguf_files.calmed)
     floats = gguf_files.write(folder, path := tmp_path / "model.gguf", kind_of)
     with served(path, quantize="none") as client:
         assert_same_logprobs(client, floats, 2e-4)
@@ -85,7 +92,7 @@ def test_a_type_keeps_its_width_and_its_values(name):
 
 def test_a_tensors_own_scale_multiplies_each_expert(tmp_path):
     folder, gains = tiny.save("olmoe", tmp_path / "model", changes=WIDE), torch.rand(7) + 0.5
-    tiny.edit_weights(folder, lambda w: {n: t / 4 if t.dim() == 1 else t for n, t in w.items()})
+    tiny.edit_weights(folder, gguf_files.calmed)
     scales = {"blk.0.ffn_up_exps.scale": gains, "blk.0.ffn_up_exps.input_scale": gains * 9}
     path = tmp_path / "model.gguf"
     floats = gguf_files.write(folder, path, lambda _: Kind.NVFP4, more=scales)
@@ -154,6 +161,35 @@ def test_a_real_vocabulary_tokenizes_as_in_transformers(tmp_path, model, pre):
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "words", "bos"),
+    [
+        ("qwen2", ["cafe", "\u0301s", " ", "1", "2", "3", "4"], []),
+        ("qwen35", ["cafe\u0301s", " ", "1", "2", "3", "4"], []),
+        ("lfm2", ["cafe", "\u0301s", " ", "123", "4"], [tiny.BOS]),
+        ("granite-docling", ["cafe", "\u0301", "s", " 1234"], []),
+    ],
+)
+def test_a_file_names_its_split(checkpoint, tmp_path, pre, words, bos):
+    keys = {"model": "gpt2", "pre": pre, "merges": ["▁ t"]}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    gguf_files.write(checkpoint("mistral"), path := tmp_path / "model.gguf", keys=keys)
+    ours, text = tokenizer_of(read_gguf([path])), "".join(words)
+    split = ours.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:end] for _, (start, end) in split] == words
+    assert ours.encode("") == bos
+
+
+def test_gemma_4_merges_by_its_list_and_always_starts_with_bos(checkpoint, tmp_path):
+    keys = {"model": "gemma4", "merges": ["▁ t", "▁t e"], "add_bos_token": False}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    gguf_files.write(checkpoint("mistral"), path := tmp_path / "model.gguf", keys=keys)
+    ours = tokenizer_of(read_gguf([path]))
+    pieces = ["<s>", "a", "▁te", "a", "<0x0A>", "▁", "<0xC3>", "<0xA9>"]
+    assert ours.convert_ids_to_tokens(ours.encode("a tea\n é")) == pieces
+    assert ours.decode(ours.encode(" a tea\n é")[1:]) == " a tea\n é"
 
 
 def test_parts_and_folders_open(small, checkpoint, file, tmp_path):

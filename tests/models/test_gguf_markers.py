@@ -73,7 +73,13 @@ def test_a_reply_stops_at_an_end_that_only_a_key_names(write):
 def test_what_only_looks_like_an_end_is_none(write):
     assert ends(write({"</s>": NORMAL}, eos="<eos>")) == [tiny.EOS]
     assert ends(write({"</s>": CONTROL}, eos="<eos>")) == [tiny.EOS, LAST]
-    assert ends(write({"<|end|>": CONTROL, "<|call|>": CONTROL})) == [tiny.EOS, LAST]
+    for keys in ({}, {"tokenizer.ggml.eot_token_id": LAST - 1}):
+        assert ends(write({"<|end|>": CONTROL, "<|call|>": CONTROL}, keys)) == [tiny.EOS, LAST]
+
+
+def test_the_tokens_that_a_file_suppresses_are_never_generated(write):
+    with serve(write(keys={"tokenizer.ggml.suppress_tokens": [300, 9999]})) as client:
+        assert set(client.ids("a", logit_bias={"300": 99, "301": 50})) == {301}
 
 
 def test_a_sentencepiece_file_need_not_name_its_first_and_last_token(write):
