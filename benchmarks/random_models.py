@@ -17,6 +17,12 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
 
 
+def made_up_pieces(count: int) -> list[str]:
+    """Of a byte-level vocabulary."""
+    pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    return pieces + [f"Ġw{number}" for number in range(_FIRST_WORD, count)]
+
+
 def save_random(config: Any, folder: Path, device: str = "cpu") -> Path:
     """The weights are drawn on `device`, which for a large model is far quicker on a GPU."""
     transformers.logging.disable_progress_bar()
@@ -24,8 +30,7 @@ def save_random(config: Any, folder: Path, device: str = "cpu") -> Path:
     with torch.device(device):
         model = model_class(config).from_config(config, dtype=torch.bfloat16)
     model.cpu().save_pretrained(folder)
-    pieces = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    pieces += [f"Ġw{number}" for number in range(_FIRST_WORD, config.vocab_size)]
+    pieces = made_up_pieces(config.vocab_size)
     core = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(

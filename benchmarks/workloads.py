@@ -10,6 +10,7 @@ DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_DECODER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGEST_DECODER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HYBRID = "random/Qwen3.5-0.8B"  # that model's shape, which `random_hybrid` fills
 SEQ2SEQ = "google-t5/t5-small"
 
 Prompts = list[list[int]]
@@ -67,6 +68,9 @@ WORKLOADS |= {
     "single-moe": Workload(EXPERTS, 1, 1, new_tokens=64, prompt_tokens=32, gguf_type="Q4_K_M"),
     "crowd-moe": Workload(EXPERTS, 8, 8, new_tokens=32, prompt_tokens=48, gguf_type="Q4_K_M"),
     "long-moe": Workload(EXPERTS, 1, 1, new_tokens=1, prompt_tokens=512, gguf_type="Q4_K_M"),
+    "single-hybrid": Workload(HYBRID, 1, 1, new_tokens=64, prompt_tokens=32, gguf_type="Q4_K_M"),
+    "crowd-hybrid": Workload(HYBRID, 8, 8, new_tokens=32, prompt_tokens=48, gguf_type="Q4_K_M"),
+    "long-hybrid": Workload(HYBRID, 1, 1, new_tokens=1, prompt_tokens=2048, gguf_type="Q4_K_M"),
 }
 
 
@@ -79,7 +83,8 @@ def prose(*names: str) -> str:
 def tokenizer_of(model: str) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(model)
+    # To random weights, any tokens are as good as any others.
+    return AutoTokenizer.from_pretrained(DECODER if model == HYBRID else model)
 
 
 def make_prompts(load: Workload, trial: int) -> Prompts:
