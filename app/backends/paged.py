@@ -120,21 +120,18 @@ class PagedBackend(Backend[CellLease]):
 
     def _open_caches(self, sizes: PoolSizes, on_cpu: bool) -> None:
         """A CPU's pools are only address space until they are used, so less of them is cached."""
-        costs, cached = self.limits.costs, self.settings.prefix_cache_tokens
-        window_cells, snapshots = sizes.window_cells, sizes.states
-        if cached is None and on_cpu:
-            tokens = math.ceil(CPU_CACHE_BYTES / max(costs.cell + costs.window_cell, 1))
-            cached, window_cells = max(self.limits.context, tokens), max(4 * costs.window, tokens)
-            snapshots = max(CPU_LEAST_SNAPSHOTS, CPU_SNAPSHOT_BYTES // max(costs.state, 1))
-        self.cache = PrefixCache(
-            cells := CellPool(sizes.cells), sizes.cells if cached is None else cached
-        )
+        costs, tokens = self.limits.costs, self.settings.prefix_cache_tokens
+        in_budget = math.ceil(CPU_CACHE_BYTES / max(costs.cell + costs.window_cell, 1))
+        if tokens is None:
+            tokens = max(self.limits.context, in_budget) if on_cpu else sizes.cells
+        self.cache = PrefixCache(cells := CellPool(sizes.cells), tokens)
         windows = states = None
         if costs.window:
-            capacity = min(window_cells, self.cache.capacity)
-            windows = WindowPool(cells, costs.window, sizes.window_cells, capacity)
+            unvalued = min(tokens, max(4 * costs.window, in_budget)) if on_cpu else tokens
+            windows = WindowPool(cells, costs.window, sizes.window_cells, unvalued)
         if costs.state:
-            states = StatePool(cells, sizes.states, snapshots)
+            on_a_cpu = max(CPU_LEAST_SNAPSHOTS, CPU_SNAPSHOT_BYTES // costs.state)
+            states = StatePool(cells, sizes.states, on_a_cpu if on_cpu else sizes.states)
         if windows or states:
             self.bounded = BoundedPools(windows, states, self.rewind)
 

@@ -8,7 +8,7 @@ from ..runtime.windows import longest_chunk
 
 TYPICAL_TOKENS = 4096  # of a job, for whom the pools should run out together
 TYPICAL_STATES = 4  # its own two, and two snapshots
-MOST_SNAPSHOTS = 1024
+MOST_SNAPSHOTS, DRAFT_SNAPSHOTS = 1024, 16  # a draft model loads first, and must leave room
 CONTEXTS = 16  # of cells, where they take no memory because no layer attends to everything
 
 
@@ -21,27 +21,29 @@ def window_slack(limits: Limits) -> int:
 def divide(budget: int, free: int, limits: Limits, fixed: bool, rewind: int = 0) -> PoolSizes:
     """Pools that fit `budget` bytes, with at most `limits.cells`, or just those if `fixed`.
 
-    What the settings demand, or one job needs, may take all that is `free`.
+    What the settings demand, or one job needs, may take all that is `free`. Only a draft model
+    has a `rewind`.
     """
     costs, typical = limits.costs, min(limits.context, TYPICAL_TOKENS)
-    for_windows = min(typical, 2 * costs.window) * costs.window_cell
-    for_states = TYPICAL_STATES * costs.state
+    fewest_states = (2 * (2 + rewind) + SPARE_STATES) * bool(costs.state)
+    if costs.state:
+        budget = max(budget, min(free, fewest_states * costs.state + typical * costs.cell))
+    windows_a_job = min(typical, 2 * costs.window)
+    bounded_a_job = windows_a_job * costs.window_cell + TYPICAL_STATES * costs.state
     if fixed:
-        bounded = max(budget - limits.cells * costs.cell, 0)
+        jobs = (free - limits.cells * costs.cell) * budget / max(free * bounded_a_job, 1)
     else:  # up to half stays for one whole context
-        share = 1 - typical * costs.cell / (for_windows + for_states + typical * costs.cell)
-        bounded = int(min(share * budget, max(budget / 2, budget - limits.context * costs.cell)))
-    jobs = bounded / max(for_windows + for_states, 1)
+        beside_context = max(budget / 2, budget - limits.context * costs.cell)
+        jobs = budget / (bounded_a_job + typical * costs.cell)
+        jobs = min(jobs, beside_context / max(bounded_a_job, 1))
     states = window_cells = 0
     if costs.state:
-        least = 2 * (2 + rewind) + SPARE_STATES
-        states = max(least, min(int(jobs * TYPICAL_STATES), 2 * limits.rows + MOST_SNAPSHOTS))
-    left = budget - states * costs.state
+        most = 2 * limits.rows + (fewest_states + DRAFT_SNAPSHOTS if rewind else MOST_SNAPSHOTS)
+        states = max(fewest_states, min(int(jobs * TYPICAL_STATES), most))
     if costs.window:
-        least = costs.window + window_slack(limits) + rewind
-        window_cells = max(least, int(jobs * for_windows) // costs.window_cell)
-        window_cells = min(window_cells, limits.cells)
-    cells = limits.cells if fixed else _cells(left, window_cells, limits)
+        fewest = 2 * costs.window + window_slack(limits) + rewind
+        window_cells = min(max(fewest, int(jobs * windows_a_job)), limits.cells)
+    cells = limits.cells if fixed else _cells(budget - states * costs.state, window_cells, limits)
     sizes = PoolSizes(cells, min(window_cells, cells), states)
     if cells < 4 or _bytes(sizes, costs) > free:
         raise StartupError(

@@ -16,6 +16,7 @@ from ..contracts import (
     Outcome,
     Request,
     Reused,
+    Row,
     Runner,
     Started,
     Token,
@@ -44,6 +45,7 @@ class Job:
         self.drafting = False
         self._masked_rows = self._cached_tokens = 0
         self._drafter: Drafter | None = None
+        self._drafted_for: Row | None = None
         self._prompt_tokens: dict[int, Token] = {}
 
     @property
@@ -87,11 +89,13 @@ class Job:
     def guess(self, limits: Limits, model: Runner | None) -> None:
         """Set the draft for the next step."""
         request, row = self.request, self.search.rows[0]
+        if self.drafting and row is self._drafted_for:  # the step is being planned again
+            return
         if limits.draft_tokens and row.length and request.width == 1 and not request.grammar:
             self._drafter = self._drafter or Drafter(request, limits.draft_tokens, model)
             # A draft model's vocabulary may be padded further.
             known = takewhile(lambda token: token < limits.vocabulary, self._drafter.propose(row))
-            self.draft, self.drafting = [*known], True
+            self.draft, self.drafting, self._drafted_for = [*known], True, row
 
     def stop_drafting(self) -> None:
         self.draft, self.drafting = (), False

@@ -147,7 +147,10 @@ def recur(x: Tensor, gates: Tensor, rule: Recurrence, states: States, rows: Ints
                 states[target, :, place] = torch.cat([keys[row], update, decays[row]], dim=1)
             elif target != NO_STATE:
                 states[target, :, :size] = state.flatten(1)
-    out = out * key_size**-0.5 if rule.skips is None else out + rule.skips[:, None] * values
+    if rule.skips is None:
+        out *= key_size**-0.5
+    else:
+        out += rule.skips[:, None] * values
     return out.flatten(1).to(x.dtype)
 
 

@@ -89,6 +89,7 @@ class Loader:
         renames: Mapping[str, str] | None = None,
     ) -> None:
         self.weights, self.kernels, self._quantize = weights, kernels, quantize
+        self.leftovers: list[str] = []  # patterns that a family finds while it is built
         renames = {**(renames or {}), **_STACKED}
         weights.rename(prefixes, renames)
         self._adapters = [adapter.renamed(["model.", *prefixes], renames) for adapter in adapters]
@@ -278,6 +279,7 @@ class Loader:
 
     def finish(self, leftovers: Sequence[str]) -> None:
         """Refuse weights that nothing took, except those that match a pattern in `leftovers`."""
+        leftovers = [*leftovers, *self.leftovers]
         self.weights.finish(*leftovers)
         for adapter in self._adapters:
             adapter.finish(leftovers)

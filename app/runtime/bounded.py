@@ -129,6 +129,8 @@ class BoundedLease(CellLease):
         end = start + int(ends[-1]) + 1
         if self._states:
             self._states.resume(cells[:end])
+        if self._windows:
+            self._windows.value(cells[:end])
         return end
 
     def _chosen_marks(self) -> set[int]:

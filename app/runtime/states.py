@@ -146,10 +146,10 @@ class RowStates:
         written = [State(number, position - self._certain) for number in self._targets]
         if len(written) > 1:
             self._become([written[parent] for parent in parents] or written, position)
-        else:
-            self._become(
-                (written or [self._earlier.get(position, self._current[0])]) * rows, position
-            )
+        elif written:
+            self._become(written * rows, position)
+        elif position != self._position:
+            self._become([self._earlier[position]], position)
         if self._rewind:
             self._pool.retain(self._current[0].number)
             for at in [at for at in self._earlier if not position - self._rewind < at < position]:

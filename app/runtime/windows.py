@@ -39,7 +39,7 @@ class WindowPool:
     """The window cells, and the ordinary cell that each goes with."""
 
     def __init__(self, cells: CellPool, window: int, size: int, capacity: int) -> None:
-        """`capacity` is how many cells that nobody sees may outlast a sweep."""
+        """`capacity` is how many cells may outlast a sweep that nobody sees or has valued."""
         self.window, self.size, self._capacity = window, size, capacity
         self.viewers: set[Viewer] = set()
         self._pool = CellPool(size)
@@ -110,7 +110,12 @@ class WindowPool:
         seen = self._seen()
         idle = np.flatnonzero((self._owners != _NONE) & ~seen)
         busy = int(seen.sum()) + wanted
-        kept = max(0, min(len(idle), self._capacity, (self.size - busy) * 7 // 8))
-        oldest = idle[np.argsort(self._stamps[idle], kind="stable")][: len(idle) - kept]
-        self.forget(self._owners[oldest])
-        self._sweep_at = min(self.size, busy + kept + max(self.window, busy + kept) // 4)
+        idle = idle[np.argsort(self._stamps[idle], kind="stable")]
+        others, valued = np.split(idle, [np.searchsorted(self._stamps[idle], _VALUED)])
+        room = max(0, self.size - busy) * 7 // 8
+        # The others always get a share, or valued windows would in time crowd them out.
+        share = min(len(others), self._capacity, max(room // 4, room - len(valued)))
+        freed = np.concatenate([others[: len(others) - share], valued[::-1][room - share :]])
+        self.forget(self._owners[freed])
+        used = busy + len(idle) - len(freed)
+        self._sweep_at = min(self.size, used + max(self.window, used) // 4)

@@ -175,6 +175,40 @@ def test_a_place_where_one_prompt_parted_is_there_for_the_next(checkpoint):
     assert [cached(*run(backend, each)) for each in requests] == [0, 0, 200]
 
 
+@patch("tokenmill.backends.paged.CPU_CACHE_BYTES", 1)
+def test_many_chats_keep_their_windows_on_a_cpu(checkpoint):
+    backend, prompts = backend_of(checkpoint("gemma3")), [[first] * 60 for first in range(5, 11)]
+    for prompt in prompts:
+        run(backend, Request(prompt, 1))
+    assert [cached(*run(backend, Request([*each, 4, 4], 1))) for each in prompts] == [60] * 6
+
+
+@patch("tokenmill.runtime.windows.MARGIN", 0)
+def test_a_window_that_is_used_outlasts_newer_ones(checkpoint):
+    backend, system = cramped(checkpoint("gemma3")), [*range(100, 140)]
+    run(backend, Request(system, 1))
+    hits = [cached(*run(backend, Request([*system, *[n] * 12], 1))) for n in range(5, 25)]
+    assert hits == [40] * 20
+
+
+@patch("tokenmill.backends.paged.CPU_SNAPSHOT_BYTES", 1)
+def test_a_cache_size_in_tokens_does_not_lift_the_limit_on_snapshots(checkpoint):
+    backend = backend_of(checkpoint("lfm2"), prefix_cache_tokens=2000)
+    run(backend, *(Request([first] * 30, 2) for first in range(5, 35)))
+    assert backend.bounded_usage()["states"][1] == 16
+
+
+def test_a_step_that_is_planned_again_keeps_its_draft(checkpoint):
+    backend = backend_of(checkpoint("qwen3_5"), draft_model_id=str(checkpoint("qwen3_5")))
+    engine = Engine(backend, backend.draft_model)
+    engine.add(job := Job(Request([*range(260, 290)], 200), lambda _: None))
+    engine.step()
+    with patch.multiple("tokenmill.engine.drafts", WORTH_CHECKING=0, WORTH_DRAFTING=0):
+        drafts = [engine.scheduler.schedule() and job.draft for _ in range(2)]
+    assert drafts[0] == drafts[1]
+    assert engine.step().accepted == len(drafts[0]) == 7
+
+
 def test_a_long_job_holds_only_its_window(checkpoint):
     backend, most = cramped(checkpoint("gemma3")), 0
     engine = Engine(backend)

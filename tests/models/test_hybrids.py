@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests import adapters, oracle, tiny
 from tests.models.logits import PROMPT, assert_near_on_average, assert_same_logprobs, served
@@ -141,6 +142,22 @@ def test_the_pools_fit_and_leave_one_job_its_window_and_states(costs, gigabytes)
     assert cells >= (32768 if gigabytes > 2 else 2000)
     assert not costs.window or window_cells >= min(cells, costs.window + 1024)
     assert not costs.state or states >= 6
+
+
+def test_a_draft_model_takes_few_states_and_other_pools_outlast_a_fixed_one():
+    limits = Limits(16384, 16383, 9, 262144, 2, costs=CacheCosts(12288, state=25_000_000))
+    assert divide(8 * 10**10, 8 * 10**10, limits, fixed=False, rewind=9).states < 50
+    assert divide(32 * 10**8, 8 * 10**9, limits, fixed=True).states > 50
+    assert divide(10**8, 4 * 10**8, limits, fixed=False).states == 6
+
+
+def test_an_adapter_may_have_the_keys_that_a_shared_layer_lacks(checkpoint, tmp_path):
+    model = adapters.save(checkpoint("gemma4_e"), tmp_path, target_modules=["k_proj"])
+    weights = load_file(path := tmp_path / "adapter_model.safetensors")
+    spare = {name.replace(".0.", ".2."): each.clone() for name, each in weights.items()}
+    save_file(weights | spare, path)
+    with served(tmp_path, quantize="none") as client:
+        assert_same_logprobs(client, model, 5e-4)
 
 
 def test_states_that_do_not_fit_stop_the_start():

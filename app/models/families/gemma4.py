@@ -82,8 +82,8 @@ def self_attention(config: Any, load: Loader, layer: int, rope: Rope) -> SelfAtt
     scales = [load.row(f"{at}.{name}_norm.weight", size).repeat(n, 1) for name, n in counts.items()]
     if cache == layer and (window or not config.attention_k_eq_v):
         counts["v"] = kv_heads
-    for name in {"k_proj", "v_proj", "k_norm"} if cache != layer else ():
-        load.weights.ignore(f"{at}.{name}.")
+    if cache != layer:  # checkpoints and adapters may have these all the same
+        load.leftovers += [f"{at}.[kv]_*"]
     return SelfAttention(
         load.linear(at, width, bias, **{f"{name}_proj": n * size for name, n in counts.items()}),
         load.linear(at, heads * size, bias, o_proj=width),

@@ -1,5 +1,6 @@
 """LFM2, dense or with experts: gated short convolutions, and some attention."""
 
+from copy import copy
 from typing import Any
 
 from ...kernels.interface import Rotary
@@ -11,10 +12,15 @@ from . import Family, llama
 _TEXT_TYPES = ("lfm2", "lfm2_moe")
 
 
+def _with_llamas_names(config: Any) -> Any:
+    named = copy(config)
+    named.hidden_act, named.rms_norm_eps = "silu", config.norm_eps
+    return named
+
+
 def check(config: Any) -> None:
     require_model_type(config, _TEXT_TYPES)
-    config.hidden_act, config.rms_norm_eps = "silu", config.norm_eps  # as Llama names them
-    llama.check(config)
+    llama.check(config := _with_llamas_names(config))
     llama.require_recurrent_support(config, "conv", "full_attention")
 
 
@@ -56,7 +62,7 @@ def _inner_width(config: Any) -> int:
 
 
 def build(config: Any, load: Loader, context: int) -> Transformer:
-    return llama.build(config, load, context, mixer, feed_forward)
+    return llama.build(_with_llamas_names(config), load, context, mixer, feed_forward)
 
 
 FAMILY = Family(

@@ -99,10 +99,6 @@ class Weights:
         self._taken += math.prod(shape) if name in self._unused else 0
         self._unused.discard(name)
 
-    def ignore(self, prefix: str) -> None:
-        """Count as taken whatever is stored under this prefix, which the model has no use for."""
-        self._unused -= {name for name in self._unused if name.startswith(prefix)}
-
     def peek(self, name: str) -> Tensor:
         return self._readers[name][1]()
 

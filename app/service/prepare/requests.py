@@ -119,7 +119,7 @@ def _check_size(request: Request, limits: Limits) -> None:
     if 0 < limits.states < 2 * request.width:
         raise InvalidRequestError.about(
             "this server has memory for the recurrent states of {most} sequences at once, got "
-            "{rows}; lower {num_beams} or {num_return_sequences}",
+            "{rows}; ask for fewer sequences or beams",
             most=limits.states // 2,
             rows=request.width,
         )
@@ -127,7 +127,7 @@ def _check_size(request: Request, limits: Limits) -> None:
     if request.max_new_tokens > room:
         raise ContextLengthError.about(
             "the attention windows of {rows} sequences have room for {room} new tokens each; "
-            "lower {max_new_tokens}, {num_beams} or {num_return_sequences}",
+            "ask for fewer sequences or beams",
             rows=request.width,
             room=room,
         )
