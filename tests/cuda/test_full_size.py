@@ -271,11 +271,14 @@ def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served
 def test_no_kernel_spills(card, served, capability, config, settings):
     from tests.cuda.pretend.kernels import spilled_bytes
 
+    is_hybrid = len(set(getattr(config, "layer_types", None) or ())) > 1
+    if is_hybrid and capability in ((8, 0), (9, 0)):
+        pytest.skip("the hybrids are compiled for the two cards with the least shared memory")
     device, config = (
         card(computes=False, capability=capability, gigabytes=24),
         config.from_dict(config.to_dict()),
     )
-    if len(set(getattr(config, "layer_types", None) or ())) < 2:
+    if not is_hybrid:
         config.num_hidden_layers = 1
     with served(config, **settings):
         kernels = [*device.compiled.values()]

@@ -109,7 +109,7 @@ def test_a_kernel_with_too_few_registers_is_seen_to_spill(card):
 
     device, x = card(computes=False), torch.ones(1, 16384).cuda()
     for warps in (16, 1):
-        sizes = 16, 16, 1, 0.1, 1, 16384, True, 1, 16384
+        sizes = 16, 16, 1, 0.1, 1.0, 1, 16384, True, 1, 16384
         norm_kernel[(1,)](x, x, None, None, x, *sizes, num_warps=warps)
     assert [bool(spilled_bytes(kernel)) for kernel in device.compiled.values()] == [False, True]
 

@@ -38,6 +38,8 @@ class _Driver:
 
 def _trimmed(kernel, args, grid):
     """The grid, with one of attention's unused tiles to stand for the dozens that end its list."""
+    if kernel.__name__ == "recurrence_kernel":  # its programs share out the rows, however few
+        return min(grid[0], 2), *grid[1:]
     if kernel.__name__ != "attention_kernel":
         return grid
     used = np.flatnonzero(args[kernel.arg_names.index("tiles")].numpy().any(1))
