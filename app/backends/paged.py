@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -27,14 +27,17 @@ from .base import DEFAULT_ROWS, Backend
 from .devices import choose_kernels, free_bytes, require_room, room_for_pool, step_bounds
 from .pools import divide, window_slack
 
+if TYPE_CHECKING:
+    from ..settings import Settings
+
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
 CPU_POOL_SHARE = 0.4  # of the memory that is free once the weights are in
 CPU_CACHE_BYTES = 256 << 20
 CPU_SNAPSHOT_BYTES, CPU_LEAST_SNAPSHOTS = 1 << 30, 16
 
 
-def longest_draft(settings: Any) -> int:
-    return DEFAULT_DRAFT if settings.speculate is None else int(settings.speculate)
+def longest_draft(settings: "Settings") -> int:
+    return DEFAULT_DRAFT if settings.speculate is None else settings.speculate
 
 
 class PagedBackend(Backend[CellLease]):

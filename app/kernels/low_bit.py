@@ -213,6 +213,12 @@ def scaled(matrix: Matrix, gains: Tensor | float) -> Matrix:
     return Lazy(read, range(len(factors)), matrix.shape[1])
 
 
+def regrouped(groups: int, *sizes: int) -> Tensor:
+    """The order that puts every group's first part first, then every second part, and so on."""
+    parts = torch.arange(groups * sum(sizes)).view(groups, -1).split(sizes, dim=1)
+    return torch.cat([part.flatten() for part in parts])
+
+
 def reordered(matrix: Matrix, order: Tensor) -> Matrix:
     """The matrix of these rows, in this order. Neighbours in it should lie near each other."""
 

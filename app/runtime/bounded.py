@@ -116,7 +116,7 @@ class BoundedLease(CellLease):
         if self._windows:
             self._windows.value(cells)
 
-    def _resumable(self, end: int) -> int:
+    def _resume(self, end: int) -> int:
         start = self.computed
         found = self._cache.peek(self._held, self._key, self._prompt[start:end])
         if not len(found):

@@ -142,7 +142,7 @@ class CellLease(RowLease):
 
     def _adopt(self) -> None:
         """Skip those of the prompt's next tokens that are cached, and free their own cells."""
-        start, cache, end = self.computed, self._cache, self._resumable(self._reusable)
+        start, cache, end = self.computed, self._cache, self._resume(self._reusable)
         self._held, cached = cache.hold(self._held, self._key, self._prompt[start:end])
         if count := len(cached):
             unused = np.concatenate([self._table[0, start:], self._spare])
@@ -152,8 +152,8 @@ class CellLease(RowLease):
             self.computed = self._shared = start + count
             self.cached_tokens += count
 
-    def _resumable(self, end: int) -> int:
-        """The furthest position, up to `end`, to which cached tokens may be skipped."""
+    def _resume(self, end: int) -> int:
+        """Get ready to skip cached tokens, and return how far, up to `end`, that may go."""
         return end
 
     def _publish(self, tokens: Ints) -> None:

@@ -97,9 +97,8 @@ def _gate(kernels: Kernels, random: Random) -> Tensor:
 
 def _product(layer: Linear, rows: int) -> Trial:
     def trial(kernels: Kernels, random: Random) -> Tensor:
-        own = layer if layer.bias is None else replace(layer, bias=layer.bias.to(kernels.dtype))
-        plain = kernels.linear(x := random(rows, layer.inputs), own)
-        return torch.cat([plain, kernels.linear(x, own, residual=plain.clone())])
+        plain = kernels.linear(x := random(rows, layer.inputs), layer)
+        return torch.cat([plain, kernels.linear(x, layer, residual=plain.clone())])
 
     return trial
 

@@ -61,6 +61,15 @@ def positions(config: Any, wanted: int | None) -> int:
     return scaled_context(rope_config(config, GLOBAL), wanted)
 
 
+def dense(config: Any, load: Loader, layer: int, inner: int) -> FeedForward:
+    at, width = f"layers.{layer}.mlp", config.hidden_size
+    return FeedForward(
+        load.linear(at, width, gate_proj=inner, up_proj=inner),
+        load.linear(at, inner, down_proj=width),
+        Activation(activation_named(config.hidden_activation), gated=True),
+    )
+
+
 def ends(config: Any, load: Loader) -> tuple[Embedding, Head]:
     shape, tied = (config.vocab_size, config.hidden_size), config.tie_word_embeddings
     embedding, head = load.ends("embed_tokens", shape, tied, scale=config.hidden_size**0.5)
@@ -103,14 +112,9 @@ def build(config: Any, load: Loader, context: int) -> Transformer:
             rotaries[GLOBAL if second else kind],
             [] if second else llama.head_norms(config, load, layer, offset=1),
         )
-        feed_forward = FeedForward(
-            load.linear(f"{at}.mlp", width, gate_proj=inner, up_proj=inner),
-            load.linear(f"{at}.mlp", inner, down_proj=width),
-            Activation(activation_named(config.hidden_activation), gated=True),
-        )
         for before, branch, after in (
             ("input", attention, "post_attention"),
-            ("pre_feedforward", feed_forward, "post_feedforward"),
+            ("pre_feedforward", dense(config, load, layer, inner), "post_feedforward"),
         ):
             norms = norm(f"{at}.{before}_layernorm"), norm(f"{at}.{after}_layernorm")
             blocks.append(SandwichNorm(*norms, branch))

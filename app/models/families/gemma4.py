@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedModelError
-from ...kernels.interface import Activation, ActivationName, Attention, Experts, Norm, Router
-from ..blocks import Block, FeedForward, LayerInputs, SandwichNorm, SelfAttention, Stack
+from ...kernels.interface import ActivationName, Attention, Experts, Norm, Router
+from ..blocks import Block, LayerInputs, SandwichNorm, SelfAttention, Stack
 from ..layers import Pass, Projection
-from ..loader import Loader, activation_named
+from ..loader import Loader
 from ..rotary import Rope
 from ..transformer import Transformer
 from . import Family, gemma
@@ -97,7 +97,7 @@ def self_attention(config: Any, load: Loader, layer: int, rope: Rope) -> SelfAtt
 
 def layer_blocks(config: Any, load: Loader, layer: int, rope: Rope) -> list[Block]:
     at, width = f"layers.{layer}", config.hidden_size
-    name, own_width = activation_named(config.hidden_activation), _layer_input_width(config)
+    own_width = _layer_input_width(config)
     shares = layer >= config.num_hidden_layers - config.num_kv_shared_layers
     inner = config.intermediate_size * (2 if shares and config.use_double_wide_mlp else 1)
 
@@ -107,11 +107,7 @@ def layer_blocks(config: Any, load: Loader, layer: int, rope: Rope) -> list[Bloc
     scalar = float(load.weights.take(f"{at}.layer_scalar", 1))  # of the whole layer's output
     attention = self_attention(config, load, layer, rope)
     first = SandwichNorm(norm("input_layernorm"), norm("post_attention_layernorm"), attention)
-    dense = FeedForward(
-        load.linear(f"{at}.mlp", width, gate_proj=inner, up_proj=inner),
-        load.linear(f"{at}.mlp", inner, down_proj=width),
-        activation := Activation(name, gated=True),
-    )
+    dense = gemma.dense(config, load, layer, inner)
     last_norm = norm("post_feedforward_layernorm", 1.0 if own_width else scalar)
     sandwich = SandwichNorm(norm("pre_feedforward_layernorm"), last_norm, dense)
     blocks: list[Block] = [first, sandwich]
@@ -125,24 +121,21 @@ def layer_blocks(config: Any, load: Loader, layer: int, rope: Rope) -> list[Bloc
             replace(sandwich, after=norm("post_feedforward_layernorm_1")),
             routing,
             norm("pre_feedforward_layernorm_2"),
-            load.experts(*sizes, activation, gains=gains),
+            load.experts(*sizes, dense.activation, gains=gains),
             norm("post_feedforward_layernorm_2"),
             last_norm,
         )
     if own_width:
         gating = load.linear(at, width, per_layer_input_gate=own_width)
         out = load.linear(at, own_width, per_layer_projection=width)
-        after, columns = norm("post_per_layer_input_norm", scalar), _columns(layer, own_width)
-        blocks.append(LayerInput(gating, out, name, after, columns))
+        after = norm("post_per_layer_input_norm", scalar)
+        columns = slice(layer * own_width, (layer + 1) * own_width)
+        blocks.append(LayerInput(gating, out, dense.activation.name, after, columns))
     return blocks
 
 
 def _layer_input_width(config: Any) -> int:
     return getattr(config, "hidden_size_per_layer_input", 0) or 0
-
-
-def _columns(layer: int, width: int) -> slice:
-    return slice(layer * width, (layer + 1) * width)
 
 
 def layer_inputs(config: Any, load: Loader) -> LayerInputs | None:

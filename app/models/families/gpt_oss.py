@@ -1,18 +1,16 @@
 """gpt-oss: attention with sinks, windows in every other layer, and experts with biases."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
-
-import torch
 
 from ...errors import UnsupportedModelError
 from ...kernels.interface import SWIGLU_SLOPE, Activation, Rotary, Router
-from ...kernels.low_bit import reordered
+from ...kernels.low_bit import regrouped, reordered
 from ...kernels.matrices import Matrix
 from ..blocks import Mixture, SelfAttention
 from ..loader import Loader
 from ..rotary import rope_scaling
-from ..transformer import Transformer
 from . import Family, llama
 
 
@@ -45,21 +43,17 @@ def mixture(config: Any, load: Loader, layer: int) -> Mixture:
         return [matrix.T for matrix in weights.take(name, count, inputs, outputs)]
 
     # The gate's outputs and the other's alternate.
-    order = torch.arange(2 * inner).view(inner, 2).T.flatten()
+    order = regrouped(inner, 1, 1)
     up = [reordered(matrix, order) for matrix in each("gate_up_proj", 2 * inner, width)]
     up_biases = weights.take(f"{at}.gate_up_proj.bias", count, 2 * inner)[:, order]
     down = each("down_proj", width, inner), weights.take(f"{at}.down_proj.bias", count, width)
     return Mixture(load.packed_experts(at, router, [(up, up_biases)], down, activation))
 
 
-def build(config: Any, load: Loader, context: int) -> Transformer:
-    return llama.build(config, load, context, self_attention, mixture)
-
-
 FAMILY = Family(
     ("gpt_oss",),
     check,
-    build,
+    partial(llama.build, attention=self_attention, feed_forward=mixture),
     llama.FAMILY.positions,
     float16_overflows=True,
     renames={r"mlp\.router": "mlp.gate", "_proj_bias$": "_proj.bias"},

@@ -58,8 +58,9 @@ def build(
     context: int,
     attention: AttentionOf = self_attention,
     feed_forward: FeedForwardOf = dense,
+    norm_offset: float = 0.0,
 ) -> Transformer:
-    stack, head, rope = parts(config, load, context, attention, feed_forward)
+    stack, head, rope = parts(config, load, context, attention, feed_forward, norm_offset)
     return Transformer(load.kernels, stack, head, rope=rope)
 
 

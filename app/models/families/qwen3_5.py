@@ -4,17 +4,15 @@ Of a checkpoint that also reads images, only the language model is built.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ...kernels.interface import Attention, Rotary
+from ...kernels.low_bit import regrouped
 from ...kernels.recurrent import Recurrence
 from ..blocks import DeltaNet, FeedForward, Mixture, SelfAttention
 from ..layers import Projection
 from ..loader import Loader
-from ..transformer import Transformer
 from . import Family, llama, qwen_moe
 
 
@@ -28,7 +26,7 @@ def gated_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> Se
     heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, rotary.head_size
     widths = {"q_proj": 2 * heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
     # Each head's query is stored before its gate. All the gates go first.
-    orders = {"q_proj": _regrouped(heads, size, size).roll(heads * size)}
+    orders = {"q_proj": regrouped(heads, size, size).roll(heads * size)}
     return SelfAttention(
         load.linear(at, width, bias, 1.0, orders, **widths),
         load.linear(at, heads * size, bias, o_proj=width),
@@ -69,16 +67,10 @@ def _inputs(load: Loader, at: str, width: int, rule: Recurrence) -> Projection:
     fused = f"{at}.in_proj_ba.weight" in load.weights
     widths |= {"in_proj_ba": 2 * heads} if fused else {"in_proj_b": heads, "in_proj_a": heads}
     orders = {
-        "in_proj_qkvz": _regrouped(groups, *[rule.key_size] * 2, *[values // groups] * 2),
-        "in_proj_ba": _regrouped(groups, *[heads // groups] * 2),
+        "in_proj_qkvz": regrouped(groups, *[rule.key_size] * 2, *[values // groups] * 2),
+        "in_proj_ba": regrouped(groups, *[heads // groups] * 2),
     }
     return load.linear(at, width, False, 1.0, orders, **widths)
-
-
-def _regrouped(groups: int, *sizes: int) -> Tensor:
-    """The order that puts every group's first part first, then every second part, and so on."""
-    parts = torch.arange(groups * sum(sizes)).view(groups, -1).split(sizes, dim=1)
-    return torch.cat([part.flatten() for part in parts])
 
 
 def mixer(config: Any, load: Loader, layer: int, rotary: Rotary) -> DeltaNet | SelfAttention:
@@ -95,15 +87,10 @@ def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture
     return qwen_moe.mixture(config, load, layer, normalized=True)
 
 
-def build(config: Any, load: Loader, context: int) -> Transformer:
-    stack, head, rope = llama.parts(config, load, context, mixer, feed_forward, norm_offset=1)
-    return Transformer(load.kernels, stack, head, rope=rope)
-
-
 FAMILY = Family(
     ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"),
     check,
-    build,
+    partial(llama.build, attention=mixer, feed_forward=feed_forward, norm_offset=1),
     llama.FAMILY.positions,
     prefixes=("language_model.", "model."),
     leftovers=("visual.*", "vision_tower.*", "mtp.*"),

@@ -7,22 +7,16 @@ import torch
 from ...errors import StartupError
 from ...kernels.low_bit import BLOCK, LAYOUTS, Codes, Layout, LowBit
 from ...kernels.matrices import Matrix
-from . import Weights
-from .packed import fields_of
+from .packed import QuantizedWeights, fields_of
 
 _LAYOUT = LAYOUTS["MXFP4"]
 
 
-class Mxfp4Weights(Weights):
+class Mxfp4Weights(QuantizedWeights):
     """Weights of which some are MXFP4. Such a matrix is taken as `X.weight`."""
 
-    quantized = True
-
-    def __contains__(self, name: str) -> bool:
-        return super().__contains__(name) or self.is_packed(name)
-
     def is_packed(self, name: str) -> bool:
-        return super().__contains__(name.removesuffix(".weight") + "_blocks")
+        return name.removesuffix(".weight") + "_blocks" in self._readers
 
     def contents(self, name: str) -> tuple[Layout | None, int]:
         if name.endswith(("_blocks", "_scales")):
