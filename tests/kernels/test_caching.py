@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 numba = pytest.importorskip("numba")
-from tokenmill.kernels.cpu.caching import cached  # noqa: E402
+from tokenmill.kernels.cpu.caching import compiled  # noqa: E402
 
 
 def count(numbers):
@@ -13,7 +13,7 @@ def count(numbers):
 
 
 def was_cached():
-    function = cached(count)
+    function = compiled.__wrapped__(count)
     function(numbers := np.zeros(3))
     assert numbers.tolist() == [0, 1, 2]
     return bool(function.stats.cache_hits)

@@ -10,7 +10,7 @@ from tests import oracle
 from tests.serving import together
 from tokenmill.contracts import Slots
 from tokenmill.kernels import slots as kernel
-from tokenmill.kernels.cpu import caching, products
+from tokenmill.kernels.cpu import caching, executor, products
 from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
 from tokenmill.memory.slots import REFERENCE
@@ -105,6 +105,7 @@ def test_answers_are_the_same_in_a_crowd_and_with_drafts(start):
 def test_no_turn_waits_for_a_kernel_to_compile(start, monkeypatch):
     caching.compiled.cache_clear()  # earlier tests have loaded the kernels
     products.address_of.cache_clear()
+    executor.function_of.cache_clear()
     with start() as client:
         late = []
         monkeypatch.setattr(caching._HealingCache, "load_overload", lambda *call: late.append(call))

@@ -24,13 +24,12 @@ from .simd import (
     store,
     store_shorts,
 )
-from .target import LANES, PANEL, TILE_ROWS
+from .target import CACHE_LINE, LANES, PANEL, TILE_ROWS
 from .tiles import key_tile, transpose_keys, value_tile
 
 SPAN_ROWS = 32  # longer spans are cut up; the rows of one piece share each transposed key panel
 VALUE_BLOCK = 128  # cells whose values stay in the first-level cache while every query reads them
 BLOCK_STEPS = 32700  # what a block's int16 weights add up to, so that no product overflows int32
-CACHE_LINE = 64
 
 
 def cell_shorts(head_size: int) -> int:
@@ -44,24 +43,16 @@ def scratch_bytes(queries: int, head_size: int, keys: int) -> int:
     return -(-needed // CACHE_LINE) * CACHE_LINE
 
 
-@kernel
-def _head_arrays(op: Instruction, head: int, padded: int) -> tuple[int, int]:
-    """A head's [cells, 2, padded] int16 come first, on cache lines, then its [cells, 2] scales."""
-    vectors = op.cache + head * op.cells * 4 * padded
-    return vectors, op.cache + op.kv_heads * op.cells * 4 * padded + head * op.cells * 8
-
-
-@kernel
 def store_cell(op: Instruction, frame: Frame, row: int) -> None:
     cell, padded = ints_at(frame.cells)[row], round_up(op.size, PANEL)
     if op.window and frame.windows:
         cell = ints_at(frame.windows)[2 * row]
     for head in range(op.kv_heads):
-        vectors, scales = _head_arrays(op, head, padded)
+        vectors = op.cache + (head * op.cells + cell) * (4 * padded + 8)
         for side in range(2):
             source = row_address(frame, op.y if side else op.x, row) + 4 * head * op.size
-            target = vectors + (2 * cell + side) * 2 * padded
-            floats_at(scales)[2 * cell + side] = to_shorts(
+            target = vectors + side * 2 * padded
+            floats_at(vectors + 4 * padded)[side] = to_shorts(
                 source, op.size, target, padded, side == 0
             )
 
@@ -114,11 +105,10 @@ def _bias_and_mask(
         row[i] = -np.inf
 
 
-@kernel
-def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
+def attend(op: Instruction, frame: Frame, task: int) -> None:
     """One KV head for one span, with all the query heads that share it. `op.gains` are sinks."""
     spans = frame.source_span_count if op.cross else frame.span_count
-    kv_head, span = divmod(task, spans)
+    (kv_head, span), scratch = divmod(task, spans), frame.scratch
     fields = ints_at((frame.source_spans if op.cross else frame.spans) + 20 * span)
     first_row, rows, start, length, position = fields[0], fields[1], fields[2], fields[3], fields[4]
     if op.window and frame.windows:
@@ -128,8 +118,8 @@ def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
     position, keys = position - skipped, length - skipped
     group, padded, count = op.heads // op.kv_heads, round_up(op.size, PANEL), round_up(keys, PANEL)
     queries = rows * group
-    vectors, scales = _head_arrays(op, kv_head, padded)
-    cell_bytes = 4 * padded
+    cell_bytes = 4 * padded + 8
+    vectors = op.cache + kv_head * op.cells * cell_bytes
 
     query_stride, score_stride, mixed_stride = (
         2 * padded + 4 * LANES,
@@ -154,9 +144,9 @@ def attend(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
 
     for block in range(0, count, PANEL):
         for key in range(block, block + PANEL):
-            cell = ints_at(table)[key]
-            floats_at(panel + 2 * padded * PANEL)[key - block] = floats_at(scales)[2 * cell]
-            floats_at(value_scales)[key] = floats_at(scales)[2 * cell + 1]
+            scales = vectors + ints_at(table)[key] * cell_bytes + 4 * padded
+            floats_at(panel + 2 * padded * PANEL)[key - block] = floats_at(scales)[0]
+            floats_at(value_scales)[key] = floats_at(scales)[1]
             if key + PANEL < keys:
                 for line in range(0, cell_bytes, CACHE_LINE):
                     prefetch(vectors + ints_at(table)[key + PANEL] * cell_bytes + line)

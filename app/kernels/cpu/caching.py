@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import pickle
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -23,19 +22,19 @@ _CALLBACKS: list[Any] = []  # each owns the code at its address
 
 
 @cache  # so that a process loads each once, however many models it has
-def compiled(define: Callable[[int], Function]) -> Function:
-    """Compile the function that `define(version)` gives. It must refer to `version`, never 0.
+def compiled(function: Function) -> Function:
+    """A function with parallel loops, for Python to call."""
+    result: Any = numba.njit(function, nogil=True, parallel=True)
+    with suppress(RuntimeError):  # no folder for the cache is writable
+        result._cache = _HealingCache(function)  # what `cache=True` does, with our class
+    return result  # type: ignore[no-any-return]
 
-    Numba's cache notices changes to a function's file and closure, but not to what it calls.
-    """
-    return cached(define(_version()))
 
-
-def callback(define: Callable[[int], Function], name: str, signature: Any) -> int:
-    """As `compiled`, for a C function that has a cache of this name. Returns its address."""
-    function = define(_version())
-    function.__qualname__ = re.sub(r"\W", "_", name)  # which names its files
-    result: Any = CFunc(function, (signature.args, signature.return_type), {}, {})
+def callback(function: Function, signature: Any) -> int:
+    """The address of a C function. Its `__qualname__` must be its own, since it names its files."""
+    result: Any = CFunc(
+        function, (signature.args, signature.return_type), {}, {"error_model": "numpy"}
+    )
     with suppress(RuntimeError):
         result._cache = _HealingCache(function)
     result.compile()
@@ -48,14 +47,7 @@ def _version() -> int:
     folder = Path(__file__).parent
     paths = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])  # those have constants
     sources = b"".join(path.read_bytes() for path in paths)
-    return int.from_bytes(hashlib.sha256(sources).digest()[:7], "big") + 1
-
-
-def cached(function: Function) -> Function:
-    result: Any = numba.njit(function, nogil=True, parallel=True)
-    with suppress(RuntimeError):  # no folder for the cache is writable
-        result._cache = _HealingCache(function)  # what `cache=True` does, with our class
-    return result  # type: ignore[no-any-return]
+    return int.from_bytes(hashlib.sha256(sources).digest()[:7], "big")
 
 
 def _checksum(data: bytes) -> bytes:
@@ -82,6 +74,10 @@ class _HealingCache(FunctionCache):
     """A cache whose failures cost a compilation, and nothing more."""
 
     _impl_class = _Checksummed
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """Numba's own key notices changes to a function, but not to what it calls."""
+        return signature, codegen.magic_tuple(), _version()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

@@ -59,7 +59,6 @@ def _keep_best_groups(op: Instruction, keys: Pointer, ratings: Pointer) -> None:
             keys[expert] = -np.inf
 
 
-@kernel
 def choose(op: Instruction, frame: Frame, row: int) -> None:
     """Turn the router's logits into a row's experts and their weights."""
     logits, choices = floats_at(row_address(frame, op.x, row)), row_address(frame, op.out, row)
@@ -93,8 +92,7 @@ def choose(op: Instruction, frame: Frame, row: int) -> None:
         weights[turn] *= op.scale / total
 
 
-@kernel
-def sort_pairs(op: Instruction, frame: Frame) -> None:
+def sort_pairs(op: Instruction, frame: Frame, task: int) -> None:
     """Write the plan, and each pair's place into its row's choices."""
     address = row_address(frame, op.out, 0)
     plan, counts = ints_at(address), ints_at(address + 4 + 4 * RUN_FIELDS * op.chosen * frame.rows)
@@ -120,7 +118,6 @@ def sort_pairs(op: Instruction, frame: Frame) -> None:
             counts[own[turn]] += 1
 
 
-@kernel
 def dispatch(op: Instruction, frame: Frame, row: int) -> None:
     """Copy a row to the places of its pairs."""
     x, choices = floats_at(row_address(frame, op.x, row)), row_address(frame, op.routes, row)
@@ -130,7 +127,6 @@ def dispatch(op: Instruction, frame: Frame, row: int) -> None:
             store(out, i, load(x, i))
 
 
-@kernel
 def gather_pairs(op: Instruction, frame: Frame, row: int) -> None:
     """Put the columns of each of a row's pairs in its own expert's order."""
     choices = row_address(frame, op.routes, row)
@@ -143,7 +139,6 @@ def gather_pairs(op: Instruction, frame: Frame, row: int) -> None:
             out[i] = x[order[i]]
 
 
-@kernel
 def combine(op: Instruction, frame: Frame, row: int) -> None:
     """Add up a row's pairs, each times its weight, onto the residual `op.y`."""
     out, choices = floats_at(row_address(frame, op.out, row)), row_address(frame, op.routes, row)

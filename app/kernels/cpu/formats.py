@@ -15,6 +15,7 @@ from .instructions import Operation
 from .low_bit import ROUNDED_BLOCK_BYTES, low_bit_product
 from .panels import group_bytes, write_panels
 from .rotated import ROUNDED_BYTES, WEIGHT_OFFSET, rotated_product
+from .rows import quantize, quantize_blocks, quantize_rotated
 from .simd import Builder
 from .target import BYTE_PRODUCTS, GROUP, PANEL
 from .tiles import GROUP_BYTES, Product, float_product, int8_product
@@ -87,7 +88,7 @@ def _low_bit(layout: Layout, rotated: bool = False) -> WeightFormat:
         group_bytes(layout),
         lambda matrix, panels: write_panels(layout, matrix.read(), panels),
         partial(low_bit_product, layout),
-        Operation.QUANTIZE_BLOCKS,
+        quantize_blocks,
         lambda inputs: (inputs // BLOCK + 1) * ROUNDED_BLOCK_BYTES // 4,
         {"rotated": rotated, "zero": zero_of(layout), "size": layout.span},
     )
@@ -106,7 +107,7 @@ INT8 = WeightFormat(
     GROUP_BYTES,
     partial(_write_int8, rotated=False),
     int8_product,
-    Operation.QUANTIZE,
+    quantize,
     lambda inputs: inputs // 2 + 1,
 )
 # Times int8 activations, with a scale for each group. It pays where bytes multiply natively.
@@ -116,7 +117,7 @@ ROTATED = WeightFormat(
     GROUP_BYTES,
     partial(_write_int8, rotated=True),
     rotated_product,
-    Operation.QUANTIZE_ROTATED,
+    quantize_rotated,
     lambda inputs: inputs // GROUP * ROUNDED_BYTES // 4,
 )
 _LOW_BIT = [*map(_low_bit, LAYOUTS.values()), _low_bit(FITTED, rotated=True)]

@@ -1,5 +1,6 @@
 """The format of a recorded forward pass: what `recorder` writes and the compiled code reads."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,29 +10,15 @@ from .simd import kernel
 from .target import LANES, PANEL
 
 
-class Operation(IntEnum):
-    """What an instruction does."""
+class Tasks(IntEnum):
+    """What an instruction has `repeat` tasks for, each."""
 
-    QUANTIZE = 0
-    MATMUL = 1
-    NORM = 2
-    ACTIVATE = 3
-    ROTATE = 4
-    STORE = 5
-    ATTEND = 6
-    QUANTIZE_ROTATED = 7
-    QUANTIZE_BLOCKS = 8
-    GATHER = 9
-    CONCATENATE = 10
-    LOW_RANK = 11
-    CHOOSE = 12
-    SORT_PAIRS = 13
-    DISPATCH = 14
-    GATHER_PAIRS = 15
-    COMBINE = 16
-    GATE = 17
-    CONVOLVE = 18
-    RECUR = 19
+    ROWS = 0
+    PASS = 1
+    RUNS = 2  # of one expert's pairs, as `routes` plans them
+    SPANS = 3
+    SOURCE_SPANS = 4
+    ADAPTER_TILES = 5
 
 
 class ActivationKind(IntEnum):
@@ -49,10 +36,9 @@ class ActivationKind(IntEnum):
 
 # An activation's rows lie at: arena + rows * buffer + column + row * stride, all in bytes.
 OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
-# Fields that an operation does not use are 0. Those of the first line are addresses. An operation
-# on rows has `repeat` tasks for each, which is more than 1 where it works on an expert's pairs.
-_WHOLE = """weight bias gains cache product
-    operation repeat size centered activation_kind gated half cells heads kv_heads causal cross
+# Fields that an operation does not use are 0. Those of the first line are addresses.
+_WHOLE = """function weight bias gains cache product
+    tasks repeat size centered activation_kind gated half cells heads kv_heads causal cross
     window reach panel_bytes rotated zero experts chosen sigmoid normalized groups chosen_groups
     state_bytes query_column key_column value_column"""
 INSTRUCTION = np.dtype(
@@ -61,11 +47,9 @@ INSTRUCTION = np.dtype(
     + [("epsilon", "f4"), ("scale", "f4"), ("cap", "f4")],
     align=True,
 )
-Instruction: TypeAlias = Any
-Operand: TypeAlias = Any
 
 
-class Frame(NamedTuple):
+class FrameFields(NamedTuple):
     """What changes from one run of a program to the next: counts, and addresses of arrays."""
 
     rows: int
@@ -79,10 +63,16 @@ class Frame(NamedTuple):
     source_span_count: int
     adapter_tiles: int
     adapter_tile_count: int
-    scratch: int
-    scratch_bytes: int  # for each thread
     windows: int  # 0 if layers with a window have no cells of their own
     states: int
+    scratch: int  # each thread has a frame of its own, which differs only in this
+
+
+FRAME = np.dtype([(name, "i8") for name in FrameFields._fields], align=True)
+Instruction: TypeAlias = Any
+Operand: TypeAlias = Any
+Frame: TypeAlias = Any
+Operation = Callable[[Instruction, Frame, int], None]  # runs the task with that number
 
 
 def row_stride(width: int) -> int:

@@ -16,7 +16,7 @@ from ..interface import LoraUpdate, LowRank
 from .formats import INT8
 from .instructions import Frame, Instruction, round_up, row_address
 from .rows import to_shorts
-from .simd import floats_at, ints_at, kernel, load, longs_at, store
+from .simd import floats_at, ints_at, load, longs_at, store
 from .target import GROUP, LANES, PANEL, TILE_ROWS
 from .tiles import GROUP_BYTES, multiply_panel, update_tile
 
@@ -75,8 +75,7 @@ def low_rank_scratch_bytes(inputs: int, ranks: int) -> int:
     return (TILE_ROWS * (2 * inputs + 6 * ranks + 1024) // 64 + 1) * 64
 
 
-@kernel
-def add_low_rank(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
+def add_low_rank(op: Instruction, frame: Frame, task: int) -> None:
     """Add to `op.y` the updates of one tile of `op.x`."""
     tile = ints_at(frame.adapter_tiles + 4 * TILE_FIELDS * task)
     address = longs_at(op.weight)[tile[0]]
@@ -85,6 +84,7 @@ def add_low_rank(op: Instruction, frame: Frame, task: int, scratch: int) -> None
     record, rows, inputs = longs_at(address), tile[1], round_up(op.x.width, GROUP)
     ranks = round_up(record[1], PANEL)
     x_stride, low_stride, short_stride = 2 * inputs + 64, 4 * ranks + 64, 2 * ranks + 64
+    scratch = frame.scratch
     low = scratch + TILE_ROWS * x_stride
     shorts = low + TILE_ROWS * low_stride
     result = shorts + TILE_ROWS * short_stride

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..low_bit import LAYOUTS, Layout
-from .caching import Function, callback
+from .caching import callback
 from .formats import FORMATS
 from .simd import INT, VOID, Builder
 from .tiles import Product
@@ -39,16 +39,13 @@ emitted = intrinsic(prefer_literal=True)(_emit)
 def address_of(name: str) -> int:
     """A format's product as a C function. Only the formats that a model has are compiled."""
 
-    def define(version: int) -> Function:
-        def product(
-            rows: int, x: int, stride: int, panel: int, groups: int, out: int, out_stride: int
-        ) -> None:
-            if version:
-                emitted(name, (rows, x, stride, panel, groups, out, out_stride))
+    def product(
+        rows: int, x: int, stride: int, panel: int, groups: int, out: int, out_stride: int
+    ) -> None:
+        emitted(name, (rows, x, stride, panel, groups, out, out_stride))
 
-        return product
-
-    return callback(define, name, VOID(*[INT] * len(Product._fields)))
+    product.__qualname__ = name.replace(" ", "_")
+    return callback(product, VOID(*[INT] * len(Product._fields)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """A recorded forward pass: its instructions, its buffers, and the call that runs it."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,11 +10,14 @@ from torch import Tensor
 
 from ...contracts import Ints
 from ..interface import Batch
-from .attention import CACHE_LINE, SPAN_ROWS, scratch_bytes
-from .instructions import INSTRUCTION, Frame, Operation, row_stride
-from .low_rank import adapter_tiles, low_rank_scratch_bytes
-from .recurrent import recurrence_scratch_bytes
-from .target import GROUP, PANEL
+from .attention import SPAN_ROWS, attend, scratch_bytes
+from .caching import compiled
+from .executor import execute, function_of
+from .experts import sort_pairs
+from .instructions import FRAME, INSTRUCTION, FrameFields, Operation, row_stride
+from .low_rank import adapter_tiles, add_low_rank, low_rank_scratch_bytes
+from .recurrent import recur, recurrence_scratch_bytes
+from .target import CACHE_LINE, GROUP, PANEL
 
 _NO_TILES = np.empty(0, np.int32)
 
@@ -24,6 +26,7 @@ _NO_TILES = np.empty(0, np.int32)
 class Step:
     """An instruction whose operands are still stand-ins: small tensors, or slices of them."""
 
+    operation: Operation
     operands: dict[str, Tensor]
     fields: dict[str, float | Tensor]  # a tensor stands for its address
 
@@ -59,7 +62,7 @@ def _assign_buffers(steps: list[Step], x: Tensor, result: Tensor) -> tuple[dict[
     """Give each value an offset in bytes per row, reusing the space of values that are dead."""
     last_use = {_identity(v): i for i, step in enumerate(steps) for v in step.operands.values()}
     # A thread counts an operation's tasks from its plan, however late it comes to that operation.
-    plans = [s.operands["out"] for s in steps if s.fields["operation"] is Operation.SORT_PAIRS]
+    plans = [s.operands["out"] for s in steps if s.operation is sort_pairs]
     last_use |= {_identity(kept): len(steps) for kept in (result, *plans)}
     offsets, end = {_identity(x): 0}, 4 * x.stride(0)
     free: dict[int, list[int]] = defaultdict(list)  # by size
@@ -91,33 +94,28 @@ def _cut(spans: Ints, causal: bool) -> Ints:
 class Program:
     """One forward pass as instructions, with the memory that they work in."""
 
-    def __init__(
-        self,
-        steps: list[Step],
-        x: Tensor,
-        result: Tensor,
-        execute: Callable[..., None],
-        threads: int,
-    ) -> None:
+    def __init__(self, steps: list[Step], x: Tensor, result: Tensor, threads: int) -> None:
         self._steps = steps  # keeps alive the tensors whose addresses the instructions hold
-        self._execute, self._threads = execute, threads
+        self._execute, self._threads = compiled(execute), threads
         offsets, self._row_bytes = _assign_buffers(steps, x, result)
         self._code = np.zeros(len(steps), INSTRUCTION)
         for instruction, step in zip(self._code, steps, strict=True):
+            instruction["function"] = function_of(step.operation)
             for name, value in step.operands.items():
                 place = (4 * int(value.storage_offset()), 4 * value.stride(0), value.shape[1])
                 instruction[name] = (offsets[_identity(value)], *place)
             for name, setting in step.fields.items():
                 instruction[name] = setting.data_ptr() if isinstance(setting, Tensor) else setting
         self._result = (offsets[_identity(result)], result.shape[1])
-        attends = self._code[self._code["operation"] == Operation.ATTEND]
-        recurs = self._code[self._code["operation"] == Operation.RECUR]
+        attends, recurs, updates = (
+            self._code[[step.operation is each for step in steps]]
+            for each in (attend, recur, add_low_rank)
+        )
         self._has_spans = len(attends) + len(recurs) > 0
         self._state_scratch = recurrence_scratch_bytes(int(recurs["size"].max(initial=0)))
         self._causal = bool(attends[attends["cross"] == 0]["causal"].all())
         self._queries = SPAN_ROWS * int((attends["heads"] // attends["kv_heads"]).max(initial=0))
         self._head_size = int(attends["size"].max(initial=0))
-        updates = self._code[self._code["operation"] == Operation.LOW_RANK]
         sizes = zip(updates["x"]["width"].tolist(), updates["size"].tolist(), strict=True)
         self._update_scratch = max((low_rank_scratch_bytes(*each) for each in sizes), default=0)
         self._arena, self._scratch, self._counters = Buffer(), Buffer(), Buffer()
@@ -137,7 +135,7 @@ class Program:
         tiles = _NO_TILES
         if self._update_scratch and batch.adapters is not None:
             tiles, scratch = adapter_tiles(batch.adapters), max(scratch, self._update_scratch)
-        frame = Frame(
+        frame = FrameFields(
             rows,
             arena,
             batch.positions.ctypes.data,
@@ -149,13 +147,13 @@ class Program:
             len(source_spans),
             tiles.ctypes.data,
             len(tiles),
-            self._scratch.reserve(scratch * self._threads),
-            scratch,
             0 if batch.windows is None else batch.windows.ctypes.data,
             0 if batch.states is None else batch.states.ctypes.data,
+            self._scratch.reserve(scratch * self._threads),
         )
+        frames = [(*frame[:-1], frame.scratch + n * scratch) for n in range(self._threads)]
         self._counters.array[: self._counter_bytes // 4] = 0
-        self._execute(self._code, self._counters.address, self._threads, np.array(frame))
+        self._execute(self._code, np.array(frames, FRAME), self._counters.address)
         return torch.from_numpy(self._view(rows, *self._result))
 
     def _view(self, rows: int, offset: int, width: int) -> NDArray[np.float32]:

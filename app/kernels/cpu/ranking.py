@@ -12,7 +12,7 @@ from ...contracts import Slots
 from ..ranking import Ranking
 from ..slots import KEY_RMS, SECOND, SHARE, SHARPNESS, SURE, arrays_of
 from . import scores as row_kernels
-from .caching import Function, compiled
+from .caching import compiled
 from .program import Buffer
 from .simd import floats_at, ints_at, kernel
 from .target import LANES
@@ -46,26 +46,22 @@ def _run_row(kind: int, at: int, size: int, number: float, out: int, work: int, 
         ints_at(out)[0] = row_kernels.draw(row, size, number, weights)
 
 
-def _define_passes(version: int) -> Function:
-    def rank(fields: Any, numbers: Any, threads: int) -> None:
-        if version:
-            for thread in numba.prange(threads):
-                kind, scores, stride, size = fields[0], fields[1], fields[2], fields[3]
-                out, out_stride, half = fields[4], fields[5], fields[7]
-                work = fields[6] + 2 * half * numba.int64(thread)
-                for row in range(numba.int64(thread), len(numbers), threads):
-                    at, target = scores + row * stride, out + row * out_stride
-                    _run_row(kind, at, size, numbers[row], target, work, half)
-
-    return rank
+def _rank(fields: Any, numbers: Any, threads: int) -> None:
+    for thread in numba.prange(threads):
+        kind, scores, stride, size = fields[0], fields[1], fields[2], fields[3]
+        out, out_stride, half = fields[4], fields[5], fields[7]
+        work = fields[6] + 2 * half * numba.int64(thread)
+        for row in range(numba.int64(thread), len(numbers), threads):
+            at, target = scores + row * stride, out + row * out_stride
+            _run_row(kind, at, size, numbers[row], target, work, half)
 
 
 class CpuRanking(Ranking):
     """The compiled `Ranking`, for vocabularies of at least LANES tokens."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._rank, self._work = threads, compiled(_define_passes), Buffer()
-        self._mix_in = compiled(_define_mix_in)
+        self._threads, self._rank, self._work = threads, compiled(_rank), Buffer()
+        self._mix_in = compiled(_mix_in)
 
     def peaks(self, scores: Tensor) -> Tensor:
         return torch.from_numpy(self._run(_Pass.PEAK, scores, [0] * len(scores), 1))
@@ -147,23 +143,17 @@ def _lend(logits: Any, weights: Any, tokens: Any, ends: Any, work: Any) -> None:
         logits[tokens[place]] = np.log(mixed) + peak
 
 
-def _define_mix_in(version: int) -> Function:
-    def mix_in(scores: Any, hidden: Any, slots: Any, threshold: float, threads: int) -> None:
-        if version:
-            (flat, stride, size), (keys, tokens, ends, mean, deviation) = scores, slots
-            rows, scale = len(hidden), SHARPNESS / (KEY_RMS**2 * keys.shape[1])
-            queries, weights = np.empty(hidden.shape, np.int8), np.empty((rows, len(keys)))
-            for row in range(rows):
-                _as_key(hidden[row], mean, deviation, queries[row])
-            for thread in numba.prange(threads):
-                first = len(keys) * numba.int64(thread)
-                for slot in range(first // threads, (first + len(keys)) // threads):
-                    for at in range(rows):
-                        weights[at, slot] = np.exp(
-                            scale * _product(queries[at], keys[slot]) - threshold
-                        )
-            work = np.empty(size + 2 * row_kernels.BLOCK, np.float32)
-            for row in range(rows):
-                _lend(flat[row * stride : row * stride + size], weights[row], tokens, ends, work)
-
-    return mix_in
+def _mix_in(scores: Any, hidden: Any, slots: Any, threshold: float, threads: int) -> None:
+    (flat, stride, size), (keys, tokens, ends, mean, deviation) = scores, slots
+    rows, scale = len(hidden), SHARPNESS / (KEY_RMS**2 * keys.shape[1])
+    queries, weights = np.empty(hidden.shape, np.int8), np.empty((rows, len(keys)))
+    for row in range(rows):
+        _as_key(hidden[row], mean, deviation, queries[row])
+    for thread in numba.prange(threads):
+        first = len(keys) * numba.int64(thread)
+        for slot in range(first // threads, (first + len(keys)) // threads):
+            for at in range(rows):
+                weights[at, slot] = np.exp(scale * _product(queries[at], keys[slot]) - threshold)
+    work = np.empty(size + 2 * row_kernels.BLOCK, np.float32)
+    for row in range(rows):
+        _lend(flat[row * stride : row * stride + size], weights[row], tokens, ends, work)

@@ -35,17 +35,17 @@ from ..low_bit import LAYOUTS, Layout, LowBit, gains_of
 from ..matrices import Matrix, Table
 from ..ranking import Ranking
 from ..recurrent import Convolution, Recurrence, States
-from .attention import cell_shorts
-from .caching import compiled
-from .executor import define_executor
-from .experts import choices_width, plan_width
+from . import rows
+from .attention import attend, cell_shorts, store_cell
+from .experts import choices_width, choose, combine, dispatch, gather_pairs, plan_width, sort_pairs
 from .formats import FASTEST, FLOAT32, FORMATS, INT8, WeightFormat, low_bit_name
-from .instructions import ActivationKind, Operation
-from .low_rank import pack_updates
+from .instructions import ActivationKind, Operation, Tasks
+from .low_rank import add_low_rank, pack_updates
+from .matmul import matmul
 from .products import PanelTable, address_of
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
-from .recurrent import CHANNELS, state_shape
+from .recurrent import CHANNELS, convolve, recur, state_shape
 from .target import LANES, NAME, PANEL
 
 
@@ -59,7 +59,6 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int, weights: WeightFormat | None = None) -> None:
         self._format = weights or FASTEST
         self._threads = use_threads(threads)
-        self._execute = compiled(define_executor)
         self._steps: list[Step] = []
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # id: the original and its padded copy
 
@@ -119,14 +118,14 @@ class CpuKernels(Kernels):
             if program is None:
                 self._steps, start = [], stand_in(x.shape[1])
                 result = forward(start, batch)
-                program = Program(self._steps, start, result, self._execute, self._threads)
+                program = Program(self._steps, start, result, self._threads)
             return program(x, batch)
 
         return run
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         if layer.order is not None:
-            x = self._record(Operation.GATHER, {"x": x}, layer.inputs, weight=layer.order)
+            x = self._record(rows.gather, {"x": x}, layer.inputs, weight=layer.order)
         others = {} if residual is None else {"y": residual}
         return self._product({"x": self._rounded(x, layer), **others}, layer)
 
@@ -142,7 +141,7 @@ class CpuKernels(Kernels):
         count, chosen = router.layer.outputs, router.chosen
         record = partial(self._record, experts=count, chosen=chosen)
         choices = record(
-            Operation.CHOOSE,
+            choose,
             {"x": self.linear(x if routed_by is None else routed_by, router.layer)},
             choices_width(count, chosen),
             sigmoid=router.sigmoid,
@@ -152,18 +151,18 @@ class CpuKernels(Kernels):
             groups=router.groups,
             chosen_groups=router.chosen_groups,
         )
-        plan = record(Operation.SORT_PAIRS, {"x": choices}, plan_width(count, chosen))
+        plan = record(
+            sort_pairs, {"x": choices}, plan_width(count, chosen), tasks=Tasks.PASS, repeat=1
+        )
 
         def dispatched(x: Tensor) -> Tensor:
             operands = {"x": x, "routes": choices}
-            return record(Operation.DISPATCH, operands, x.shape[1], out_rows=chosen)
+            return record(dispatch, operands, x.shape[1], out_rows=chosen)
 
         def of_pairs(pairs: Tensor, layer: Linear) -> Tensor:
             if layer.order is not None:
                 operands = {"x": pairs, "routes": choices}
-                pairs = record(
-                    Operation.GATHER_PAIRS, operands, layer.inputs, weight=layer.order, repeat=1
-                )
+                pairs = record(gather_pairs, operands, layer.inputs, weight=layer.order, repeat=1)
             return self._product({"x": self._rounded(pairs, layer), "routes": plan}, layer)
 
         def of_rows(layer: Linear) -> Tensor:
@@ -175,7 +174,7 @@ class CpuKernels(Kernels):
         inner = reduce(self.concatenate, map(of_rows, experts.ups))
         pairs = of_pairs(self.activate(inner, experts.activation), experts.down)
         operands = {"x": pairs, "routes": choices} | ({} if residual is None else {"y": residual})
-        return record(Operation.COMBINE, operands, x.shape[1], out_rows=1)
+        return record(combine, operands, x.shape[1], out_rows=1)
 
     def _rounded(self, x: Tensor, layer: Linear) -> Tensor:
         if (kind := FORMATS[layer.format]).rounding is None:
@@ -186,9 +185,11 @@ class CpuKernels(Kernels):
     def _product(self, operands: dict[str, Tensor], layer: Linear) -> Tensor:
         *_, groups, group_bytes = layer.weight.shape
         return self._record(
-            Operation.MATMUL,
+            matmul,
             operands,
             layer.outputs,
+            tasks=Tasks.RUNS if "routes" in operands else Tasks.PASS,
+            repeat=-(-layer.outputs // PANEL),
             product=address_of(layer.format),
             weight=layer.weight,
             gains=0 if layer.scales is None else layer.scales,
@@ -200,9 +201,10 @@ class CpuKernels(Kernels):
 
     def add_low_rank(self, y: Tensor, x: Tensor, updates: LowRank, batch: Batch) -> None:
         self._record(
-            Operation.LOW_RANK,
+            add_low_rank,
             {"x": x, "y": y},
             0,
+            tasks=Tasks.ADAPTER_TILES,
             weight=updates.down,
             size=updates.ranks,
             product=address_of(INT8.name),
@@ -210,11 +212,11 @@ class CpuKernels(Kernels):
 
     def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
         width = left.shape[1] + right.shape[1]
-        return self._record(Operation.CONCATENATE, {"x": left, "y": right}, width)
+        return self._record(rows.concatenate, {"x": left, "y": right}, width)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._record(
-            Operation.NORM,
+            rows.norm,
             {"x": x} if residual is None else {"x": x, "y": residual},
             x.shape[1],
             weight=self._padded(norm.scale),
@@ -229,7 +231,7 @@ class CpuKernels(Kernels):
         width = x.shape[1] // 2 if activation.gated else x.shape[1]
         activation_kind = ActivationKind[activation.name.upper()]
         return self._record(
-            Operation.ACTIVATE,
+            rows.activate,
             {"x": x},
             width,
             activation_kind=activation_kind,
@@ -239,11 +241,11 @@ class CpuKernels(Kernels):
 
     def gate(self, x: Tensor, gates: Tensor, name: ActivationName = "sigmoid") -> Tensor:
         kind = ActivationKind[name.upper()]
-        return self._record(Operation.GATE, {"x": x, "y": gates}, x.shape[1], activation_kind=kind)
+        return self._record(rows.gate, {"x": x, "y": gates}, x.shape[1], activation_kind=kind)
 
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, queries: int = 0) -> Tensor:
         return self._record(
-            Operation.ROTATE,
+            rows.rotate,
             {"x": x},
             x.shape[1],
             weight=self._padded(rotary.table),
@@ -258,7 +260,7 @@ class CpuKernels(Kernels):
     ) -> None:
         kv_heads, cells, _ = cache.shape
         self._record(
-            Operation.STORE,
+            store_cell,
             {"x": keys, "y": values},
             0,
             cache=cache,
@@ -271,10 +273,12 @@ class CpuKernels(Kernels):
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
         bias = attention.bias
         return self._record(
-            Operation.ATTEND,
+            attend,
             {"x": queries},
             queries.shape[1],
             cache=cache,
+            tasks=Tasks.SOURCE_SPANS if attention.cross else Tasks.SPANS,
+            repeat=attention.kv_heads,
             cells=cache.shape[1],
             heads=attention.heads,
             kv_heads=attention.kv_heads,
@@ -291,7 +295,7 @@ class CpuKernels(Kernels):
 
     def convolve(self, x: Tensor, layer: Convolution, states: States, batch: Batch) -> Tensor:
         return self._record(
-            Operation.CONVOLVE,
+            convolve,
             {"x": x},
             x.shape[1],
             repeat=-(-x.shape[1] // CHANNELS),
@@ -307,9 +311,11 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         queries, keys, values = rule.columns
         return self._record(
-            Operation.RECUR,
+            recur,
             {"x": x, "y": gates},
             rule.heads * rule.value_size,
+            tasks=Tasks.SPANS,
+            repeat=rule.heads,
             weight=self._padded(rule.rates),
             bias=self._padded(rule.biases),
             gains=self._padded(rule.skips),
@@ -332,10 +338,10 @@ class CpuKernels(Kernels):
         **fields: float | Tensor,
     ) -> Tensor:
         """The result has as many rows as `x` unless told, and a task for each of the fewer."""
-        rows = len(operands["x"])
-        out = stand_in(width, out_rows or rows)
-        fields = {"operation": operation, "repeat": min(rows, len(out))} | fields
-        self._steps.append(Step(operands | {"out": out}, fields))
+        x_rows = len(operands["x"])
+        out = stand_in(width, out_rows or x_rows)
+        fields = {"repeat": min(x_rows, len(out))} | fields
+        self._steps.append(Step(operation, operands | {"out": out}, fields))
         return out
 
     def _padded(self, numbers: Tensor | None) -> Tensor | int:

@@ -8,7 +8,6 @@ span while it stays in the first-level cache.
 import numpy as np
 
 from ..recurrent import NO_STATE, UNIT_EPSILON, Convolution, Recurrence, StateField
-from .attention import CACHE_LINE
 from .instructions import Frame, Instruction, round_up, row_address
 from .rows import sigmoid
 from .simd import (
@@ -26,7 +25,7 @@ from .simd import (
     store,
     stream,
 )
-from .target import LANES
+from .target import CACHE_LINE, LANES
 
 STRIP = 4 * LANES
 CHANNELS = 1024  # of a convolution, for one task
@@ -84,7 +83,6 @@ def _input(op: Instruction, frame: Frame, row: int, back: int) -> int:
     return _state(op, own[_SOURCE], own[_REPLAYED] + op.size - 1 + own[_BEFORE] - back)
 
 
-@kernel
 def convolve(op: Instruction, frame: Frame, task: int) -> None:
     """Some channels of one row. `op.size` counts the taps."""
     row, part = divmod(task, op.repeat)
@@ -265,11 +263,10 @@ def _run_strip(
                 stream(floats_at(target + strip), i, load(floats_at(work), i))
 
 
-@kernel
-def recur(op: Instruction, frame: Frame, task: int, scratch: int) -> None:
+def recur(op: Instruction, frame: Frame, task: int) -> None:
     """One head for one span. `op.weight` has the rates, and `op.gains` Mamba-2's skips."""
     span, head = divmod(task, op.heads)
     first = ints_at(frame.spans + 20 * span)[0]
     if not _fields(frame, first)[_BEFORE]:  # a long span is in pieces, and its first does them all
         for column in range(0, op.out.width // op.heads, STRIP):
-            _run_strip(op, frame, first, head, column, scratch)
+            _run_strip(op, frame, first, head, column, frame.scratch)

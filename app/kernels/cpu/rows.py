@@ -57,21 +57,18 @@ def to_shorts(
     return step
 
 
-@kernel
 def quantize(op: Instruction, frame: Frame, row: int) -> None:
     padded, out = round_up(op.x.width, GROUP), row_address(frame, op.out, row)
     step = to_shorts(row_address(frame, op.x, row), op.x.width, out, padded, np.bool_(False))
     floats_at(out + 2 * padded)[0] = step
 
 
-@kernel
 def quantize_rotated(op: Instruction, frame: Frame, row: int) -> None:
     x, out = row_address(frame, op.x, row), row_address(frame, op.out, row)
     for start in range(0, op.x.width, GROUP):
         round_group(x + 4 * start, op.x.width - start, out + start // GROUP * ROUNDED_BYTES)
 
 
-@kernel
 def quantize_blocks(op: Instruction, frame: Frame, row: int) -> None:
     x, out = row_address(frame, op.x, row), row_address(frame, op.out, row)
     for start in range(0, op.x.width, GROUP):
@@ -82,14 +79,12 @@ def quantize_blocks(op: Instruction, frame: Frame, row: int) -> None:
             round_blocks(x + 4 * start, op.x.width - start, target, op.zero, op.size)
 
 
-@kernel
 def gather(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for i in range(op.out.width):
         out[i] = x[ints_at(op.weight)[i]]
 
 
-@kernel
 def concatenate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for i in range(0, op.x.width, LANES):
@@ -98,7 +93,6 @@ def concatenate(op: Instruction, frame: Frame, row: int) -> None:
         store(out, op.x.width + i, load(floats_at(row_address(frame, op.y, row)), i))
 
 
-@kernel
 def norm(op: Instruction, frame: Frame, row: int) -> None:
     """`op.y` is the residual, and `op.scale` the gain."""
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
@@ -122,7 +116,6 @@ def norm(op: Instruction, frame: Frame, row: int) -> None:
             store(out, i, part * splat(op.scale))
 
 
-@kernel
 def activate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     for i in range(0, op.out.width, LANES):
@@ -139,7 +132,6 @@ def activate(op: Instruction, frame: Frame, row: int) -> None:
         store(out, i, part * up)
 
 
-@kernel
 def gate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     gates = floats_at(row_address(frame, op.y, row))
@@ -148,7 +140,6 @@ def gate(op: Instruction, frame: Frame, row: int) -> None:
         store(out, i, load(x, i) * activated(own, op.activation_kind))
 
 
-@kernel
 def rotate(op: Instruction, frame: Frame, row: int) -> None:
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))
     half, position = op.half, ints_at(frame.positions)[row]

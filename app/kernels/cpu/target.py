@@ -49,3 +49,4 @@ TILE_ROWS = 8 if AVX512 or ARM else 4  # these have 32 vector registers, and the
 BYTE_TILE_ROWS = max(TILE_ROWS, 6)  # `vpdpbusd` needs ten sums in flight, and no spare register
 LOW_BIT_TILE_ROWS = 6 if AVX512 or ARM else 4
 GROUP = 64  # weights that share a scale; 64 * 127 * 32767 fits in int32
+CACHE_LINE = 64
