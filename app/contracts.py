@@ -38,7 +38,8 @@ class Grammar(Protocol):
     def allowed(self) -> NDArray[np.bool_]:
         """Which tokens may come next: [vocabulary]. Asking again must be cheap."""
 
-    def after(self, token: int) -> Grammar: ...
+    def after(self, token: int) -> Grammar:
+        """The state after an allowed token. While one is held, an equal one's mask is cheap."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +109,7 @@ class Request:
     top_n_tokens: int = 0
     prompt_logprobs: bool = False
     keep_hidden: bool = False
+    keep_output: bool = False  # for later requests with the same `cache_key` to draft from
     owner: str = ""  # cached prefixes are never shared between owners
     variant: Hashable = None  # the form of the model that runs it: the name of a LoRA adapter
     slots: Slots | None = None  # mixed into the logits at every position

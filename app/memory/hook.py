@@ -152,7 +152,7 @@ class MemoryHook(Hook):
     async def _prefetch(self, prompt: Prompt, request: Request, reply: Reply) -> None:
         """Cache the conversation as its next turn will have it, which is without these episodes."""
         limits, answer = self._model.backend.limits, reply.answers[0]
-        cached = limits.prefix_cache and self._model.settings.prefix_cache_tokens != 0
+        cached = self._model.caches_prefixes
         if not (cached and isinstance(prompt, Conversation)) or answer.tool_calls:
             return
         turns = [*prompt.messages, Message("assistant", answer.text), Message("user", ".")]

@@ -170,6 +170,9 @@ class Generator:
     ) -> OutputProcessor:
         request = build_request(self.model, resolved, prompt, rules.start(prompt))
         request = replace(request, keep_hidden=hook.needs_hidden_states, owner=call.owner)
+        # An output may repeat what a memory recalled, which must not outlast its erasure.
+        if self.model.caches_prefixes and resolved.merged.memory_id is None:
+            request = replace(request, keep_output=True)
         latency = LatencyStreamer(call.record.arrived, self.metrics.observe_token)
         return OutputProcessor(self.model, call, resolved, prompt, request, latency)
 

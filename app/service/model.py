@@ -58,6 +58,10 @@ class Model:
         """Whether the reply to a plain string goes on from it, rather than answering it."""
         return not (self.backend.limits.encoder or self.backend.text_is_chat)
 
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.backend.limits.prefix_cache and self.settings.prefix_cache_tokens != 0
+
     def default_sources(self, protocol_defaults: Layer | None = None) -> list[Layer]:
         """Where default parameters come from, in order of precedence."""
         middle = self.backend_defaults
