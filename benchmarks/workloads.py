@@ -33,6 +33,8 @@ class Workload:
             return [self.gguf_type]
         if self.model == LARGEST_DECODER:  # large enough that people run it in 4 bits
             return ["Q8_0", "Q4_K_M", "Q4_0", "openvino"]
+        if self.prompt_tokens > 4096:  # the others take minutes
+            return ["Q8_0", "openvino"]
         unable = ["Q8_0"] * (self.beams > 1) + ["openvino"] * (self.model == SEQ2SEQ)
         every = ("Q8_0", "ctranslate2", "openvino", "transformers")
         return [peer for peer in every if peer not in unable]
@@ -47,6 +49,7 @@ WORKLOADS = {
     "single": Workload(DECODER, 1, 1, new_tokens=128, prompt_tokens=32),
     "crowd": Workload(DECODER, 16, 16, new_tokens=64, prompt_tokens=128),
     "long": Workload(DECODER, 1, 1, new_tokens=1, prompt_tokens=1024),
+    "deep": Workload(DECODER, 1, 1, new_tokens=256, prompt_tokens=6000),
     "beam": Workload(DECODER, 1, 1, new_tokens=32, prompt_tokens=128, beams=8),
     "translate": Workload(SEQ2SEQ, 8, 1, new_tokens=128, beams=5),
     "translate-crowd": Workload(SEQ2SEQ, 16, 16, new_tokens=128, beams=5),
