@@ -6,6 +6,7 @@ A *job* is one request in the engine. It has one or more *rows*, each a history 
 from __future__ import annotations
 
 import hashlib
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -115,6 +116,7 @@ class Request:
     slots: Slots | None = None  # mixed into the logits at every position
     prompt_hidden: bool = False  # report the prompt's hidden states, in place of its scores
     message_ends: Sequence[int] = ()  # positions, at which a later prompt may well part from this
+    arrived: float = field(default_factory=time.monotonic)  # an erasure since then covers its KV
 
     @property
     def reports_prompt(self) -> bool:

@@ -198,6 +198,12 @@ class Settings(BaseSettings):
     prefix_cache_tokens: Annotated[int, Field(ge=0)] | None = _setting(
         None, "KV kept for reuse; 0 is off. Default: 256 MB or one context on CPU, all on a GPU."
     )
+    prefix_cache_dir: Path | None = _setting(
+        None, "Where callers' KV is also kept, so that it outlives a restart. Default: nowhere."
+    )
+    prefix_cache_dir_gb: float = _setting(
+        10, "Gigabytes of KV in PREFIX_CACHE_DIR, for all models together.", gt=0, lt=1e9
+    )
 
     request_timeout: Seconds | None = _setting(
         None, "Seconds from a request's arrival to its last byte; then it fails with a 504."

@@ -39,6 +39,7 @@ class Backend(ABC, Generic[LeaseT]):
     takes_gguf: ClassVar[bool] = False
     text_is_chat = False  # a plain string is one user turn
     payload_bytes = 0  # raises the default PAYLOAD_LIMIT
+    saves_prefixes = False  # in PREFIX_CACHE_DIR
     memory: VectorMemory | None = None
     warm_up_slots: Slots | None = None  # read once before "Ready", which compiles their kernel
     draft_model: Backend[Any] | None = None  # set by the service, for the engine
@@ -68,6 +69,12 @@ class Backend(ABC, Generic[LeaseT]):
     def bounded_usage(self) -> Mapping[str, tuple[int, int, int]]:
         """The same and the pool's size, for any "window_cells" and "states"."""
         return {}
+
+    def erase_prefixes(self, owner: str) -> None:
+        """Erase an owner's prefixes, and those that its jobs so far will leave. For any thread."""
+
+    def flush(self) -> None:
+        """Finish what must outlast the process. The engine calls it after its last step."""
 
     def lengths(self, positions: int | None, encoder: bool = False) -> tuple[int, int]:
         """The context and the input limit, from the settings and the model's `positions`.

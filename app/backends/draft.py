@@ -46,6 +46,7 @@ def load_draft_model(
         "max_batch_prefill_tokens": STEP_TOKENS,
         "speculate": 0,
         "lora_adapters": {},
+        "prefix_cache_dir": None,  # its prompt is cheap, and no first token waits for it
     }
     own, longest = settings.model_copy(update=limits), longest_draft(settings)
     # It runs a token past its draft, and may have to take them all back.

@@ -48,6 +48,7 @@ class MemoryBackend(Backend[Lease]):
         initial, rates = initial_state(checkpoint), learning_rates(config)
         self._model = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
+        self.saves_prefixes = self._model.saves_prefixes
         if isinstance(self._model, DecoderBackend):
             self.warm_up_slots = _blank_slots(self._model.network.width)
         tokens = torch.arange(self.limits.vocabulary).split(4096)
@@ -71,6 +72,12 @@ class MemoryBackend(Backend[Lease]):
 
     def bounded_usage(self) -> Mapping[str, tuple[int, int, int]]:
         return dict(self._model.bounded_usage())
+
+    def erase_prefixes(self, owner: str) -> None:
+        self._model.erase_prefixes(owner)
+
+    def flush(self) -> None:
+        self._model.flush()
 
 
 def _blank_slots(width: int) -> Slots:

@@ -1,6 +1,7 @@
 """What the backends on our own networks share: a pool of KV cells and one mixed forward pass."""
 
 import math
+import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,15 +20,19 @@ from ..models.loader import Loader
 from ..models.network import Network, PoolSizes
 from ..runtime.bounded import BoundedLease, BoundedPools, with_bounded
 from ..runtime.cells import CellPool, PrefixCache
+from ..runtime.disk import DiskCache
+from ..runtime.folder import Folder
 from ..runtime.paged import CellLease, pack
 from ..runtime.sampler import PromptScores, Sampler
 from ..runtime.states import StatePool
 from ..runtime.windows import WindowPool
 from .base import DEFAULT_ROWS, Backend
 from .devices import choose_kernels, free_bytes, require_room, room_for_pool, step_bounds
+from .fingerprint import Fingerprint
 from .pools import divide, window_slack
 
 if TYPE_CHECKING:
+    from ..models.checkpoint import Checkpoint
     from ..settings import Settings
 
 DEFAULT_DRAFT = 7  # with the row's own token, one tile of the CPU kernels
@@ -46,7 +51,12 @@ class PagedBackend(Backend[CellLease]):
     takes_adapters = takes_gguf = True
     rewind = 0  # committed tokens that a lease can be asked to take back
     bounded: BoundedPools | None = None
+    disk: DiskCache | None = None
     _adapter_numbers: Mapping[Hashable, int] = {}  # by `Request.variant`
+
+    def __init__(self, checkpoint: "Checkpoint", settings: "Settings") -> None:
+        super().__init__(checkpoint, settings)
+        self._fingerprint = Fingerprint(checkpoint) if settings.prefix_cache_dir else None
 
     def load_family(self, encoder_decoder: bool) -> None:
         """Build the checkpoint's network from its family, and allocate the pool."""
@@ -79,6 +89,8 @@ class PagedBackend(Backend[CellLease]):
         """Read the adapters, in the order of the numbers that their jobs will have, from 1."""
         adapters = open_adapters(self.checkpoint.adapter, self.settings.lora_adapters)
         self._adapter_numbers = {name: number for number, name in enumerate(adapters, 1)}
+        if self._fingerprint:
+            self._fingerprint.add_adapters(adapters)
         return [*adapters.values()]
 
     def adapter_of(self, request: Request) -> int:
@@ -137,15 +149,34 @@ class PagedBackend(Backend[CellLease]):
             states = StatePool(cells, sizes.states, on_a_cpu if on_cpu else sizes.states)
         if windows or states:
             self.bounded = BoundedPools(windows, states, self.rewind)
+        if self._fingerprint and self.limits.prefix_cache:
+            self._open_disk(windows, states)
+
+    def _open_disk(self, windows: WindowPool | None, states: StatePool | None) -> None:
+        settings, network, limits = self.settings, self.network, self.limits
+        fingerprint = self._fingerprint
+        assert fingerprint
+        assert settings.prefix_cache_dir
+        fingerprint.add_kernels(network.kernels)
+        caches = [*network.caches(windowed=False), *network.caches(windowed=True)]
+        layout = [(each.dtype, len(each), each.shape[2:]) for each in caches]
+        # The context chooses some tables of RoPE, and whether a window slides.
+        fingerprint.add(type(network).__name__, settings.quantize, limits.context, limits.costs)
+        fingerprint.add(layout)
+        folder = Folder(settings.prefix_cache_dir, int(1e9 * settings.prefix_cache_dir_gb))
+        self.disk = DiskCache(folder, str(fingerprint), network, limits.costs, windows, states)
+        self.saves_prefixes = True
 
     def admit(self, request: Request, rows: Sequence[Row]) -> CellLease | None:
         regime = partial(self.network.regime, request.prompt_length)
         steady = not (regime(0) or regime(self.limits.context))  # a regime never goes back to 0
         regime_at = None if steady else regime
         if self.bounded:
-            lease: CellLease = BoundedLease(request, rows, self.cache, self.bounded, regime_at)
+            lease: CellLease = BoundedLease(
+                request, rows, self.cache, self.bounded, regime_at, self.disk
+            )
         else:
-            lease = CellLease(request, rows, self.cache, regime_at)
+            lease = CellLease(request, rows, self.cache, regime_at, self.disk)
         lease.adapter = self.adapter_of(request)
         if lease.reserve():
             return lease
@@ -189,6 +220,16 @@ class PagedBackend(Backend[CellLease]):
     ) -> torch.Tensor:
         adapters = np.full(rows.stop - rows.start, adapter, np.int32) if adapter else None
         return self.network.logits(hidden[rows], replace(batch, adapters=adapters))
+
+    def erase_prefixes(self, owner: str) -> None:
+        if self.limits.prefix_cache:
+            self.cache.erasures[owner] = time.monotonic()
+        if self.disk:
+            self.disk.folder.erase(owner)
+
+    def flush(self) -> None:
+        if self.disk:
+            self.disk.close()
 
     def cell_usage(self) -> tuple[int, int]:
         pool, idle = self.cache.pool, self.cache.idle_cells

@@ -18,6 +18,7 @@ from .scheduler import Scheduler
 logger = logging.getLogger(__name__)
 
 PROBES = 3  # that must fail in a row before a backend counts as dead
+PAUSE_SECONDS = 0.0005  # after a step that every job sat out, for the threads that they wait for
 
 
 class Engine:
@@ -59,6 +60,8 @@ class Engine:
         scheduler.drop_finished()
         report.run_seconds, report.advance_seconds = ran - start, advanced - ran
         report.drop_seconds = time.monotonic() - advanced
+        if scheduler.running and not batch:
+            time.sleep(PAUSE_SECONDS)
         return report
 
     def _run(self, leases: Sequence[Lease], report: StepReport) -> list[Outcome]:
@@ -120,6 +123,8 @@ class Worker:
                 warm_up(draft_model)
             self.ready.set_result(None)
             self._serve(backend, draft_model)
+            if flush := getattr(backend, "flush", None):
+                flush()
         except BaseException as error:
             failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
             if not self.ready.done():

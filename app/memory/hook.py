@@ -159,8 +159,8 @@ class MemoryHook(Hook):
         with suppress(InvalidRequestError):  # the next turn will be told why
             following = partial(encode, self._model, Conversation(turns), self._resolved.prompt)
             if len(ids := (await self._arithmetic(following)).ids) + 2 <= limits.cells:
-                owner, variant = request.owner, request.variant
-                warming = Request(ids, 1, request.embeddings, owner=owner, variant=variant)
+                warming = Request(ids, 1, request.embeddings, owner=request.owner)
+                warming = replace(warming, variant=request.variant, arrived=request.arrived)
                 self._memories.bridge.prefetch(warming)
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import threading
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InvalidRequestError, OverloadedError, UnavailableError
 from ..service.bridge import Bridge
@@ -21,6 +21,7 @@ from .store import Address
 from .store.archive import dump_archive, load_archive, refusal
 from .store.episodes import Episode
 
+Result = TypeVar("Result")
 EPISODES_AT_ONCE = 128  # in one transaction of `add`, so that other callers' turns pass between
 
 
@@ -88,7 +89,7 @@ class MemoryManager(Memories):
     async def erase_episode(self, address: Address, number: int) -> None:
         async with self.locked(address):
             erase = partial(self.store.erase_episode, address, number)
-            await self.threads.queries.run(address.owner, erase)
+            await self.threads.queries.run(address.owner, partial(self._erasing, address, erase))
 
     async def put_back(
         self, address: Address, number: int, text: str, created: float, rule: str | None = None
@@ -105,7 +106,8 @@ class MemoryManager(Memories):
 
     async def delete(self, address: Address) -> None:
         async with self.locked(address):
-            await self.threads.bulk.run(address.owner, partial(self.store.delete, address))
+            delete = partial(self.store.delete, address)
+            await self.threads.bulk.run(address.owner, partial(self._erasing, address, delete))
 
     async def export(self, address: Address) -> bytes:
         bulk = self.threads.bulk
@@ -123,11 +125,23 @@ class MemoryManager(Memories):
             archive = load_archive(data, store.max_episodes)
             if archive.episodes and not self.model.settings.memory_episodes:
                 raise refusal("it has episodes, and MEMORY_EPISODES is false")
-            return store.replace(address, archive, check)
+            return self._erasing(address, partial(store.replace, address, archive, check))
 
         async with self.locked(address):
             key = await self.threads.bulk.run(address.owner, work, on_cancel=cancelled.set)
         self.recall.catch_up(address.owner, key)
+
+    def _erasing(self, address: Address, remove: Callable[[], Result]) -> Result:
+        """Remove stored text, and then all its owner's cached prefixes, since any may hold it.
+
+        They go whatever happens, so that trying again finishes what a kill or a failure left.
+        """
+        try:
+            return remove()
+        finally:
+            backend = self.model.backend
+            for each in filter(None, (backend.draft_model, backend)):
+                each.erase_prefixes(address.owner)
 
     def _turns(self, texts: Sequence[str], with_slots: bool) -> list[NewText]:
         """Only the last texts get slots, since theirs would push out the others'."""

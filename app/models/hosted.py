@@ -167,6 +167,12 @@ class HostedNetwork:
         self._caches = [self.kernels.new_cache(sizes.cells, each) for each in self._attentions]
         self._step = self.kernels.capture_step(self._pass, self.width, bounds)
 
+    def caches(self, windowed: bool) -> list[Cache]:
+        return [] if windowed else self._caches
+
+    def states(self, replayed: int) -> list[Tensor]:
+        return []
+
     def regime(self, prompt_length: int, length: int) -> int:
         return 0
 

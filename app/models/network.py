@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ..contracts import CacheCosts, Floats
-from ..kernels.interface import Batch, Kernels, StepBounds
+from ..kernels.interface import Batch, Cache, Kernels, StepBounds
 from ..kernels.transfers import Transfers
 
 
@@ -44,6 +44,12 @@ class Network(Protocol):
 
     def allocate(self, sizes: PoolSizes, bounds: StepBounds) -> None:
         """Make the caches, in place of any earlier ones, and get ready for the first pass."""
+
+    def caches(self, windowed: bool) -> list[Cache]:
+        """Those that have window cells, or else the others."""
+
+    def states(self, replayed: int) -> list[Tensor]:
+        """Views of the recurrent layers' states, with only so many entries of each tail."""
 
     def regime(self, prompt_length: int, length: int) -> int:
         """A number that changes where a sequence's length changes its keys; usually always 0."""

@@ -42,6 +42,7 @@ class Transformer:
         self._recurrent = [p for p in parts_of(decoder) if isinstance(p, Convolution | Recurrence)]
         self._caches: dict[int, Cache] = {}
         self._states: dict[Convolution | Recurrence, States] = {}
+        self._windowed: set[int] = set()  # the caches that have window cells
         self._passes: dict[str, Forward] = {}
         self._divisors = head.divisors
         self._logits = kernels.capture(lambda hidden, batch: head(Pass(kernels, {}, batch), hidden))
@@ -59,8 +60,9 @@ class Transformer:
     def allocate(self, sizes: PoolSizes, bounds: StepBounds) -> None:
         self._passes, self._caches, self._states = {}, {}, {}  # their memory is needed now
         kernels, extra = self.kernels, self.decoder.layer_inputs
+        self._windowed = {n for n, x in self._attentions.items() if x.window and sizes.window_cells}
         for layer, attention in self._attentions.items():
-            cells = sizes.window_cells if attention.window and sizes.window_cells else sizes.cells
+            cells = sizes.window_cells if layer in self._windowed else sizes.cells
             self._caches[layer] = kernels.new_cache(cells, attention)
         for part in self._recurrent:
             self._states[part] = kernels.new_states(sizes.states, part, bounds.drafts)
@@ -68,6 +70,13 @@ class Transformer:
         self._passes["decode"] = kernels.capture_step(self._decoder_pass, width, bounds)
         if self.encoder:
             self._passes["encode"] = kernels.capture_step(self._encoder_pass, self.width, bounds)
+
+    def caches(self, windowed: bool) -> list[Cache]:
+        return [each for n, each in self._caches.items() if (n in self._windowed) == windowed]
+
+    def states(self, replayed: int) -> list[Tensor]:
+        shapes = {part: self.kernels.new_states(0, part, replayed).shape for part in self._states}
+        return [self._states[part][:, :rows, :width] for part, (_, rows, width) in shapes.items()]
 
     def regime(self, prompt_length: int, length: int) -> int:
         return self._rope.regime(prompt_length, length) if self._rope else 0

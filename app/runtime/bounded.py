@@ -13,8 +13,9 @@ import numpy as np
 from ..contracts import Ints, Move, Request, Row
 from ..kernels.interface import Batch
 from .cells import PrefixCache, common_length
+from .disk import DiskCache
 from .paged import CellLease
-from .states import RowStates, StatePool
+from .states import RowStates, State, StatePool
 from .windows import WindowPool, longest_chunk
 
 NEAR = 8  # tokens, which cost less to compute again than a snapshot does
@@ -42,10 +43,11 @@ class BoundedLease(CellLease):
         cache: PrefixCache,
         pools: BoundedPools,
         regime_at: Callable[[int], int] | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         self._pools, self._windows = pools, pools.windows
         self._states = pools.states and RowStates(pools.states, pools.rewind)
-        super().__init__(request, rows, cache, regime_at)
+        super().__init__(request, rows, cache, regime_at, disk)
 
     def _open(self) -> None:
         self._parts_at = 0  # where the prompt leaves the cached tokens
@@ -111,10 +113,14 @@ class BoundedLease(CellLease):
     def _keep(self, position: int) -> None:
         """See that a later prompt can resume here. The cells up to here are the cache's."""
         cells = self._table[0, :position]
-        if self._states:
-            self._states.snapshot(position, int(cells[-1]))
+        if self._states and (state := self._states.snapshot(position, int(cells[-1]))):
+            self._save_snapshot(state, position)
         if self._windows:
             self._windows.value(cells)
+
+    def _save_snapshot(self, state: State, position: int) -> None:
+        if self._saver and position > self.cached_tokens:
+            self._saver.save_snapshot(state, self._tokens(position))
 
     def _resume(self, end: int) -> int:
         start = self.computed
@@ -163,6 +169,8 @@ class BoundedLease(CellLease):
         """Whether its leader is still on the way to that mark, and has moved since last asked."""
         if (leader := self._leader) is None:
             return False
+        if leader.restoring and leader in self._pools.prefilling:
+            return True
         if (
             leader in self._pools.prefilling
             and self._leader_was_at < leader.computed < self._meeting

@@ -81,6 +81,9 @@ class PrefixCache:
         self.capacity = capacity  # of idle cells; 0 turns sharing off
         self.root = Node(None, None, NO_CELLS, NO_CELLS)
         self.claims: set[Hashable] = set()  # the continuations that the next step computes
+        # By owner, the `time.monotonic` of the last erasure. It is part of the scope, so earlier
+        # entries are out of reach, and are soon evicted. Any thread may set it.
+        self.erasures: dict[str, float] = {}
         # Unread nodes, oldest first. Paths are released leaf first, so the oldest is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
 

@@ -3,6 +3,7 @@
 A row is a list of cell numbers, so a fork copies no keys or values.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,9 @@ from ..contracts import Ints, Move, Request, Row
 from ..kernels.interface import Batch
 from ..models.network import Packed
 from .cells import NO_CELLS, PrefixCache
+from .disk import DiskCache, History
 from .lease import RowLease
+from .stored import LEAST_TOKENS, Restorer, Saver
 
 STRIDE = 32  # cells that a lone row takes at once, while the pool has plenty
 PLENTY = 8192
@@ -24,7 +27,8 @@ class CellLease(RowLease):
     """A lease on cells of the KV pool.
 
     Its first cells belong to the prefix cache. It adds its prompt's as soon as they are computed,
-    and before each chunk it looks for those that other jobs have added.
+    and before each chunk it looks for those that other jobs have added. Before the first, it
+    sits steps out while a disk cache adds those that it has.
 
     Cells of abandoned beams stay with the lease until it closes, which spares counting their
     readers. The service allows for them, by refusing a job whose rows could outgrow the pool.
@@ -36,12 +40,18 @@ class CellLease(RowLease):
         rows: Sequence[Row],
         cache: PrefixCache,
         regime_at: Callable[[int], int] | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         """`regime_at` gives the network's regime at a length, unless that is always 0."""
         super().__init__(request, rows)
         self._cache, self._regime_at = cache, regime_at
         self._prompt = np.array(self.ids_between(rows[0], 0, request.prompt_length), np.int32)
-        self._shares = bool(cache.capacity) and not (request.source or request.prompt_hidden)
+        self._erased = cache.erasures.get(request.owner, -math.inf)
+        private = request.source or request.prompt_hidden or request.arrived <= self._erased
+        self._shares = bool(cache.capacity) and not private
+        # A memory that learns from this job will never again give it the same vector.
+        passing = request.keep_hidden and request.embeddings is not None
+        self._disk = disk if self._shares and not passing else None
         # The last token always runs, for its logits; scoring the prompt needs those of every token.
         self._reusable = 0 if request.prompt_logprobs or not self._shares else len(self._prompt) - 1
         self._claim: Hashable = None
@@ -50,13 +60,17 @@ class CellLease(RowLease):
     def _open(self) -> None:
         """Start with no cells but those of the longest cached prefix."""
         self.regime = self._regime_at(self.known) if self._regime_at else 0
-        self._key = self.request.cache_key, self.regime
+        self._key = self.request.cache_key, self.regime, self._erased
         self._owned: list[Ints] = [NO_CELLS]
         self._spare = NO_CELLS  # owned, and not yet in any row
         self.source_cells = NO_CELLS
         self._table = NO_CELLS[None]  # [planned_rows, at least computed + planned]
         self._held, self._shared = self._cache.root, 0  # a node, and the positions up to its end
         self.computed = self.cached_tokens = 0
+        self._restorer: Restorer | None = None
+        self._reserved = 0  # positions that it had cells for, before it gave some to a restorer
+        self._saver = self._disk and Saver(self._disk, self._history)
+        self._looked_up = not self._disk or self._reusable < LEAST_TOKENS
         self._adopt()
 
     @property
@@ -81,6 +95,8 @@ class CellLease(RowLease):
     def plan(self, budget: int, draft: Sequence[int]) -> int | None:
         if draft and self._regime_at and self._regime_at(self.known + len(draft)) != self.regime:
             draft = ()
+        if self.restoring and self._restore():
+            return super().plan(0, ())
         if self.computed < self._reusable:
             self._drop_claim()
             self._adopt()
@@ -92,6 +108,53 @@ class CellLease(RowLease):
             self.planned = 0
             return None
         return cost
+
+    @property
+    def restoring(self) -> bool:
+        """Whether the disk may yet give it some of its prompt."""
+        return bool(self._restorer) or not self._looked_up
+
+    def _history(self, tokens: Ints) -> History:
+        assert self._disk
+        return History(self._disk, self.request, self.regime, tokens)
+
+    def _restore(self) -> bool:
+        """Move the prompt's restoring on, and return whether to wait for more of it."""
+        assert self._disk
+        assert self._saver
+        if not self._looked_up:  # even where RAM has it all, since the files then count as used
+            self._looked_up, self._reserved = True, self.computed + len(self._spare)
+            tokens = self._prompt[: self._reusable]
+            lookup = self._saver.lookup = self._disk.find(self._history(tokens), self.computed)
+            if lookup and len(tokens) - self.computed >= LEAST_TOKENS:
+                self._restorer = Restorer(self._disk, self._cache, self._key, tokens, lookup)
+        if self._restorer and not self._restorer.advance(self._give_up):
+            self._adopt()
+            self._stop_restoring()
+            self._top_up(self._reserved - self.computed)
+        return bool(self._restorer)
+
+    def _give_up(self, count: int) -> Ints | None:
+        """Some of the cells that were reserved for the prompt, which are then no longer its own."""
+        if not self._top_up(count):
+            return None
+        cells, self._spare = self._spare[:count], self._spare[count:]
+        return self._disown(cells)
+
+    def _stop_restoring(self) -> None:
+        if self._restorer:
+            self._restorer.close()
+        self._restorer = None
+
+    def _save(self, last: bool = False) -> None:
+        if self._saver:
+            end = self.computed if self.request.width == 1 else self._shared
+            self._saver.save(self._table[0, :end], self._tokens, last)
+
+    def _tokens(self, length: int) -> Ints:
+        """The start of its first row's history."""
+        output = self.rows[0].ids_since(0) if length > len(self._prompt) else []
+        return np.concatenate([self._prompt, np.array(output, np.int32)])[:length]
 
     def _lengthen(self, columns: int) -> bool:
         """Add to the table. A job that never forks may look ahead, so most steps add nothing."""
@@ -118,6 +181,7 @@ class CellLease(RowLease):
         # Rows fork only once all that is known is computed, so no fork shares an unwritten cell.
         if rows * len(moves) > 1 and not self.in_prompt:
             self._table = self._table[[move.parent if rows > 1 else 0 for move in moves]]
+        self._save()
 
     def _follow_regime(self, moves: Sequence[Move]) -> None:
         if moves and self._regime_at and self._regime_at(self.known) != self.regime:
@@ -130,12 +194,15 @@ class CellLease(RowLease):
         self._release()
 
     def _publish_output(self) -> None:
+        self._save(last=True)
         if self._shares and self.request.width == 1:
             ids = self.ids_between(self.rows[0], self._shared, self.computed)
             self._publish(np.array(ids, np.int32))
 
     def _release(self) -> None:
         self._drop_claim()
+        self._stop_restoring()
+        self._saver = None
         self._cache.release(self._held)
         self._cache.pool.give_back(np.concatenate(self._owned))
         self._held, self._owned = self._cache.root, [NO_CELLS]
@@ -151,6 +218,8 @@ class CellLease(RowLease):
             self._spare = unused[count:]
             self.computed = self._shared = start + count
             self.cached_tokens += count
+            if self._saver:
+                self._saver.skip(start, self.computed)
 
     def _resume(self, end: int) -> int:
         """Get ready to skip cached tokens, and return how far, up to `end`, that may go."""

@@ -156,12 +156,16 @@ class RowStates:
                 self._pool.release(self._earlier.pop(at).number)
             self._earlier[position] = self._current[0]
 
-    def snapshot(self, position: int, cell: int) -> None:
-        """Cache the state after that cell, if it was written."""
+    def snapshot(self, position: int, cell: int) -> State | None:
+        """Cache the state after that cell and return it, if it was written."""
         if position == self._position:
-            self._pool.keep(cell, self._current[0])
+            state = self._current[0]
         elif position in self._marked:
-            self._pool.keep(cell, State(self._marked[position]))
+            state = State(self._marked[position])
+        else:
+            return None
+        self._pool.keep(cell, state)
+        return state
 
     def drop_plan(self) -> None:
         for number in (*self._targets, *self._marked.values()):

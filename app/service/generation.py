@@ -169,11 +169,12 @@ class Generator:
         self, call: Call, resolved: Resolved, prompt: EncodedPrompt, rules: TextRules, hook: Hook
     ) -> OutputProcessor:
         request = build_request(self.model, resolved, prompt, rules.start(prompt))
-        request = replace(request, keep_hidden=hook.needs_hidden_states, owner=call.owner)
+        hidden, arrived = hook.needs_hidden_states, call.record.arrived
+        request = replace(request, keep_hidden=hidden, owner=call.owner, arrived=arrived)
         # An output may repeat what a memory recalled, which must not outlast its erasure.
         if self.model.caches_prefixes and resolved.merged.memory_id is None:
             request = replace(request, keep_output=True)
-        latency = LatencyStreamer(call.record.arrived, self.metrics.observe_token)
+        latency = LatencyStreamer(arrived, self.metrics.observe_token)
         return OutputProcessor(self.model, call, resolved, prompt, request, latency)
 
     async def _update(

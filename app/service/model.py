@@ -77,6 +77,8 @@ def token_list(value: int | list[int] | None) -> list[int]:
 
 def load_model(settings: Settings) -> Model:
     operator_defaults = checked_layer(settings.generation_defaults, "GENERATION_DEFAULTS")
+    if settings.prefix_cache_dir and settings.prefix_cache_tokens == 0:
+        raise StartupError("PREFIX_CACHE_DIR needs the prefix cache, and PREFIX_CACHE_TOKENS is 0")
     # Importing torch takes seconds, during which the port should already answer.
     import torch
 
@@ -114,6 +116,10 @@ def load_model(settings: Settings) -> Model:
         backend = chosen(checkpoint, settings)
     if draft_model and not backend.limits.draft_tokens:
         raise StartupError(f"the {name} backend checks no drafts; leave DRAFT_MODEL_ID unset")
+    if settings.prefix_cache_dir and not backend.saves_prefixes:
+        raise StartupError(
+            f"the {name} backend has no prefix cache for this model; leave PREFIX_CACHE_DIR unset"
+        )
     backend.draft_model = draft_model
     _log_unused(settings, name, backend)
     # A chat fine-tune often names its end of turn in only one of these places, or in none.
@@ -184,6 +190,7 @@ def _log_unused(settings: Settings, name: str, backend: Backend[Any]) -> None:
     used = {
         **dict.fromkeys(("speculate", "draft_model_id"), limits.draft_tokens),
         "prefix_cache_tokens": limits.prefix_cache,
+        "prefix_cache_dir": backend.saves_prefixes,
         "neuron_": "neuron" in type(backend).__name__.lower(),
         **dict.fromkeys(("memory_", "max_memor", "max_episodes", "database_url"), backend.memory),
     }

@@ -56,6 +56,7 @@ def refuse_settings(settings: Settings) -> None:
             settings.prefix_cache_tokens,
             "PREFIX_CACHE_TOKENS is not supported by the neuron backend",
         ),
+        (settings.prefix_cache_dir, "PREFIX_CACHE_DIR is not supported by the neuron backend"),
         (settings.max_batch_total_tokens, "on Neuron, MAX_BATCH_SIZE sizes the KV cache instead"),
     ):
         if wrong:
