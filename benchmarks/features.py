@@ -1,20 +1,23 @@
-"""What the prefix cache, speculation and chunked prefill gain.
+"""What the prefix cache in RAM and on disk, speculation and chunked prefill gain.
 
 Usage: python -m benchmarks.features [MEASUREMENT ...]
 """
 
+import os
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from benchmarks.server import server_process
 from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_workload
 from benchmarks.workloads import DECODER, WORKLOADS, prose, tokenizer_of
 
-TRIALS = 9
+TRIALS, RESTARTS = 9, 6
 TOPICS = ("a lighthouse", "baking bread", "a night train", "bees", "an old map")
 CHATS = (
     "Why is the sky blue?",
@@ -65,6 +68,49 @@ def shared_prefix() -> Figures:
         times = interleaved({"one": partial(burst, 1), "many": partial(burst, 16)}, TRIALS)
     cost = f"{times['many'] / times['one']:.2f}× the time of one"
     yield "16 requests at once that share 1,000 tokens", cost, "1.5×"
+
+
+def _conversation(trial: int) -> list[dict[str, Any]]:
+    """About 4,000 tokens in 15 messages, whose first words differ in each trial."""
+    ids, decode = _tokens(15 * 260, trial), tokenizer_of(DECODER).decode
+    messages = [
+        {"role": "assistant" if turn % 2 else "user", "content": decode(ids[260 * turn :][:260])}
+        for turn in range(15)
+    ]
+    parameters = {"max_new_tokens": 1, "details": True, "top_n_tokens": 20}
+    return [{"inputs": messages, "parameters": parameters}]
+
+
+def _drop_from_page_cache(folder: str) -> None:
+    for path in Path(folder).rglob("*.kv"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def restart() -> Figures:
+    """Each server first answers the conversation of the one before it, and then a new one."""
+    computed, restored = [], []
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be no disk
+        for trial in range(RESTARTS + 1):
+            if trial % 2:
+                _drop_from_page_cache(folder)
+            with server_process(DECODER, prefix_cache_dir=folder) as server:
+                if trial:
+                    restored += send(server.url, _conversation(trial - 1))
+                if trial < RESTARTS:
+                    computed += send(server.url, _conversation(trial))
+                server.process.terminate()
+                server.process.wait()
+    pairs = [*zip(computed, restored, strict=True)]
+    for before, after in pairs:
+        if before.reply["details"]["top_tokens"] != after.reply["details"]["top_tokens"]:
+            raise RuntimeError("a restart changed a log-probability")
+    for name, own in (("in the page cache", pairs[1::2]), ("read from the disk", pairs[::2])):
+        gain = statistics.median(elapsed([before]) / elapsed([after]) for before, after in own)
+        seconds = statistics.median(elapsed([after]) for _, after in own)
+        figure = f"{gain:.1f}× sooner, in {seconds:.3f} s"
+        yield f"First token of a 4,000-token chat after a restart, files {name}", figure, "10×"
 
 
 def _copying(trial: int) -> list[dict[str, Any]]:
@@ -150,4 +196,4 @@ def stall() -> Figures:
 
 
 if __name__ == "__main__":
-    report(prefix_cache, shared_prefix, speculation, draft_model, stall)
+    report(prefix_cache, shared_prefix, restart, speculation, draft_model, stall)
