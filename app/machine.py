@@ -5,6 +5,8 @@ import gc
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -44,6 +46,21 @@ def release_memory() -> None:
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
     trim_heap()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For large imports, whose objects all stay, so that looking through them is a waste."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # this makes them old, without a look at any
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def trim_heap() -> None:

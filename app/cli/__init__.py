@@ -14,14 +14,15 @@ from pathlib import Path
 from .. import __version__
 from ..errors import StartupError, TokenmillError
 from ..launcher import load_settings
+from ..machine import collector_paused
+from ..settings import DEFAULT_MODEL, Settings
 from ..telemetry.logs import configure_logging
 from .flags import add_settings, given_settings, with_switches_closed
 from .forks import children, end_children, supervised
 
 logger = logging.getLogger(__name__)
 
-# Between collections. At Python's 700, they are an eighth of a start, and each large step runs
-# several over its own live rows.
+# Between collections. At Python's 700, each large step runs several over its own live rows.
 YOUNG_OBJECTS = 20_000
 
 
@@ -31,22 +32,34 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _serve(arguments: argparse.Namespace) -> int:
-    from .serve import Server
+def _settings(arguments: argparse.Namespace) -> Settings:
+    """The settings, whose model is logged at once, since the imports that follow take seconds."""
+    settings = load_settings(given_settings(arguments))
+    default = DEFAULT_MODEL if settings.backend == "auto" else "the backend's default model"
+    logger.info("Starting tokenmill %s with %s", __version__, settings.model_id or default)
+    return settings
 
-    Server(settings := load_settings(given_settings(arguments))).run_until_stopped()
+
+def _serve(arguments: argparse.Namespace) -> int:
+    settings = _settings(arguments)
+    with collector_paused():
+        from .serve import Server
+
+        server = Server(settings)
+    server.run_until_stopped()
     if settings.backend == "handler":  # it may save its state there, and `main` skips them
         atexit._run_exitfuncs()
     return 0
 
 
 def _batch(arguments: argparse.Namespace) -> int:
+    settings = _settings(arguments)
     from .batch import run_batch
     from .batch.rows import BatchJob
 
     job = BatchJob(**{each.name: getattr(arguments, each.name) for each in fields(BatchJob)})
     try:
-        return 1 if asyncio.run(run_batch(load_settings(given_settings(arguments)), job)) else 0
+        return 1 if asyncio.run(run_batch(settings, job)) else 0
     except KeyboardInterrupt:
         logger.warning(
             "Interrupted. Finished rows stay in %s; run the same command again to continue",
@@ -57,7 +70,7 @@ def _batch(arguments: argparse.Namespace) -> int:
 
 def _compile(arguments: argparse.Namespace) -> int:
     """Download and compile now what a first start otherwise would."""
-    settings = load_settings(given_settings(arguments))
+    settings = _settings(arguments)
     if settings.backend == "handler":
         raise StartupError("BACKEND=handler has nothing to compile")
     if settings.backend == "neuron":

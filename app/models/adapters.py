@@ -15,9 +15,10 @@ from torch import Tensor
 from ..errors import StartupError
 from ..kernels.interface import LoraUpdate
 from ..kernels.matrices import Matrix, row_runs
+from .files import read_json
 from .hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, fetch_adapter
 from .sources import Weights, renamed, unexplained
-from .sources.safetensors import read_files, read_json
+from .sources.safetensors import read_files
 
 logger = logging.getLogger(__name__)
 

@@ -1,22 +1,27 @@
 """A checkpoint: whatever MODEL_ID names, as a config, a tokenizer and a source of weights."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ijson
 import transformers
-from transformers import AutoConfig
 
 from ..errors import StartupError, UnsupportedModelError
 from .adapters import is_merged, read_adapter, read_adapter_config
-from .hub import ADAPTER_CONFIG, cached_model, fetch, fetch_gguf
-from .sources import Weights, gguf
+from .files import has_weights, read_json, weight_files
+from .hub import ADAPTER_CONFIG, cached_model, locate
+from .sources import Weights
 from .sources.methods import reader_for
-from .sources.safetensors import has_weights, read_files, read_json, weight_files
+from .sources.safetensors import read_files
+
+if TYPE_CHECKING:
+    from .sources.gguf import GgufFile
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +45,7 @@ class Checkpoint:
     generation: dict[str, Any]  # generation_config.json, or config.json where there is none
     trust_remote_code: bool = False
     adapter: Path | None = None  # the folder of a LoRA adapter that belongs to the model
-    gguf_file: gguf.GgufFile | None = None  # in the folder, in place of transformers' files
+    gguf_file: GgufFile | None = None  # in the folder, in place of transformers' files
 
     @property
     def commit(self) -> str | None:
@@ -49,7 +54,9 @@ class Checkpoint:
 
     def open_weights(self) -> Weights:
         if self.gguf_file:
-            return gguf.GgufWeights(self.gguf_file, self.config)
+            from .sources.gguf import GgufWeights
+
+            return GgufWeights(self.gguf_file, self.config)
         return reader_for(self.config)(read_files(weight_files(self.folder)))
 
     def load_tokenizer(self) -> Any:
@@ -57,7 +64,9 @@ class Checkpoint:
         own = self.adapter if self.adapter and any(self.adapter.glob("tokenizer.*")) else None
         try:
             if self.gguf_file and not own:
-                return gguf.tokenizer_of(self.gguf_file)
+                from .sources.gguf import tokenizer_of
+
+                return tokenizer_of(self.gguf_file)
             tokenizer = read_tokenizer(own or self.folder, self.config, self.trust_remote_code)
             if not tokenizer.chat_template:  # a model with eyes may keep it for its processor
                 processors = read_json(self.folder / "chat_template.json")
@@ -73,16 +82,19 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    name: str, revision: str | None = None, trust_remote_code: bool = False
+    name: str,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    found: Path | list[Path] | None = None,  # by `locate`, if the caller has begun with that
 ) -> Checkpoint:
     try:
-        return _with_adapter(name, revision, trust_remote_code)
+        found = locate(name, revision, trust_remote_code) if found is None else found
+        return _with_adapter(name, found, trust_remote_code)
     except PermissionError as error:
         raise StartupError.forbidden(error) from error
 
 
-def _with_adapter(name: str, revision: str | None, trust_remote_code: bool) -> Checkpoint:
-    found = _locate(name, revision, trust_remote_code)
+def _with_adapter(name: str, found: Path | list[Path], trust_remote_code: bool) -> Checkpoint:
     if not isinstance(found, Path) or not (found / ADAPTER_CONFIG).exists():
         return _open(name, found, trust_remote_code)
     if has_weights(found):
@@ -93,7 +105,7 @@ def _with_adapter(name: str, revision: str | None, trust_remote_code: bool) -> C
         raise StartupError(f"{found / ADAPTER_CONFIG} has no base_model_name_or_path")
     try:
         opened = _open(
-            base, _locate(base, config.get("revision"), trust_remote_code), trust_remote_code
+            base, locate(base, config.get("revision"), trust_remote_code), trust_remote_code
         )
     except StartupError as error:
         raise StartupError(
@@ -134,32 +146,10 @@ def _contains_its_adapter(checkpoint: Checkpoint) -> bool:
     return bool(merged)
 
 
-def _locate(name: str, revision: str | None, with_code: bool) -> Path | list[Path]:
-    """A folder of transformers' files or of PEFT's, or the parts of a GGUF file."""
-    if (path := Path(name).expanduser()).is_file():
-        if path.suffix in (".safetensors", ".bin", ".json"):
-            raise StartupError(f"{name} is one of a model's files; MODEL_ID must be their folder")
-        return gguf.parts_beside(path)
-    place, _, wanted = (name, "", "") if path.is_dir() else name.partition(":")
-    if (folder := Path(place).expanduser()).is_dir():
-        if _is_model(folder) and not wanted:
-            return folder
-        chosen = gguf.choose_parts((each.name for each in folder.glob("*")), wanted, place)
-        return gguf.parts_beside(folder / chosen[0]) if chosen else folder
-    if wanted:
-        return fetch_gguf(place, revision, wanted)
-    if name.lower().endswith(".gguf"):
-        raise StartupError(f"there is no file {name}; for one on the hub, set MODEL_ID=repo:TYPE")
-    folder = fetch(name, revision, with_code)
-    return folder if _is_model(folder) else fetch_gguf(name, revision, "") or folder
-
-
-def _is_model(folder: Path) -> bool:
-    return has_weights(folder) or (folder / ADAPTER_CONFIG).exists()
-
-
 def _open(name: str, found: Path | Sequence[Path], trust_remote_code: bool) -> Checkpoint:
     if not isinstance(found, Path):
+        from .sources import gguf
+
         file = gguf.read_gguf(found)
         config, generation = gguf.config_of(file), gguf.generation_of(file)
         return Checkpoint(name, file.path.parent, config, generation, gguf_file=file)
@@ -169,7 +159,7 @@ def _open(name: str, found: Path | Sequence[Path], trust_remote_code: bool) -> C
             "adapter or a GGUF file"
         )
     try:
-        config = AutoConfig.from_pretrained(found, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(found, trust_remote_code=trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise StartupError(

@@ -6,18 +6,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import (
+    list_repo_files,
+    list_repo_tree,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from ..errors import StartupError
-from .sources.gguf import choose_parts, parts_beside
-from .sources.safetensors import has_weights, shards_of, weight_names
+from .files import choose_parts, has_weights, parts_beside, shards_of, weight_names
+from .progress import logged_progress
 
 MEMORY_FILES = ("memory_buffer.pt", "surprise_state.pt")
 ADAPTER_CONFIG = "adapter_config.json"
@@ -26,11 +31,31 @@ _SMALL = ("*.json", "*.txt", "*.model", "*.model.v?", "*.spm", "*.jinja", "*.tik
 _TEMPLATES = "additional_chat_templates/*.jinja"
 
 
-class _PatientBar(tqdm):
-    """A download's progress bar, which shows nothing for a model that is already here."""
+def locate(name: str, revision: str | None, with_code: bool) -> Path | list[Path]:
+    """What MODEL_ID names: a folder of transformers' files or PEFT's, or a GGUF file's parts."""
+    try:
+        return _locate(name, revision, with_code)
+    except PermissionError as error:
+        raise StartupError.forbidden(error) from error
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 1})  # type: ignore[no-untyped-call]
+
+def _locate(name: str, revision: str | None, with_code: bool) -> Path | list[Path]:
+    if (path := Path(name).expanduser()).is_file():
+        if path.suffix in (".safetensors", ".bin", ".json"):
+            raise StartupError(f"{name} is one of a model's files; MODEL_ID must be their folder")
+        return parts_beside(path)
+    place, _, wanted = (name, "", "") if path.is_dir() else name.partition(":")
+    if (folder := Path(place).expanduser()).is_dir():
+        if _is_usable(folder) and not wanted:
+            return folder
+        chosen = choose_parts((each.name for each in folder.glob("*")), wanted, place)
+        return parts_beside(folder / chosen[0]) if chosen else folder
+    if wanted:
+        return fetch_gguf(place, revision, wanted)
+    if name.lower().endswith(".gguf"):
+        raise StartupError(f"there is no file {name}; for one on the hub, set MODEL_ID=repo:TYPE")
+    folder = fetch(name, revision, with_code)
+    return folder if _is_usable(folder) else fetch_gguf(name, revision, "") or folder
 
 
 def fetch(name: str, revision: str | None, with_code: bool) -> Path:
@@ -121,15 +146,26 @@ def _snapshot(name: str, revision: str | None) -> Path:
     )
 
 
-def _take(name: str, revision: str | None, *patterns: str, **options: Any) -> Path:
-    options |= {"revision": revision, "allow_patterns": [*patterns], "tqdm_class": _PatientBar}
-    return Path(snapshot_download(name, **options))
+def _take(name: str, revision: str | None, *patterns: str, unless: str | None = None) -> Path:
+    """Download the files that match."""
+    wanted: dict[str, Any] = {"allow_patterns": [*patterns], "ignore_patterns": unless}
+
+    def missing_bytes() -> int:
+        tree = list_repo_tree(name, revision=revision, recursive=True)
+        return sum(
+            getattr(each, "size", 0)  # a folder has none
+            for each in filter_repo_objects(tree, key=lambda each: each.path, **wanted)
+            if not try_to_load_from_cache(name, each.path, revision=revision)
+        )
+
+    with logged_progress(name, missing_bytes) as bar:
+        return Path(snapshot_download(name, revision=revision, tqdm_class=bar, **wanted))
 
 
 def _download(name: str, revision: str | None, with_code: bool) -> Path:
     code = "*.py" if with_code else "handler.py"  # that one only so that the log can mention it
     # In a pattern, `*` matches a slash too.
-    folder = _take(name, revision, *_SMALL, *MEMORY_FILES, code, ignore_patterns="*/*")
+    folder = _take(name, revision, *_SMALL, *MEMORY_FILES, code, unless="*/*")
     _download_adapter(name, folder)
     if not (folder / "config.json").exists():
         return folder

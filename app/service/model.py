@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ..backends.registry import automatic_backend, backend_class, start_or_spread
 from ..chat import ChatFormat, probe_format, probe_markers
 from ..errors import StartupError
+from ..machine import collector_paused
 from ..settings import DEFAULT_MODEL, Settings
 from ..text.languages import Languages
 from ..text.tokenizer import Tokenizer
@@ -79,21 +82,13 @@ def load_model(settings: Settings) -> Model:
     operator_defaults = checked_layer(settings.generation_defaults, "GENERATION_DEFAULTS")
     if settings.prefix_cache_dir and settings.prefix_cache_tokens == 0:
         raise StartupError("PREFIX_CACHE_DIR needs the prefix cache, and PREFIX_CACHE_TOKENS is 0")
-    # Importing torch takes seconds, during which the port should already answer.
-    import torch
-
-    from ..backends.registry import automatic_backend, backend_class, start_or_spread
-    from ..models.checkpoint import open_checkpoint
-
-    if settings.threads:  # the sampler runs on the CPU even where the model does not
-        torch.set_num_threads(settings.threads)
     if (name := settings.backend) == "handler":
         raise StartupError("BACKEND=handler is for `tokenmill serve` alone")
     chosen = None if name == "auto" else backend_class(name)
     if chosen:
         chosen.preflight(settings)
     model_id = settings.model_id or (chosen and chosen.default_model) or DEFAULT_MODEL
-    checkpoint = open_checkpoint(model_id, settings.revision, settings.trust_remote_code)
+    checkpoint = _open_checkpoint(model_id, settings)
     if (checkpoint.folder / "handler.py").exists():
         logger.warning(
             "%s has a handler.py, which is not being run, so replies may differ from its own. "
@@ -153,6 +148,25 @@ def load_model(settings: Settings) -> Model:
         sampling,
         warnings,
     )
+
+
+def _open_checkpoint(name: str, settings: Settings) -> Checkpoint:
+    """The libraries take seconds to import, during which the port answers and the download runs."""
+    with collector_paused():
+        from ..models.hub import locate
+
+        downloader = ThreadPoolExecutor(1, "download")
+        files = downloader.submit(locate, name, settings.revision, settings.trust_remote_code)
+        downloader.shutdown(wait=False)
+        import torch
+
+        from ..models.checkpoint import open_checkpoint
+        from ..models.shortcuts import import_transformers
+
+        import_transformers()
+    if settings.threads:  # the sampler runs on the CPU even where the model does not
+        torch.set_num_threads(settings.threads)
+    return open_checkpoint(name, settings.revision, settings.trust_remote_code, files.result())
 
 
 def _require_support(

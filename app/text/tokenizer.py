@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from os.path import commonprefix
 from typing import Any
 
@@ -17,6 +17,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+_WORD = re.compile(r"▁\w+")
 
 
 def unescaped(text: str) -> str:
@@ -51,7 +52,8 @@ class Tokenizer:
         # The first call also resets padding and truncation, which threads cannot share.
         self._newline = self._ids("\n", add_special_tokens=False)
         # SentencePiece starts each word with "▁", which is no space at the start of a text.
-        word = [token for piece, token in self._pieces.items() if re.fullmatch(r"▁\w+", piece)][:1]
+        words = (token for piece, token in self._pieces.items() if _WORD.fullmatch(piece))
+        word = [*islice(words, 1)]
         self.drops_first_space = bool(word) and self.decode(word)[:1] not in (" ", "▁")
         self.frame = self._frame()  # the special tokens that go before a text, and after it
         special = {piece.content for token, piece in added.items() if token in self.special}

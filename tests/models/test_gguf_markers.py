@@ -7,7 +7,7 @@ from tests import gguf_files, tiny
 from tests.models.logits import assert_refused
 from tests.serving import serve, user
 from tokenmill.models.checkpoint import open_checkpoint
-from tokenmill.models.sources.gguf import choose_parts
+from tokenmill.models.files import choose_parts
 
 NORMAL, CONTROL, UNUSED = TokenType.NORMAL, TokenType.CONTROL, TokenType.UNUSED
 TEMPLATE, LAST = "tokenizer.chat_template", tiny.VOCABULARY - 1

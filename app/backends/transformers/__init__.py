@@ -12,10 +12,10 @@ from torch import Tensor
 from ...contracts import Limits, Outcome, Request, Row
 from ...errors import StartupError, UnsupportedModelError
 from ...kernels.reference import ReferenceKernels
+from ...models.files import weight_files
 from ...models.hosted import host
 from ...models.pretrained import AdapterHooks, load_pretrained
 from ...models.rotary import original_length, scaled_context
-from ...models.sources.safetensors import weight_files
 from ..base import DECODER_DEFAULTS, DEFAULT_ROWS, SEQ2SEQ_DEFAULTS
 from ..devices import choose_device, cuda_kernels, free_bytes, require_room
 from ..paged import PagedBackend

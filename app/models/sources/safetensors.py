@@ -1,8 +1,7 @@
 """Weights as transformers saves them: safetensors or `.bin` files, whole or in shards."""
 
-import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,65 +14,6 @@ from ...errors import StartupError
 from . import Readers
 
 MAPPED_BYTES = 16 << 20
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A config. Empty if there is no such file."""
-    try:
-        config = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"cannot read the config {path}: {error}") from error
-    if not isinstance(config, dict):
-        raise StartupError(f"cannot read the config {path}: it is no JSON object")
-    return config
-
-
-def weight_names(folder: Path) -> list[str]:
-    """Where to look for weights, in order. Each file may have an index instead."""
-    config = read_json(folder / "config.json")
-    if named := config.get("transformers_weights"):
-        return [str(named)]
-    packing = config.get("quantization_config")
-    own = _autogptq_names(
-        (packing if isinstance(packing, dict) else {}) | read_json(folder / "quantize_config.json")
-    )
-    return [*dict.fromkeys([*own, "model.safetensors", "pytorch_model.bin"])]
-
-
-def _autogptq_names(packing: Mapping[str, Any]) -> list[str]:
-    """They come first, since a model is often quantized into the folder that has its floats."""
-    stems = [stem] if (stem := packing.get("model_file_base_name")) else []
-    if "bits" in packing and packing.get("quant_method", "gptq") == "gptq":
-        stems.append(f"gptq_model-{packing['bits']}bit-{packing.get('group_size', -1)}g")
-    return [Path(f"{stem}.{end}").name for stem in stems for end in ("safetensors", "bin", "pt")]
-
-
-def shards_of(index: Path) -> list[str]:
-    try:
-        return sorted({str(shard) for shard in read_json(index)["weight_map"].values()})
-    except (StartupError, LookupError, AttributeError) as error:
-        raise StartupError(f"cannot read {index}; download it again") from error
-
-
-def weight_files(folder: Path) -> list[Path]:
-    problem = None
-    for name in (names := weight_names(folder)):
-        index = folder / f"{name.removesuffix('.index.json')}.index.json"
-        if (folder / name).exists() and folder / name != index:
-            return [folder / name]
-        if index.exists():
-            shards = [folder / shard for shard in shards_of(index)]
-            if not (missing := [shard.name for shard in shards if not shard.exists()]):
-                return shards
-            problem = problem or f"lacks {missing[0]}; download the model again"
-    raise StartupError(f"{folder} {problem or 'has no ' + ' or '.join(names)}")
-
-
-def has_weights(folder: Path) -> bool:
-    try:
-        return (folder / "config.json").exists() and bool(weight_files(folder))
-    except (StartupError, OSError, ValueError):
-        return False
 
 
 def read_files(paths: Sequence[Path]) -> Readers:

@@ -1,17 +1,8 @@
 """GGUF, llama.cpp's format: one file, or a few, with a model's config, tokenizer and weights."""
 
 from .config import config_of, generation_of
-from .file import GgufFile, choose_parts, parts_beside, read_gguf
+from .file import GgufFile, read_gguf
 from .tokenizer import tokenizer_of
 from .weights import GgufWeights
 
-__all__ = [
-    "GgufFile",
-    "GgufWeights",
-    "choose_parts",
-    "config_of",
-    "generation_of",
-    "parts_beside",
-    "read_gguf",
-    "tokenizer_of",
-]
+__all__ = ["GgufFile", "GgufWeights", "config_of", "generation_of", "read_gguf", "tokenizer_of"]

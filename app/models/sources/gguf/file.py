@@ -1,10 +1,10 @@
-"""Finds the parts of a GGUF file, and reads their headers."""
+"""A GGUF file, as the headers of its parts describe it."""
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,6 @@ from gguf import GGMLQuantizationType, GGUFReader
 from numpy.typing import NDArray
 
 from ....errors import StartupError
-
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,58 +67,6 @@ class _Reader(GGUFReader):  # type: ignore[misc]
         if self.byte_order != "I" or override_order:
             return super()._get(offset, dtype, count, override_order)
         return np.frombuffer(self.data, dtype, int(count), offset)
-
-
-def choose_parts(names: Iterable[str], wanted: str, place: str) -> list[str]:
-    """The parts of the one model among these files whose name ends in `wanted`, such as Q4_K_M.
-
-    With no type wanted and no GGUF file among them, there are none.
-    """
-    models: dict[str, list[str]] = {}
-    for name in sorted(names):
-        if name.lower().endswith(".gguf") and "mmproj" not in name.lower():  # a vision encoder
-            models.setdefault(_PART.sub("", name), []).append(name)
-    ending = re.escape(wanted.lower().removesuffix(".gguf"))
-    matching = [
-        n for n in models if not wanted or re.search(rf"(^|[-./]){ending}\.gguf$", n.lower())
-    ]
-    # A model's parts may lie in a folder of their own, below the whole file.
-    matching = [n for n in matching if n in models[n] or _one_folder_up(n) not in matching]
-    if len(matching) == 1:
-        return _one_copy(models[matching[0]])
-    if not (models or wanted):
-        return []
-    if not models:
-        raise StartupError(f"{place} has no GGUF files")
-    problem = "several GGUF files" if matching else f"no GGUF file of type {wanted}"
-    raise StartupError(
-        f"{place} has {problem}; name one as MODEL_ID={place}:TYPE, with the end of one of these "
-        f"names: {', '.join(matching or models)}"
-    )
-
-
-def _one_folder_up(name: str) -> str | None:
-    path = PurePosixPath(name)
-    return str(path.parent.with_name(path.name)) if path.parent.name else None
-
-
-def _one_copy(names: Iterable[str]) -> list[str]:
-    """Of a model that is there whole and in parts, the complete copy with the fewest files."""
-    copies: dict[int, list[str]] = {}  # by how many parts each should have
-    for name in names:
-        copies.setdefault(int(part[2]) if (part := _PART.search(name)) else 0, []).append(name)
-    return copies[min(copies, key=lambda count: (len(copies[count]) < count, count))]
-
-
-def parts_beside(path: Path) -> list[Path]:
-    """All parts of the file that this is one part of, in order."""
-    if not (numbered := _PART.search(path.name)):
-        return [path]
-    count = int(numbered[2])
-    names = [_PART.sub(f"-{number:05}-of-{count:05}", path.name) for number in range(1, count + 1)]
-    if missing := [name for name in names if not path.with_name(name).exists()]:
-        raise StartupError(f"{path.parent} lacks {missing[0]}; download all {count} parts")
-    return [path.with_name(name) for name in names]
 
 
 def read_gguf(parts: Sequence[Path]) -> GgufFile:
