@@ -44,6 +44,8 @@ class Batch:
     # span's start in `table`. Only the keys in the window are there, so that may be negative.
     windows: Ints | None = field(default=None, kw_only=True)
     states: Ints | None = field(default=None, kw_only=True)  # [rows, len(StateField)]
+    # The rows whose results are read, unless all are. The others need only fill the caches.
+    wanted: range | None = field(default=None, kw_only=True)
 
     def cells_for(self, windowed: bool) -> Ints:
         return self.windows[:, 0] if windowed and self.windows is not None else self.cells

@@ -24,7 +24,7 @@ from tests.kernels.cases import (
     rows_only,
     with_updates,
 )
-from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
+from tokenmill.kernels.interface import Activation, Attention, Batch, Norm, Rotary
 from tokenmill.kernels.low_bit import LAYOUTS
 from tokenmill.kernels.recurrent import NO_STATE
 from tokenmill.kernels.reference import ACTIVATIONS, ReferenceKernels
@@ -40,6 +40,7 @@ REFERENCE = ReferenceKernels()
 CPU, BYTES = CpuKernels(2, INT8), CpuKernels(2, ROTATED)
 HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
 rows = st.integers(1, 20)
+PAST = st.integers(0, 300) | st.integers(950, 1100)  # keys, in up to three segments
 
 
 def run(kernels, x, build):
@@ -290,7 +291,7 @@ def test_rotate(rows, heads, half, unturned):
 
 
 @given(
-    shapes=st.lists(st.tuples(st.integers(1, 40), st.integers(0, 170)), min_size=1, max_size=3),
+    shapes=st.lists(st.tuples(st.integers(1, 80), PAST), min_size=1, max_size=3),
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 5),
     size=st.sampled_from([2, 8, 20, 64, 80, 128]),
@@ -312,8 +313,65 @@ def test_attention(shapes, kv_heads, group, size, kind, reach):
         bias=torch.randn(heads, 2 * reach + 1) if reach and not cross else None,
     )
     shapes = [(rows, past + (1 if cross else rows)) for rows, past in shapes]
-    expected = attend(REFERENCE, attention, shapes)
-    torch.testing.assert_close(attend(CPU, attention, shapes), expected, atol=3e-3, rtol=0)
+    expected, result = attend(REFERENCE, attention, shapes), attend(CPU, attention, shapes)
+    # Values have 8 bits, and so may weights. The more keys, the less of that error is left.
+    assert (result - expected).abs().max() < 0.03
+    assert (result - expected).norm() < 0.02 * expected.norm() + 0.01
+
+
+def attending(kernels, attention, keys, values):
+    """A function of queries and their spans, over a cache with these keys and values."""
+    cache, cells = kernels.new_cache(len(keys), attention), ints(range(len(keys)))
+    nothing, width = ints([]).reshape(0, 4), keys.shape[1]
+
+    def store(x, batch):
+        kernels.store(x[:, :width], x[:, width:], cache, batch)
+        return x
+
+    kernels.capture(store)(torch.cat([keys, values], 1), Batch(*[cells] * 3, nothing, nothing))
+    forward = kernels.capture(lambda x, batch: kernels.attend(x, cache, attention, batch))
+    return lambda x, *spans: forward(x, Batch(*[cells] * 3, ints(spans), nothing)).clone()
+
+
+@pytest.mark.parametrize("window", [0, 700])
+def test_a_query_has_the_same_bits_in_any_span_and_with_any_threads(window):
+    attention = Attention(6, 2, 48, 0.4, window=window, sinks=torch.randn(6))
+    keys, values, queries = torch.randn(2400, 96), torch.randn(2400, 96), torch.randn(150, 288)
+    alone, shared = (attending(k, attention, keys, values) for k in (CpuKernels(1), CPU))
+    for end in (300, 1100, 2400):  # each span reaches into a new segment
+        one_by_one = [(row, 1, 0, end - 149 + row) for row in range(150)]
+        assert torch.equal(shared(queries, *one_by_one), alone(queries, (0, 150, 0, end)))
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_each_key_counts_once_where_it_is_seen(window):
+    # Every key is alike, and value n is marked in column n % 61: a result counts the marks.
+    attention, marks = Attention(1, 1, 61, 1.0, window=window), torch.eye(61).repeat(20, 1)
+    zeros, span = torch.zeros(1220, 61), (0, 1220, 0, 1220)
+    result, expected = (
+        attending(k, attention, zeros, marks)(zeros, span) for k in (CPU, REFERENCE)
+    )
+    seen = torch.arange(1, 1221).clamp(max=window or 1220)[:, None]
+    assert ((result - expected) * seen).abs().max() < 0.1
+
+
+def test_a_large_bias_of_the_keys_does_not_drown_them():
+    # As in Qwen2's first layer. The bias changes no weight, but would set the step of 8-bit keys.
+    attention, keys, values = Attention(1, 1, 64, 1 / 8), torch.randn(200, 64), torch.randn(200, 64)
+    queries, span = torch.randn(20, 64), (0, 20, 0, 200)
+    expected = attending(REFERENCE, attention, keys, values)(queries, span)
+    keys[:, 7] += 400
+    result = attending(CPU, attention, keys, values)(queries, span)
+    assert (result - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_key_value_or_query_that_is_not_finite_reaches_the_result(part, poison):
+    keys, values, queries = parts = torch.randn(3, 300, 32)
+    parts[part, 5, 3] = poison
+    result = attending(CPU, Attention(1, 1, 32, 0.2), keys, values)(queries[5:6], (0, 1, 0, 300))
+    assert not result.isfinite().any()
 
 
 @pytest.mark.slow

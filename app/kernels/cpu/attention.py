@@ -1,87 +1,144 @@
-"""Attention through the cell table, over a 16-bit cache.
+"""Attention through the cell table, with an online softmax and both products in integers.
 
-A cell holds, for one head: an int16 key, an int16 value (each padded to a PANEL), and their two
-float scales. Both products are of integers. Sums over keys put position p in lane p % LANES of
-block p // VALUE_BLOCK, and give hidden keys exactly zero weight, so a query's result does not
-depend on its span.
+A cell holds, for one head: an int16 key, a rotated int8 value, the key's step, and the logarithm
+of the value's step. Scores are in bits, and that logarithm is added to them, so that a weight
+is rounded by how much it adds to the result.
+
+Keys go by in *blocks*, which add up to a *partial* result for each *segment*, and those are merged
+in order. Blocks and segments start at fixed positions, and a hidden key adds exactly zero, so a
+query's result depends neither on its span nor on how threads share the segments.
 """
+
+from math import e, isqrt, log2
 
 import numpy as np
 
-from .instructions import Frame, Instruction, round_up, row_address
+from ...contracts import Ints
+from .attention_tiles import (
+    FULL_WEIGHT,
+    ROTATION,
+    RUN,
+    interleave_values,
+    rotate_values,
+    store_bytes,
+    store_weights,
+    transpose_keys,
+    value_tile,
+    weight_of,
+)
+from .instructions import Frame, Instruction, Tasks, round_up, row_address
 from .rows import exp, softcap, to_shorts
 from .simd import (
+    absolute,
+    fetch_add,
+    first_lane,
     floats_at,
+    fma,
     ints_at,
     kernel,
     lane_max,
     lane_sum,
     larger,
     load,
+    longs_at,
     prefetch,
-    shorts_at,
     splat,
     store,
-    store_shorts,
 )
 from .target import CACHE_LINE, LANES, PANEL, TILE_ROWS
-from .tiles import key_tile, transpose_keys, value_tile
+from .tiles import key_tile
 
-SPAN_ROWS = 32  # longer spans are cut up; the rows of one piece share each transposed key panel
-VALUE_BLOCK = 128  # cells whose values stay in the first-level cache while every query reads them
-BLOCK_STEPS = 32700  # what a block's int16 weights add up to, so that no product overflows int32
+PIECE_ROWS = 64  # a span is cut into pieces, whose rows share the panels of each block
+BLOCK = 128  # keys whose weights share a step, and whose panels fit in the first-level cache
+SEGMENT = 256  # segment n starts at n * n times this, so even a long history has few
+AHEAD = 32  # keys, from the one that is read to the one that is prefetched
+_FIELDS = 9  # of a task
+_BITS = np.float32(log2(e))
+_LOWEST = np.float32(-1e30)  # the peak of no keys at all
+_TAIL = 32  # floats after a partial's mixed values: a vector of its weights' sums, and their peak
+_SCORES = 4 * BLOCK + CACHE_LINE  # bytes for a query: scores, then weights, and two factors
 
 
-def cell_shorts(head_size: int) -> int:
-    return 2 * -(-head_size // PANEL) * PANEL + 4
+def _padded(head_size: int) -> int:
+    return -(-head_size // ROTATION) * ROTATION
 
 
-def scratch_bytes(queries: int, head_size: int, keys: int) -> int:
+def cell_bytes(head_size: int) -> int:
+    return 3 * _padded(head_size) + 8
+
+
+def partial_bytes(head_size: int) -> int:
+    return 4 * (_padded(head_size) + _TAIL)
+
+
+def attention_scratch_bytes(group: int, head_size: int) -> int:
     """A bound on what `attend` lays out for one thread."""
-    size, keys = head_size + 2 * PANEL, keys + 3 * PANEL
-    needed = (queries + PANEL) * 6 * size + (queries + 2) * 4 * keys
-    return -(-needed // CACHE_LINE) * CACHE_LINE
+    padded = _padded(head_size)
+    each_query = 2 * padded + CACHE_LINE + partial_bytes(head_size)
+    return PIECE_ROWS * group * each_query + BLOCK * (4 * padded + 20) + TILE_ROWS * _SCORES
+
+
+def plan_tasks(spans: Ints, causal: bool, partials: int = 0) -> tuple[Ints, int]:
+    """A task for each segment of each piece, and the rows of partials that are then in use.
+
+    A piece with one segment needs none. The first task is the longest, which evens threads out.
+    """
+    tasks = []
+    for first, rows, start, keys in spans.tolist():
+        for done in range(0, rows, PIECE_ROWS):
+            height, position = min(PIECE_ROWS, rows - done), keys - rows + done
+            seen = position + height if causal else keys
+            segments = isqrt((seen - 1) // SEGMENT) + 1
+            piece = first + done, height, start, seen, position, segments, partials
+            tasks += [(*piece, number, len(tasks)) for number in range(segments - 1, -1, -1)]
+            partials += height * segments if segments > 1 else 0
+    return np.array(tasks, np.int32), partials
 
 
 def store_cell(op: Instruction, frame: Frame, row: int) -> None:
-    cell, padded = ints_at(frame.cells)[row], round_up(op.size, PANEL)
+    cell, padded = ints_at(frame.cells)[row], round_up(op.size, ROTATION)
     if op.window and frame.windows:
         cell = ints_at(frame.windows)[2 * row]
     for head in range(op.kv_heads):
-        vectors = op.cache + (head * op.cells + cell) * (4 * padded + 8)
-        for side in range(2):
-            source = row_address(frame, op.y if side else op.x, row) + 4 * head * op.size
-            target = vectors + side * 2 * padded
-            floats_at(vectors + 4 * padded)[side] = to_shorts(
-                source, op.size, target, padded, side == 0
-            )
+        target = op.cache + (head * op.cells + cell) * (3 * padded + 8)
+        key = row_address(frame, op.x, row) + 4 * head * op.size
+        value = row_address(frame, op.y, row) + 4 * head * op.size
+        for i in range(0, padded, ROTATION):
+            rotate_values(value + 4 * i, op.size - i, frame.scratch + 4 * i)
+        rotated, peak, poison = floats_at(frame.scratch), splat(0.0), splat(0.0)
+        for i in range(0, padded, LANES):
+            part = load(rotated, i)
+            peak, poison = larger(peak, absolute(part)), fma(part, splat(0.0), poison)
+        # The poison carries a NaN or an infinity into the step, and so on to the logits.
+        step = lane_max(peak) / np.float32(127) + np.float32(1e-12) + lane_sum(poison)
+        for i in range(0, padded, LANES):
+            store_bytes(target + 2 * padded + i, load(rotated, i) * splat(np.float32(1) / step))
+        steps = floats_at(target + 3 * padded)
+        steps[0], steps[1] = to_shorts(key, op.size, target, padded, np.bool_(True)), np.log2(step)
 
 
 @kernel
-def _softmax(scores: int, value_scales: int, count: int, sink: np.float32) -> np.float32:
-    """Replace scores by unnormalized weights times the values' scales; return the weights' sum.
-
-    Each block of floats then starts with its weights as int16, and ends with the value of one step.
-    """
-    row = floats_at(scores)
-    peak, other, total = splat(-np.inf), splat(-np.inf), splat(0.0)
-    for i in range(0, count, PANEL):
-        peak, other = larger(peak, load(row, i)), larger(other, load(row, i + LANES))
-    peak = larger(splat(lane_max(larger(peak, other))), splat(sink))
-    for block in range(0, count, VALUE_BLOCK):
-        end, mass = min(block + VALUE_BLOCK, count), splat(0.0)
-        for i in range(block, end, LANES):
-            weights = exp(load(row, i) - peak)
-            scaled = weights * load(floats_at(value_scales), i)
-            total, mass = total + weights, mass + scaled
-            store(row, i, scaled)
-        step = (lane_sum(mass) + np.float32(1e-30)) / np.float32(BLOCK_STEPS)
-        inverse = splat(np.float32(1) / step)
-        for i in range(block, end, LANES):
-            store_shorts(shorts_at(scores + 4 * block), i - block, load(row, i) * inverse)
-        row[end - 1] = step
-    result: np.float32 = lane_sum(total) + lane_max(exp(splat(sink) - peak))
-    return result
+def _lay_out(cells: int, table: int, count: int, padded: int, keys: int, values: int) -> None:
+    """Make a block's panels. After `table` come the values' logarithms and inverse steps."""
+    size, logs = 3 * padded + 8, floats_at(table + 4 * BLOCK)
+    for first in range(0, count, PANEL):
+        panel = keys + first * (2 * padded + 4)
+        for key in range(PANEL):
+            cell = cells + ints_at(table)[first + key] * size
+            floats_at(panel + 2 * padded * PANEL)[key] = floats_at(cell + 3 * padded)[0]
+            logs[first + key] = floats_at(cell + 3 * padded)[1]
+            ahead = cells + ints_at(table + 12 * BLOCK)[first + key] * size
+            for line in range(0, size, CACHE_LINE):
+                prefetch(ahead + line)
+        for column in range(0, padded, PANEL):
+            for key in range(0, PANEL, LANES):
+                target = panel + 2 * column * PANEL + 4 * key
+                transpose_keys(cells + 2 * column, size, table + 4 * (first + key), target)
+            for key in range(first, first + PANEL, RUN):
+                target = values + (column * BLOCK + key * PANEL) * (4 // RUN)
+                interleave_values(cells + 2 * padded + column, size, table + 4 * key, target)
+    for i in range(0, count, LANES):
+        store(logs, BLOCK + i, exp(load(logs, i) * splat(-1 / _BITS)))
 
 
 @kernel
@@ -92,104 +149,137 @@ def _bias_and_mask(
     row = floats_at(scores)
     if op.cap:
         for i in range(0, count, LANES):
-            store(row, i, softcap(load(row, i), splat(op.cap)))
+            store(row, i, softcap(load(row, i), splat(op.cap * _BITS)))
     if op.bias:  # each head's table is padded with LANES copies of its two ends
         reach = op.reach + LANES
         table = floats_at(op.bias + 4 * head * (2 * reach + 1))
         for i in range(0, count, LANES):
             distance = min(max(i - position, -reach), op.reach)
-            store(row, i, load(row, i) + load(table, reach + distance))
-    for i in range(position + 1 if op.causal else keys, count):
+            store(row, i, fma(load(table, reach + distance), splat(_BITS), load(row, i)))
+    for i in range(max(position + 1, 0) if op.causal else keys, count):
         row[i] = -np.inf
-    for i in range(position + 1 - op.window if op.window else 0):
+    for i in range(min(position + 1 - op.window, count) if op.window else 0):
         row[i] = -np.inf
 
 
-def attend(op: Instruction, frame: Frame, task: int) -> None:
-    """One KV head for one span, with all the query heads that share it. `op.gains` are sinks."""
-    spans = frame.source_span_count if op.cross else frame.span_count
-    (kv_head, span), scratch = divmod(task, spans), frame.scratch
-    fields = ints_at((frame.source_spans if op.cross else frame.spans) + 20 * span)
-    first_row, rows, start, length, position = fields[0], fields[1], fields[2], fields[3], fields[4]
+@kernel
+def _weigh(scores: int, logs: int, count: int, tail: int) -> None:
+    """Replace a query's scores by weights, and add them to its partial's sums."""
+    row, sums, best = floats_at(scores), floats_at(tail), splat(_LOWEST)
+    for i in range(0, count, LANES):
+        part = load(row, i) + load(floats_at(logs), i)
+        store(row, i, part)
+        best = larger(best, part)
+    own, total = lane_max(best), splat(0.0)
+    for i in range(0, count, LANES):
+        weights = weight_of(load(row, i) - splat(own), splat(FULL_WEIGHT))
+        total = fma(weights, load(floats_at(logs), BLOCK + i), total)
+        store_weights(scores, i, weights)
+    peak = max(own, sums[LANES])
+    old = weight_of(splat(sums[LANES] - peak), splat(1.0))
+    new = weight_of(splat(own - peak), splat(1.0))
+    store(sums, 0, fma(load(sums, 0), old, total * new))
+    sums[LANES], row[BLOCK], row[BLOCK + 1] = peak, first_lane(old), first_lane(new)
+
+
+@kernel
+def _merge(op: Instruction, partial: int, stride: int, count: int, head: int, out: int) -> None:
+    """Add up one query's partials in the first, and write its result. `op.gains` are sinks."""
+    padded, first = round_up(op.size, ROTATION), floats_at(partial)
+    peak = sink = floats_at(op.gains)[head] * _BITS if op.gains else np.float32(-np.inf)
+    for each in range(count):
+        peak = max(peak, floats_at(partial + each * stride)[padded + LANES])
+    for each in range(count):
+        own = floats_at(partial + each * stride)
+        share = weight_of(splat(own[padded + LANES] - peak), splat(1.0))
+        for i in range(0, padded + LANES, LANES):
+            store(first, i, fma(load(own, i), share, load(first, i) if each else splat(0.0)))
+    total = lane_sum(load(first, padded))
+    total += first_lane(weight_of(splat(sink - peak), splat(FULL_WEIGHT)))
+    inverse, whole = np.float32(1 / ROTATION) / total, op.size // LANES * LANES
+    for i in range(0, padded, ROTATION):
+        rotate_values(partial + 4 * i, ROTATION, partial + 4 * i)
+    for i in range(0, whole, LANES):
+        store(floats_at(out), i, load(first, i) * splat(inverse))
+    for i in range(whole, op.size):  # no overrun here: the next head belongs to another task
+        floats_at(out)[i] = first[i] * inverse
+
+
+def attend(op: Instruction, frame: Frame, number: int) -> None:
+    """One KV head for one of `plan_tasks`, with all the query heads that share it."""
+    cross = op.tasks == Tasks.SOURCE_SEGMENTS
+    kv_head, number = divmod(number, frame.source_segment_count if cross else frame.segment_count)
+    task = ints_at((frame.source_segments if cross else frame.segments) + 4 * _FIELDS * number)
+    first_row, rows, start, keys, position = task[0], task[1], task[2], task[3], task[4]
+    segments, first_partial, segment, first_task = task[5], task[6], task[7], task[8]
     if op.window and frame.windows:
         start = ints_at(frame.windows)[2 * first_row + 1]
     oldest = max(0, position + 1 - op.window) if op.window else 0
-    skipped = oldest // VALUE_BLOCK * VALUE_BLOCK
-    position, keys = position - skipped, length - skipped
-    group, padded, count = op.heads // op.kv_heads, round_up(op.size, PANEL), round_up(keys, PANEL)
-    queries = rows * group
-    cell_bytes = 4 * padded + 8
-    vectors = op.cache + kv_head * op.cells * cell_bytes
+    begin = max(segment * segment * SEGMENT, oldest // BLOCK * BLOCK)
+    end = min((segment + 1) * (segment + 1) * SEGMENT, keys)
+    group, padded = op.heads // op.kv_heads, round_up(op.size, ROTATION)
+    count, cells = rows * group, op.cache + kv_head * op.cells * (3 * padded + 8)
 
-    query_stride, score_stride, mixed_stride = (
-        2 * padded + 4 * LANES,
-        4 * (count + LANES),
-        4 * padded,
-    )
-    panel = scratch + queries * query_stride
-    mixed = panel + PANEL * (2 * padded + 4)
-    table = mixed + queries * mixed_stride
-    value_scales = table + 4 * count
-    scores = value_scales + 4 * count
+    query_stride, partial_stride = 2 * padded + CACHE_LINE, 4 * (padded + _TAIL)
+    table = frame.scratch
+    scores = table + 16 * BLOCK
+    key_panels = scores + TILE_ROWS * _SCORES
+    value_panels = key_panels + BLOCK * (2 * padded + 4)
+    queries = value_panels + BLOCK * 2 * padded
+    partials = queries + count * query_stride  # [segments, count], of this head
+    if segments > 1:
+        skipped = first_partial * op.heads + kv_head * segments * count
+        partials = frame.partials + skipped * partial_stride
+    own = partials + segment * count * partial_stride
 
-    for key in range(count):  # padding repeats the first cell or the last, and is masked
-        place = min(max(skipped + key, oldest), length - 1)
-        ints_at(table)[key] = ints_at(frame.table)[start + place]
-    for query in range(queries):
-        head = kv_head * group + query % group
+    for query in range(count):
+        partial = floats_at(own + query * partial_stride)
+        for i in range(0, padded + LANES, LANES):
+            store(partial, i, splat(0.0))
+        partial[padded + LANES] = _LOWEST
+        head, target = kv_head * group + query % group, queries + query * query_stride
         source = row_address(frame, op.x, first_row + query // group) + 4 * head * op.size
-        target = scratch + query * query_stride
         step = to_shorts(source, op.size, target, padded, np.bool_(True))
-        floats_at(target + 2 * padded)[0] = step * op.scale
+        floats_at(target + 2 * padded)[0] = step * op.scale * _BITS
 
-    for block in range(0, count, PANEL):
-        for key in range(block, block + PANEL):
-            scales = vectors + ints_at(table)[key] * cell_bytes + 4 * padded
-            floats_at(panel + 2 * padded * PANEL)[key - block] = floats_at(scales)[0]
-            floats_at(value_scales)[key] = floats_at(scales)[1]
-            if key + PANEL < keys:
-                for line in range(0, cell_bytes, CACHE_LINE):
-                    prefetch(vectors + ints_at(table)[key + PANEL] * cell_bytes + line)
-        for half in range(2):
-            cells = table + 4 * (block + half * LANES)
-            for column in range(0, padded, PANEL):
-                target = panel + 2 * column * PANEL + 4 * half * LANES
-                transpose_keys(vectors + 2 * column, cell_bytes, cells, target)
-        for query in range(0, queries, TILE_ROWS):
-            height, out = min(TILE_ROWS, queries - query), scores + query * score_stride + 4 * block
-            x = scratch + query * query_stride
-            key_tile(height, x, query_stride, panel, padded // 2, out, score_stride)
+    places = ints_at(frame.table + 4 * start)
+    for block in range(begin, end, BLOCK):
+        width = round_up(min(BLOCK, end - block), PANEL)
+        for key in range(width):  # padding repeats the first cell or the last, and is masked
+            ints_at(table)[key] = places[min(max(block + key, oldest), keys - 1)]
+            ints_at(table)[3 * BLOCK + key] = places[min(max(block + key + AHEAD, oldest), end - 1)]
+        _lay_out(cells, table, width, padded, key_panels, value_panels)
+        for first in range(0, count, TILE_ROWS):
+            height, seen = min(TILE_ROWS, count - first), width
+            if op.causal:
+                last = position + (first + height - 1) // group
+                seen = min(round_up(last + 1 - block, PANEL), width)
+            x, tile = queries + first * query_stride, own + first * partial_stride
+            for key in range(0, seen, PANEL):
+                panel = key_panels + key * (2 * padded + 4)
+                key_tile(height, x, query_stride, panel, padded // 2, scores + 4 * key, _SCORES)
+            plain = block + BLOCK <= (position if op.causal else keys)
+            plain = plain and not (op.cap or op.bias or op.window)
+            for query in range(height if seen > 0 else 0):
+                row = scores + query * _SCORES
+                if not plain:
+                    place, head = divmod(first + query, group)
+                    head, place = kv_head * group + head, position + place - block
+                    _bias_and_mask(op, row, head, place, keys - block, seen)
+                _weigh(row, table + 4 * BLOCK, seen, tile + query * partial_stride + 4 * padded)
+            for column in range(0, padded if seen > 0 else 0, PANEL):
+                panel, factors = value_panels + column * BLOCK * (4 // RUN), scores + 4 * BLOCK
+                runs, out = (min(seen, end - block) + RUN - 1) // RUN, tile + 4 * column
+                value_tile(height, scores, factors, _SCORES, panel, runs, out, partial_stride)
 
-    for query in range(queries):
-        row, head = scores + query * score_stride, kv_head * group + query % group
-        _bias_and_mask(op, row, head, position + query // group, keys, count)
-        sink = floats_at(op.gains)[head] if op.gains else np.float32(-np.inf)
-        floats_at(scratch)[query] = np.float32(1) / _softmax(row, value_scales, count, sink)
-
-    for i in range(0, queries * padded, LANES):
-        store(floats_at(mixed), i, splat(0.0))
-    for block in range(0, keys, VALUE_BLOCK):
-        for query in range(0, queries, TILE_ROWS):
-            row = scores + query * score_stride
-            for column in range(0, padded, PANEL):
-                value_tile(
-                    min(TILE_ROWS, queries - query),
-                    row + 4 * block,
-                    row + 4 * (min(block + VALUE_BLOCK, count) - 1),
-                    score_stride,
-                    vectors + 2 * (padded + column),
-                    cell_bytes,
-                    table + 4 * block,
-                    min(VALUE_BLOCK, keys + 1 - block) // 2,
-                    mixed + query * mixed_stride + 4 * column,
-                    mixed_stride,
-                )
-
-    for query in range(queries):  # no overrun here: the next head belongs to another task
-        head, inverse = kv_head * group + query % group, floats_at(scratch)[query]
-        result = floats_at(row_address(frame, op.out, first_row + query // group))
-        own, whole = floats_at(mixed + query * mixed_stride), op.size // LANES * LANES
-        for i in range(0, whole, LANES):
-            store(result, head * op.size + i, load(own, i) * splat(inverse))
-        for i in range(whole, op.size):
-            result[head * op.size + i] = own[i] * inverse
+    if segments > 1:  # the last of a piece's tasks to finish merges them
+        place = first_task + cross * frame.segment_count
+        arrivals = frame.arrivals + 8 * (place * op.kv_heads + kv_head)
+        if fetch_add(arrivals, 1) < segments - 1:
+            return
+        longs_at(arrivals)[0] = 0
+    for query in range(count):
+        place, head = divmod(query, group)
+        head += kv_head * group
+        out = row_address(frame, op.out, first_row + place) + 4 * head * op.size
+        _merge(op, partials + query * partial_stride, count * partial_stride, segments, head, out)

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from .caching import callback
 from .instructions import FRAME, INSTRUCTION, Frame, Instruction, Operation, Tasks, row_address
-from .simd import I32, I64, INT, VOID, Builder, Value, call, ints_at, kernel, primitive
+from .simd import I32, I64, INT, VOID, Builder, Value, call, fetch_add, ints_at, kernel, primitive
 from .target import ARM, AVX2, CACHE_LINE
 
 OPERATION = VOID(numba.from_dtype(INSTRUCTION), numba.from_dtype(FRAME), INT)
@@ -21,11 +21,6 @@ OPERATION = VOID(numba.from_dtype(INSTRUCTION), numba.from_dtype(FRAME), INT)
 # It then offers its core to other processes, for 10 ms or more. It sleeps only after that, since a
 # virtual machine whose core goes idle may wait milliseconds to get it back.
 PAUSES, YIELDS, NAP_MICROSECONDS = 2000, 50_000, 100
-
-
-@primitive(INT, INT, INT)
-def _fetch_add(builder: Builder, address: Value, amount: Value) -> Value:
-    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
 
 
 @primitive(INT, INT)
@@ -79,8 +74,10 @@ def _task_count(op: Instruction, frame: Frame) -> int:
         count = ints_at(row_address(frame, op.routes, 0))[0]
     elif op.tasks == Tasks.SPANS:
         count = frame.span_count
-    elif op.tasks == Tasks.SOURCE_SPANS:
-        count = frame.source_span_count
+    elif op.tasks == Tasks.SEGMENTS:
+        count = frame.segment_count
+    elif op.tasks == Tasks.SOURCE_SEGMENTS:
+        count = frame.source_segment_count
     elif op.tasks == Tasks.ADAPTER_TILES:
         count = frame.adapter_tile_count
     return count * int(op.repeat)
@@ -98,12 +95,12 @@ def _work(program: Any, frame: Frame, counters: int, thread: int, threads: int) 
             start = (tasks * owner + threads - 1) // threads
             end = (tasks * (owner + 1) + threads - 1) // threads
             while start < end and start + _peek(taken) < end:
-                task = start + _fetch_add(taken, 1)
+                task = start + fetch_add(taken, 1)
                 if task < end:
                     _call(op, frame, task, op.function)
                     finished += 1
         if finished:
-            _fetch_add(done, finished)
+            fetch_add(done, finished)
         _wait_for(done, tasks)
 
 

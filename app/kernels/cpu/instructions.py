@@ -17,8 +17,9 @@ class Tasks(IntEnum):
     PASS = 1
     RUNS = 2  # of one expert's pairs, as `routes` plans them
     SPANS = 3
-    SOURCE_SPANS = 4
-    ADAPTER_TILES = 5
+    SEGMENTS = 4  # of the spans' keys
+    SOURCE_SEGMENTS = 5
+    ADAPTER_TILES = 6
 
 
 class ActivationKind(IntEnum):
@@ -34,11 +35,11 @@ class ActivationKind(IntEnum):
     CLAMPED_SWIGLU = 7
 
 
-# An activation's rows lie at: arena + rows * buffer + column + row * stride, all in bytes.
+# An activation's rows lie at: arena + arena_rows * buffer + column + row * stride, all in bytes.
 OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
 # Fields that an operation does not use are 0. Those of the first line are addresses.
 _WHOLE = """function weight bias gains cache product
-    tasks repeat size centered activation_kind gated half cells heads kv_heads causal cross
+    tasks repeat size centered activation_kind gated half cells heads kv_heads causal
     window reach panel_bytes rotated zero experts chosen sigmoid normalized groups chosen_groups
     state_bytes query_column key_column value_column"""
 INSTRUCTION = np.dtype(
@@ -54,18 +55,24 @@ class FrameFields(NamedTuple):
 
     rows: int
     arena: int
+    arena_rows: int
+    first_row: int  # among those
     positions: int
     cells: int
     table: int
     spans: int
     span_count: int
-    source_spans: int
-    source_span_count: int
+    segments: int
+    segment_count: int
+    source_segments: int
+    source_segment_count: int
+    partials: int
+    arrivals: int  # a counter for each segment and KV head, which is 0 between instructions
     adapter_tiles: int
     adapter_tile_count: int
     windows: int  # 0 if layers with a window have no cells of their own
     states: int
-    scratch: int  # each thread has a frame of its own, which differs only in this
+    scratch: int = 0  # each thread has a frame of its own, which differs only in this
 
 
 FRAME = np.dtype([(name, "i8") for name in FrameFields._fields], align=True)
@@ -87,5 +94,5 @@ def round_up(count: int, multiple: int) -> int:
 
 @kernel
 def row_address(frame: Frame, operand: Operand, row: int) -> int:
-    address: int = frame.arena + frame.rows * operand.buffer + operand.column
-    return address + int(row * operand.stride)
+    address: int = frame.arena + frame.arena_rows * operand.buffer + operand.column
+    return address + int((frame.first_row + row) * operand.stride)

@@ -10,16 +10,15 @@ from torch import Tensor
 
 from ...contracts import Ints
 from ..interface import Batch
-from .attention import SPAN_ROWS, attend, scratch_bytes
+from .attention import attend, partial_bytes, plan_tasks
 from .caching import compiled
 from .executor import execute, function_of
 from .experts import sort_pairs
-from .instructions import FRAME, INSTRUCTION, FrameFields, Operation, row_stride
-from .low_rank import adapter_tiles, add_low_rank, low_rank_scratch_bytes
-from .recurrent import recur, recurrence_scratch_bytes
+from .instructions import FRAME, INSTRUCTION, FrameFields, Operation, Tasks, row_stride
+from .low_rank import adapter_tiles
 from .target import CACHE_LINE, GROUP, PANEL
 
-_NO_TILES = np.empty(0, np.int32)
+_NONE = np.empty(0, np.int32)
 
 
 @dataclass(slots=True)
@@ -29,6 +28,7 @@ class Step:
     operation: Operation
     operands: dict[str, Tensor]
     fields: dict[str, float | Tensor]  # a tensor stands for its address
+    scratch: int  # bytes that a thread needs for it
 
 
 @dataclass(slots=True)
@@ -78,16 +78,24 @@ def _assign_buffers(steps: list[Step], x: Tensor, result: Tensor) -> tuple[dict[
     return offsets, end
 
 
-def _cut(spans: Ints, causal: bool) -> Ints:
-    """Spans of at most SPAN_ROWS rows, as (first row, rows, start, keys, first position)."""
-    return np.array(
-        [
-            (first + done, rows_here, start, position + rows_here if causal else keys, position)
-            for first, rows, start, keys in spans.tolist()
-            for done in range(0, rows, SPAN_ROWS)
-            for rows_here, position in [(min(SPAN_ROWS, rows - done), keys - rows + done)]
-        ],
-        dtype=np.int32,
+def _within(spans: Ints, rows: range, causal: bool) -> Ints:
+    """What is left of spans in a batch of only these rows."""
+    first, count, start, keys = spans.T
+    low, high = first.clip(rows.start, rows.stop), (first + count).clip(rows.start, rows.stop)
+    keys = keys - (first + count - high) * causal
+    return np.stack([low - rows.start, high - low, start, keys], axis=1)[low < high]
+
+
+def _only(batch: Batch, rows: range) -> Batch:
+    part = slice(rows.start, rows.stop)
+    return Batch(
+        batch.positions[part],
+        batch.cells[part],
+        batch.table,
+        _within(batch.spans, rows, causal=True),
+        _within(batch.source_spans, rows, causal=False),
+        adapters=None if batch.adapters is None else batch.adapters[part],
+        windows=None if batch.windows is None else batch.windows[part],
     )
 
 
@@ -96,7 +104,7 @@ class Program:
 
     def __init__(self, steps: list[Step], x: Tensor, result: Tensor, threads: int) -> None:
         self._steps = steps  # keeps alive the tensors whose addresses the instructions hold
-        self._execute, self._threads = compiled(execute), threads
+        self._execute = compiled(execute)
         offsets, self._row_bytes = _assign_buffers(steps, x, result)
         self._code = np.zeros(len(steps), INSTRUCTION)
         for instruction, step in zip(self._code, steps, strict=True):
@@ -107,54 +115,73 @@ class Program:
             for name, setting in step.fields.items():
                 instruction[name] = setting.data_ptr() if isinstance(setting, Tensor) else setting
         self._result = (offsets[_identity(result)], result.shape[1])
-        attends, recurs, updates = (
-            self._code[[step.operation is each for step in steps]]
-            for each in (attend, recur, add_low_rank)
+        # From here on nothing is kept for later passes, so only the wanted rows need to run.
+        self._tail = max(
+            (
+                n + 1
+                for n, step in enumerate(steps)
+                if "cache" in step.fields and step.operation is not attend
+            ),
+            default=0,
         )
-        self._has_spans = len(attends) + len(recurs) > 0
-        self._state_scratch = recurrence_scratch_bytes(int(recurs["size"].max(initial=0)))
-        self._causal = bool(attends[attends["cross"] == 0]["causal"].all())
-        self._queries = SPAN_ROWS * int((attends["heads"] // attends["kv_heads"]).max(initial=0))
-        self._head_size = int(attends["size"].max(initial=0))
-        sizes = zip(updates["x"]["width"].tolist(), updates["size"].tolist(), strict=True)
-        self._update_scratch = max((low_rank_scratch_bytes(*each) for each in sizes), default=0)
-        self._arena, self._scratch, self._counters = Buffer(), Buffer(), Buffer()
-        self._counter_bytes = len(steps) * (threads + 1) * CACHE_LINE
-        self._counters.reserve(self._counter_bytes)
+        self._has_updates = Tasks.ADAPTER_TILES in self._code["tasks"]
+        attends = self._code[[step.operation is attend for step in steps]]
+        self._kv_heads = int(attends["kv_heads"].max(initial=0))
+        self._causal = bool(attends[attends["tasks"] == Tasks.SEGMENTS]["causal"].all())
+        sizes = zip(attends["heads"].tolist(), attends["size"].tolist(), strict=True)
+        self._partial_bytes = max((heads * partial_bytes(size) for heads, size in sizes), default=0)
+        self._arena, self._partials, self._counters = Buffer(), Buffer(), Buffer()
+        self._scratch = [Buffer() for _ in range(threads)]
+        for each in self._scratch:
+            each.reserve(max(step.scratch for step in steps))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         rows, width = x.shape
-        arena = self._arena.reserve(rows * self._row_bytes + 4 * GROUP)  # groups are read whole
+        self._arena.reserve(rows * self._row_bytes + 4 * GROUP)  # groups are read whole
         self._view(rows, 0, width)[:] = x.numpy()
-        spans, source_spans, scratch = batch.spans, batch.source_spans, 0
-        if self._has_spans:
-            spans, source_spans = _cut(spans, self._causal), _cut(source_spans, causal=False)
-            keys = max(batch.spans[:, 3].max(), batch.source_spans[:, 3].max(initial=0))
-            scratch = scratch_bytes(self._queries, self._head_size, int(keys))
-            scratch = max(scratch, self._state_scratch + -self._state_scratch % CACHE_LINE)
-        tiles = _NO_TILES
-        if self._update_scratch and batch.adapters is not None:
-            tiles, scratch = adapter_tiles(batch.adapters), max(scratch, self._update_scratch)
+        if batch.wanted is None:
+            self._run(self._code, batch, range(rows), rows)
+        else:
+            self._run(self._code[: self._tail], batch, range(rows), rows)
+            if batch.wanted:
+                self._run(self._code[self._tail :], _only(batch, batch.wanted), batch.wanted, rows)
+        return torch.from_numpy(self._view(rows, *self._result))
+
+    def _run(self, code: NDArray[np.void], batch: Batch, rows: range, arena_rows: int) -> None:
+        segments = source_segments = tiles = _NONE
+        if self._kv_heads:
+            segments, partials = plan_tasks(batch.spans, self._causal)
+            source_segments, partials = plan_tasks(batch.source_spans, False, partials)
+            self._partials.reserve(partials * self._partial_bytes)
+        if self._has_updates and batch.adapters is not None:
+            tiles = adapter_tiles(batch.adapters)
+        task_counters = len(code) * (len(self._scratch) + 1) * CACHE_LINE
+        counter_bytes = task_counters + 8 * self._kv_heads * (len(segments) + len(source_segments))
+        counters = self._counters.reserve(counter_bytes)
+        self._counters.array[: counter_bytes // 4] = 0
         frame = FrameFields(
-            rows,
-            arena,
+            len(rows),
+            self._arena.address,
+            arena_rows,
+            rows.start,
             batch.positions.ctypes.data,
             batch.cells.ctypes.data,
             batch.table.ctypes.data,
-            spans.ctypes.data,
-            len(spans),
-            source_spans.ctypes.data,
-            len(source_spans),
+            batch.spans.ctypes.data,
+            len(batch.spans),
+            segments.ctypes.data,
+            len(segments),
+            source_segments.ctypes.data,
+            len(source_segments),
+            self._partials.address,
+            counters + task_counters,
             tiles.ctypes.data,
             len(tiles),
             0 if batch.windows is None else batch.windows.ctypes.data,
             0 if batch.states is None else batch.states.ctypes.data,
-            self._scratch.reserve(scratch * self._threads),
         )
-        frames = [(*frame[:-1], frame.scratch + n * scratch) for n in range(self._threads)]
-        self._counters.array[: self._counter_bytes // 4] = 0
-        self._execute(self._code, np.array(frames, FRAME), self._counters.address)
-        return torch.from_numpy(self._view(rows, *self._result))
+        frames = [(*frame[:-1], each.address) for each in self._scratch]
+        self._execute(code, np.array(frames, FRAME), counters)
 
     def _view(self, rows: int, offset: int, width: int) -> NDArray[np.float32]:
         start, stride = rows * offset // 4, row_stride(width)

@@ -36,16 +36,16 @@ from ..matrices import Matrix, Table
 from ..ranking import Ranking
 from ..recurrent import Convolution, Recurrence, States
 from . import rows
-from .attention import attend, cell_shorts, store_cell
+from .attention import attend, attention_scratch_bytes, cell_bytes, store_cell
 from .experts import choices_width, choose, combine, dispatch, gather_pairs, plan_width, sort_pairs
 from .formats import FASTEST, FLOAT32, FORMATS, INT8, WeightFormat, low_bit_name
 from .instructions import ActivationKind, Operation, Tasks
-from .low_rank import add_low_rank, pack_updates
+from .low_rank import add_low_rank, low_rank_scratch_bytes, pack_updates
 from .matmul import matmul
 from .products import PanelTable, address_of
 from .program import Program, Step, stand_in
 from .ranking import CpuRanking
-from .recurrent import CHANNELS, convolve, recur, state_shape
+from .recurrent import CHANNELS, convolve, recur, recurrence_scratch_bytes, state_shape
 from .target import LANES, NAME, PANEL
 
 
@@ -104,8 +104,8 @@ class CpuKernels(Kernels):
         return CpuRanking(self._threads) if vocabulary >= LANES else Ranking()
 
     def new_cache(self, cells: int, attention: Attention) -> Cache:
-        shape = (attention.kv_heads, cells, cell_shorts(attention.head_size))
-        return torch.empty(shape, dtype=torch.int16)
+        shape = (attention.kv_heads, cells, cell_bytes(attention.head_size))
+        return torch.empty(shape, dtype=torch.uint8)
 
     def new_states(self, count: int, part: Convolution | Recurrence, drafts: int) -> States:
         return torch.empty(count, *state_shape(part, drafts), dtype=torch.float32)
@@ -205,6 +205,7 @@ class CpuKernels(Kernels):
             {"x": x, "y": y},
             0,
             tasks=Tasks.ADAPTER_TILES,
+            scratch=low_rank_scratch_bytes(x.shape[1], updates.ranks),
             weight=updates.down,
             size=updates.ranks,
             product=address_of(INT8.name),
@@ -268,6 +269,7 @@ class CpuKernels(Kernels):
             kv_heads=kv_heads,
             size=keys.shape[1] // kv_heads,
             window=windowed,
+            scratch=2 * cache.shape[2],
         )
 
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
@@ -277,7 +279,10 @@ class CpuKernels(Kernels):
             {"x": queries},
             queries.shape[1],
             cache=cache,
-            tasks=Tasks.SOURCE_SPANS if attention.cross else Tasks.SPANS,
+            tasks=Tasks.SOURCE_SEGMENTS if attention.cross else Tasks.SEGMENTS,
+            scratch=attention_scratch_bytes(
+                attention.heads // attention.kv_heads, attention.head_size
+            ),
             repeat=attention.kv_heads,
             cells=cache.shape[1],
             heads=attention.heads,
@@ -285,7 +290,6 @@ class CpuKernels(Kernels):
             size=attention.head_size,
             scale=attention.scale,
             causal=attention.causal,
-            cross=attention.cross,
             window=attention.window,
             cap=attention.softcap,
             bias=0 if bias is None else pad(bias, (LANES, LANES), mode="replicate").contiguous(),
@@ -316,6 +320,7 @@ class CpuKernels(Kernels):
             rule.heads * rule.value_size,
             tasks=Tasks.SPANS,
             repeat=rule.heads,
+            scratch=recurrence_scratch_bytes(rule.key_size),
             weight=self._padded(rule.rates),
             bias=self._padded(rule.biases),
             gains=self._padded(rule.skips),
@@ -335,13 +340,14 @@ class CpuKernels(Kernels):
         width: int,
         *,
         out_rows: int = 0,
+        scratch: int = 0,
         **fields: float | Tensor,
     ) -> Tensor:
         """The result has as many rows as `x` unless told, and a task for each of the fewer."""
         x_rows = len(operands["x"])
         out = stand_in(width, out_rows or x_rows)
         fields = {"repeat": min(x_rows, len(out))} | fields
-        self._steps.append(Step(operation, operands | {"out": out}, fields))
+        self._steps.append(Step(operation, operands | {"out": out}, fields, scratch))
         return out
 
     def _padded(self, numbers: Tensor | None) -> Tensor | int:

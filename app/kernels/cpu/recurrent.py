@@ -266,7 +266,5 @@ def _run_strip(
 def recur(op: Instruction, frame: Frame, task: int) -> None:
     """One head for one span. `op.weight` has the rates, and `op.gains` Mamba-2's skips."""
     span, head = divmod(task, op.heads)
-    first = ints_at(frame.spans + 20 * span)[0]
-    if not _fields(frame, first)[_BEFORE]:  # a long span is in pieces, and its first does them all
-        for column in range(0, op.out.width // op.heads, STRIP):
-            _run_strip(op, frame, first, head, column, frame.scratch)
+    for column in range(0, op.out.width // op.heads, STRIP):
+        _run_strip(op, frame, ints_at(frame.spans)[4 * span], head, column, frame.scratch)

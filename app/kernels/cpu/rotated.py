@@ -53,10 +53,11 @@ _ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the
 
 def hadamard(builder: Builder, group: Value) -> Value:
     """A group of floats times the Hadamard matrix of ones and minus ones."""
-    for distance in (1 << level for level in range(GROUP.bit_length() - 1)):
-        partners = shuffle(builder, group, group, [i ^ distance for i in range(GROUP)])
-        signs = group.type([-1.0 if i & distance else 1.0 for i in range(GROUP)])
-        group = call(builder, f"llvm.fmuladd.v{GROUP}f32", group.type, group, signs, partners)
+    size = group.type.count
+    for distance in (1 << level for level in range(size.bit_length() - 1)):
+        partners = shuffle(builder, group, group, [i ^ distance for i in range(size)])
+        signs = group.type([-1.0 if i & distance else 1.0 for i in range(size)])
+        group = call(builder, f"llvm.fmuladd.v{size}f32", group.type, group, signs, partners)
     return group
 
 
@@ -65,10 +66,10 @@ def filled(builder: Builder, scalar: Value, count: int) -> Value:
     return shuffle(builder, lanes, lanes, [0] * count)
 
 
-def first_floats(builder: Builder, source: Value, count: Value) -> Value:
+def first_floats(builder: Builder, source: Value, count: Value, size: int = GROUP) -> Value:
     """A group of floats, with zeros from `count` on."""
-    floats, limit = ir.VectorType(F32, GROUP), filled(builder, builder.trunc(count, I32), GROUP)
-    inside = builder.icmp_signed("<", limit.type([*range(GROUP)]), limit)
+    floats, limit = ir.VectorType(F32, size), filled(builder, builder.trunc(count, I32), size)
+    inside = builder.icmp_signed("<", limit.type([*range(size)]), limit)
     return builder.select(inside, get(builder, floats, source), floats(None))
 
 

@@ -184,6 +184,7 @@ def _reduction(combine: Callable[[Builder, Value, Value], Value]) -> Any:
 
 
 lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(larger)
+first_lane = primitive(FLOAT, VECTOR)(lambda builder, x: builder.extract_element(x, I32(0)))
 
 
 @primitive(VOID, INT)
@@ -191,3 +192,8 @@ def prefetch(builder: Builder, address: Value) -> None:
     """Fetch a line into the second-level cache, which has more misses in flight than the first."""
     pointer = builder.inttoptr(address, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+@primitive(INT, INT, INT)
+def fetch_add(builder: Builder, address: Value, amount: Value) -> Value:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
