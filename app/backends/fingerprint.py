@@ -13,7 +13,7 @@ from ..errors import StartupError
 from ..kernels.interface import Kernels
 from ..models.adapters import Adapter
 from ..models.checkpoint import Checkpoint
-from ..models.sources.safetensors import weight_files
+from ..models.files import weight_files
 
 SAMPLES = 16
 _OUR_CODE = ("backends", "kernels", "models", "runtime")
