@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from ..contracts import (
     Beams,
@@ -21,7 +20,8 @@ from ..contracts import (
     Started,
     Token,
 )
-from .drafts import Drafter
+from .drafter import Drafter
+from .lookup import EarlierOutputs, Lookup
 from .search import BeamSearch, Search, SingleChoiceSearch
 
 
@@ -82,20 +82,26 @@ class Job:
                 if grammar := rows[self._masked_rows].grammar:
                     grammar.allowed()
                 self._masked_rows += 1
+        except TimeoutError:
+            return False
         except Exception as error:
             self.fail(error)
         return self._masked_rows == len(rows)
 
-    def guess(self, limits: Limits, model: Runner | None) -> None:
-        """Set the draft for the next step."""
+    def guess(
+        self, limits: Limits, earlier: EarlierOutputs, model: Runner | None, seconds: float
+    ) -> float:
+        """Set the next step's draft, and return what its masks have left of the `seconds`."""
         request, row = self.request, self.search.rows[0]
         if self.drafting and row is self._drafted_for:  # the step is being planned again
-            return
-        if limits.draft_tokens and row.length and request.width == 1 and not request.grammar:
-            self._drafter = self._drafter or Drafter(request, limits.draft_tokens, model)
-            # A draft model's vocabulary may be padded further.
-            known = takewhile(lambda token: token < limits.vocabulary, self._drafter.propose(row))
-            self.draft, self.drafting, self._drafted_for = [*known], True, row
+            return seconds
+        if limits.draft_tokens and row.length and request.width == 1:
+            if not self._drafter:
+                lookup = Lookup(request, earlier.of(request))
+                self._drafter = Drafter(request, limits, lookup, model)
+            self.draft, seconds = self._drafter.propose(row, seconds)
+            self.drafting, self._drafted_for = True, row
+        return seconds
 
     def stop_drafting(self) -> None:
         self.draft, self.drafting = (), False

@@ -11,6 +11,7 @@ from itertools import count
 
 from ..contracts import Lease, Runner
 from .job import Job
+from .lookup import EarlierOutputs
 
 DRAFTING_ROWS = 2  # with more rows a step is bound by arithmetic, and wrong drafts cost real time
 MASK_SECONDS = 0.02  # of a step, for one call's grammar masks; what is left waits for the next
@@ -25,10 +26,15 @@ class Scheduler:
         self.running: dict[Job, Lease] = {}  # oldest first
         self.failed_admissions = 0  # in the last `schedule`
         self._step = 0
+        self._earlier = EarlierOutputs()
+        self._mask_seconds: dict[Hashable, float] = {}  # what each call has left in this step
 
     def drop_finished(self) -> None:
         for job in [job for job in self.running if job.over]:
             self._release(job)
+            if self._limits.draft_tokens and job.search.completions:
+                best = job.search.completions[0]
+                self._earlier.add(job.request, [token.id for token in best.tokens])
         self.waiting.drop_cancelled()
 
     def schedule(self) -> dict[Job, int]:
@@ -107,14 +113,14 @@ class Scheduler:
     def _choose(self) -> set[Job]:
         """The jobs that fit a step's rows and have their masks. The longest idle go first."""
         chosen, rows = set(), self._limits.rows
-        spent: dict[Hashable, float] = defaultdict(float)
+        left = self._mask_seconds = defaultdict(lambda: MASK_SECONDS)
         for job in sorted(self.running, key=lambda job: job.last_step):
             if job.width > rows:
                 continue
             if job.request.grammar:
                 start = time.monotonic()
-                ready = job.compute_masks(until=start + MASK_SECONDS - spent[job.call])
-                spent[job.call] += time.monotonic() - start
+                ready = job.compute_masks(until=start + left[job.call])
+                left[job.call] -= time.monotonic() - start
                 if not ready:
                     continue
             chosen.add(job)
@@ -130,7 +136,9 @@ class Scheduler:
         batch = {}
         for job in sorted(jobs, key=backlogs.__getitem__):
             if drafting:
-                job.guess(self._limits, self._draft_model)
+                self._mask_seconds[job.call] = job.guess(
+                    self._limits, self._earlier, self._draft_model, self._mask_seconds[job.call]
+                )
             elif job.drafting:
                 job.stop_drafting()
             share = max(budget, self._limits.step_tokens // 2, 1) if job is assured else budget

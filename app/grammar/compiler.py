@@ -6,11 +6,13 @@ import json
 import re
 import threading
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -27,6 +29,7 @@ MOST_CHARACTERS = 200_000
 # The default fuel holds one mask to some milliseconds, so that no grammar can stall a step.
 # A row has an item for each key that can come next, in each object of a union.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+_PATIENCE = 0.002  # seconds that a mask waits for its grammar to be compiled again
 
 
 @dataclass(slots=True)
@@ -36,10 +39,11 @@ class _Parser:
     grammar: CompiledGrammar
     ends: list[int]
     matcher: LLMatcher | None = None  # copied when the job first needs it
+    origin: Future[LLMatcher] | None = None  # of that copy
     consumed: tuple[int, ...] = ()
 
     def allowed_after(self, tokens: tuple[int, ...]) -> NDArray[np.bool_]:
-        matcher = self.matcher = self.matcher or self.grammar.matcher.deep_copy()
+        matcher = self._sound_matcher()
         shared = _shared_length(tokens, self.consumed)
         if shared < len(self.consumed):
             matcher.rollback(len(self.consumed) - shared)
@@ -47,11 +51,23 @@ class _Parser:
         matcher.consume_tokens([self.grammar.prelude, *tokens][shared + 1 :])
         self.consumed = tokens
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():  # for good, though these tokens may have been only a draft
+            self.matcher = None
+            if "lexer error" in matcher.get_error():  # all copies share one lexer
+                self.grammar.matcher = self.grammar.compile_again()
         _check(matcher, self.grammar.field)
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
         allowed[self.grammar.own_end] = False
         allowed[self.ends] = matcher.is_accepting()
         return allowed[: self.grammar.vocabulary]
+
+    def _sound_matcher(self) -> LLMatcher:
+        origin = self.grammar.matcher
+        if not self.matcher or self.origin is not origin:
+            if not wait([origin], _PATIENCE).done:
+                raise TimeoutError("the grammar is being compiled again")
+            self.matcher, self.origin, self.consumed = origin.result().deep_copy(), origin, ()
+        return self.matcher
 
     def _replace_kept_mask(self, matcher: LLMatcher, length: int) -> int:
         """Have the matcher forget another row's mask, and return how many tokens it then holds.
@@ -74,7 +90,7 @@ def _shared_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
     return bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class GrammarState:
     """A row's place in a grammar: the engine's `Grammar`."""
 
@@ -82,6 +98,8 @@ class GrammarState:
     exempt: int = 0  # next tokens that are no part of the text, such as a forced language code
     tokens: tuple[int, ...] = ()
     mask: NDArray[np.bool_] | None = None
+    # So that a draft's masks are computed once. Weak, or the first state would keep every mask.
+    following: WeakValueDictionary[int, GrammarState] = field(default_factory=WeakValueDictionary)
 
     def allowed(self) -> NDArray[np.bool_]:
         if self.exempt:
@@ -93,14 +111,17 @@ class GrammarState:
     def after(self, token: int) -> GrammarState:
         if self.exempt:
             return GrammarState(self.parser, self.exempt - 1)
-        return GrammarState(self.parser, 0, (*self.tokens, token))
+        if not (state := self.following.get(token)):
+            state = self.following[token] = GrammarState(self.parser, 0, (*self.tokens, token))
+        return state
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CompiledGrammar:
     """A grammar at its start. It is only ever copied, so any number of jobs can use it."""
 
-    matcher: LLMatcher
+    matcher: Future[LLMatcher]
+    compile_again: Callable[[], Future[LLMatcher]]  # on another thread
     own_end: int  # the end token that llguidance knows, which a request need not have
     prelude: int  # a token that the matcher has taken before the text
     forces: bool  # where only one text can follow, only its usual tokens can
@@ -118,7 +139,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._lock = threading.Lock()
+        self._lock, self._repairs = threading.Lock(), ThreadPoolExecutor(1, "grammar-repair")
         self._index: tuple[LLTokenizer, bool] | None = None
 
     def compile(self, source: GrammarSource, drops_space: bool) -> CompiledGrammar:
@@ -138,14 +159,21 @@ class GrammarCompiler:
         outer = {"lark_grammar": f"%llguidance {options}\nstart: <[*]> {space} @body"}
         inner, *others = json.loads(text)["grammars"]
         text = json.dumps({"grammars": [outer, inner | {"name": "body"}, *others]})
-        matcher = LLMatcher(index, text, log_level=0, limits=_LIMITS)
         end, prelude = index.eos_token, int(index.eos_token == 0)
-        matcher.consume_token(prelude)
-        matcher.compute_bitmask()  # whatever is wrong with the grammar shows now
-        _check(matcher, source.field)
-        notes = [*source.unenforced, *map(_plainly, matcher.get_grammar_warnings())]
+
+        def build() -> LLMatcher:
+            matcher = LLMatcher(index, text, log_level=0, limits=_LIMITS)
+            matcher.consume_token(prelude)
+            matcher.compute_bitmask()  # whatever is wrong with the grammar shows now
+            _check(matcher, source.field)
+            return matcher
+
+        first: Future[LLMatcher] = Future()
+        first.set_result(build())
+        notes = [*source.unenforced, *map(_plainly, first.result().get_grammar_warnings())]
+        again = partial(self._repairs.submit, build)
         return CompiledGrammar(
-            matcher, end, prelude, canonical, self._vocabulary, notes, source.field
+            first, again, end, prelude, canonical, self._vocabulary, notes, source.field
         )
 
     @cached_property

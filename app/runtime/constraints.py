@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..contracts import Floats, Ints, Request, Row
+from ..contracts import Floats, Grammar, Ints, Request, Row
 from ..kernels.transfers import Transfers, Upload
 
 Mask = NDArray[np.bool_]  # [vocabulary]: whether each token is allowed
@@ -175,6 +175,7 @@ class Position:
     row: Row
     place: int  # of the row, among its job's
     generated: int  # tokens, counting those of a draft
+    grammar: Grammar | None = None  # its state after those tokens
 
 
 class _Entries:
@@ -214,8 +215,10 @@ class LogitEdits:
         self._masks: dict[int, Mask] = {}  # by row
         for row, position in enumerate(positions):
             self._gather(row, position, vocabulary)
-            if grammar := position.row.grammar:
+            if grammar := position.grammar:
                 allowed = grammar.allowed()
+                if len(allowed) != vocabulary:  # a draft model's may be padded differently
+                    allowed = np.pad(allowed, (0, vocabulary))[:vocabulary]
                 self._masks[row] = allowed & self._masks[row] if row in self._masks else allowed
         self._put(positions, transfers)
 

@@ -78,8 +78,11 @@ class Sampler:
                 chosen: list[Candidates] = []
                 outcome.candidates.append(chosen)
                 start = first if shared else first + place * outputs
+                grammar = row.grammar
                 for ahead in range(outputs):
-                    position = Position(request, rules, row, place, row.length + ahead)
+                    if ahead and grammar:
+                        grammar = grammar.after(lease.draft[ahead - 1])
+                    position = Position(request, rules, row, place, row.length + ahead, grammar)
                     group.append((start + ahead, position, outcome, chosen))
             rows = outputs if shared else outputs * len(lease.rows)
             if request.slots:

@@ -14,7 +14,8 @@ from tokenmill.errors import StartupError
 ACCEPTED, DRAFTED = "tokenmill_accepted_draft_tokens_total", "tokenmill_draft_tokens_total"
 LONGER = {"max_new_tokens": 40, "ignore_eos": True, "num_beams": 1}
 ALL_STYLES = [
-    *(style for style in STYLES if "grammar" not in style),
+    *STYLES,
+    {"banned_strings": ["e", " t"], "seed": 2, "temperature": 0.7},
     {"no_repeat_ngram_size": 2, "frequency_penalty": 0.4},
     {"stop": ["e"], "seed": 8, "temperature": 0.5},
     {"logit_bias": {"300": 2}, "mask_tokens": [301, 302]},
@@ -22,7 +23,11 @@ ALL_STYLES = [
 
 
 def assert_same_answers(plain, drafting, text="rain on the kettle", styles=ALL_STYLES):
-    calls = [partial(answer, text=text, **LONGER | style) for style in styles]
+    held = LONGER | {"ignore_eos": False}
+    calls = [
+        partial(answer, text=text, **(held if "grammar" in style else LONGER) | style)
+        for style in styles
+    ]
     expected = [call(plain) for call in calls]
     assert [call(drafting) for call in calls] == expected
     assert together(*(partial(call, drafting, delay=0) for call in calls)) == expected

@@ -3,18 +3,22 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from unittest.mock import patch
 
 import pytest
 
 from tests import tiny
 from tokenmill.contracts import Beams, Failed, Finished, Request, Reused, Sampling, Started
-from tokenmill.engine.drafts import ModelDrafts
+from tokenmill.engine.drafter import ModelDrafts
 from tokenmill.engine.job import Job
 from tokenmill.engine.loop import Engine
+from tokenmill.grammar import grammar_source
+from tokenmill.grammar.compiler import GrammarCompiler
 from tokenmill.models.network import PoolSizes
 from tokenmill.service.model import load_model
 from tokenmill.settings import Settings
+from tokenmill.text.tokenizer import Tokenizer
 
 pytest.importorskip("numba")
 CELLS, WINDOW_CELLS, STATES = 330, 50, 14
@@ -63,6 +67,13 @@ def cached(events):
     return max(each.cached_tokens for each in events if isinstance(each, Started | Reused))
 
 
+@cache
+def grammar():
+    """Of the tokens 7, 8 and 9, which are the bytes 3, 4 and 5, with stretches that it forces."""
+    source = grammar_source("regex", r"(\x03[\x03\x04]\x04\x03\x03|\x04{1,2}\x05)+")
+    return GrammarCompiler(Tokenizer(tiny.tokenizer()), tiny.VOCABULARY).compile(source, False)
+
+
 def random_request(dice, earlier):
     """It may continue an earlier prompt or reply, or part from one. Few tokens make drafts."""
     start = dice.choice([[], *earlier[-4:]])
@@ -76,9 +87,12 @@ def random_request(dice, earlier):
         sequences=width,
         end_tokens=dice.choice([frozenset(), frozenset({9})]),
         logprobs="raw",
+        keep_output=True,
         owner=dice.choice("aab"),
         message_ends=[place for place, token in enumerate(prompt, 1) if token == tiny.EOS],
     )
+    if dice.random() < 0.3 and not request.end_tokens:
+        request = replace(request, grammar=grammar().start(()), logprobs="final")
     bias = {7: 13.0, 8: 12.0, 9: 10.0}
     return replace(request, constraints=replace(request.constraints, logit_bias=bias))
 
@@ -107,7 +121,7 @@ def assert_nothing_is_held(backend):
 
 
 @patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2)
-@patch("tokenmill.engine.drafts.logger.exception", pytest.fail)
+@patch("tokenmill.engine.drafter.logger.exception", pytest.fail)
 @pytest.mark.parametrize("variant", KINDS)
 def test_no_company_cache_or_draft_changes_a_bit_and_nothing_stays_held(
     checkpoint, tmp_path, variant
@@ -149,14 +163,16 @@ def test_a_draft_model_that_is_taken_back_goes_on_from_the_right_place(checkpoin
     engine = Engine(backend, backend.draft_model)
     engine.add(Job(request, lambda _: None))
 
-    def spoiled(self, row, room, honest=ModelDrafts.propose):
-        draft = honest(self, row, room)
-        seen["spoiled"] += (wrong := len(draft) > 2 and row.length % 2) and 2
-        return [*draft[:-2], 3, 3] if wrong else draft
+    def spoiled(self, draft, row, honest=ModelDrafts.extend):
+        honest(self, draft, row)
+        if len(draft.ids) > 2 and row.length % 2:
+            seen["spoiled"] += 2
+            draft.ids[-2:] = 3, 3
 
     with (
-        patch.object(ModelDrafts, "propose", spoiled),
-        patch.multiple("tokenmill.engine.drafts", MATCH=500, WORTH_CHECKING=0, WORTH_DRAFTING=0),
+        patch.object(ModelDrafts, "extend", spoiled),
+        patch("tokenmill.engine.lookup.WORTH_CHECKING", 2),
+        patch.multiple("tokenmill.engine.drafter", WORTH_CHECKING=0, WORTH_DRAFTING=0),
     ):
         finish(engine, seen)
     assert seen["rejected"] == seen["spoiled"] > 0
@@ -203,7 +219,7 @@ def test_a_step_that_is_planned_again_keeps_its_draft(checkpoint):
     engine = Engine(backend, backend.draft_model)
     engine.add(job := Job(Request([*range(260, 290)], 200), lambda _: None))
     engine.step()
-    with patch.multiple("tokenmill.engine.drafts", WORTH_CHECKING=0, WORTH_DRAFTING=0):
+    with patch.multiple("tokenmill.engine.drafter", WORTH_CHECKING=0, WORTH_DRAFTING=0):
         drafts = [engine.scheduler.schedule() and job.draft for _ in range(2)]
     assert drafts[0] == drafts[1]
     assert engine.step().accepted == len(drafts[0]) == 7

@@ -86,6 +86,7 @@ def requests(draw):
         search=Beams(width) if beams and width > 1 else Sampling(0),
         sequences=width,
         end_tokens=draw(st.sampled_from([frozenset(), frozenset({4})])),
+        keep_output=True,
         owner=draw(st.sampled_from("ab")),
     )
 
@@ -106,7 +107,7 @@ def alone(request):
 
 
 @patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2, WORTH_WAITING=3)
-@patch("tokenmill.engine.drafts.logger.exception", pytest.fail)
+@patch("tokenmill.engine.drafter.logger.exception", pytest.fail)
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(requests(), st.integers(0, 30), st.none() | st.integers(0, 9)), max_size=8),

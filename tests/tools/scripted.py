@@ -17,7 +17,7 @@ class Scripted(Backend):
     def __init__(self, checkpoint, settings):
         super().__init__(checkpoint, settings)
         tokenizer = checkpoint.load_tokenizer()
-        self.limits = Limits(8192, 8000, len(tokenizer), cells=1 << 16, rows=8, beams=8)
+        self.limits = Limits(8192, 8000, len(tokenizer), 1 << 16, rows=8, beams=8, draft_tokens=7)
         self.leaning = torch.zeros(len(tokenizer))
         for text in ['"', "}", "]", ",", ")", "<", "\\", "\n"]:
             self.leaning[tokenizer.encode(f"a{text}", add_special_tokens=False)[-1]] = 4
@@ -29,9 +29,14 @@ class Scripted(Backend):
         return lease
 
     def run(self, leases):
-        rows = [row for lease in leases for row in lease.rows[: lease.planned_rows]]
-        logits = self.leaning.repeat(len(rows), 1)
-        for scores, row in zip(logits, rows, strict=True):
-            if len(row.ids) < len(self.script):
-                scores[self.script[len(row.ids)]] = 60
+        places = [
+            row.length + ahead
+            for lease in leases
+            for row in lease.rows[: lease.planned_rows]
+            for ahead in range(lease.outputs)
+        ]
+        logits = self.leaning.repeat(len(places), 1)
+        for scores, place in zip(logits, places, strict=True):
+            if place < len(self.script):
+                scores[self.script[place]] = 60
         return choose(leases, logits)
