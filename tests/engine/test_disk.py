@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from tests import adapters, tiny
+from tests import adapters, gguf_files, tiny
 from tests.engine import test_hybrids as hybrids
 from tests.engine.test_hybrids import backend_of, cached, cramped, finish, random_request, run, step
 from tokenmill.contracts import Failed, Finished, Request
@@ -92,7 +92,7 @@ def held_up(method):
 
 @patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=hybrids.CELLS // 2, LEAST_TOKENS=4)
 @patch.multiple("tokenmill.runtime.stored", LEAST_TOKENS=4, READ_AHEAD=3)
-@pytest.mark.parametrize("variant", [*KINDS, "granite4"])
+@pytest.mark.parametrize("variant", [*KINDS, "granite4", "phi3-longrope"])
 def test_no_restored_prefix_changes_a_bit_and_nothing_stays_held(
     checkpoint, tmp_path, variant, caplog
 ):
@@ -201,6 +201,14 @@ def test_another_model_at_the_same_path_finds_nothing(start, checkpoint, tmp_pat
     assert ask(start(folder))[0] == 0
     tiny.edit_json(folder / "config.json", rms_norm_eps=0.1)
     assert [ask(start(folder))[0] for _ in range(2)] == [0, 99]
+
+
+def test_a_gguf_file_is_known_by_itself_and_not_by_its_folder(start, checkpoint, tmp_path):
+    paths = [tmp_path / name for name in ("a.gguf", "b.gguf")]
+    gguf_files.write(checkpoint("qwen3"), paths[0])
+    assert ask(start(paths[0]))[0] == 0
+    gguf_files.write(tiny.save("qwen3", tmp_path / "other", seed=1), paths[1])
+    assert [ask(start(path))[0] for path in paths] == [99, 0]
 
 
 def test_a_model_that_transformers_runs_is_restored_too(start):
