@@ -197,12 +197,15 @@ class PagedBackend(Backend[CellLease]):
             if lease.request.reports_prompt and lease.in_prompt
         }
         output_rows = transfers.put(rows.output_rows, np.int64)
+        if len(outputs := rows.output_rows) < len(packed.ids) and not scored:
+            wanted = range(outputs[0], outputs[-1] + 1) if outputs else range(0)
+            packed = replace(packed, batch=replace(batch, wanted=wanted))
         hidden = network.forward(packed, transfers)
         for place, scores in scored.items():
             own = hidden[rows.first_rows[place] :]
             logits_of = partial(self._prompt_logits, batch, leases[place].adapter, own)
             scores.score(own, logits_of, self._ranking)
-        if len(rows.output_rows) < len(hidden):
+        if len(outputs) < len(hidden):
             hidden = hidden[output_rows.tensor]
             if batch.adapters is not None:
                 batch = replace(batch, adapters=batch.adapters[output_rows.array])
