@@ -25,6 +25,7 @@ services:
     environment:
       <<: *secrets
       MODEL_ID: ${MODEL_ID:-}
+      PREFIX_CACHE_DIR: ${PREFIX_CACHE_DIR:-} # /memories keeps conversations' KV over restarts
 
   seq2seq:
     <<: *common
@@ -44,6 +45,7 @@ services:
       <<: *secrets
       MODEL_ID: ${MODEL_ID:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
       BACKEND: memory
+      PREFIX_CACHE_DIR: ${PREFIX_CACHE_DIR:-}
       ALLOW_UNAUTHENTICATED: ${ALLOW_UNAUTHENTICATED:-} # in place of API_KEY
     deploy:
       resources:
