@@ -37,10 +37,13 @@ class Grammar(Protocol):
     """A row's place in a grammar. Immutable, so that forks can share it."""
 
     def allowed(self) -> NDArray[np.bool_]:
-        """Which tokens may come next: [vocabulary]. Asking again must be cheap."""
+        """Which tokens may come next: [vocabulary]. Asking again must be cheap.
+
+        A `TimeoutError` means that the answer is not ready, and is to be asked for later.
+        """
 
     def after(self, token: int) -> Grammar:
-        """The state after an allowed token. While one is held, an equal one's mask is cheap."""
+        """The state after an allowed token. While that is held, asking again reuses its mask."""
 
 
 @dataclass(frozen=True, slots=True)
