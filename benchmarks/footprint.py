@@ -14,7 +14,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
+import httpx
 import psutil
 
 from benchmarks.server import ServerProcess, server_process
@@ -29,13 +31,33 @@ def _peak_megabytes(pid: int) -> float:
     return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1000
 
 
+def _import_torch(trial: int) -> float:
+    began = time.monotonic()
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return time.monotonic() - began
+
+
+def _start(first_tokens: list[float], cold: bool, trial: int) -> float:
+    """Seconds until `/health` answers 200. A chat's first token then adds its own to the list."""
+    chat = {"messages": [{"role": "user", "content": "Name a large city."}], "max_tokens": 1}
+    with tempfile.TemporaryDirectory() as empty, httpx.Client() as client:
+        variables = os.environ | ({"NUMBA_CACHE_DIR": empty} if cold else {})
+        began = time.monotonic()
+        with server_process(DECODER, environment=variables) as server:
+            client.get(f"{server.url}/health").raise_for_status()
+            ready = time.monotonic()
+            client.post(f"{server.url}/v1/chat/completions", json=chat).raise_for_status()
+            first_tokens.append(time.monotonic() - ready)
+    return ready - began
+
+
 def start() -> Figures:
-    with tempfile.TemporaryDirectory() as kernels:
-        variables = os.environ | {"NUMBA_CACHE_DIR": kernels}
-        for name, goal in (("First start, which compiles", "60 s"), ("Later starts", "10 s")):
-            began = time.monotonic()
-            with server_process(DECODER, environment=variables):
-                yield name, f"{time.monotonic() - began:.1f} s", goal
+    for name, cold, goal in (("Ready", False, "2.2×"), ("Ready, with no kernels", True, "8×")):
+        first_tokens: list[float] = []
+        contestants = {"torch": _import_torch, "ours": partial(_start, first_tokens, cold)}
+        torch, ours = interleaved(contestants, 3 if cold else 5).values()  # type: ignore[arg-type]
+        yield name, f"{ours:.1f} s, {ours / torch:.2f}× the {torch:.2f} s of `import torch`", goal
+        yield "A chat's first token after that", f"{1000 * median(first_tokens):.0f} ms", "100 ms"
 
 
 def idle() -> Figures:

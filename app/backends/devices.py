@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,10 +32,7 @@ MARGIN_SHARE = 0.025
 
 def choose_device(settings: Settings) -> tuple[torch.device, torch.dtype]:
     torch.set_num_threads(settings.threads or usable_cores())
-    name = settings.device
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
+    device = torch.device(name := _device_name(settings))
     if device.type == "cpu":
         if settings.dtype not in ("auto", "float32"):
             raise StartupError(
@@ -79,6 +77,37 @@ def choose_kernels(
             f"the fast CPU kernels need Numba ({error}); install numba, or set QUANTIZE=none"
         ) from error
     return CpuKernels(torch.get_num_threads(), INT8 if wide_activations else None)
+
+
+def compile_common_kernels(settings: Settings) -> None:
+    """Have other processes begin with the CPU kernels that every network needs, if ours will."""
+    if _on_cpu_kernels(settings):
+        with suppress(ImportError):  # `choose_kernels` explains that
+            from ..kernels.cpu.catalog import COMMON
+            from ..kernels.cpu.compilers import compile_beside
+
+            compile_beside(COMMON, settings.threads or usable_cores())
+
+
+def compile_every_kernel(settings: Settings) -> None:
+    """Compile the CPU kernels of all families and weight formats, if these settings use any."""
+    if _on_cpu_kernels(settings):
+        with suppress(ImportError):
+            from ..kernels.cpu.catalog import EVERYTHING
+            from ..kernels.cpu.compilers import compile_all
+
+            compile_all(EVERYTHING, settings.threads or usable_cores())
+
+
+def _on_cpu_kernels(settings: Settings) -> bool:
+    ours = settings.backend in ("auto", "decoder", "seq2seq", "memory")
+    return ours and settings.quantize != "none" and _device_name(settings) == "cpu"
+
+
+def _device_name(settings: Settings) -> str:
+    if settings.device != "auto":
+        return settings.device
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def cuda_kernels(device: torch.device, dtype: torch.dtype, int8: bool, graphs: bool) -> Kernels:

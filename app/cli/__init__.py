@@ -69,7 +69,7 @@ def _batch(arguments: argparse.Namespace) -> int:
 
 
 def _compile(arguments: argparse.Namespace) -> int:
-    """Download and compile now what a first start otherwise would."""
+    """Download and compile now what a first start otherwise would, and other models' kernels."""
     settings = _settings(arguments)
     if settings.backend == "handler":
         raise StartupError("BACKEND=handler has nothing to compile")
@@ -81,7 +81,11 @@ def _compile(arguments: argparse.Namespace) -> int:
         from ..llm import LLM
 
         with LLM(settings) as llm:
-            logger.info("The caches are warm for %s", llm.info.runtime)
+            runtime = llm.info.runtime
+        from ..backends.devices import compile_every_kernel
+
+        compile_every_kernel(settings)
+        logger.info("The caches are warm for %s", runtime)
     return 0
 
 

@@ -160,6 +160,9 @@ def _open_checkpoint(name: str, settings: Settings) -> Checkpoint:
         downloader.shutdown(wait=False)
         import torch
 
+        from ..backends.devices import compile_common_kernels
+
+        compile_common_kernels(settings)
         from ..models.checkpoint import open_checkpoint
         from ..models.shortcuts import import_transformers
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 numba = pytest.importorskip("numba")
-from tokenmill.kernels.cpu.caching import compiled  # noqa: E402
+from tokenmill.kernels.cpu.caching import Native, announce  # noqa: E402
 
 
 def count(numbers):
@@ -13,7 +13,7 @@ def count(numbers):
 
 
 def was_cached():
-    function = compiled.__wrapped__(count)
+    function = Native(count, numba.void(numba.float64[::1]), parallel=True).load()
     function(numbers := np.zeros(3))
     assert numbers.tolist() == [0, 1, 2]
     return bool(function.stats.cache_hits)
@@ -47,8 +47,10 @@ def test_code_that_another_version_left_under_our_key_is_not_run(monkeypatch):
 
 def test_only_the_first_start_says_that_it_compiles(caplog):
     caplog.set_level("INFO", "tokenmill")
-    assert [was_cached(), was_cached()] == [False, True]
-    assert caplog.text.count("Compiling CPU kernels") == 1
+    for cached in (False, True):
+        announce.cache_clear()
+        assert was_cached() == cached
+    assert caplog.text.count("Compiling the CPU kernels") == 1
 
 
 def test_a_full_disk_only_goes_uncached(monkeypatch, caplog):

@@ -38,9 +38,9 @@ def test_a_damaged_kernel_cache_heals(checkpoint, tmp_path):
         expected = server.client.tokens("the rain")
     for index in cache.glob("executor*.nbi"):
         index.write_bytes(b"")
-    for data in tmp_path.rglob("*.nbc"):
+    for data in (*cache.glob("rows.norm-*.nbc"), *cache.glob("matmul*.nbc")):
         data.write_bytes(data.read_bytes()[:1000])
-    for warnings in (3, 0):  # the executor, the sampler's passes, and int8's product
+    for warnings in (3, 0):  # the executor, and the two operations
         with served(checkpoint("mistral"), environment=variables) as server:
             assert server.client.tokens("the rain") == expected
             log = server.server.log

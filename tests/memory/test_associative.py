@@ -10,8 +10,8 @@ from tests import oracle
 from tests.serving import together
 from tokenmill.contracts import Slots
 from tokenmill.kernels import slots as kernel
-from tokenmill.kernels.cpu import caching, executor, products
-from tokenmill.kernels.cpu.ranking import CpuRanking
+from tokenmill.kernels.cpu import caching, catalog
+from tokenmill.kernels.cpu.ranking import MIX_IN, CpuRanking
 from tokenmill.kernels.ranking import Ranking
 from tokenmill.memory.slots import REFERENCE
 from tokenmill.memory.store import Address
@@ -103,9 +103,8 @@ def test_answers_are_the_same_in_a_crowd_and_with_drafts(start):
 
 
 def test_no_turn_waits_for_a_kernel_to_compile(start, monkeypatch):
-    caching.compiled.cache_clear()  # earlier tests have loaded the kernels
-    products.address_of.cache_clear()
-    executor.function_of.cache_clear()
+    for each in (*catalog.EVERYTHING, MIX_IN):  # earlier tests have loaded them
+        monkeypatch.setattr(each, "_loaded", None)
     with start() as client:
         late = []
         monkeypatch.setattr(caching._HealingCache, "load_overload", lambda *call: late.append(call))

@@ -11,7 +11,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 
-from .caching import callback
+from .caching import Native
 from .instructions import FRAME, INSTRUCTION, Frame, Instruction, Operation, Tasks, row_address
 from .simd import I32, I64, INT, VOID, Builder, Value, call, fetch_add, ints_at, kernel, primitive
 from .target import ARM, AVX2, CACHE_LINE
@@ -104,12 +104,15 @@ def _work(program: Any, frame: Frame, counters: int, thread: int, threads: int) 
         _wait_for(done, tasks)
 
 
-def execute(program: Any, frames: Any, counters: int) -> None:
+def _execute(program: Any, frames: Any, counters: int) -> None:
     for thread in numba.prange(len(frames)):
         _work(program, frames[thread], counters, numba.int64(thread), len(frames))
 
 
+EXECUTOR = Native(_execute, VOID(*[each[::1] for each in OPERATION.args[:2]], INT), parallel=True)
+
+
 @cache
-def function_of(operation: Operation) -> int:
+def function_of(operation: Operation) -> Native:
     """An operation as a C function. Only the operations that a model has are compiled."""
-    return callback(operation, OPERATION)
+    return Native(operation, OPERATION)

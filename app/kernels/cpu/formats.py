@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..low_bit import BLOCK, FITTED, LAYOUTS, Layout, LowBit, groups_in
-from ..matrices import WEIGHTS_AT_ONCE, Matrix, hadamard, in_parallel, row_runs
+from ..matrices import WEIGHTS_AT_ONCE, Matrix, in_parallel, row_runs
 from .instructions import Operation
 from .low_bit import ROUNDED_BLOCK_BYTES, low_bit_product
+from .packing import write_int8
 from .panels import group_bytes, write_panels
-from .rotated import ROUNDED_BYTES, WEIGHT_OFFSET, rotated_product
+from .rotated import ROUNDED_BYTES, rotated_product
 from .rows import quantize, quantize_blocks, quantize_rotated
 from .simd import Builder
 from .target import BYTE_PRODUCTS, GROUP, PANEL
@@ -63,23 +64,6 @@ def _write_floats(matrix: Matrix, panels: Tensor) -> None:
     panels.view(torch.float32)[:] = part.view(len(panels), PANEL, -1).transpose(1, 2)
 
 
-def _write_int8(matrix: Matrix, panels: Tensor, rotated: bool) -> None:
-    """Int8 in groups of 64, in the order that a tile reads."""
-    outputs, inputs = matrix.shape
-    run = torch.int32 if rotated else torch.int16  # the neighbours that one lane multiplies
-    part = pad(matrix.to_dense().float(), (0, -inputs % GROUP, 0, -outputs % PANEL))
-    part = part.reshape(len(panels), PANEL, -1, GROUP).contiguous()
-    if rotated:
-        part = part @ (hadamard() / GROUP**0.5)  # the inverse of the matrix of ones and minus ones
-    scales = (part.abs().amax(-1, keepdim=True) / 127).clamp_(min=1e-30).bfloat16()
-    whole = (part / scales.float()).round_().clamp_(-127, 127).to(torch.int8)
-    if rotated:
-        whole = whole.view(torch.uint8).add_(WEIGHT_OFFSET)
-    runs, ends = panels.split(PANEL * GROUP, dim=2)
-    runs.view(run).unflatten(2, (-1, PANEL))[:] = whole.view(run).permute(0, 2, 3, 1)
-    ends.view(torch.bfloat16)[:] = scales[..., 0].transpose(1, 2)
-
-
 def _low_bit(layout: Layout, rotated: bool = False) -> WeightFormat:
     """Times int8 activations, with a scale for each block. Those are rounded two at a time."""
     return WeightFormat(
@@ -105,7 +89,7 @@ INT8 = WeightFormat(
     "int8",
     GROUP,
     GROUP_BYTES,
-    partial(_write_int8, rotated=False),
+    partial(write_int8, rotated=False),
     int8_product,
     quantize,
     lambda inputs: inputs // 2 + 1,
@@ -115,7 +99,7 @@ ROTATED = WeightFormat(
     "rotated int8",
     GROUP,
     GROUP_BYTES,
-    partial(_write_int8, rotated=True),
+    partial(write_int8, rotated=True),
     rotated_product,
     quantize_rotated,
     lambda inputs: inputs // GROUP * ROUNDED_BYTES // 4,

@@ -11,22 +11,22 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..low_bit import LAYOUTS, Layout
-from .caching import callback
+from .caching import Native
 from .formats import FORMATS
 from .simd import INT, VOID, Builder
 from .tiles import Product
 from .unpacking import low_bit_rows
 
 # Each takes the fields of a `Product`.
-_EMITTERS = {name: each.product for name, each in FORMATS.items()}
-_EMITTERS |= {f"{name} rows": partial(low_bit_rows, each) for name, each in LAYOUTS.items()}
+EMITTERS = {name: each.product for name, each in FORMATS.items()}
+EMITTERS |= {f"{name} rows": partial(low_bit_rows, each) for name, each in LAYOUTS.items()}
 _NATIVE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(Product._fields))
 
 
 def _emit(context: Any, name: Any, operands: Any) -> Any:
     def emit(context: Any, builder: Builder, signature: Any, values: Any) -> Any:
         numbers = (builder.extract_value(values[1], place) for place in range(len(operands)))
-        _EMITTERS[name.literal_value](builder, Product(*numbers))
+        EMITTERS[name.literal_value](builder, Product(*numbers))
         return context.get_dummy_value()
 
     return VOID(name, operands), emit
@@ -36,7 +36,7 @@ emitted = intrinsic(prefer_literal=True)(_emit)
 
 
 @cache
-def address_of(name: str) -> int:
+def product_of(name: str) -> Native:
     """A format's product as a C function. Only the formats that a model has are compiled."""
 
     def product(
@@ -45,7 +45,7 @@ def address_of(name: str) -> int:
         emitted(name, (rows, x, stride, panel, groups, out, out_stride))
 
     product.__qualname__ = name.replace(" ", "_")
-    return callback(product, VOID(*[INT] * len(Product._fields)))
+    return Native(product, VOID(*[INT] * len(Product._fields)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +73,7 @@ class PanelTable:
             raise IndexError("a token is outside the embedding")
         outputs = np.array(numbers, np.int64) + self.rows.start
         out = np.empty((len(outputs), groups * self.layout.group), np.float32)
-        look_up = _NATIVE(address_of(f"{self.layout.name} rows"))
+        look_up = _NATIVE(product_of(f"{self.layout.name} rows").address)
         weights = self.panels.data_ptr(), groups
         look_up(len(out), outputs.ctypes.data, 8, *weights, out.ctypes.data, out.strides[0])
         return torch.from_numpy(out[:, : self.inputs])

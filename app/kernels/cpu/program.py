@@ -11,14 +11,16 @@ from torch import Tensor
 from ...contracts import Ints
 from ..interface import Batch
 from .attention import attend, partial_bytes, plan_tasks
-from .caching import compiled
-from .executor import execute, function_of
+from .caching import Native
+from .compilers import compile_all
+from .executor import EXECUTOR, function_of
 from .experts import sort_pairs
 from .instructions import FRAME, INSTRUCTION, FrameFields, Operation, Tasks, row_stride
 from .low_rank import adapter_tiles
 from .target import CACHE_LINE, GROUP, PANEL
 
 _NONE = np.empty(0, np.int32)
+Setting = float | Tensor | Native  # a tensor or a function stands for its address
 
 
 @dataclass(slots=True)
@@ -27,7 +29,7 @@ class Step:
 
     operation: Operation
     operands: dict[str, Tensor]
-    fields: dict[str, float | Tensor]  # a tensor stands for its address
+    fields: dict[str, Setting]
     scratch: int  # bytes that a thread needs for it
 
 
@@ -48,6 +50,17 @@ class Buffer:
 def stand_in(width: int, repeat: int = 1) -> Tensor:
     """It has a row for each that the value has for a row of the batch."""
     return torch.empty(repeat, row_stride(width))[:, :width]
+
+
+def _functions(steps: list[Step]) -> list[Native]:
+    products = [x for step in steps for x in step.fields.values() if isinstance(x, Native)]
+    return [*products, *(function_of(step.operation) for step in steps), EXECUTOR]
+
+
+def _number(setting: Setting) -> float:
+    if isinstance(setting, Native):
+        return setting.address
+    return setting.data_ptr() if isinstance(setting, Tensor) else setting
 
 
 def _floats(operand: Tensor) -> int:
@@ -103,17 +116,18 @@ class Program:
     """One forward pass as instructions, with the memory that they work in."""
 
     def __init__(self, steps: list[Step], x: Tensor, result: Tensor, threads: int) -> None:
+        compile_all(_functions(steps), threads)
         self._steps = steps  # keeps alive the tensors whose addresses the instructions hold
-        self._execute = compiled(execute)
+        self._execute = EXECUTOR.load()
         offsets, self._row_bytes = _assign_buffers(steps, x, result)
         self._code = np.zeros(len(steps), INSTRUCTION)
         for instruction, step in zip(self._code, steps, strict=True):
-            instruction["function"] = function_of(step.operation)
+            instruction["function"] = function_of(step.operation).address
             for name, value in step.operands.items():
                 place = (4 * int(value.storage_offset()), 4 * value.stride(0), value.shape[1])
                 instruction[name] = (offsets[_identity(value)], *place)
             for name, setting in step.fields.items():
-                instruction[name] = setting.data_ptr() if isinstance(setting, Tensor) else setting
+                instruction[name] = _number(setting)
         self._result = (offsets[_identity(result)], result.shape[1])
         # From here on nothing is kept for later passes, so only the wanted rows need to run.
         self._tail = max(

@@ -12,9 +12,9 @@ from ...contracts import Slots
 from ..ranking import Ranking
 from ..slots import KEY_RMS, SECOND, SHARE, SHARPNESS, SURE, arrays_of
 from . import scores as row_kernels
-from .caching import compiled
+from .caching import Native
 from .program import Buffer
-from .simd import floats_at, ints_at, kernel
+from .simd import INT, VOID, floats_at, ints_at, kernel
 from .target import LANES
 
 MOST_INSERTED = 128  # more of the best are found faster by torch
@@ -56,12 +56,14 @@ def _rank(fields: Any, numbers: Any, threads: int) -> None:
             _run_row(kind, at, size, numbers[row], target, work, half)
 
 
+PASSES = Native(_rank, VOID(INT[::1], numba.float64[::1], INT), parallel=True)
+
+
 class CpuRanking(Ranking):
     """The compiled `Ranking`, for vocabularies of at least LANES tokens."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._rank, self._work = threads, compiled(_rank), Buffer()
-        self._mix_in = compiled(_mix_in)
+        self._threads, self._work = threads, Buffer()
 
     def peaks(self, scores: Tensor) -> Tensor:
         return torch.from_numpy(self._run(_Pass.PEAK, scores, [0] * len(scores), 1))
@@ -82,7 +84,7 @@ class CpuRanking(Ranking):
         # Flat, since Numba would compile once more for rows that have padding between them.
         flat = scores.as_strided([(rows - 1) * stride + size], [1]).numpy()
         states, arrays = hidden.contiguous().numpy(), arrays_of(slots)
-        self._mix_in((flat, stride, size), states, arrays, slots.threshold, self._threads)
+        MIX_IN.load()((flat, stride, size), states, arrays, slots.threshold, self._threads)
 
     def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         self._run(_Pass.NUCLEUS, scores, masses.tolist())
@@ -98,7 +100,7 @@ class CpuRanking(Ranking):
         out, half = np.empty((rows, width), np.float32), 4 * (size + 2 * row_kernels.BLOCK)
         work = self._work.reserve(2 * half * self._threads)
         fields = [kind, scores.data_ptr(), 4 * stride, size, out.ctypes.data, 4 * width, work, half]
-        self._rank(np.array(fields), np.array(numbers, np.float64), min(rows, self._threads))
+        PASSES.load()(np.array(fields), np.array(numbers, np.float64), min(rows, self._threads))
         return out
 
 
@@ -157,3 +159,6 @@ def _mix_in(scores: Any, hidden: Any, slots: Any, threshold: float, threads: int
     work = np.empty(size + 2 * row_kernels.BLOCK, np.float32)
     for row in range(rows):
         _lend(flat[row * stride : row * stride + size], weights[row], tokens, ends, work)
+
+
+MIX_IN = Native(_mix_in, None, parallel=True)

@@ -42,8 +42,8 @@ from .formats import FASTEST, FLOAT32, FORMATS, INT8, WeightFormat, low_bit_name
 from .instructions import ActivationKind, Operation, Tasks
 from .low_rank import add_low_rank, low_rank_scratch_bytes, pack_updates
 from .matmul import matmul
-from .products import PanelTable, address_of
-from .program import Program, Step, stand_in
+from .products import PanelTable, product_of
+from .program import Program, Setting, Step, stand_in
 from .ranking import CpuRanking
 from .recurrent import CHANNELS, convolve, recur, recurrence_scratch_bytes, state_shape
 from .target import LANES, NAME, PANEL
@@ -190,7 +190,7 @@ class CpuKernels(Kernels):
             layer.outputs,
             tasks=Tasks.RUNS if "routes" in operands else Tasks.PASS,
             repeat=-(-layer.outputs // PANEL),
-            product=address_of(layer.format),
+            product=product_of(layer.format),
             weight=layer.weight,
             gains=0 if layer.scales is None else layer.scales,
             bias=self._padded(layer.bias),
@@ -208,7 +208,7 @@ class CpuKernels(Kernels):
             scratch=low_rank_scratch_bytes(x.shape[1], updates.ranks),
             weight=updates.down,
             size=updates.ranks,
-            product=address_of(INT8.name),
+            product=product_of(INT8.name),
         )
 
     def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
@@ -341,7 +341,7 @@ class CpuKernels(Kernels):
         *,
         out_rows: int = 0,
         scratch: int = 0,
-        **fields: float | Tensor,
+        **fields: Setting,
     ) -> Tensor:
         """The result has as many rows as `x` unless told, and a task for each of the fewer."""
         x_rows = len(operands["x"])
