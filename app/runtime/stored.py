@@ -18,8 +18,8 @@ from .states import State
 logger = logging.getLogger(__name__)
 
 LEAST_TOKENS = 32  # fewer cost less to compute than a trip to the disk does
-TakeCells = Callable[[int], Ints | None]
 READ_AHEAD = 8  # files, which is also the most that are copied in between two steps
+TakeCells = Callable[[int], Ints | None]  # gives so many of the lease's cells away, if it can
 
 
 class Restorer:
@@ -33,12 +33,8 @@ class Restorer:
         tokens: Ints,
         lookup: Future[Found],
     ) -> None:
-        self._disk, self._cache, self._windows, self._states = (
-            disk,
-            cache,
-            disk.windows,
-            disk.states,
-        )
+        self._disk, self._cache = disk, cache
+        self._windows, self._states = disk.windows, disk.states
         self._scope, self._tokens, self._lookup = scope, tokens, lookup
         self._parts: deque[Part] | None = None
         self._reads: dict[Part, Future[Contents | None]] = {}
@@ -135,7 +131,7 @@ class Saver:
     def __init__(self, disk: DiskCache, history: Callable[[Ints], History]) -> None:
         self._disk, self._windows, self._history = disk, disk.windows, history
         self._saved = dict.fromkeys(disk.layers, 0)  # positions that are on disk, or on their way
-        self.lookup: Future[Found] | None = None
+        self.lookup: Future[Found] | None = None  # the lease's, until it has been heeded
 
     def skip(self, start: int, end: int) -> None:
         """Take it that whoever put these positions in the prefix cache has saved them."""

@@ -135,7 +135,7 @@ def test_no_restored_prefix_changes_a_bit_and_nothing_stays_held(
 
 
 @pytest.mark.parametrize("quantize", ["auto", "none"])
-@pytest.mark.parametrize("variant", [*KINDS, "gpt_oss"])
+@pytest.mark.parametrize("variant", [*KINDS, "mistral"])
 def test_a_chat_goes_on_after_a_restart_and_adds_only_its_new_tokens(
     start, tmp_path, variant, quantize
 ):
