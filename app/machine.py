@@ -51,8 +51,8 @@ def release_memory() -> None:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For large imports, whose objects all stay, so that looking through them is a waste."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

@@ -28,7 +28,8 @@ BUILT_IN = {
 
 def backend_class(name: str) -> type[Backend[Any]]:
     """The class for a built-in name, a plug-in's entry point, or `module:Class`."""
-    known = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
+    plug_ins = () if name in BUILT_IN else entry_points(group=ENTRY_POINT_GROUP)  # slow to list
+    known = {entry.name: entry.value for entry in plug_ins} | BUILT_IN
     if name not in known and ":" not in name:
         raise StartupError(
             f"BACKEND {name!r} is unknown; use auto, {', '.join(sorted([*known, 'handler']))} "

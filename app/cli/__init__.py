@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -41,11 +42,11 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    settings = _settings(arguments)
+    began, settings = time.monotonic(), _settings(arguments)
     with collector_paused():
         from .serve import Server
 
-        server = Server(settings)
+        server = Server(settings, began)
     server.run_until_stopped()
     if settings.backend == "handler":  # it may save its state there, and `main` skips them
         atexit._run_exitfuncs()

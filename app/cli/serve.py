@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 class Server(uvicorn.Server):
     """Uvicorn's server, which here listens on while it drains, so that callers get a 503."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._began = time.monotonic()
+    def __init__(self, settings: Settings, began: float | None = None) -> None:
+        self._began = began or time.monotonic()
         self._app = create_app(settings, settings.hostname)
         self._listener = _listen(settings.hostname, settings.port)
         self.llm: Host = self._app.state.llm

@@ -1,6 +1,7 @@
 """A model's files from the hub, or from its cache: those that transformers would take, no more."""
 
 import glob
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -158,8 +159,15 @@ def _take(name: str, revision: str | None, *patterns: str, unless: str | None = 
             if not try_to_load_from_cache(name, each.path, revision=revision)
         )
 
-    with logged_progress(name, missing_bytes) as bar:
-        return Path(snapshot_download(name, revision=revision, tqdm_class=bar, **wanted))
+    def is_news(record: logging.LogRecord) -> bool:  # we try names that a model need not have
+        return not record.getMessage().startswith("No files matched")
+
+    (library := logging.getLogger(snapshot_download.__module__)).addFilter(is_news)
+    try:
+        with logged_progress(name, missing_bytes) as bar:
+            return Path(snapshot_download(name, revision=revision, tqdm_class=bar, **wanted))
+    finally:
+        library.removeFilter(is_news)
 
 
 def _download(name: str, revision: str | None, with_code: bool) -> Path:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.server import server_process
 from tests import adapters, gguf_files, tiny
 from tests.serving import serve
 
@@ -31,7 +32,7 @@ for kind in (AutoModelForCausalLM, AutoTokenizer):
 
 
 @contextmanager
-def hub(folder):
+def hub(folder, before_sending=lambda name: None):
     """Serves `folder` as a model, and lists the files that were downloaded."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     files, sent = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}, []
@@ -64,6 +65,7 @@ def hub(folder):
         def do_GET(self):
             name, data = self.do_HEAD()
             sent.append(name)
+            before_sending(name)
             self.wfile.write(data)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -75,7 +77,33 @@ def hub(folder):
 def run(program, url, cache, **variables):
     variables |= {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(cache)}
     command = [sys.executable, "-c", program]
-    return subprocess.check_output(command, env=os.environ | variables, text=True)
+    result = subprocess.run(command, env=os.environ | variables, text=True, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    assert program is FILL or not {*"%\r"} & {*result.stderr}  # no bar, and no progress
+    assert "No files matched" not in result.stderr
+    return result.stdout
+
+
+@pytest.mark.slow
+def test_the_log_names_the_model_and_follows_its_download(tmp_path):
+    folder = tiny.save("mistral", tmp_path / "model", max_shard_size="20KB")
+    shards = sorted(folder.glob("model-0*"))
+    assert len(shards) > 8  # which the hub's library begins at once
+    with shards[-1].open("ab") as last:  # it never loads, since the hub holds it back
+        last.write(bytes(3_000_000))
+    size, over = sum(each.stat().st_size for each in shards), threading.Event()
+    with hub(folder, lambda name: name.startswith("model-0") and over.wait(100)) as (url, _):
+        variables = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        options = {"ready": False, "json_output": True, "quantize": "none"}
+        with server_process("ours/tiny", environment=variables, **options) as server:
+            server.wait_for(r"%.*\n", seconds=100)
+            lines = [json.loads(line)["message"] for line in server.log.splitlines()]
+        over.set()
+    assert lines[0].endswith("with ours/tiny")
+    assert lines[-2:] == [
+        f"Downloading {size / 1e6:.1f} MB of ours/tiny",
+        f"Downloading ours/tiny: 0% of {size / 1e6:.1f} MB, 0.0 MB/s",
+    ]
 
 
 @pytest.mark.slow
