@@ -135,7 +135,7 @@ def test_no_restored_prefix_changes_a_bit_and_nothing_stays_held(
 
 
 @pytest.mark.parametrize("quantize", ["auto", "none"])
-@pytest.mark.parametrize("variant", [*KINDS, "mistral"])
+@pytest.mark.parametrize("variant", [*KINDS, "mistral-window"])
 def test_a_chat_goes_on_after_a_restart_and_adds_only_its_new_tokens(
     start, tmp_path, variant, quantize
 ):
@@ -226,9 +226,10 @@ def damage(path, how):
     data = bytearray(path.read_bytes().ljust(16, b"\0"))
     if (place := {"count": 7, "token": 12, "bit": -1}.get(how)) is not None:
         data[place] ^= 0x40
-    other = max(path.parent.glob("*.kv"), key=lambda each: (each != path, each.name))
+    others = (each.read_bytes() for each in path.parent.glob("*.kv"))
+    other = next((each for each in others if each != data), b"")
     changed = {"empty": b"", "header": data[:6], "cut": data[:-1], "longer": data + b"\0"}
-    changed |= {"noise": random.Random(0).randbytes(len(data)), "moved": other.read_bytes()}
+    changed |= {"noise": random.Random(0).randbytes(len(data)), "moved": other}
     path.unlink() if how == "missing" else path.write_bytes(changed.get(how, data))
 
 
