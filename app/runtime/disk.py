@@ -17,7 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -64,11 +64,13 @@ class Layers:
     def scatter(self, entries: Ints, rows: Bytes) -> None:
         if not (self._caches and len(entries)):
             return
-        index = torch.from_numpy(entries.astype(np.int64)).to(device := self._caches[0].device)
-        words = torch.from_numpy(rows).view(self._word).to(device)
-        for cache, (start, end) in zip(self._caches, pairwise(self._edges), strict=True):
-            own = words[:, start:end].unflatten(1, (len(cache), -1))
-            cache.index_copy_(1, index, own.transpose(0, 1))
+        sent = torch.from_numpy(entries.astype(np.int64)), torch.from_numpy(rows).view(self._word)
+        device, both = self._caches[0].device, (*sent, *self._caches)
+        # On a CPU, numpy takes a third less time, since it copies whole cells.
+        operands: list[Any] = [x.numpy() if device.type == "cpu" else x.to(device) for x in both]
+        index, words, *caches = operands
+        for cache, (start, end) in zip(caches, pairwise(self._edges), strict=True):
+            cache[:, index] = words[:, start:end].reshape(len(rows), len(cache), -1).swapaxes(0, 1)
 
 
 class Part(NamedTuple):
