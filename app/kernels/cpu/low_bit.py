@@ -24,7 +24,6 @@ from .simd import (
     Value,
     call,
     fma,
-    prefetch,
     primitive,
     shuffle,
     splat,
@@ -41,8 +40,8 @@ from .target import (
 )
 from .tiles import (
     HALVES,
-    PREFETCH_BYTES,
     SHORTS,
+    Prefetcher,
     Product,
     Sums,
     add_pairs,
@@ -187,38 +186,14 @@ def _tile_rows(layout: Layout) -> int:
     return LOW_BIT_TILE_ROWS if layout.span == BLOCK else min(LOW_BIT_TILE_ROWS, 5)
 
 
-class _Prefetcher:
-    """Fetches weights ahead at an even pace, so that memory works while a panel is multiplied.
-
-    One tile of rows fetches just ahead of itself. Several share out the whole next panel.
-    """
-
-    def __init__(self, builder: Builder, layout: Layout, operands: Product) -> None:
-        self._builder, self._block_bytes = builder, group_bytes(layout) * BLOCK // layout.group
-        height = _tile_rows(layout)
-        tiles = builder.udiv(builder.add(operands.rows, I64(height - 1)), I64(height))
-        beyond = offset(builder, operands.panel, (operands.groups, group_bytes(layout)))
-        near = builder.add(operands.panel, I64(PREFETCH_BYTES))
-        is_one = builder.icmp_signed("==", tiles, I64(1))
-        self._next = cgutils.alloca_once_value(builder, builder.select(is_one, near, beyond))
-        self._pace = builder.udiv(I64(self._block_bytes), tiles)
-
-    def advance(self, least_tiles: int) -> None:
-        """Fetch one tile's share of a block."""
-        builder = self._builder
-        address = builder.load(self._next)
-        for line in range(0, self._block_bytes // least_tiles, 64):
-            prefetch(builder, builder.add(address, I64(line)))
-        builder.store(builder.add(address, self._pace), self._next)
-
-
 def low_bit_product(layout: Layout, builder: Builder, operands: Product) -> None:
     """Multiply rows of rounded blocks with a panel of weights in this layout."""
-    ahead, height = _Prefetcher(builder, layout, operands), _tile_rows(layout)
+    height, per_group = _tile_rows(layout), layout.group // BLOCK
+    ahead = Prefetcher(builder, operands, height, group_bytes(layout), per_group)
 
-    def multiply(tile: Product, blocks: Iterator[Block], totals: Sums, least_tiles: int) -> None:
+    def multiply(tile: Product, blocks: Iterator[Block], totals: Sums) -> None:
         for block in blocks:
-            ahead.advance(least_tiles)
+            ahead.advance()
             x = offset(builder, tile.x, (block.number, ROUNDED_BLOCK_BYTES))
             inputs = [offset(builder, x, (I64(row), tile.stride)) for row in range(len(totals))]
             _add_block(builder, layout, block, inputs, totals)
@@ -233,13 +208,13 @@ def low_bit_product(layout: Layout, builder: Builder, operands: Product) -> None
     for tile in each_tile(builder, operands.after(builder, many), height):
         for rows in each_height(builder, tile.rows, height):
             blocks = packed_blocks(builder, layout, tile.panel, tile.groups)
-            multiply(tile, blocks, zeros(builder, rows, FLOATS), 1)
+            multiply(tile, blocks, zeros(builder, rows, FLOATS))
     if not unpacks:
         return
 
     with builder.goto_entry_block():  # Numba's own helper would fill it with zeros
         room = builder.alloca(I8, _CHUNK // BLOCK * UNPACKED_BYTES)
-    room.align, step, per_group = 64, I64(_CHUNK // layout.group), layout.group // BLOCK
+    room.align, step = 64, I64(_CHUNK // layout.group)
     chunk, any_rows = builder.ptrtoint(room, I64), builder.icmp_signed(">", many, I64(0))
     end = builder.select(any_rows, operands.groups, I64(0))
     with cgutils.for_range_slice(builder, I64(0), end, step) as (first, _):
@@ -253,4 +228,4 @@ def low_bit_product(layout: Layout, builder: Builder, operands: Product) -> None
             with builder.if_then(builder.icmp_signed(">", first, I64(0))):
                 tile.read(builder, totals)
             blocks = unpacked_blocks(builder, chunk, builder.mul(groups, I64(per_group)))
-            multiply(tile, blocks, totals, 3)
+            multiply(tile, blocks, totals)

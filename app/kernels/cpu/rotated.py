@@ -26,7 +26,6 @@ from .simd import (
 )
 from .target import AVX512, BYTE_TILE_ROWS, GROUP, LANES, SDOT, VNNI
 from .tiles import (
-    GROUP_BYTES,
     HALVES,
     PREFETCH_BYTES,
     SHORTS,
@@ -34,8 +33,7 @@ from .tiles import (
     Sums,
     add_pairs,
     add_scaled,
-    each_height,
-    each_tile,
+    each_int8_tile,
     get,
     group_scales,
     offset,
@@ -116,36 +114,46 @@ def add_quads(builder: Builder, total: Value, weights: Value, inputs: Value) -> 
     return total
 
 
-def _dot(builder: Builder, inputs: list[Value], weights: Value) -> Sums:
-    """Integer products of each row's group with one of weights, laid out as [quads, PANEL, 4]."""
+def _dot(builder: Builder, inputs: list[Value], weights: Value, streams: bool) -> Sums:
+    """Integer products of each row's group with one of weights, laid out as [quads, PANEL, 4].
+
+    Unless the weights are streaming in from memory, the loop is unrolled, to spare its counters.
+    """
     corrections = [splat(builder, get(builder, I32, row, CORRECTION_AT)) for row in inputs]
     sums = [[cgutils.alloca_once_value(builder, start) for _ in HALVES] for start in corrections]
-    with cgutils.for_range(builder, I64(GROUP // 4)) as quad:
-        at = offset(builder, weights, (quad.index, 8 * LANES))
+
+    def add(quad: Value) -> None:
+        at = offset(builder, weights, (quad, 8 * LANES))
         columns = [get(builder, INTS, at, half * 4 * LANES) for half in HALVES]
-        for line in range(0, 8 * LANES, 64):
+        for line in range(0, 8 * LANES * streams, 64):
             prefetch(builder, builder.add(at, I64(PREFETCH_BYTES + line)))
         for row, slots in zip(inputs, sums, strict=True):
-            four = splat(builder, get(builder, I32, offset(builder, row, (quad.index, 4))))
+            four = splat(builder, get(builder, I32, offset(builder, row, (quad, 4))))
             for slot, column in zip(slots, columns, strict=True):
                 builder.store(add_quads(builder, builder.load(slot), column, four), slot)
+
+    if streams:
+        with cgutils.for_range(builder, I64(GROUP // 4)) as quad:
+            add(quad.index)
+    else:
+        for number in range(GROUP // 4):
+            add(I64(number))
     return sums
 
 
 def rotated_product(builder: Builder, operands: Product) -> None:
     """Multiply rows of rounded groups with a panel of rotated weights."""
-    for tile in each_tile(builder, operands, BYTE_TILE_ROWS):
-        for height in each_height(builder, tile.rows, BYTE_TILE_ROWS):
-            totals = zeros(builder, height, FLOATS)
-            with cgutils.for_range(builder, tile.groups) as group:
-                weights = offset(builder, tile.panel, (group.index, GROUP_BYTES))
-                inputs = [
-                    offset(builder, tile.x, (I64(row), tile.stride), (group.index, ROUNDED_BYTES))
-                    for row in range(height)
-                ]
-                sums, scales = _dot(builder, inputs, weights), group_scales(builder, weights)
-                for at, row_totals, row_sums in zip(inputs, totals, sums, strict=True):
-                    own = splat(builder, get(builder, F32, at, SCALE_AT))
-                    both = [builder.fmul(own, scale) for scale in scales]
-                    add_scaled(builder, [row_totals], [row_sums], both)
-            tile.write(builder, totals)
+    for tile in each_int8_tile(builder, operands, BYTE_TILE_ROWS):
+        totals, (_, x, stride, *_) = zeros(builder, tile.height, FLOATS), tile.operands
+        for group, weights in tile.each_group(builder):
+            inputs = [
+                offset(builder, x, (I64(row), stride), (group, ROUNDED_BYTES))
+                for row in range(tile.height)
+            ]
+            sums = _dot(builder, inputs, weights, tile.streams)
+            scales = group_scales(builder, weights)
+            for at, row_totals, row_sums in zip(inputs, totals, sums, strict=True):
+                own = splat(builder, get(builder, F32, at, SCALE_AT))
+                both = [builder.fmul(own, scale) for scale in scales]
+                add_scaled(builder, [row_totals], [row_sums], both)
+        tile.operands.write(builder, totals)

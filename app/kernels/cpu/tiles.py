@@ -31,7 +31,7 @@ from .simd import (
     splat,
     write,
 )
-from .target import AVX2, AVX512, GROUP, LANES, PANEL, TILE_ROWS, VNNI
+from .target import AVX2, AVX512, CACHE_LINE, GROUP, LANES, PANEL, TILE_ROWS, VNNI
 
 SHORTS = ir.VectorType(I16, 2 * LANES)
 GROUP_BYTES = PANEL * (GROUP + 2)  # a byte for each weight, then a bfloat16 scale for each column
@@ -100,7 +100,12 @@ def each_tile(builder: Builder, operands: Product, most: int) -> Iterator[Produc
     """Emit the caller's loop body once, to run for each tile of at most so many rows."""
     with cgutils.for_range_slice(builder, I64(0), operands.rows, I64(most)) as (first, _):
         rest = operands.after(builder, first)
-        yield rest._replace(rows=smaller(builder, rest.rows, I64(most)))
+        tile = rest._replace(rows=smaller(builder, rest.rows, I64(most)))
+        with cgutils.for_range(builder, tile.rows) as row:  # a wide output outgrows the caches
+            out = offset(builder, tile.out, (row.index, tile.out_stride))
+            for line in range(0, 4 * PANEL, CACHE_LINE):
+                prefetch(builder, builder.add(out, I64(line)))
+        yield tile
 
 
 def each_height(builder: Builder, rows: Value, most: int = TILE_ROWS) -> Iterator[int]:
@@ -114,6 +119,62 @@ def each_height(builder: Builder, rows: Value, most: int = TILE_ROWS) -> Iterato
         yield height
         builder.branch(done)
     builder.position_at_end(done)
+
+
+class Prefetcher:
+    """Fetches weights ahead at an even pace, so that memory works while a panel is multiplied.
+
+    One tile of rows fetches just ahead of itself. Several share out the whole next panel.
+    """
+
+    def __init__(
+        self, builder: Builder, operands: Product, height: int, group_bytes: int, parts: int = 1
+    ) -> None:
+        """Each tile of that height calls `advance` for each of a group's parts."""
+        tiles = builder.udiv(builder.add(operands.rows, I64(height - 1)), I64(height))
+        beyond = offset(builder, operands.panel, (operands.groups, group_bytes))
+        near = builder.add(operands.panel, I64(PREFETCH_BYTES))
+        self.is_shared = builder.icmp_signed(">", tiles, I64(1))
+        self._next = cgutils.alloca_once_value(
+            builder, builder.select(self.is_shared, beyond, near)
+        )
+        self._builder, self._pace = builder, builder.udiv(I64(group_bytes // parts), tiles)
+
+    def advance(self) -> None:
+        builder = self._builder
+        start = builder.load(self._next)
+        builder.store(end := builder.add(start, self._pace), self._next)
+        with cgutils.for_range_slice(builder, start, end, I64(CACHE_LINE)) as (line, _):
+            prefetch(builder, line)
+
+
+class Int8Tile(NamedTuple):
+    """A tile of a product with int8 weights."""
+
+    operands: Product
+    height: int
+    streams: bool  # it may be the only one, and must then fetch each line just ahead of itself
+    ahead: Prefetcher
+
+    def each_group(self, builder: Builder) -> Iterator[tuple[Value, Value]]:
+        """Emit the caller's loop body once, for a group's number and its weights."""
+        with cgutils.for_range(builder, self.operands.groups) as group:
+            with builder.if_then(self.ahead.is_shared):
+                self.ahead.advance()
+            yield group.index, offset(builder, self.operands.panel, (group.index, GROUP_BYTES))
+
+
+def each_int8_tile(builder: Builder, operands: Product, most: int) -> Iterator[Int8Tile]:
+    """Emit the caller's loop body for each height, and once more for whole tiles among several."""
+    ahead = Prefetcher(builder, operands, most, GROUP_BYTES)
+    for tile in each_tile(builder, operands, most):
+        among_several = builder.and_(
+            ahead.is_shared, builder.icmp_signed("==", tile.rows, I64(most))
+        )
+        for case in each_height(
+            builder, builder.select(among_several, I64(most + 1), tile.rows), most + 1
+        ):
+            yield Int8Tile(tile, min(case, most), case <= most, ahead)
 
 
 def zeros(builder: Builder, height: int, kind: Any) -> Sums:
@@ -160,7 +221,14 @@ def _add_rows(builder: Builder, sums: Sums, x: Value, stride: Value, columns: li
 
 
 def _dot(
-    builder: Builder, height: int, x: Value, stride: Value, panel: Value, pairs: Value, element: Any
+    builder: Builder,
+    height: int,
+    x: Value,
+    stride: Value,
+    panel: Value,
+    pairs: Value,
+    element: Any,
+    streams: bool = False,
 ) -> Sums:
     """Integer products of int16 rows with a panel laid out as [pairs, PANEL, 2]."""
     sums = zeros(builder, height, INTS)
@@ -169,8 +237,9 @@ def _dot(
         at = offset(builder, panel, (pair.index, 2 * half_bytes))
         kind = ir.VectorType(element, 2 * LANES)
         columns = [get(builder, kind, at, half * half_bytes) for half in HALVES]
-        if element is I8:
+        if streams:
             prefetch(builder, builder.add(at, I64(PREFETCH_BYTES)))
+        if element is I8:
             columns = [builder.sext(column, SHORTS) for column in columns]
         _add_rows(builder, sums, offset(builder, x, (pair.index, 4)), stride, columns)
     return sums
@@ -188,16 +257,15 @@ def _write_scaled(
 
 def int8_product(builder: Builder, operands: Product) -> None:
     """Multiply int16 rows, each followed by its float scale, with a panel of int8 weights."""
-    for rows, x, stride, panel, groups, out, out_stride in each_tile(builder, operands, TILE_ROWS):
-        for height in each_height(builder, rows):
-            totals = zeros(builder, height, FLOATS)
-            with cgutils.for_range(builder, groups) as group:
-                weights = offset(builder, panel, (group.index, GROUP_BYTES))
-                inputs = offset(builder, x, (group.index, 2 * GROUP))
-                sums = _dot(builder, height, inputs, stride, weights, I64(GROUP // 2), I8)
-                add_scaled(builder, totals, sums, group_scales(builder, weights))
-            row_scales = offset(builder, x, (groups, 2 * GROUP))
-            _write_scaled(builder, totals, row_scales, stride, out, out_stride)
+    for tile in each_int8_tile(builder, operands, TILE_ROWS):
+        _, x, stride, _, groups, out, out_stride = tile.operands
+        totals = zeros(builder, tile.height, FLOATS)
+        for group, weights in tile.each_group(builder):
+            inputs, pairs = offset(builder, x, (group, 2 * GROUP)), I64(GROUP // 2)
+            sums = _dot(builder, tile.height, inputs, stride, weights, pairs, I8, tile.streams)
+            add_scaled(builder, totals, sums, group_scales(builder, weights))
+        row_scales = offset(builder, x, (groups, 2 * GROUP))
+        _write_scaled(builder, totals, row_scales, stride, out, out_stride)
 
 
 def float_product(builder: Builder, operands: Product) -> None:
@@ -241,7 +309,7 @@ def _scaled_panel_tile(element: Any) -> Any:
     ) -> None:
         for height in each_height(builder, rows):
             totals = zeros(builder, height, FLOATS)
-            sums = _dot(builder, height, x, stride, panel, pairs, element)
+            sums = _dot(builder, height, x, stride, panel, pairs, element, streams=element is I8)
             end = offset(builder, panel, (pairs, 2 * PANEL * element.width // 8))
             scales = [get(builder, FLOATS, end, half * 4 * LANES) for half in HALVES]
             add_scaled(builder, totals, sums, scales)
