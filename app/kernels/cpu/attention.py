@@ -15,9 +15,11 @@ import numpy as np
 
 from ...contracts import Ints
 from .attention_tiles import (
+    AHEAD,
     FULL_WEIGHT,
     ROTATION,
     RUN,
+    gather_steps,
     interleave_values,
     rotate_values,
     store_bytes,
@@ -34,6 +36,7 @@ from .simd import (
     first_lane,
     floats_at,
     fma,
+    if_less,
     ints_at,
     kernel,
     lane_max,
@@ -41,7 +44,6 @@ from .simd import (
     larger,
     load,
     longs_at,
-    prefetch,
     splat,
     store,
 )
@@ -51,7 +53,6 @@ from .tiles import key_tile
 PIECE_ROWS = 64  # a span is cut into pieces, whose rows share the panels of each block
 BLOCK = 128  # keys whose weights share a step, and whose panels fit in the first-level cache
 SEGMENT = 256  # segment n starts at n * n times this, so even a long history has few
-AHEAD = 32  # keys, from the one that is read to the one that is prefetched
 _FIELDS = 9  # of a task
 _BITS = np.float32(log2(e))
 _LOWEST = np.float32(-1e30)  # the peak of no keys at all
@@ -75,7 +76,7 @@ def attention_scratch_bytes(group: int, head_size: int) -> int:
     """A bound on what `attend` lays out for one thread."""
     padded = _padded(head_size)
     each_query = 2 * padded + CACHE_LINE + partial_bytes(head_size)
-    return PIECE_ROWS * group * each_query + BLOCK * (4 * padded + 20) + TILE_ROWS * _SCORES
+    return PIECE_ROWS * group * each_query + BLOCK * (4 * padded + 24) + TILE_ROWS * _SCORES
 
 
 def plan_tasks(spans: Ints, causal: bool, partials: int = 0) -> tuple[Ints, int]:
@@ -118,27 +119,19 @@ def store_cell(op: Instruction, frame: Frame, row: int) -> None:
 
 
 @kernel
-def _lay_out(cells: int, table: int, count: int, padded: int, keys: int, values: int) -> None:
-    """Make a block's panels. After `table` come the values' logarithms and inverse steps."""
-    size, logs = 3 * padded + 8, floats_at(table + 4 * BLOCK)
-    for first in range(0, count, PANEL):
-        panel = keys + first * (2 * padded + 4)
-        for key in range(PANEL):
-            cell = cells + ints_at(table)[first + key] * size
-            floats_at(panel + 2 * padded * PANEL)[key] = floats_at(cell + 3 * padded)[0]
-            logs[first + key] = floats_at(cell + 3 * padded)[1]
-            ahead = cells + ints_at(table + 12 * BLOCK)[first + key] * size
-            for line in range(0, size, CACHE_LINE):
-                prefetch(ahead + line)
+def _lay_out(table: int, count: int, padded: int, keys: int, values: int, logs: int) -> None:
+    """Make a block's panels. `logs` gets its values' logarithms, and then their inverse steps."""
+    for first in range(0, count, LANES):
+        cells = table + 8 * first
+        panel = keys + first // PANEL * PANEL * (2 * padded + 4) + first % PANEL * 4
+        gather_steps(cells, 3 * padded, panel + 2 * padded * PANEL, logs + 4 * first)
+        inverses = exp(load(floats_at(logs), first) * splat(-1 / _BITS))
+        store(floats_at(logs), BLOCK + first, inverses)
         for column in range(0, padded, PANEL):
-            for key in range(0, PANEL, LANES):
-                target = panel + 2 * column * PANEL + 4 * key
-                transpose_keys(cells + 2 * column, size, table + 4 * (first + key), target)
-            for key in range(first, first + PANEL, RUN):
+            transpose_keys(cells, 2 * column, panel + 2 * column * PANEL)
+            for key in range(first, first + LANES, RUN):
                 target = values + (column * BLOCK + key * PANEL) * (4 // RUN)
-                interleave_values(cells + 2 * padded + column, size, table + 4 * key, target)
-    for i in range(0, count, LANES):
-        store(logs, BLOCK + i, exp(load(logs, i) * splat(-1 / _BITS)))
+                interleave_values(table + 8 * key, 2 * padded + column, target)
 
 
 @kernel
@@ -163,23 +156,28 @@ def _bias_and_mask(
 
 
 @kernel
-def _weigh(scores: int, logs: int, count: int, tail: int) -> None:
-    """Replace a query's scores by weights, and add them to its partial's sums."""
-    row, sums, best = floats_at(scores), floats_at(tail), splat(_LOWEST)
-    for i in range(0, count, LANES):
-        part = load(row, i) + load(floats_at(logs), i)
-        store(row, i, part)
-        best = larger(best, part)
-    own, total = lane_max(best), splat(0.0)
-    for i in range(0, count, LANES):
-        weights = weight_of(load(row, i) - splat(own), splat(FULL_WEIGHT))
-        total = fma(weights, load(floats_at(logs), BLOCK + i), total)
-        store_weights(scores, i, weights)
-    peak = max(own, sums[LANES])
-    old = weight_of(splat(sums[LANES] - peak), splat(1.0))
-    new = weight_of(splat(own - peak), splat(1.0))
-    store(sums, 0, fma(load(sums, 0), old, total * new))
-    sums[LANES], row[BLOCK], row[BLOCK + 1] = peak, first_lane(old), first_lane(new)
+def _weigh(scores: int, height: int, logs: int, count: int, tails: int, stride: int) -> None:
+    """Replace a tile's scores by weights and factors, and add them to its partials' sums."""
+    for query in range(height):  # apart from the next loop, so that these chains overlap
+        row, best = floats_at(scores + query * _SCORES), splat(_LOWEST)
+        for i in range(0, count, LANES):
+            part = load(row, i) + load(floats_at(logs), i)
+            store(row, i, part)
+            best = larger(best, part)
+        row[BLOCK] = lane_max(best)
+    for query in range(height):
+        row, sums = floats_at(scores + query * _SCORES), floats_at(tails + query * stride)
+        own, total = splat(row[BLOCK]), splat(0.0)
+        for i in range(0, count, LANES):
+            weights = weight_of(load(row, i) - own, splat(FULL_WEIGHT))
+            total = fma(weights, load(floats_at(logs), BLOCK + i), total)
+            store_weights(scores + query * _SCORES, i, weights)
+        before, one = splat(sums[LANES]), splat(1.0)
+        lesser = weight_of(splat(0.0) - absolute(own - before), one)
+        old, new = if_less(before, own, lesser, one), if_less(before, own, one, lesser)
+        store(sums, 0, fma(load(sums, 0), old, total * new))
+        sums[LANES] = first_lane(larger(before, own))
+        row[BLOCK], row[BLOCK + 1] = first_lane(old), first_lane(new)
 
 
 @kernel
@@ -222,7 +220,8 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
 
     query_stride, partial_stride = 2 * padded + CACHE_LINE, 4 * (padded + _TAIL)
     table = frame.scratch
-    scores = table + 16 * BLOCK
+    logs = table + 8 * (BLOCK + AHEAD)
+    scores = logs + 8 * BLOCK
     key_panels = scores + TILE_ROWS * _SCORES
     value_panels = key_panels + BLOCK * (2 * padded + 4)
     queries = value_panels + BLOCK * 2 * padded
@@ -244,30 +243,34 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
 
     places = ints_at(frame.table + 4 * start)
     for block in range(begin, end, BLOCK):
-        width = round_up(min(BLOCK, end - block), PANEL)
-        for key in range(width):  # padding repeats the first cell or the last, and is masked
-            ints_at(table)[key] = places[min(max(block + key, oldest), keys - 1)]
-            ints_at(table)[3 * BLOCK + key] = places[min(max(block + key + AHEAD, oldest), end - 1)]
-        _lay_out(cells, table, width, padded, key_panels, value_panels)
+        width = round_up(min(BLOCK, end - block), LANES)
+        low, high = max(oldest - block, 0), min(end - block, width + AHEAD)
+        for key in range(low, high):
+            longs_at(table)[key] = cells + places[block + key] * (3 * padded + 8)
+        for key in range(low):  # padding repeats a cell, and is masked
+            longs_at(table)[key] = longs_at(table)[low]
+        last_cell = longs_at(table)[high - 1]
+        for key in range(high, width + AHEAD):
+            longs_at(table)[key] = last_cell
+        _lay_out(table, width, padded, key_panels, value_panels, logs)
         for first in range(0, count, TILE_ROWS):
             height, seen = min(TILE_ROWS, count - first), width
             if op.causal:
                 last = position + (first + height - 1) // group
-                seen = min(round_up(last + 1 - block, PANEL), width)
+                seen = min(round_up(last + 1 - block, LANES), width)
+            if seen <= 0:
+                continue
             x, tile = queries + first * query_stride, own + first * partial_stride
             for key in range(0, seen, PANEL):
                 panel = key_panels + key * (2 * padded + 4)
                 key_tile(height, x, query_stride, panel, padded // 2, scores + 4 * key, _SCORES)
-            plain = block + BLOCK <= (position if op.causal else keys)
-            plain = plain and not (op.cap or op.bias or op.window)
-            for query in range(height if seen > 0 else 0):
-                row = scores + query * _SCORES
-                if not plain:
-                    place, head = divmod(first + query, group)
-                    head, place = kv_head * group + head, position + place - block
-                    _bias_and_mask(op, row, head, place, keys - block, seen)
-                _weigh(row, table + 4 * BLOCK, seen, tile + query * partial_stride + 4 * padded)
-            for column in range(0, padded if seen > 0 else 0, PANEL):
+            hides = block + seen > (position + 1 if op.causal else keys)
+            for query in range(height if hides or op.cap or op.bias or op.window else 0):
+                place, head = divmod(first + query, group)
+                head, place = kv_head * group + head, position + place - block
+                _bias_and_mask(op, scores + query * _SCORES, head, place, keys - block, seen)
+            _weigh(scores, height, logs, seen, tile + 4 * padded, partial_stride)
+            for column in range(0, padded, PANEL):
                 panel, factors = value_panels + column * BLOCK * (4 // RUN), scores + 4 * BLOCK
                 runs, out = (min(seen, end - block) + RUN - 1) // RUN, tile + 4 * column
                 value_tile(height, scores, factors, _SCORES, panel, runs, out, partial_stride)

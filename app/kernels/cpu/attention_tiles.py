@@ -1,7 +1,10 @@
 """Attention's innermost loops: cells laid out as panels, and the products with those.
 
-A cell lies anywhere in its cache, so a `table` gives the numbers of those that a panel takes.
+A cell lies anywhere in its cache, so a `table` gives the addresses of those that a panel takes.
+It goes on for AHEAD more, which are fetched as evenly as these are read.
 """
+
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -24,6 +27,7 @@ from .simd import (
     fma,
     larger,
     power_of_two,
+    prefetch,
     primitive,
     shuffle,
     splat,
@@ -31,6 +35,7 @@ from .simd import (
 from .target import AVX512, LANES, PANEL, VNNI
 from .tiles import HALVES, SHORTS, add_pairs, each_height, get, offset, put, zeros
 
+AHEAD = 32
 ROTATION = 32  # numbers of a value that are multiplied by the Hadamard matrix together
 # A lane adds up a *run* of keys at once: of unsigned bytes with VNNI, or else of int16.
 _WEIGHT = I8 if VNNI else I16
@@ -82,17 +87,41 @@ def rotate_values(builder: Builder, source: Value, count: Value, target: Value) 
     put(builder, hadamard(builder, first_floats(builder, source, count, ROTATION)), target)
 
 
-def _cell(builder: Builder, cells: Value, cell_bytes: Value, table: Value, place: int) -> Value:
-    number = builder.sext(get(builder, I32, table, 4 * place), I64)
-    return offset(builder, cells, (number, cell_bytes))
+def _read_cells(builder: Builder, kind: Any, table: Value, skip: Value, count: int) -> list[Value]:
+    """What lies so many bytes into each of the table's first cells."""
+
+    def address(place: int) -> Value:
+        return builder.add(get(builder, I64, table, 8 * place), skip)
+
+    parts = []
+    for place in range(count):
+        prefetch(builder, address(place + AHEAD))
+        parts.append(get(builder, kind, address(place)))
+    return parts
+
+
+def _joined(builder: Builder, parts: list[Value]) -> list[Value]:
+    """The first half of the vectors as one, and the second half."""
+    while len(parts) > 2:
+        both = [*range(2 * parts[0].type.count)]
+        parts = [shuffle(builder, parts[i], parts[i + 1], both) for i in range(0, len(parts), 2)]
+    return parts
 
 
 @primitive(VOID, INT, INT, INT, INT)
-def transpose_keys(
-    builder: Builder, keys: Value, cell_bytes: Value, table: Value, out: Value
-) -> None:
+def gather_steps(builder: Builder, table: Value, skip: Value, keys: Value, values: Value) -> None:
+    """Part the two floats of each of LANES cells."""
+    first, second = _joined(
+        builder, _read_cells(builder, ir.VectorType(F32, 2), table, skip, LANES)
+    )
+    for side, out in enumerate((keys, values)):
+        put(builder, shuffle(builder, first, second, [*range(side, PANEL, 2)]), out)
+
+
+@primitive(VOID, INT, INT, INT)
+def transpose_keys(builder: Builder, table: Value, skip: Value, out: Value) -> None:
     """Turn LANES pairs from each of LANES cells into one half of LANES rows of a key panel."""
-    vectors = [get(builder, INTS, _cell(builder, keys, cell_bytes, table, n)) for n in range(LANES)]
+    vectors = _read_cells(builder, INTS, table, skip, LANES)
     middle = LANES // 2
     zips = [[half * middle + i // 2 + i % 2 * LANES for i in range(LANES)] for half in HALVES]
     for _ in range(LANES.bit_length() - 1):  # log2(LANES) perfect shuffles make a transpose
@@ -105,19 +134,18 @@ def transpose_keys(
         put(builder, vector, out, pair * 4 * PANEL)
 
 
-@primitive(VOID, INT, INT, INT, INT)
-def interleave_values(
-    builder: Builder, values: Value, cell_bytes: Value, table: Value, out: Value
-) -> None:
+@primitive(VOID, INT, INT, INT)
+def interleave_values(builder: Builder, table: Value, skip: Value, out: Value) -> None:
     """Turn PANEL bytes from each cell of a run into one row of a value panel, [PANEL, RUN]."""
-    kind = ir.VectorType(I8, PANEL)
-    parts = [get(builder, kind, _cell(builder, values, cell_bytes, table, n)) for n in range(RUN)]
-    while len(parts) > 2:
-        both = [*range(2 * parts[0].type.count)]
-        parts = [shuffle(builder, *parts[i : i + 2], both) for i in range(0, len(parts), 2)]
-    picks = [cell * PANEL + column for column in range(PANEL) for cell in range(RUN)]
-    row = shuffle(builder, parts[0], parts[1], picks)
-    put(builder, row if VNNI else builder.sext(row, ir.VectorType(I16, len(picks))), out)
+    # Moving four columns at once, and then bytes over short distances, takes fewest instructions.
+    fours, size = LANES // 2, LANES * RUN
+    parts = _joined(builder, _read_cells(builder, ir.VectorType(I32, fours), table, skip, RUN))
+    near = [i // (4 * RUN) * 4 * RUN + i % RUN * 4 + i // RUN % 4 for i in range(size)]
+    for half in HALVES:
+        far = [i % RUN * fours + half * fours // 2 + i // RUN for i in range(size // 4)]
+        row = builder.bitcast(shuffle(builder, parts[0], parts[1], far), ir.VectorType(I8, size))
+        row = shuffle(builder, row, row, near)
+        put(builder, row if VNNI else builder.sext(row, SHORTS), out, half * 4 * LANES)
 
 
 @primitive(VOID, *[INT] * 8)
