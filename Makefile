@@ -34,7 +34,7 @@ ARM := $(CURDIR)/build/arm
 test-arm: $(ARM)/site
 	NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES= EXPECTED_TARGET='ARM sdot' PYTHONPATH=$< \
 	    qemu-aarch64 -cpu neoverse-n1 -L $(ARM)/root $(ARM)/root/usr/bin/python3.11 \
-	    -m pytest -m "not slow" tests/kernels/test_cpu.py tests/kernels/test_whole_model.py
+	    -m pytest -m "not slow" $(patsubst %,tests/kernels/test_%.py,cpu packing whole_model)
 
 # The benchmarks and examples import `tokenmill`, which mypy finds only as a folder of that name.
 lint: .venv/.slow-tests

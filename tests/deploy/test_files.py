@@ -80,5 +80,6 @@ def test_the_cpu_image_replayed_outside_the_checkout(checkpoint, tmp_path):
             assert client.get(path).status_code == 200
         server.process.terminate()
         assert server.process.wait() == 0
-    assert list(tmp_path.glob("cache/numba/**/*.nbc"))
+    compiled = {path.name.partition(".")[0] for path in tmp_path.glob("cache/numba/**/*.nbc")}
+    assert compiled & {"attention", "experts", "recurrent"} == {"attention"}  # only what it needs
     assert (tmp_path / "memories/memories.db").exists()

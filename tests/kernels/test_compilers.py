@@ -7,13 +7,16 @@ import subprocess
 import sys
 from importlib import import_module
 
+import numba
 import psutil
 import pytest
 
-pytest.importorskip("numba")
 from tests.serving import wait_until
+from tokenmill import cli, launcher
 from tokenmill.kernels import cpu
+from tokenmill.kernels.cpu.caching import Native
 from tokenmill.kernels.cpu.catalog import EVERYTHING
+from tokenmill.kernels.cpu.executor import OPERATION
 
 # A script without `if __name__ == "__main__"`, which says whether each kernel came from the cache.
 SCRIPT = """
@@ -50,6 +53,26 @@ def test_the_catalog_has_every_operation_under_a_name_of_its_own():
     names = [each.name for each in EVERYTHING]
     assert {"attend", "recur"} <= operations <= set(names)
     assert len(names) == len(set(names))
+
+
+def of_another_family(op, frame, task):
+    pass
+
+
+@pytest.mark.parametrize(("quantize", "files"), [("auto", 1), ("none", 0)])
+def test_the_command_compiles_other_models_kernels(
+    checkpoint, tmp_path, monkeypatch, quantize, files
+):
+    for module in (cli, launcher):
+        monkeypatch.setattr(module, "configure_logging", lambda *_, **__: None)
+    with monkeypatch.context() as patch:  # for this one alone
+        patch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+        other = Native(of_another_family, OPERATION)
+        assert other.is_missing
+    monkeypatch.setattr("tokenmill.kernels.cpu.catalog.EVERYTHING", [other])
+    flags = [f"--model-id={checkpoint('mistral')}", f"--quantize={quantize}", "--threads=1"]
+    assert cli.run(["compile", *flags]) == 0
+    assert len([*tmp_path.rglob("*.nbc")]) == files
 
 
 @pytest.mark.slow

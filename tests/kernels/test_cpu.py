@@ -389,7 +389,8 @@ def test_on_other_processors(name, processor, features):
     if not {*features.split(",")} <= {*present, ""}:
         pytest.skip(f"this processor cannot run {name}")
     chosen = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
-    command = [sys.executable, "-m", "pytest", __file__, "tests/runtime", "-m", "not slow"]
+    files = [__file__, "tests/kernels/test_packing.py", "tests/runtime"]
+    command = [sys.executable, "-m", "pytest", *files, "-m", "not slow"]
     result = subprocess.run(command, env=os.environ | chosen, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
