@@ -89,6 +89,14 @@ def test_drafts_and_a_cached_prefix(shared, checkpoint, variant):
         assert client.metric("tokenmill_prefix_hit_tokens_total") > 0
 
 
+def test_drafts_under_a_grammar(shared, checkpoint):
+    folder, grammar = checkpoint("mistral"), {"type": "regex", "value": "[a-f]0123[a-f]4"}
+    cases = [([5], {"grammar": grammar, "max_new_tokens": 7})]
+    with on_card(folder) as client:
+        assert_alike(shared(folder, quantize="none", speculate=0), client, cases)
+        assert client.metric("tokenmill_accepted_draft_tokens_total") > 2
+
+
 def test_a_draft_model(shared, checkpoint, tmp_path):
     folder = checkpoint("mistral")
     cases = [(PROMPT[:9], {"max_new_tokens": 12} | options) for options in ({}, OPTIONS[1])]
