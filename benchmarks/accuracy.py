@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.direct import step_times
 from benchmarks.peers import CACHE
@@ -23,7 +23,7 @@ from tokenmill.runtime.sampler import PromptScores
 from tokenmill.service.model import load_model
 from tokenmill.settings import Settings
 
-PASSAGE = 512  # tokens
+TOKENS, PASSAGE = 4096, 512
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS |= {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 MODELS["granite"] = EXPERTS
@@ -59,11 +59,13 @@ def _load(model: str, weights: str) -> Backend[Any]:
 
 
 @torch.inference_mode()
-def divergences(model: str, formats: Sequence[str], tokens: int = 4096) -> dict[str, float]:
-    """Each format's mean KL divergence, for one of MODELS."""
+def divergences(
+    model: str, formats: Sequence[str], tokens: int = TOKENS, length: int = PASSAGE
+) -> dict[str, float]:
+    """Each format's mean KL divergence, for one of MODELS, in passages of that length."""
     name = MODELS[model]
     ids = tokenizer_of(name)(prose(), verbose=False).input_ids
-    passages = [ids[start : start + PASSAGE] for start in range(0, tokens, PASSAGE)]
+    passages = [ids[start : start + length] for start in range(0, tokens, length)]
     oracle = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     exact = [oracle(torch.tensor([each])).logits[0, :-1].log_softmax(1) for each in passages]
     del oracle
@@ -77,8 +79,12 @@ def divergences(model: str, formats: Sequence[str], tokens: int = 4096) -> dict[
 
 
 if __name__ == "__main__":
-    print("| Model |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 1) + "|")
+    headings = [*COLUMNS, *(f"{each}, as one passage" for each in COLUMNS[:2])]
+    print("| Model |", " | ".join(headings), "|\n" + "|---" * (len(headings) + 1) + "|")
     for model in sys.argv[1:] or MODELS:
         means = divergences(model, COLUMNS if _gguf_file(MODELS[model]).exists() else COLUMNS[:-1])
-        cells = [f"{means[column]:.4f}" if column in means else "" for column in COLUMNS]
+        if AutoConfig.from_pretrained(MODELS[model]).max_position_embeddings > TOKENS:
+            deep = divergences(model, COLUMNS[:2], length=TOKENS)
+            means |= zip(headings[-2:], deep.values(), strict=True)
+        cells = [f"{means[heading]:.4f}" if heading in means else "" for heading in headings]
         print(f"| {MODELS[model]} |", " | ".join(cells), "|", flush=True)

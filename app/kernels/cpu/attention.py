@@ -84,7 +84,7 @@ def plan_tasks(spans: Ints, causal: bool, partials: int = 0) -> tuple[Ints, int]
 
     A piece with one segment needs none. The first task is the longest, which evens threads out.
     """
-    tasks = []
+    tasks: list[tuple[int, ...]] = []
     for first, rows, start, keys in spans.tolist():
         for done in range(0, rows, PIECE_ROWS):
             height, position = min(PIECE_ROWS, rows - done), keys - rows + done

@@ -96,7 +96,8 @@ def _within(spans: Ints, rows: range, causal: bool) -> Ints:
     first, count, start, keys = spans.T
     low, high = first.clip(rows.start, rows.stop), (first + count).clip(rows.start, rows.stop)
     keys = keys - (first + count - high) * causal
-    return np.stack([low - rows.start, high - low, start, keys], axis=1)[low < high]
+    clipped: Ints = np.stack([low - rows.start, high - low, start, keys], axis=1)[low < high]
+    return clipped
 
 
 def _only(batch: Batch, rows: range) -> Batch:
