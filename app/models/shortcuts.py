@@ -1,9 +1,12 @@
 """transformers, imported without two costs that do nothing for a config or a tokenizer.
 
-They are a second of every start. Neither shortcut changes what transformers gives, and with a
+They are over a second of every start. Neither shortcut changes what transformers gives, and with a
 version that is laid out otherwise they only save nothing.
 """
 
+import hashlib
+import marshal
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -13,28 +16,67 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from huggingface_hub.constants import HF_ASSETS_CACHE
+
+_UTILITIES, _SCAN = "transformers.utils.import_utils", "create_import_structure_from_path"
 _ACTIVATIONS = "transformers.activations"
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def import_transformers() -> None:
-    import transformers
-
     with _ONE_AT_A_TIME:
-        _scan_models_once(Path(transformers.__file__).with_name("models"))
-        _put_off_activations()
-
-
-def _scan_models_once(folder: Path) -> None:
-    """The package has read every model's source for its names, and `models` would do so again."""
-    utilities: Any = import_module("transformers.utils.import_utils")
-    if scan := getattr(utilities, "create_import_structure_from_path", None):
-        own_file = str(folder / "__init__.py")  # it remembers the answer, but under the folder
-        utilities.create_import_structure_from_path = lambda x: scan(folder if x == own_file else x)
+        sys.meta_path.insert(0, names := _KeptNames())
         try:
             import_module("transformers.models")
         finally:
-            utilities.create_import_structure_from_path = scan
+            # A new list, since another thread may be going through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not names]
+            if names.scan:
+                setattr(sys.modules[_UTILITIES], _SCAN, names.scan)
+        _put_off_activations()
+
+
+class _KeptNames:
+    """What transformers' models export, kept on disk. It would read all their sources, twice."""
+
+    def __init__(self) -> None:
+        self.scan: Any = None
+        self._names: Any = None
+
+    def find_spec(self, *_: object) -> None:
+        """Finds nothing. It is the one way in between the scan's definition and its first use."""
+        if not self.scan and (scan := getattr(sys.modules.get(_UTILITIES), _SCAN, None)):
+            self.scan = scan
+            setattr(sys.modules[_UTILITIES], _SCAN, self._scan)
+
+    def _scan(self, path: str | Path) -> Any:
+        if not Path(path).as_posix().removesuffix("/__init__.py").endswith("transformers/models"):
+            return self.scan(path)
+        self._names = self._names or self._recalled(Path(str(path).removesuffix("__init__.py")))
+        return self._names
+
+    def _recalled(self, folder: Path) -> Any:
+        """The file starts with a checksum of the rest, and of the sources' sizes and times."""
+        sources = repr([*_stamps(folder), *_stamps(folder.with_name("utils"))]).encode()
+        file = Path(HF_ASSETS_CACHE, "tokenmill", "transformers-names")
+        with suppress(OSError):
+            kept = file.read_bytes()
+            if hashlib.sha256(sources + kept[32:]).digest() == kept[:32]:
+                return marshal.loads(kept[32:])
+        names = self.scan(folder)
+        with suppress(OSError, ValueError):
+            data = marshal.dumps(names)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(hashlib.sha256(sources + data).digest() + data)
+        return names
+
+
+def _stamps(folder: "os.PathLike[str]") -> Iterator[tuple[str, int, int]]:
+    for entry in os.scandir(folder):
+        if entry.name.endswith(".py"):
+            yield entry.path, entry.stat().st_size, entry.stat().st_mtime_ns
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _stamps(entry)
 
 
 class _Table(Mapping[str, Any]):

@@ -161,12 +161,11 @@ def _open_checkpoint(name: str, settings: Settings) -> Checkpoint:
         import torch
 
         from ..backends.devices import compile_common_kernels
-
-        compile_common_kernels(settings)
-        from ..models.checkpoint import open_checkpoint
         from ..models.shortcuts import import_transformers
 
+        compile_common_kernels(settings)
         import_transformers()
+        from ..models.checkpoint import open_checkpoint
     if settings.threads:  # the sampler runs on the CPU even where the model does not
         torch.set_num_threads(settings.threads)
     return open_checkpoint(name, settings.revision, settings.trust_remote_code, files.result())

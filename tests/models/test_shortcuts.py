@@ -1,6 +1,7 @@
 """What a start leaves unimported, and that transformers is none the worse for it."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -41,3 +42,26 @@ def test_a_start_imports_only_what_it_uses(checkpoint):
         sorted(transformers.models.__all__),
         "ReLU",
     ]
+
+
+@pytest.mark.slow
+def test_transformers_names_are_kept_and_a_damaged_file_is_replaced(tmp_path):
+    program = """
+from tokenmill.models.shortcuts import import_transformers
+import_transformers()
+import transformers.models
+print(transformers.utils.import_utils.create_import_structure_from_path.cache_info().misses > 99)
+print(sorted(transformers.__all__), sorted(transformers.models.__all__))
+"""
+
+    def start():
+        variables = os.environ | {"HF_ASSETS_CACHE": str(tmp_path)}
+        command = [sys.executable, "-c", program]
+        scanned, names = subprocess.check_output(command, env=variables, text=True).splitlines()
+        assert names == f"{sorted(transformers.__all__)} {sorted(transformers.models.__all__)}"
+        return scanned
+
+    assert start() == "True"
+    (file,) = tmp_path.glob("*/*")
+    file.write_bytes(file.read_bytes().replace(b"LlamaConfig", b"AlamoConfig"))
+    assert [start(), start()] == ["True", "False"]
