@@ -242,3 +242,13 @@ def test_one_owner_cannot_keep_all_the_states_from_another(checkpoint):
     engine.add(Job(Request([6] * 9, 1, owner="b"), events.append))
     engine.step()
     assert isinstance(events[-1], Finished)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_that_skips_its_last_layers_gives_the_same_bits(checkpoint, kind):
+    backend = backend_of(checkpoint(kind), max_batch_prefill_tokens=13, prefix_cache_tokens=0)
+    prompts = [[*range(5, 5 + length)] for length in (40, 3, 29)]
+    requests = [Request(prompt, 4, logprobs="raw") for prompt in prompts]
+    scoring = [replace(each, prompt_logprobs=True) for each in requests]  # which needs every row
+    for skipping, whole in zip(run(backend, *requests), run(backend, *scoring), strict=True):
+        assert skipping[-1].completions == whole[-1].completions

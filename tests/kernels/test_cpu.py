@@ -40,7 +40,7 @@ REFERENCE = ReferenceKernels()
 CPU, BYTES = CpuKernels(2, INT8), CpuKernels(2, ROTATED)
 HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(64)] for j in range(64)])
 rows = st.integers(1, 20)
-PAST = st.integers(0, 300) | st.integers(950, 1100)  # keys, in up to three segments
+PAST = st.integers(0, 300) | st.integers(950, 1100)  # keys, in up to three partitions
 
 
 def run(kernels, x, build):
@@ -338,7 +338,7 @@ def test_a_query_has_the_same_bits_in_any_span_and_with_any_threads(window):
     attention = Attention(6, 2, 48, 0.4, window=window, sinks=torch.randn(6))
     keys, values, queries = torch.randn(2400, 96), torch.randn(2400, 96), torch.randn(150, 288)
     alone, shared = (attending(k, attention, keys, values) for k in (CpuKernels(1), CPU))
-    for end in (300, 1100, 2400):  # each span reaches into a new segment
+    for end in (300, 1100, 2400):  # each span reaches into a new partition
         one_by_one = [(row, 1, 0, end - 149 + row) for row in range(150)]
         assert torch.equal(shared(queries, *one_by_one), alone(queries, (0, 150, 0, end)))
 

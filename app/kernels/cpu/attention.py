@@ -4,9 +4,9 @@ A cell holds, for one head: an int16 key, a rotated int8 value, the key's step, 
 of the value's step. Scores are in bits, and that logarithm is added to them, so that a weight
 is rounded by how much it adds to the result.
 
-Keys go by in *blocks*, which add up to a *partial* result for each *segment*, and those are merged
-in order. Blocks and segments start at fixed positions, and a hidden key adds exactly zero, so a
-query's result depends neither on its span nor on how threads share the segments.
+Keys go by in *blocks*, which add up to a *partial* result for each *partition*, and those are
+merged in order. Blocks and partitions start at fixed positions, and a hidden key adds exactly
+zero, so a query's result depends neither on its span nor on how threads share the partitions.
 """
 
 from math import e, isqrt, log2
@@ -52,7 +52,7 @@ from .tiles import key_tile
 
 PIECE_ROWS = 64  # a span is cut into pieces, whose rows share the panels of each block
 BLOCK = 128  # keys whose weights share a step, and whose panels fit in the first-level cache
-SEGMENT = 256  # segment n starts at n * n times this, so even a long history has few
+PARTITION = 256  # partition n starts at n * n times this, so even a long history has few
 _FIELDS = 9  # of a task
 _BITS = np.float32(log2(e))
 _LOWEST = np.float32(-1e30)  # the peak of no keys at all
@@ -80,19 +80,19 @@ def attention_scratch_bytes(group: int, head_size: int) -> int:
 
 
 def plan_tasks(spans: Ints, causal: bool, partials: int = 0) -> tuple[Ints, int]:
-    """A task for each segment of each piece, and the rows of partials that are then in use.
+    """A task for each partition of each piece, and the rows of partials that are then in use.
 
-    A piece with one segment needs none. The first task is the longest, which evens threads out.
+    A piece with one partition needs none. The first task is the longest, which evens threads out.
     """
     tasks: list[tuple[int, ...]] = []
     for first, rows, start, keys in spans.tolist():
         for done in range(0, rows, PIECE_ROWS):
             height, position = min(PIECE_ROWS, rows - done), keys - rows + done
             seen = position + height if causal else keys
-            segments = isqrt((seen - 1) // SEGMENT) + 1
-            piece = first + done, height, start, seen, position, segments, partials
-            tasks += [(*piece, number, len(tasks)) for number in range(segments - 1, -1, -1)]
-            partials += height * segments if segments > 1 else 0
+            partitions = isqrt((seen - 1) // PARTITION) + 1
+            piece = first + done, height, start, seen, position, partitions, partials
+            tasks += [(*piece, number, len(tasks)) for number in range(partitions - 1, -1, -1)]
+            partials += height * partitions if partitions > 1 else 0
     return np.array(tasks, np.int32), partials
 
 
@@ -116,6 +116,21 @@ def store_cell(op: Instruction, frame: Frame, row: int) -> None:
             store_bytes(target + 2 * padded + i, load(rotated, i) * splat(np.float32(1) / step))
         steps = floats_at(target + 3 * padded)
         steps[0], steps[1] = to_shorts(key, op.size, target, padded, np.bool_(True)), np.log2(step)
+
+
+@kernel
+def _find_cells(
+    table: int, count: int, cells: int, padded: int, numbers: int, start: int, end: int
+) -> None:
+    """Fill a block's table. Outside `start` to `end` it repeats a cell, which is then masked."""
+    addresses, start, end = longs_at(table), max(start, 0), min(end, count + AHEAD)
+    for key in range(start, end):
+        addresses[key] = cells + ints_at(numbers)[key] * (3 * padded + 8)
+    first, last = addresses[start], addresses[end - 1]
+    for key in range(start):
+        addresses[key] = first
+    for key in range(end, count + AHEAD):
+        addresses[key] = last
 
 
 @kernel
@@ -205,16 +220,18 @@ def _merge(op: Instruction, partial: int, stride: int, count: int, head: int, ou
 
 def attend(op: Instruction, frame: Frame, number: int) -> None:
     """One KV head for one of `plan_tasks`, with all the query heads that share it."""
-    cross = op.tasks == Tasks.SOURCE_SEGMENTS
-    kv_head, number = divmod(number, frame.source_segment_count if cross else frame.segment_count)
-    task = ints_at((frame.source_segments if cross else frame.segments) + 4 * _FIELDS * number)
+    cross = op.tasks == Tasks.SOURCE_PARTITIONS
+    kv_head, number = divmod(
+        number, frame.source_partition_count if cross else frame.partition_count
+    )
+    task = ints_at((frame.source_partitions if cross else frame.partitions) + 4 * _FIELDS * number)
     first_row, rows, start, keys, position = task[0], task[1], task[2], task[3], task[4]
-    segments, first_partial, segment, first_task = task[5], task[6], task[7], task[8]
+    partitions, first_partial, partition, first_task = task[5], task[6], task[7], task[8]
     if op.window and frame.windows:
         start = ints_at(frame.windows)[2 * first_row + 1]
     oldest = max(0, position + 1 - op.window) if op.window else 0
-    begin = max(segment * segment * SEGMENT, oldest // BLOCK * BLOCK)
-    end = min((segment + 1) * (segment + 1) * SEGMENT, keys)
+    begin = max(partition * partition * PARTITION, oldest // BLOCK * BLOCK)
+    end = min((partition + 1) * (partition + 1) * PARTITION, keys)
     group, padded = op.heads // op.kv_heads, round_up(op.size, ROTATION)
     count, cells = rows * group, op.cache + kv_head * op.cells * (3 * padded + 8)
 
@@ -225,11 +242,11 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
     key_panels = scores + TILE_ROWS * _SCORES
     value_panels = key_panels + BLOCK * (2 * padded + 4)
     queries = value_panels + BLOCK * 2 * padded
-    partials = queries + count * query_stride  # [segments, count], of this head
-    if segments > 1:
-        skipped = first_partial * op.heads + kv_head * segments * count
+    partials = queries + count * query_stride  # [partitions, count], of this head
+    if partitions > 1:
+        skipped = first_partial * op.heads + kv_head * partitions * count
         partials = frame.partials + skipped * partial_stride
-    own = partials + segment * count * partial_stride
+    own = partials + partition * count * partial_stride
 
     for query in range(count):
         partial = floats_at(own + query * partial_stride)
@@ -241,17 +258,10 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
         step = to_shorts(source, op.size, target, padded, np.bool_(True))
         floats_at(target + 2 * padded)[0] = step * op.scale * _BITS
 
-    places = ints_at(frame.table + 4 * start)
+    places = frame.table + 4 * start
     for block in range(begin, end, BLOCK):
         width = round_up(min(BLOCK, end - block), LANES)
-        low, high = max(oldest - block, 0), min(end - block, width + AHEAD)
-        for key in range(low, high):
-            longs_at(table)[key] = cells + places[block + key] * (3 * padded + 8)
-        for key in range(low):  # padding repeats a cell, and is masked
-            longs_at(table)[key] = longs_at(table)[low]
-        last_cell = longs_at(table)[high - 1]
-        for key in range(high, width + AHEAD):
-            longs_at(table)[key] = last_cell
+        _find_cells(table, width, cells, padded, places + 4 * block, oldest - block, end - block)
         _lay_out(table, width, padded, key_panels, value_panels, logs)
         for first in range(0, count, TILE_ROWS):
             height, seen = min(TILE_ROWS, count - first), width
@@ -275,14 +285,14 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
                 runs, out = (min(seen, end - block) + RUN - 1) // RUN, tile + 4 * column
                 value_tile(height, scores, factors, _SCORES, panel, runs, out, partial_stride)
 
-    if segments > 1:  # the last of a piece's tasks to finish merges them
-        place = first_task + cross * frame.segment_count
+    if partitions > 1:  # the last of a piece's tasks to finish merges them
+        place = first_task + cross * frame.partition_count
         arrivals = frame.arrivals + 8 * (place * op.kv_heads + kv_head)
-        if fetch_add(arrivals, 1) < segments - 1:
+        if fetch_add(arrivals, 1) < partitions - 1:
             return
         longs_at(arrivals)[0] = 0
     for query in range(count):
         place, head = divmod(query, group)
         head += kv_head * group
         out = row_address(frame, op.out, first_row + place) + 4 * head * op.size
-        _merge(op, partials + query * partial_stride, count * partial_stride, segments, head, out)
+        _merge(op, partials + query * partial_stride, count * partial_stride, partitions, head, out)

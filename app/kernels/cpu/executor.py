@@ -74,10 +74,10 @@ def _task_count(op: Instruction, frame: Frame) -> int:
         count = ints_at(row_address(frame, op.routes, 0))[0]
     elif op.tasks == Tasks.SPANS:
         count = frame.span_count
-    elif op.tasks == Tasks.SEGMENTS:
-        count = frame.segment_count
-    elif op.tasks == Tasks.SOURCE_SEGMENTS:
-        count = frame.source_segment_count
+    elif op.tasks == Tasks.PARTITIONS:
+        count = frame.partition_count
+    elif op.tasks == Tasks.SOURCE_PARTITIONS:
+        count = frame.source_partition_count
     elif op.tasks == Tasks.ADAPTER_TILES:
         count = frame.adapter_tile_count
     return count * int(op.repeat)

@@ -17,8 +17,8 @@ class Tasks(IntEnum):
     PASS = 1
     RUNS = 2  # of one expert's pairs, as `routes` plans them
     SPANS = 3
-    SEGMENTS = 4  # of the spans' keys
-    SOURCE_SEGMENTS = 5
+    PARTITIONS = 4  # of the spans' keys
+    SOURCE_PARTITIONS = 5
     ADAPTER_TILES = 6
 
 
@@ -62,12 +62,12 @@ class FrameFields(NamedTuple):
     table: int
     spans: int
     span_count: int
-    segments: int
-    segment_count: int
-    source_segments: int
-    source_segment_count: int
+    partitions: int
+    partition_count: int
+    source_partitions: int
+    source_partition_count: int
     partials: int
-    arrivals: int  # a counter for each segment and KV head, which is 0 between instructions
+    arrivals: int  # a counter for each partition and KV head, which is 0 between instructions
     adapter_tiles: int
     adapter_tile_count: int
     windows: int  # 0 if layers with a window have no cells of their own

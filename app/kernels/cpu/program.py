@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ...contracts import Ints
 from ..interface import Batch
-from .attention import attend, partial_bytes, plan_tasks
+from .attention import attend, partial_bytes, plan_tasks, store_cell
 from .caching import Native
 from .compilers import compile_all
 from .executor import EXECUTOR, function_of
 from .experts import sort_pairs
 from .instructions import FRAME, INSTRUCTION, FrameFields, Operation, Tasks, row_stride
 from .low_rank import adapter_tiles
+from .recurrent import convolve, recur
 from .target import CACHE_LINE, GROUP, PANEL
 
 _NONE = np.empty(0, np.int32)
@@ -130,19 +131,13 @@ class Program:
             for name, setting in step.fields.items():
                 instruction[name] = _number(setting)
         self._result = (offsets[_identity(result)], result.shape[1])
-        # From here on nothing is kept for later passes, so only the wanted rows need to run.
-        self._tail = max(
-            (
-                n + 1
-                for n, step in enumerate(steps)
-                if "cache" in step.fields and step.operation is not attend
-            ),
-            default=0,
-        )
+        # After the last of these, nothing is kept for later passes, so only the wanted rows run.
+        keeping = [step.operation in (store_cell, convolve, recur) for step in steps]
+        self._tail = int(np.flatnonzero(keeping).max(initial=-1)) + 1
         self._has_updates = Tasks.ADAPTER_TILES in self._code["tasks"]
         attends = self._code[[step.operation is attend for step in steps]]
         self._kv_heads = int(attends["kv_heads"].max(initial=0))
-        self._causal = bool(attends[attends["tasks"] == Tasks.SEGMENTS]["causal"].all())
+        self._causal = bool(attends[attends["tasks"] == Tasks.PARTITIONS]["causal"].all())
         sizes = zip(attends["heads"].tolist(), attends["size"].tolist(), strict=True)
         self._partial_bytes = max((heads * partial_bytes(size) for heads, size in sizes), default=0)
         self._arena, self._partials, self._counters = Buffer(), Buffer(), Buffer()
@@ -163,15 +158,17 @@ class Program:
         return torch.from_numpy(self._view(rows, *self._result))
 
     def _run(self, code: NDArray[np.void], batch: Batch, rows: range, arena_rows: int) -> None:
-        segments = source_segments = tiles = _NONE
+        partitions = source_partitions = tiles = _NONE
         if self._kv_heads:
-            segments, partials = plan_tasks(batch.spans, self._causal)
-            source_segments, partials = plan_tasks(batch.source_spans, False, partials)
+            partitions, partials = plan_tasks(batch.spans, self._causal)
+            source_partitions, partials = plan_tasks(batch.source_spans, False, partials)
             self._partials.reserve(partials * self._partial_bytes)
         if self._has_updates and batch.adapters is not None:
             tiles = adapter_tiles(batch.adapters)
         task_counters = len(code) * (len(self._scratch) + 1) * CACHE_LINE
-        counter_bytes = task_counters + 8 * self._kv_heads * (len(segments) + len(source_segments))
+        counter_bytes = task_counters + 8 * self._kv_heads * (
+            len(partitions) + len(source_partitions)
+        )
         counters = self._counters.reserve(counter_bytes)
         self._counters.array[: counter_bytes // 4] = 0
         frame = FrameFields(
@@ -184,10 +181,10 @@ class Program:
             batch.table.ctypes.data,
             batch.spans.ctypes.data,
             len(batch.spans),
-            segments.ctypes.data,
-            len(segments),
-            source_segments.ctypes.data,
-            len(source_segments),
+            partitions.ctypes.data,
+            len(partitions),
+            source_partitions.ctypes.data,
+            len(source_partitions),
             self._partials.address,
             counters + task_counters,
             tiles.ctypes.data,

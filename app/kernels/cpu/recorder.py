@@ -279,7 +279,7 @@ class CpuKernels(Kernels):
             {"x": queries},
             queries.shape[1],
             cache=cache,
-            tasks=Tasks.SOURCE_SEGMENTS if attention.cross else Tasks.SEGMENTS,
+            tasks=Tasks.SOURCE_PARTITIONS if attention.cross else Tasks.PARTITIONS,
             scratch=attention_scratch_bytes(
                 attention.heads // attention.kv_heads, attention.head_size
             ),
