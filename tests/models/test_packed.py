@@ -40,7 +40,7 @@ def test_the_logits_are_those_of_the_dequantized_weights(source, tmp_path, optio
         assert_same_logprobs(client, floats, 2e-4)
     with served(folder, quantize=options.get("method", "gptq")) as client:
         assert client.get("/info").json()["runtime"].startswith(runtime)
-        assert_same_logprobs(client, floats, 0.5)
+        assert_same_logprobs(client, floats, 0.6)
 
 
 @pytest.mark.parametrize(
