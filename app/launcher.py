@@ -30,7 +30,7 @@ IGNORED = (
 REFUSED = {
     "rope_scaling": "put it in the checkpoint's config.json",
     "rope_factor": "put it in the checkpoint's config.json",
-    "kv_cache_dtype": "the cache is always 16 bits wide or more",
+    "kv_cache_dtype": "the device and QUANTIZE choose the format of the cache",
     "tokenizer_config_path": "put that file in the checkpoint's folder",
 }
 _ALIASES = [alias for setting in Settings.model_fields for alias in other_names(setting)]

@@ -1,6 +1,7 @@
 """Every setting, declared once. Each is a flag (--model-id) and a variable (MODEL_ID)."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -234,6 +235,19 @@ class Settings(BaseSettings):
         if about.field_name == "speculate" and value == "none":
             return 0
         return None if value in ("auto", "none") else value
+
+    @field_validator("prefix_cache_dir", mode="before")
+    @classmethod
+    def _a_folder(cls, value: Any) -> Any:
+        if not (value and isinstance(value, str | Path)):
+            return value or None  # an empty path would be the working folder
+        try:
+            path = Path(value).expanduser()
+        except RuntimeError as error:
+            raise ValueError("there is no such home folder") from error
+        if os.path.isfile(path):  # noqa: PTH113 - `is_file` raises where it may not look
+            raise ValueError("this is a file, not a folder")
+        return path
 
     @field_validator("quantize", "log_level", mode="before")
     @classmethod

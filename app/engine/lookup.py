@@ -39,9 +39,8 @@ class EarlierOutputs:
     def add(self, request: Request, output: Sequence[int]) -> None:
         # Each set of embeddings is a key, so a caller could make any number of those.
         if request.keep_output and request.embeddings is None:
-            new = np.array(output[-KEPT_TOKENS:], np.int32)
-            old = self.of(request)[::-1][: KEPT_TOKENS - len(new)][::-1]
-            self._tokens[request.cache_key] = np.concatenate([old, new])
+            both = np.concatenate([self.of(request), np.array(output, np.int32)])
+            self._tokens[request.cache_key] = both[-KEPT_TOKENS:].copy()
 
 
 class _Match(NamedTuple):

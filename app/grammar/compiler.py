@@ -41,6 +41,7 @@ class _Parser:
     matcher: LLMatcher | None = None  # copied when the job first needs it
     origin: Future[LLMatcher] | None = None  # of that copy
     consumed: tuple[int, ...] = ()
+    has_retried: bool = False
 
     def allowed_after(self, tokens: tuple[int, ...]) -> NDArray[np.bool_]:
         matcher = self._sound_matcher()
@@ -55,6 +56,9 @@ class _Parser:
             self.matcher = None
             if "lexer error" in matcher.get_error():  # all copies share one lexer
                 self.grammar.matcher = self.grammar.compile_again()
+                if not self.has_retried:  # it may be earlier jobs that have filled that lexer
+                    self.has_retried = True
+                    return self.allowed_after(tokens)
         _check(matcher, self.grammar.field)
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
         allowed[self.grammar.own_end] = False

@@ -16,7 +16,9 @@ POLL_SECONDS, LINE_SECONDS = 0.2, 5.0
 
 
 def _size(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+    if count >= 1e9:
+        return f"{count / 1e9:.2f} GB"
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} KB"
 
 
 @contextmanager
@@ -36,14 +38,14 @@ def logged_progress(name: str, missing_bytes: Callable[[], int]) -> Iterator[Any
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options.update(file=io.StringIO(), disable=False)
             super().__init__(*arguments, **options)
-            if self.unit == "B":  # one counts what has arrived, and one what is written
-                bars.append(self)
+            bars.append(self)
 
         def display(self, *_: Any, **__: Any) -> None:
             pass
 
     def most(field: str) -> float:
-        return max((getattr(bar, field) or 0 for bar in bars), default=0)
+        # One bar counts the bytes that have arrived, and one those that are written.
+        return max((getattr(bar, field) or 0 for bar in bars if bar.unit == "B"), default=0)
 
     def report() -> None:
         while not most("total"):
@@ -66,5 +68,7 @@ def logged_progress(name: str, missing_bytes: Callable[[], int]) -> Iterator[Any
         yield Counter
     finally:
         over.set()
+        for bar in bars:  # or each would keep a line of the terminal from later bars
+            bar.close()
     if size := most("total"):
         logger.info("Downloaded %s of %s in %.1f s", _size(size), name, time.monotonic() - began)

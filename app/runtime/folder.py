@@ -60,7 +60,7 @@ class Folder:
     """Our own folder within PREFIX_CACHE_DIR. Only `erase` tells its caller of a failure."""
 
     def __init__(self, parent: Path, limit: int) -> None:
-        self.path, self._limit = parent.expanduser().absolute() / "tokenmill-prefixes", limit
+        self.path, self._limit = parent.absolute() / "tokenmill-prefixes", limit
         self._temporary = self.path / "writing.tmp"
         self._allowance = 0  # bytes that may be written before the next look
         self._failing = False

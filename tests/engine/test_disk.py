@@ -22,6 +22,7 @@ from tokenmill.engine.job import Job
 from tokenmill.engine.loop import Engine
 from tokenmill.errors import StartupError, UnavailableError
 from tokenmill.runtime.folder import Folder
+from tokenmill.settings import Settings
 
 PROMPT = [*range(100, 200)]
 KINDS = ["qwen3", "qwen3_5", "gemma4_e"]  # cells alone, with states, and with windows
@@ -371,3 +372,10 @@ def test_it_is_refused_where_there_is_no_prefix_cache(start, tmp_path, variant, 
     with pytest.raises(StartupError, match="PREFIX_CACHE_DIR"):
         start(variant, **settings)
     assert not (tmp_path / "kv").exists()
+
+
+def test_an_empty_path_is_no_folder_and_a_wrong_one_is_refused():
+    assert Settings(prefix_cache_dir="").prefix_cache_dir is None
+    for path, cause in [(__file__, "a file"), ("~nobody-at-all/kv", "home folder")]:
+        with pytest.raises(ValueError, match=cause):
+            Settings(prefix_cache_dir=path)

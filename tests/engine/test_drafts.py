@@ -17,7 +17,7 @@ from tests.engine.test_hybrids import backend_of, run
 from tests.engine.test_interleavings import Ledger, alone
 from tests.serving import serve
 from tests.text.test_grammar import compiled, vocabulary
-from tokenmill.contracts import Constraints, Request, Row, Token
+from tokenmill.contracts import Constraints, Finished, Request, Row, Sampling, Token
 from tokenmill.engine.draft import Draft
 from tokenmill.engine.job import Job
 from tokenmill.engine.lookup import KEPT_KEYS, KEPT_TOKENS, EarlierOutputs, Lookup
@@ -161,6 +161,19 @@ def test_a_draft_that_is_too_much_for_a_grammar_harms_no_job(checkpoint, limit):
     assert isinstance(failed.error, InvalidRequestError)
     for each in finished:
         assert [token.id for token in each.completions[0].tokens] == [a, *[c] * 59]
+
+
+def test_a_job_does_not_fail_for_the_lexer_states_of_earlier_ones(checkpoint):
+    backend = backend_of(checkpoint("mistral"), speculate=0)
+    letters = Constraints({tiny.token(each): 60 for each in "ab"})
+    with patch("tokenmill.grammar.compiler._LIMITS", LLParserLimits(max_lexer_states=400)):
+        grammar = compiled("[ab]*a[ab]{20}", "regex")
+        first = grammar.matcher
+        for seed in range(12):
+            options = {"search": Sampling(seed, 100.0), "constraints": letters}
+            (events,) = run(backend, Request([5], 30, grammar=grammar.start(()), **options))
+            assert isinstance(events[-1], Finished)
+    assert grammar.matcher is not first
 
 
 class Costly:

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import io
 import json
 import os
 import shutil
@@ -11,11 +12,13 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from benchmarks.server import server_process
 from tests import adapters, gguf_files, tiny
 from tests.serving import serve
+from tokenmill.models.progress import logged_progress
 
 COMMIT = "b" * 40
 LOAD = """
@@ -102,7 +105,7 @@ def test_the_log_names_the_model_and_follows_its_download(tmp_path):
     assert lines[0].endswith("with ours/tiny")
     assert lines[-2:] == [
         f"Downloading {size / 1e6:.1f} MB of ours/tiny",
-        f"Downloading ours/tiny: 0% of {size / 1e6:.1f} MB, 0.0 MB/s",
+        f"Downloading ours/tiny: 0% of {size / 1e6:.1f} MB, 0.0 KB/s",
     ]
 
 
@@ -207,3 +210,10 @@ print(handler({}).decode(), (handler.folder / "state/own.pt").read_text())
     with hub(folder) as (url, _):
         assert run(program, url, cache) == '{"got":{}} kept\n'
     assert run(program, url, cache, HF_HUB_OFFLINE="1") == '{"got":{}} kept\n'
+
+
+def test_a_download_keeps_no_line_of_the_terminal_from_later_bars():
+    with logged_progress("ours/tiny", int) as bar:
+        kept = [bar(unit="B"), bar()]
+    with tqdm(file=io.StringIO()) as later:
+        assert later.pos == kept[0].pos

@@ -53,7 +53,8 @@ from .tiles import key_tile
 PIECE_ROWS = 64  # a span is cut into pieces, whose rows share the panels of each block
 BLOCK = 128  # keys whose weights share a step, and whose panels fit in the first-level cache
 PARTITION = 256  # partition n starts at n * n times this, so even a long history has few
-_FIELDS = 9  # of a task
+_FIELDS = 9  # of a task, in the order in which `attend` names them
+_STEPS = 8  # bytes that end a cell, after two for each number of its key and one for its value
 _BITS = np.float32(log2(e))
 _LOWEST = np.float32(-1e30)  # the peak of no keys at all
 _TAIL = 32  # floats after a partial's mixed values: a vector of its weights' sums, and their peak
@@ -65,7 +66,7 @@ def _padded(head_size: int) -> int:
 
 
 def cell_bytes(head_size: int) -> int:
-    return 3 * _padded(head_size) + 8
+    return 3 * _padded(head_size) + _STEPS
 
 
 def partial_bytes(head_size: int) -> int:
@@ -76,7 +77,8 @@ def attention_scratch_bytes(group: int, head_size: int) -> int:
     """A bound on what `attend` lays out for one thread."""
     padded = _padded(head_size)
     each_query = 2 * padded + CACHE_LINE + partial_bytes(head_size)
-    return PIECE_ROWS * group * each_query + BLOCK * (4 * padded + 24) + TILE_ROWS * _SCORES
+    each_key = 8 + 8 + (2 * padded + 4) + 2 * padded  # in the table, the logs and both panels
+    return PIECE_ROWS * group * each_query + (BLOCK + AHEAD) * each_key + TILE_ROWS * _SCORES
 
 
 def plan_tasks(spans: Ints, causal: bool, partials: int = 0) -> tuple[Ints, int]:
@@ -101,7 +103,7 @@ def store_cell(op: Instruction, frame: Frame, row: int) -> None:
     if op.window and frame.windows:
         cell = ints_at(frame.windows)[2 * row]
     for head in range(op.kv_heads):
-        target = op.cache + (head * op.cells + cell) * (3 * padded + 8)
+        target = op.cache + (head * op.cells + cell) * (3 * padded + _STEPS)
         key = row_address(frame, op.x, row) + 4 * head * op.size
         value = row_address(frame, op.y, row) + 4 * head * op.size
         for i in range(0, padded, ROTATION):
@@ -125,7 +127,7 @@ def _find_cells(
     """Fill a block's table. Outside `start` to `end` it repeats a cell, which is then masked."""
     addresses, start, end = longs_at(table), max(start, 0), min(end, count + AHEAD)
     for key in range(start, end):
-        addresses[key] = cells + ints_at(numbers)[key] * (3 * padded + 8)
+        addresses[key] = cells + ints_at(numbers)[key] * (3 * padded + _STEPS)
     first, last = addresses[start], addresses[end - 1]
     for key in range(start):
         addresses[key] = first
@@ -233,7 +235,7 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
     begin = max(partition * partition * PARTITION, oldest // BLOCK * BLOCK)
     end = min((partition + 1) * (partition + 1) * PARTITION, keys)
     group, padded = op.heads // op.kv_heads, round_up(op.size, ROTATION)
-    count, cells = rows * group, op.cache + kv_head * op.cells * (3 * padded + 8)
+    count, cells = rows * group, op.cache + kv_head * op.cells * (3 * padded + _STEPS)
 
     query_stride, partial_stride = 2 * padded + CACHE_LINE, 4 * (padded + _TAIL)
     table = frame.scratch
