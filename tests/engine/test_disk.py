@@ -300,11 +300,12 @@ def test_a_disk_that_takes_nothing_costs_one_warning(start, tmp_path, caplog, nu
 
 
 def test_a_file_in_place_of_the_folder_does_no_harm(start, tmp_path, caplog):
-    (tmp_path / "kv").write_text("mine")
+    (tmp_path / "kv").mkdir()
+    (file := tmp_path / "kv" / "tokenmill-prefixes").write_text("mine")
     backend = start()
     assert ask(backend)[0] == 0
     backend.erase_prefixes("")
-    assert ("not being saved" in caplog.text, (tmp_path / "kv").read_text()) == (True, "mine")
+    assert ("not being saved" in caplog.text, file.read_text()) == (True, "mine")
 
 
 @pytest.mark.parametrize("variant", KINDS)
