@@ -40,11 +40,11 @@ def llama_cpp(load: Workload, file_type: str) -> Run:
 
     owner = lib.Llama(gguf_file(load, file_type), n_ctx=64, verbose=False)
     params = lib.llama_context_default_params()
-    params.n_seq_max, params.n_batch = load.together, 2048
+    params.n_seq_max, params.n_batch = load.together, max(2048, load.prompt_tokens)
     params.n_ctx = load.together * (load.prompt_tokens + load.new_tokens)
     params.n_threads = params.n_threads_batch = THREADS
     context = lib.llama_init_from_model(owner.model, params)
-    batch = lib.llama_batch_init(2048, 0, 1)
+    batch = lib.llama_batch_init(params.n_batch, 0, 1)
 
     def step(rows: Prompts, position: int) -> Prompts:
         n, ends = 0, []

@@ -6,7 +6,6 @@ tiles share a chunk that is unpacked once. The arithmetic is the same, so the bi
 
 from collections.abc import Iterator
 
-from llvmlite import ir
 from numba.core import cgutils
 
 from ..low_bit import BLOCK, Layout
@@ -49,6 +48,7 @@ from .tiles import (
     each_tile,
     get,
     offset,
+    pinned,
     put,
     smaller,
     zeros,
@@ -123,12 +123,6 @@ def _pair_products(builder: Builder, codes: Value, inputs: Value, signed: bool) 
     return call(builder, name, SHORTS, codes, inputs)
 
 
-def _pinned(builder: Builder, value: Value) -> Value:
-    """An empty instruction, or else LLVM makes all products before it adds any, and spills them."""
-    signature = ir.FunctionType(value.type, [value.type])
-    return builder.asm(signature, "", "=v,0", [value], side_effect=True)
-
-
 def _dot(
     builder: Builder, layout: Layout, block: Block, span: int, inputs: list[Value]
 ) -> list[list[Value]]:
@@ -150,10 +144,10 @@ def _dot(
                 both = _pair_products(builder, codes, four, signed)
                 both = builder.add(pairs[row, half], both) if quad % run else both
                 if (quad + 1) % run:
-                    pairs[row, half] = _pinned(builder, both)
+                    pairs[row, half] = pinned(builder, both)
                 else:
                     total = add_pairs(builder, sums[row][half], both, SHORTS([1] * 2 * LANES))
-                    sums[row][half] = _pinned(builder, total)
+                    sums[row][half] = pinned(builder, total)
     return sums
 
 

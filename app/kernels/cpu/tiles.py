@@ -5,6 +5,7 @@ or counts. Each sum runs in one order whatever the tile's height.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -196,6 +197,12 @@ def add_pairs(builder: Builder, total: Value, left: Value, right: Value) -> Valu
     return builder.add(total, builder.add(even, odd))
 
 
+def pinned(builder: Builder, value: Value) -> Value:
+    """An empty instruction, or else LLVM makes all products before it adds any, and spills them."""
+    signature = ir.FunctionType(value.type, [value.type])
+    return builder.asm(signature, "", "=v,0", [value], side_effect=True)
+
+
 def add_scaled(builder: Builder, totals: Sums, sums: Sums, scales: list[Value]) -> None:
     for total_row, sum_row in zip(totals, sums, strict=True):
         for total, exact, scale in zip(total_row, sum_row, scales, strict=True):
@@ -230,18 +237,24 @@ def _dot(
     element: Any,
     streams: bool = False,
 ) -> Sums:
-    """Integer products of int16 rows with a panel laid out as [pairs, PANEL, 2]."""
+    """Integer products of int16 rows with a panel laid out as [pairs, PANEL, 2].
+
+    Bytes that are not streaming in are a whole group, so the loop is unrolled, to spare counters.
+    """
     sums = zeros(builder, height, INTS)
     half_bytes = 2 * LANES * element.width // 8
-    with cgutils.for_range(builder, pairs) as pair:
-        at = offset(builder, panel, (pair.index, 2 * half_bytes))
-        kind = ir.VectorType(element, 2 * LANES)
-        columns = [get(builder, kind, at, half * half_bytes) for half in HALVES]
-        if streams:
-            prefetch(builder, builder.add(at, I64(PREFETCH_BYTES)))
-        if element is I8:
-            columns = [builder.sext(column, SHORTS) for column in columns]
-        _add_rows(builder, sums, offset(builder, x, (pair.index, 4)), stride, columns)
+    kind, at_once = ir.VectorType(element, 2 * LANES), 4 if element is I8 and not streams else 1
+    with cgutils.for_range_slice(builder, I64(0), pairs, I64(at_once)) as (first, _):
+        for pair in (builder.add(first, I64(each)) for each in range(at_once)):
+            at = offset(builder, panel, (pair, 2 * half_bytes))
+            columns = [get(builder, kind, at, half * half_bytes) for half in HALVES]
+            if streams:
+                prefetch(builder, builder.add(at, I64(PREFETCH_BYTES)))
+            if element is I8:
+                columns = [builder.sext(column, SHORTS) for column in columns]
+            _add_rows(builder, sums, offset(builder, x, (pair, 4)), stride, columns)
+            for slot in chain(*sums) if AVX2 and at_once > 1 else ():
+                builder.store(pinned(builder, builder.load(slot)), slot)
     return sums
 
 
