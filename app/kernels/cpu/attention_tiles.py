@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from .rotated import add_quads, first_floats, hadamard
+from .rotated import add_quads, first_floats, hadamard, nearest
 from .simd import (
     F32,
     FLOATS,
@@ -41,7 +41,6 @@ ROTATION = 32  # numbers of a value that are multiplied by the Hadamard matrix t
 _WEIGHT = I8 if VNNI else I16
 RUN = 32 // _WEIGHT.width
 FULL_WEIGHT = 255.0 if VNNI else 32767.0  # that of a block's best key
-_ROUNDER = 2.0**23  # added to a positive float, it leaves the nearest integer in the low bits
 _POWERS = (0.07706834, 0.22764358, 0.6951171, 1.0)  # 2^x on [0, 1) within 1e-4, and below 2
 
 
@@ -70,15 +69,13 @@ def weight_of(builder: Builder, x: Value, full: Value) -> Value:
 
 @primitive(VOID, INT, INT, VECTOR)
 def store_weights(builder: Builder, row: Value, key: Value, weights: Value) -> None:
-    bits = builder.bitcast(builder.fadd(weights, _all(_ROUNDER)), INTS)
-    whole = builder.trunc(bits, ir.VectorType(_WEIGHT, LANES))
+    whole = nearest(builder, weights, _WEIGHT)
     put(builder, whole, offset(builder, row, (key, _WEIGHT.width // 8)))
 
 
 @primitive(VOID, INT, VECTOR)
 def store_bytes(builder: Builder, target: Value, floats: Value) -> None:
-    bits = builder.bitcast(builder.fadd(floats, _all(1.5 * _ROUNDER)), INTS)
-    put(builder, builder.trunc(bits, ir.VectorType(I8, LANES)), target)
+    put(builder, nearest(builder, floats, I8), target)
 
 
 @primitive(VOID, INT, INT, INT)

@@ -7,13 +7,12 @@ from torch.nn.functional import pad
 
 from ..matrices import Matrix
 from .caching import Native
-from .rotated import WEIGHT_OFFSET, filled, hadamard
+from .rotated import WEIGHT_OFFSET, filled, hadamard, nearest, peak_bits
 from .simd import F32, I8, I16, I32, I64, INT, VOID, Builder, Value, call, primitive
 from .target import GROUP, PANEL
 from .tiles import GROUP_BYTES, get, offset, put
 
 _FLOATS, _INTS = ir.VectorType(F32, GROUP), ir.VectorType(I32, GROUP)
-_ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest integer in the low bits
 
 
 def _read_group(builder: Builder, source: Value, size: Value) -> Value:
@@ -33,8 +32,7 @@ def _read_group(builder: Builder, source: Value, size: Value) -> Value:
 
 def _scale_bits(builder: Builder, group: Value) -> Value:
     """A 127th of the largest size, as the nearest bfloat16. A NaN counts as the largest of all."""
-    sizes = builder.and_(builder.bitcast(group, _INTS), _INTS([0x7FFFFFFF] * GROUP))
-    peak = call(builder, f"llvm.vector.reduce.smax.v{GROUP}i32", I32, sizes)
+    peak = peak_bits(builder, group)
     peak = call(builder, "llvm.smin.i32", I32, peak, I32(0x7FC00000))  # so that no carry escapes
     step = builder.bitcast(builder.fdiv(builder.bitcast(peak, F32), F32(127)), I32)
     step = call(builder, "llvm.smax.i32", I32, step, builder.bitcast(F32(1e-30), I32))
@@ -51,8 +49,7 @@ def _write_group(builder: Builder, group: Value, target: Value, row: Value, rota
     # The scale is within a 256th of its exact value, so no weight rounds to more than 127.
     scale = builder.bitcast(builder.shl(bits, I32(16)), F32)
     steps = builder.fdiv(group, filled(builder, scale, GROUP))
-    steps = builder.fadd(steps, _FLOATS([_ROUNDER + WEIGHT_OFFSET * rotated] * GROUP))
-    whole = builder.trunc(builder.bitcast(steps, _INTS), ir.VectorType(I8, GROUP))
+    whole = nearest(builder, steps, I8, WEIGHT_OFFSET * rotated)
     run = 4 if rotated else 2  # the neighbours that one lane multiplies
     runs = builder.bitcast(whole, ir.VectorType(ir.IntType(8 * run), GROUP // run))
     column = offset(builder, target, (row, run))

@@ -71,17 +71,28 @@ def first_floats(builder: Builder, source: Value, count: Value, size: int = GROU
     return builder.select(inside, get(builder, floats, source), floats(None))
 
 
-def to_bytes(builder: Builder, floats: Value) -> tuple[Value, Value]:
-    """Round floats to int8. Returns those, and the value of one step."""
+def peak_bits(builder: Builder, floats: Value) -> Value:
+    """The bits of the largest size. Compared as integers, a NaN is the largest of all."""
     count = floats.type.count
     ints = ir.VectorType(I32, count)
-    # Compared as integers, a NaN is the largest of all, and so reaches the scale and the logits.
     sizes = builder.and_(builder.bitcast(floats, ints), ints([0x7FFFFFFF] * count))
-    peak = builder.bitcast(call(builder, f"llvm.vector.reduce.smax.v{count}i32", I32, sizes), F32)
+    return call(builder, f"llvm.vector.reduce.smax.v{count}i32", I32, sizes)
+
+
+def nearest(builder: Builder, floats: Value, element: ir.IntType, zero: int = 0) -> Value:
+    """The nearest integers plus `zero`, as elements of at most 16 bits."""
+    count = floats.type.count
+    shifted = builder.fadd(floats, floats.type([_ROUNDER + zero] * count))
+    bits = builder.bitcast(shifted, ir.VectorType(I32, count))
+    return builder.trunc(bits, ir.VectorType(element, count))
+
+
+def to_bytes(builder: Builder, floats: Value) -> tuple[Value, Value]:
+    """Round floats to int8. Returns those, and the value of one step."""
+    peak = builder.bitcast(peak_bits(builder, floats), F32)  # a NaN reaches it, and so the logits
     scale = builder.fdiv(builder.fadd(peak, F32(1e-18)), F32(127))
-    steps = builder.fmul(floats, filled(builder, builder.fdiv(F32(1), scale), count))
-    bits = builder.bitcast(builder.fadd(steps, floats.type([_ROUNDER] * count)), ints)
-    return builder.trunc(bits, ir.VectorType(I8, count)), scale
+    inverse = filled(builder, builder.fdiv(F32(1), scale), floats.type.count)
+    return nearest(builder, builder.fmul(floats, inverse), I8), scale
 
 
 def total_of(builder: Builder, whole: Value) -> Value:
