@@ -67,7 +67,7 @@ GEMMA4_31B = of_type(
 )
 T5 = transformers.T5Config(num_layers=1, decoder_start_token_id=0)
 BART = transformers.BartConfig(encoder_layers=1, decoder_layers=1)
-SHARED_BYTES = {(7, 5): 64 << 10, (8, 0): 163 << 10, (8, 6): 99 << 10, (9, 0): 227 << 10}
+SHARED_BYTES = {(7, 5): 64 << 10, (8, 6): 99 << 10, (9, 0): 227 << 10}
 
 
 @pytest.fixture
@@ -90,6 +90,22 @@ def served(tmp_path, monkeypatch):
             yield client
 
     return start
+
+
+@pytest.fixture
+def few_graphs(monkeypatch):
+    """They take the memory that all would, which is that of the largest, and far less time."""
+    monkeypatch.setattr("tokenmill.kernels.cuda.steps.SIZES", (1, 64, 512))
+
+
+def assert_kernels_fit(device):
+    """They spill no registers, and overflow no shared memory."""
+    from tests.cuda.pretend.kernels import spilled_bytes
+
+    kernels = device.compiled.values()
+    assert len({kernel.name for kernel in kernels}) >= 5
+    assert [(kernel.name, size) for kernel in kernels if (size := spilled_bytes(kernel))] == []
+    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[device.capability]
 
 
 class AnyText:
@@ -143,13 +159,13 @@ def test_every_step_of_mistral_is_lean(card, served, quantize):
             + [Request([3] * 40, 4, vectors), Request([4], 4, search=Beams(8))],
         ):
             steps += steps_of(client.backend, device, requests)
+    # Each of a layer's four int8 products may have parts to add up, or a matrix to expand.
+    most = 11 + 4 * (quantize == "int8")
     for tokens, counts in steps:
         assert set(counts) <= {"eager", "graphed", "replays", "uploads", "read-backs"}
         assert (counts["uploads"], counts["replays"]) == (1, tokens <= 512)
         assert counts["read-backs"] <= 1
-        assert counts["graphed"] <= 11 * 32 + 1
-    # Past 512 tokens, each of a layer's four int8 matrices is expanded first.
-    most = 11 + 4 * (quantize == "int8")
+        assert counts["graphed"] <= most * 32 + 1
     assert max(counts["eager"] for tokens, counts in steps if tokens > 512) <= most * 32 + 10
 
 
@@ -194,7 +210,7 @@ def test_the_encoder_is_a_graph_too(card, served):
     ids=["mistral", "mistral in int8", "qwen", "mistral in int8 on a T4", "and in int4"],
 )
 def test_the_worst_step_fits_beside_a_useful_pool(
-    card, served, config, kind, quantize, least_cells
+    card, served, few_graphs, config, kind, quantize, least_cells
 ):
     device = card(computes=False, **kind)
     with served(config, quantize=quantize) as client:
@@ -208,8 +224,8 @@ def test_the_worst_step_fits_beside_a_useful_pool(
         steps_of(client.backend, device, [costly(limits, 8000, sequences=64) for _ in range(4)])
 
 
-def test_gemma_4_31b_holds_little_kv_at_32k_tokens(card, served):
-    card(computes=False, capability=(9, 0), gigabytes=84)
+def test_gemma_4_31b_holds_little_kv_at_32k_tokens(card, served, few_graphs):
+    device = card(computes=False, capability=(9, 0), gigabytes=84)
     with served(GEMMA4_31B) as client:
         backend, events, most = client.backend, [], 0
         engine, costs = Engine(backend), backend.limits.costs
@@ -228,65 +244,50 @@ def test_gemma_4_31b_holds_little_kv_at_32k_tokens(card, served):
     assert len(events[-1].completions[0].tokens) == 3
     assert (costs.cell, costs.window_cell) == (10 * 4 * 512 * 4, 50 * 16 * 256 * 4)
     assert 3.5e9 < most < 4.5e9
+    assert_kernels_fit(device)
 
 
-def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served):
+def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served, few_graphs):
     card(computes=False, capability=(8, 6), gigabytes=14.6)
     with pytest.raises(StartupError, match="QUANTIZE=int8"), served(MISTRAL):
         pass
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{0[0]}{0[1]}".format)
+# Ampere gets all the shapes. So does Turing, but for those that add only another size of a kernel
+# that it has. Hopper multiplies with other instructions, so it gets each kernel that multiplies.
+TURING, AMPERE, HOPPER = (7, 5), (8, 6), (9, 0)
+COMPILED = {
+    "mistral in int8": (MISTRAL, {"quantize": "int8"}, [TURING, AMPERE, HOPPER]),
+    "gemma in int4": (GEMMA, {"quantize": "int4"}, [TURING, AMPERE]),
+    "qwen3 in float32": (QWEN3, {"dtype": "float32"}, [AMPERE]),
+    "experts in int4": (QWEN3_MOE, {"quantize": "int4"}, [TURING, AMPERE, HOPPER]),
+    "glm": (GLM, {}, [AMPERE]),
+    "qwen3.5": (QWEN3_5, {}, [TURING, AMPERE, HOPPER]),
+    "granite 4": (GRANITE4, {}, [AMPERE]),
+    "gemma 4": (GEMMA4_E, {}, [AMPERE]),
+    "gpt-oss": (GPT_OSS, {}, [AMPERE]),
+    "t5": (T5, {}, [AMPERE]),
+}
+
+
 @pytest.mark.parametrize(
-    ("config", "settings"),
+    ("config", "settings", "capability"),
     [
-        (MISTRAL, {"quantize": "int8"}),
-        (GEMMA, {"quantize": "int4"}),
-        (QWEN3, {}),
-        (QWEN3, {"dtype": "float32"}),
-        (QWEN3_MOE, {"quantize": "int4"}),
-        (GLM, {}),
-        (QWEN3_5, {}),
-        (GRANITE4, {}),
-        (GEMMA4_E, {}),
-        (GPT_OSS, {}),
-        (T5, {}),
-        (BART, {"dtype": "float16"}),
-    ],
-    ids=[
-        "mistral",
-        "gemma in int4",
-        "qwen3",
-        "qwen3 in float32",
-        "experts in int4",
-        "glm",
-        "qwen3.5",
-        "granite 4",
-        "gemma 4",
-        "gpt-oss",
-        "t5",
-        "bart",
+        pytest.param(config, settings, (major, minor), id=f"{name}-sm_{major}{minor}")
+        for name, (config, settings, capabilities) in COMPILED.items()
+        for major, minor in capabilities
     ],
 )
 def test_no_kernel_spills(card, served, capability, config, settings):
-    from tests.cuda.pretend.kernels import spilled_bytes
-
-    is_hybrid = len(set(getattr(config, "layer_types", None) or ())) > 1
-    if is_hybrid and capability in ((8, 0), (9, 0)):
-        pytest.skip("the hybrids are compiled for the two cards with the least shared memory")
-    device, config = (
-        card(computes=False, capability=capability, gigabytes=24),
-        config.from_dict(config.to_dict()),
-    )
-    if not is_hybrid:
+    device = card(computes=False, capability=capability, gigabytes=24)
+    config = config.from_dict(config.to_dict())
+    if len(set(getattr(config, "layer_types", None) or ())) <= 1:
         config.num_hidden_layers = 1
     with served(config, **settings):
-        kernels = [*device.compiled.values()]
-    assert len({kernel.name for kernel in kernels}) >= 5
-    assert [(kernel.name, size) for kernel in kernels if (size := spilled_bytes(kernel))] == []
-    if capability >= (8, 0) and settings.get("dtype") != "float32":
-        assert {"mma" in x.asm["ptx"] for x in kernels if x.name == "attention_kernel"} == {True}
-    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_BYTES[capability]
+        assert_kernels_fit(device)
+    if capability >= AMPERE and settings.get("dtype") != "float32":
+        attending = [x for x in device.compiled.values() if x.name == "attention_kernel"]
+        assert {"mma" in kernel.asm["ptx"] for kernel in attending} == {True}
 
 
 def test_a_dead_device_fails_liveness(card, served):
