@@ -25,8 +25,8 @@ PRETEND := tests.cuda.pretend
 test-cuda: .venv/.slow-tests
 	$(BIN)/pytest -n 2 -p $(PRETEND) -m "gpu or pretend" $(GPU_TESTS) \
 	    -k "not $(TOO_SLOW_TO_INTERPRET)"
-	$(BIN)/python -m $(PRETEND) benchmarks.gpu correctness --rehearse $(PRETEND)
-	$(BIN)/python -m $(PRETEND) benchmarks.gpu speed --rehearse '$(PRETEND) --shapes'
+	$(BIN)/python -m $(PRETEND) benchmarks.gpu correctness int4 BERT --rehearse $(PRETEND)
+	$(BIN)/python -m $(PRETEND) benchmarks.gpu speed A3B BERT BART --rehearse '$(PRETEND) --shapes'
 
 test-neuron-versions: .venv-neuron/.installed
 	.venv-neuron/bin/pytest tests/backends tests/handler -k "neuron or direct_call"
@@ -82,10 +82,11 @@ gpu-check: gpu-correctness gpu-speed
 gpu-correctness gpu-speed: SHELL := bash -o pipefail
 
 # The tests mostly compile kernels, so they run beside the real shapes.
+gpu-correctness: export OMP_WAIT_POLICY := passive
 gpu-correctness: build/gpu-site
 	mkdir -p $(RESULTS)
-	$(ON_HOST) 450 $(PYTHON) -m pytest -v -n auto --maxprocesses 8 -m gpu $(GPU_TESTS) 2>&1 \
-	    | tee $(RESULTS)/tests.log & \
+	$(ON_HOST) 450 $(PYTHON) -m pytest -v -n auto --maxprocesses 12 --dist worksteal \
+	    -m gpu $(GPU_TESTS) 2>&1 | tee $(RESULTS)/tests.log & \
 	$(ON_HOST) 450 $(PYTHON) -m benchmarks.gpu correctness 2>&1 | tee $(RESULTS)/correctness.md; \
 	shapes=$$?; wait $$! && exit $$shapes
 

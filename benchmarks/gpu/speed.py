@@ -1,21 +1,29 @@
 """Speed over HTTP, beside transformers in process and the card's own bandwidth."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.gpu.bench import Bench
-from benchmarks.random_models import random_prompts
+from benchmarks.gpu.bench import Bench, failure, serving, small_pools, title
+from benchmarks.random_models import (
+    is_encoder,
+    model_class,
+    random_prompts,
+    random_texts,
+    weight_shapes,
+)
 from benchmarks.streams import count_events
 from benchmarks.trials import Figures, send
+from tokenmill.kernels.groups import INT8_BYTES, int4_bytes
 
-TRIALS = 3
+WORKING_BYTES = 4e9  # that a server needs beside its weights
 
 
 @dataclass(frozen=True)
@@ -23,52 +31,115 @@ class Load:
     name: str
     clients: int
     prompt_tokens: int
-    new_tokens: int
+    new_tokens: int  # 0 asks for embeddings, of so many `texts` for each client
     options: dict[str, Any] = field(default_factory=dict)
     goal: str = ""
+    trials: int = 3
+    texts: int = 1
 
 
 ONE = Load("one stream", 1, 128, 128)
 CROWD = Load("64 streams", 64, 128, 256, goal="5,000 tokens/s")
+BRIEF_CROWD = Load("64 streams", 64, 128, 256, trials=1)
 PROMPT = Load("a 4k prompt", 1, 4096, 1)
 BEAMS = Load("4 beams", 1, 128, 64, {"num_beams": 4})
-PENALIZED = Load("64 streams with a penalty", 64, 128, 256, {"repetition_penalty": 1.1})
-THRONG = Load("256 streams", 256, 128, 256)
+PENALIZED = Load("64 streams with a penalty", 64, 128, 256, {"repetition_penalty": 1.1}, trials=1)
+THRONG = Load("256 streams", 256, 128, 256, trials=1)
 TRANSLATIONS = [
     Load(f"5 beams, {clients} at once", clients, 48, 48, {"num_beams": 5}) for clients in (1, 32)
 ]
-REMEMBERED = Load("one stream with a memory", 1, 128, 128, {"memory_id": "m", "do_sample": False})
+MEMORY = {"backend": "memory", "memory_embedder": "none", "memory_reranker": "none"}  # no downloads
+REMEMBERED = Load("one stream", 1, 128, 128, {"memory_id": "m", "do_sample": False})
+QUERY = Load("one text of 16 tokens", 1, 16, 0, trials=21)
+DOCUMENTS = Load("texts of 256 tokens", 16, 256, 0, texts=64)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A server, and what is timed on it."""
+
+    shape: str
+    contexts: Sequence[int] = (128,)  # at which one stream decodes
+    loads: Sequence[Load] = (BRIEF_CROWD, PROMPT)
+    quantize: str = "none"
+    settings: dict[str, Any] = field(default_factory=dict)
+    suffix: str = ""
+
+    @property
+    def name(self) -> str:
+        return title(self.shape, self.quantize) + self.suffix
+
+
+# The most telling figures come first, in case the time runs out.
+CASES = (
+    Case("Mistral-7B", (128, 4096, 16384), (ONE, CROWD, PENALIZED, THRONG, PROMPT, BEAMS)),
+    Case("Mistral-7B", quantize="int8"),
+    Case("Mistral-7B", quantize="int4"),
+    Case("Qwen3-30B-A3B"),
+    Case("Qwen3.5-9B"),
+    Case("Gemma-3-4B"),
+    Case("BERT-base", (), (QUERY, DOCUMENTS)),
+    Case("BART-large", (), TRANSLATIONS),
+    Case("Mistral-7B", (), [REMEMBERED], settings=MEMORY, suffix=" with a memory"),
+)
+IN_TRANSFORMERS = {"Mistral-7B": (ONE, PROMPT), "BART-large": TRANSLATIONS}
 
 
 def speed(bench: Bench) -> Figures:
-    """The most telling figures come first, in case the time runs out."""
     bandwidth = _bandwidth(bench)
     yield "The memory's bandwidth", f"{bandwidth / 1e9:.0f} GB/s", ""
-    config = bench.config("Mistral", 32)
-    folder = bench.checkpoint(config)
-    with bench.server(folder, speculate=0) as url:
-        for context in (128, 4096, 16384):
-            rate = _decoding_rate(bench, url, config, context)
-            share = rate * _bytes_per_token(folder, config, bench.sized(context)) / bandwidth
-            figure = f"{rate:.0f} tokens/s, {share:.0%} of the bandwidth"
-            yield f"Mistral-7B, decoding at {context} tokens", figure, "70%"
-        for load in (ONE, CROWD, PENALIZED, THRONG, PROMPT, BEAMS):
-            yield _served(bench, url, "Mistral-7B", config, load)
-    yield from _in_transformers(bench, folder, "Mistral-7B", config, [ONE, CROWD, PROMPT, BEAMS])
-    with bench.server(folder, speculate=0, quantize="int8") as url:
-        for load in (ONE, PROMPT):
-            yield _served(bench, url, "Mistral-7B in int8", config, load)
-    with bench.server(folder, speculate=0, backend="memory") as url:
-        yield _served(bench, url, "Mistral-7B", config, REMEMBERED)
-    config = bench.config("BART", 12)
-    folder = bench.checkpoint(config)
-    with bench.server(folder) as url:
-        for load in TRANSLATIONS:
-            yield _served(bench, url, "BART-large", config, load)
-    yield from _in_transformers(bench, folder, "BART-large", config, TRANSLATIONS)
+    cases = [case for case in CASES if bench.wants(case.name)]
+    with ExitStack() as stack:
+        waiting = [
+            stack.enter_context(bench.weightless(bench.config(case.shape), **_settings(case)))
+            for case in cases
+        ]
+        if not bench.launcher:
+            _compile_side_by_side(bench, cases)
+        for case, (server, gate) in zip(cases, waiting, strict=True):
+            config = bench.config(case.shape)
+            stored, read = _weight_bytes(config, case.quantize)
+            if stored + WORKING_BYTES > bench.free_bytes() and not bench.launcher:
+                yield case.name, f"skipped, since its weights take {stored / 1e9:.0f} GB", ""
+                continue
+            gate.touch()
+            try:
+                with serving(server) as url:
+                    for context in case.contexts:
+                        rate = _decoding_rate(bench, url, config, context)
+                        share = rate * (read + _history_bytes(config, context)) / bandwidth
+                        figure = f"{rate:.0f} tokens/s, {share:.0%} of the bandwidth"
+                        goal = "70%" * (case is CASES[0])
+                        yield f"{case.name}, decoding at {context} tokens", figure, goal
+                    for load in case.loads:
+                        seconds = _seconds(partial(_serve, bench, url, config, load), load.trials)
+                        yield f"{case.name}, {load.name}", _figure(bench, load, seconds), load.goal
+            except Exception as error:
+                yield failure(case.name, error)
+    for shape, loads in IN_TRANSFORMERS.items():
+        if bench.wants(name := f"{shape} in transformers"):
+            yield from _in_transformers(bench, name, bench.config(shape), loads)
 
 
-def _seconds(work: Callable[[], object], trials: int = TRIALS) -> float:
+def _settings(case: Case) -> dict[str, Any]:
+    return {"speculate": 0, "quantize": case.quantize} | case.settings
+
+
+def _compile_side_by_side(bench: Bench, cases: Sequence[Case]) -> None:
+    """Fill Triton's cache from short models of the same widths, since a start uses one core."""
+
+    def start(config: Any, case: Case) -> None:
+        with bench.weightless(config, **_settings(case), **small_pools(config)) as (server, gate):
+            gate.touch()
+            server.wait_for("Ready in")
+
+    with bench.side_by_side() as threads:  # a failure will show again in the whole model
+        for case in cases:
+            if not case.settings:
+                threads.submit(start, bench.config(case.shape, layers=1), case)
+
+
+def _seconds(work: Callable[[], object], trials: int) -> float:
     times = []
     for _ in range(trials):
         start = time.perf_counter()
@@ -82,11 +153,23 @@ def _bandwidth(bench: Bench) -> float:
     return numbers.nbytes / _seconds(lambda: float(numbers.sum()), trials=21)
 
 
-def _bytes_per_token(folder: Path, config: Any, context: int) -> int:
-    """All weights but the embeddings, and the history's keys and values, at two bytes each."""
-    weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    pairs = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return int(weights + 2 * (context * pairs - config.vocab_size * config.hidden_size))
+def _weight_bytes(config: Any, quantize: str) -> tuple[float, float]:
+    """Those that a server holds, and those that it reads for one token."""
+    each = {"none": 2, "int8": INT8_BYTES, "int4": int4_bytes(None, torch.float16)}[quantize]
+    stored = read = 0.0
+    for name, shape in weight_shapes(config).items():
+        size = math.prod(shape) * (each if ".layers." in name else 2)
+        stored += size
+        if "embed" not in name:
+            read += size * (config.num_experts_per_tok / shape[0] if ".experts." in name else 1)
+    return stored, read
+
+
+def _history_bytes(config: Any, context: int) -> int:
+    """Of the keys and values in the layers that see them all."""
+    kinds = getattr(config, "layer_types", None)
+    layers = kinds.count("full_attention") if kinds else config.num_hidden_layers
+    return int(4 * layers * config.num_key_value_heads * config.head_dim * context)
 
 
 def _decoding_rate(bench: Bench, url: str, config: Any, context: int) -> float:
@@ -97,26 +180,30 @@ def _decoding_rate(bench: Bench, url: str, config: Any, context: int) -> float:
 
 
 def _figure(bench: Bench, load: Load, seconds: float) -> str:
-    if load.new_tokens == 1:
-        return f"{1000 * seconds:.0f} ms"
-    return f"{bench.sized(load.clients) * bench.sized(load.new_tokens) / seconds:,.0f} tokens/s"
+    if load.new_tokens <= 1 and load.clients == 1:
+        return f"{1000 * seconds:.{0 if load.new_tokens else 1}f} ms"
+    rate = bench.sized(load.clients) * bench.sized(load.new_tokens or load.texts) / seconds
+    return f"{rate:,.0f} {'tokens' if load.new_tokens else 'texts'}/s"
 
 
-def _served(bench: Bench, url: str, name: str, config: Any, load: Load) -> tuple[str, str, str]:
+def _serve(bench: Bench, url: str, config: Any, load: Load) -> None:
+    clients, length = bench.sized(load.clients), bench.sized(load.prompt_tokens)
+    if is_encoder(config):
+        texts = [random_texts(bench.sized(load.texts), length) for _ in range(clients)]
+        count_events(
+            url, "/v1/embeddings", [{"input": x, "encoding_format": "base64"} for x in texts]
+        )
+        return
     parameters = {"max_new_tokens": bench.sized(load.new_tokens), "ignore_eos": True} | load.options
-
-    def run() -> None:
-        prompts = random_prompts(config, bench.sized(load.clients), bench.sized(load.prompt_tokens))
-        bodies = [{"inputs": ids, "parameters": parameters} for ids in prompts]
-        count_events(url, "/generate_stream", bodies)
-
-    return f"{name}, {load.name}", _figure(bench, load, _seconds(run)), load.goal
+    prompts = random_prompts(config, clients, length)
+    count_events(
+        url, "/generate_stream", [{"inputs": x, "parameters": parameters} for x in prompts]
+    )
 
 
-def _in_transformers(
-    bench: Bench, folder: Path, name: str, config: Any, loads: list[Load]
-) -> Figures:
-    model = bench.model(folder, config, bench.dtype)
+def _in_transformers(bench: Bench, name: str, config: Any, loads: Sequence[Load]) -> Figures:
+    with torch.device("cuda"):
+        model = model_class(config).from_config(config, dtype=bench.dtype).eval()
 
     def run(load: Load) -> None:
         count = bench.sized(load.new_tokens)
@@ -128,4 +215,4 @@ def _in_transformers(
     for load in loads:
         run(load)  # whole, since a library may plan its attention anew for each length
         seconds = _seconds(partial(run, load), trials=1)
-        yield f"{name}, {load.name}, in transformers", _figure(bench, load, seconds), ""
+        yield f"{name}, {load.name}", _figure(bench, load, seconds), ""
