@@ -230,8 +230,9 @@ def test_int4_products(kernels, rows, outputs, blocks, kind):
     matrix, bias = low_bit_matrix(outputs, blocks, kind), torch.randn(outputs).to(kernels.dtype)
     (x, there), (residual, added) = both(kernels, rows, matrix.inputs), both(kernels, rows, outputs)
     layer, wanted = kernels.pack(matrix, bias), x @ matrix.to_dense().T + bias
-    assert_near(kernels.linear(there, layer), wanted)
-    assert_near(kernels.linear(there, layer, added.clone()), wanted + residual)
+    steps = 1.5  # the scales are rounded to the activations' type too
+    assert_near(kernels.linear(there, layer), wanted, steps=steps)
+    assert_near(kernels.linear(there, layer, added.clone()), wanted + residual, steps=steps)
 
 
 @pytest.mark.parametrize(

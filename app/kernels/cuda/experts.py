@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Linear, Router
-from .products import kind_of, multiply, product_blocks
+from .products import FEWEST_ROWS, kind_of, multiply, product_blocks
 from .rows import row_blocks
 
 _LOWEST = tl.constexpr(-1e38)  # a key that can still be chosen
@@ -216,7 +216,9 @@ def grouped_product(x: Tensor, layer: Linear, routes: Routes, tensor_cores: bool
     (count, rows), pairs = routes.lists.shape, routes.experts.numel()
     out = x.new_empty((pairs, layer.outputs))
     busy = min(rows, BUSY * pairs // count)
-    blocks = product_blocks(busy, tensor_cores)
+    # With inputs to gather, the largest blocks would spill registers.
+    most = busy if layer.order is None else min(busy, FEWEST_ROWS[-1] - 1)
+    blocks = product_blocks(most, tensor_cores)
     shares = max(1, triton.cdiv(busy, blocks.rows))
     grouped_product_kernel[shares, triton.cdiv(layer.outputs, blocks.outputs), min(pairs, count)](
         x,

@@ -11,10 +11,8 @@ from .steps import SHORT_ROWS
 _FIELDS, _UNIT_EPSILON = tl.constexpr(len(StateField)), tl.constexpr(UNIT_EPSILON)
 _BEFORE, _ROWS, _SOURCE, _REPLAYED, _TARGET, _DRAFTED = (tl.constexpr(int(f)) for f in StateField)
 _STATE_BLOCK = 4096  # numbers of a head's state that one program keeps in registers
-_TOKEN_WARPS, _CHUNK_WARPS, _CHUNK_BLOCK, _CHUNK = 4, 8, 4096, 16
-_CHUNK_SHARES = (
-    2  # of the rows: one span alone has about as many programs as a large card has cores
-)
+_CHUNK, _CHUNK_WARPS = 16, 8  # more rows or fewer warps would spill registers
+_CHUNK_SHARES = 2  # of the rows; few, since one span has about a large card's worth of programs
 _MOST_PROGRAMS = 64  # for each block of a head; with more rows, each takes several spans
 
 
@@ -335,11 +333,9 @@ def recur(
     )
     block_values = min(triton.next_power_of_2(rule.value_size), max(1, _STATE_BLOCK // block_keys))
     grid = min(rows, _MOST_PROGRAMS), rule.heads, triton.cdiv(rule.value_size, block_values)
-    recurrence_kernel[grid](*arguments, block_values, num_stages=1, num_warps=_TOKEN_WARPS)
+    recurrence_kernel[grid](*arguments, block_values, num_stages=1)
     if rows > longest:
-        block_values = max(
-            16, min(_CHUNK_BLOCK // block_keys, triton.next_power_of_2(rule.value_size))
-        )
+        block_values = max(16, block_values)
         grid = triton.cdiv(rule.value_size, block_values), rule.heads, _CHUNK_SHARES
         chunks_kernel[grid](*arguments, block_values, _CHUNK, num_stages=1, num_warps=_CHUNK_WARPS)
     return out
