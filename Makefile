@@ -25,8 +25,10 @@ PRETEND := tests.cuda.pretend
 test-cuda: .venv/.slow-tests
 	$(BIN)/pytest -n 2 -p $(PRETEND) -m "gpu or pretend" $(GPU_TESTS) \
 	    -k "not $(TOO_SLOW_TO_INTERPRET)"
+	@# A few cases take every path of the two stages.
 	$(BIN)/python -m $(PRETEND) benchmarks.gpu correctness int4 BERT --rehearse $(PRETEND)
-	$(BIN)/python -m $(PRETEND) benchmarks.gpu speed A3B BERT BART --rehearse '$(PRETEND) --shapes'
+	$(BIN)/python -m $(PRETEND) benchmarks.gpu speed A3B BERT 'BART-large in' \
+	    --rehearse '$(PRETEND) --shapes'
 
 test-neuron-versions: .venv-neuron/.installed
 	.venv-neuron/bin/pytest tests/backends tests/handler -k "neuron or direct_call"

@@ -94,7 +94,7 @@ def served(tmp_path, monkeypatch):
 
 @pytest.fixture
 def few_graphs(monkeypatch):
-    """They take the memory that all would, which is that of the largest, and far less time."""
+    """One for each size of blocks. They compile and hold what all would, in far less time."""
     monkeypatch.setattr("tokenmill.kernels.cuda.steps.SIZES", (1, 64, 512))
 
 
@@ -174,7 +174,9 @@ def test_every_step_of_mistral_is_lean(card, served, quantize):
     [(QWEN3_MOE, "none"), (QWEN3_MOE, "int8"), (QWEN3_5, "none"), (GEMMA4_E, "none")],
     ids=["experts", "experts in int8", "recurrent layers", "windows and shared keys"],
 )
-def test_a_step_is_one_graph_and_reads_back_only_its_tokens(card, served, config, quantize):
+def test_a_step_is_one_graph_and_reads_back_only_its_tokens(
+    card, served, few_graphs, config, quantize
+):
     device = card(computes=False, **A10G)
     with served(config, quantize=quantize) as client:
         requests = [Request([2, i] * (1 + i), 3) for i in range(20)]
@@ -189,7 +191,7 @@ def test_a_step_is_one_graph_and_reads_back_only_its_tokens(card, served, config
         assert (counts["uploads"], counts["replays"], counts["read-backs"]) == (1, 1, 1)
 
 
-def test_the_encoder_is_a_graph_too(card, served):
+def test_the_encoder_is_a_graph_too(card, served, few_graphs):
     device = card(computes=False, **A10G)
     with served(BART) as client:
         requests = [Request([2], 3, source=[5] * size, search=Beams(5)) for size in (9, 200)]
@@ -278,7 +280,7 @@ COMPILED = {
         for major, minor in capabilities
     ],
 )
-def test_no_kernel_spills(card, served, capability, config, settings):
+def test_no_kernel_spills(card, served, few_graphs, capability, config, settings):
     device = card(computes=False, capability=capability, gigabytes=24)
     config = config.from_dict(config.to_dict())
     if len(set(getattr(config, "layer_types", None) or ())) <= 1:
@@ -290,7 +292,7 @@ def test_no_kernel_spills(card, served, capability, config, settings):
         assert {"mma" in kernel.asm["ptx"] for kernel in attending} == {True}
 
 
-def test_a_dead_device_fails_liveness(card, served):
+def test_a_dead_device_fails_liveness(card, served, few_graphs):
     device = card(computes=False, **A10G)
     with served(QWEN3) as client:
         assert client.get("/live").status_code == 200
