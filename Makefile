@@ -22,6 +22,7 @@ test-slow: .venv/.slow-tests
 GPU_TESTS := tests/cuda tests/backends/test_contract.py
 TOO_SLOW_TO_INTERPRET := (seq2seq-cuda or memory-cuda)
 PRETEND := tests.cuda.pretend
+test-cuda: export TRITON_DISABLE_LINE_INFO := 1
 test-cuda: .venv/.slow-tests
 	$(BIN)/pytest -n 2 -p $(PRETEND) -m "gpu or pretend" $(GPU_TESTS) \
 	    -k "not $(TOO_SLOW_TO_INTERPRET)"

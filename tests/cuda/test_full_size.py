@@ -146,8 +146,10 @@ def steps_of(backend, device, requests):
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8"])
-def test_every_step_of_mistral_is_lean(card, served, quantize):
+def test_every_step_of_mistral_is_lean(card, served, request, quantize):
     device = card(computes=False, **A10G)
+    if quantize == "none":  # only a quantized product's blocks and parts depend on the size
+        request.getfixturevalue("few_graphs")
     with served(MISTRAL, quantize=quantize) as client:
         limits, steps = client.backend.limits, []
         vectors = np.zeros((1, 4096), np.float32)
@@ -255,16 +257,16 @@ def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served
         pass
 
 
-# Ampere gets all the shapes. So does Turing, but for those that add only another size of a kernel
-# that it has. Hopper multiplies with other instructions, so it gets each kernel that multiplies.
+# Ampere gets all the shapes, and Turing enough for every kernel. Hopper multiplies with other
+# instructions, so it gets the product here, and attention with Gemma 4 31B.
 TURING, AMPERE, HOPPER = (7, 5), (8, 6), (9, 0)
 COMPILED = {
     "mistral in int8": (MISTRAL, {"quantize": "int8"}, [TURING, AMPERE, HOPPER]),
     "gemma in int4": (GEMMA, {"quantize": "int4"}, [TURING, AMPERE]),
     "qwen3 in float32": (QWEN3, {"dtype": "float32"}, [AMPERE]),
-    "experts in int4": (QWEN3_MOE, {"quantize": "int4"}, [TURING, AMPERE, HOPPER]),
+    "experts in int4": (QWEN3_MOE, {"quantize": "int4"}, [TURING, AMPERE]),
     "glm": (GLM, {}, [AMPERE]),
-    "qwen3.5": (QWEN3_5, {}, [TURING, AMPERE, HOPPER]),
+    "qwen3.5": (QWEN3_5, {}, [TURING, AMPERE]),
     "granite 4": (GRANITE4, {}, [AMPERE]),
     "gemma 4": (GEMMA4_E, {}, [AMPERE]),
     "gpt-oss": (GPT_OSS, {}, [AMPERE]),
