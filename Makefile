@@ -68,7 +68,7 @@ bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.bandwidth
 
 bench-host: .venv/.slow-tests
-	$(BIN)/python -m $(PRETEND) --shapes benchmarks.host
+	$(BIN)/python -m $(PRETEND) --shapes --step-ms 8 --tokens 32000 benchmarks.host
 
 # Where there is a network, for a GPU host that has none.
 GPU_PYTHON ?= 3.12

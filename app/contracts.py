@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from typing import Literal, NamedTuple, Protocol
@@ -296,6 +296,19 @@ class Lease(ABC):
     def close(self) -> None:
         """Free everything. Safe to repeat."""
 
+    # Only the leases of an `OverlappingRunner` need these two, and only for a job of one row.
+
+    def commit_ahead(self) -> bool:
+        """Keep the planned positions while they still run. Returns whether they choose a token.
+
+        The next plan then starts from that token, which is on the device.
+        """
+        raise NotImplementedError
+
+    def settle(self, moves: Sequence[Move]) -> None:
+        """What takes the place of `commit` after `commit_ahead`: learn which token it was."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, slots=True)
 class CacheCosts:
@@ -349,6 +362,26 @@ class Runner(Protocol):
 
     def run(self, leases: Sequence[Lease]) -> list[Outcome]:
         """Do each lease's planned work. If this raises, each half is run again by itself."""
+
+
+class Launch(Protocol):
+    """A forward pass that the device has been given. It needs no `collect` if nobody waits."""
+
+    def sample(self, leases: Sequence[Lease]) -> None:
+        """Have the device choose the tokens of some of the pass's leases, and send them back."""
+
+    def collect(self) -> list[Outcome]:
+        """Wait for the outcomes of those leases."""
+
+
+class OverlappingRunner(Runner, Protocol):
+    """A runner whose device works by itself, so that the engine can plan a step during the last."""
+
+    def launch(self, leases: Sequence[Lease], after: Launch | None) -> Launch:
+        """Start the pass of `run`. Leases that are ahead get their tokens from `after`."""
+
+    def distrust(self, owners: Collection[str]) -> None:
+        """Stop sharing these owners' cached prefixes, since a pass that wrote some has failed."""
 
 
 @dataclass(slots=True)

@@ -94,6 +94,7 @@ class Settings(BaseSettings):
         {}, "PEFT adapters, separated by commas: `name=folder_or_hub_id`, or a hub id alone."
     )
     enforce_eager: bool = _setting(False, "On a GPU, run without CUDA graphs, which is slower.")
+    overlap_steps: bool = _setting(True, "On a GPU, plan each step while the last one runs.")
     threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
     speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
         None, "Longest draft of speculation; 0 or none is off. Default: 7."

@@ -1,34 +1,31 @@
-"""The server's own time for a step and for a streamed token, which on a GPU bounds its speed.
+"""How busy the server keeps a GPU, and what Python costs for a step and for a streamed token.
 
-Usage: python -m benchmarks.host [steps] [streams]
-`steps` needs a CUDA device; the pretend one will do: python -m tests.cuda.pretend --shapes ...
+It needs the pretend device, whose steps take a set time; see `make bench-host`.
 """
 
 import gc
+import logging
 import statistics
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import NamedTuple
 
-import psutil
 import torch
 from transformers import MistralConfig
 
-from benchmarks.random_models import random_prompts, save_random
-from benchmarks.server import server_process
-from benchmarks.streams import count_events
-from benchmarks.trials import Figures, report, send
+from benchmarks.random_models import save_random
+from benchmarks.trials import peer_process
 from tokenmill.cli import YOUNG_OBJECTS
 from tokenmill.cli.serve import Server
-from tokenmill.kernels.transfers import Transfers
 from tokenmill.settings import Settings
 
-ROWS, PROMPT_TOKENS, NEW_TOKENS, TRIALS = 64, 512, 256, 5
+SECONDS, TRIALS = 6, 5
+CHAT, TGI = "/v1/chat/completions", "/generate_stream"
 # Mistral's vocabulary. Its depth and width change nothing on the host, since a step is one graph.
 CONFIG = MistralConfig(
     hidden_size=64,
@@ -37,100 +34,90 @@ CONFIG = MistralConfig(
     num_attention_heads=1,
     num_key_value_heads=1,
 )
-OPTIONS: dict[str, dict[str, Any]] = {
-    "greedy": {},
-    "with a repetition penalty": {"repetition_penalty": 1.1},
-    "sampled, with all three penalties": {
-        "temperature": 0.7,
-        "top_p": 0.9,
-        "repetition_penalty": 1.1,
-        "frequency_penalty": 0.1,
-        "presence_penalty": 0.1,
-    },
-}
 
 
-def _spread(seconds: list[float], scale: float, unit: str) -> str:
-    return f"{scale * statistics.median(seconds):.3g} {unit}, at best {scale * min(seconds):.3g}"
+class Load(NamedTuple):
+    streams: int
+    path: str = CHAT
+    overlap: bool = True
+
+
+class Cost(NamedTuple):
+    """Processor time includes the pretend device's own, and that of new requests."""
+
+    busy_percent: float
+    tokens_per_second: float
+    step_ms: float  # of the engine's thread
+    token_us: float  # of the event loop's
+
+
+LOADS = [Load(32, overlap=False), Load(64, overlap=False), Load(64, TGI), Load(32), Load(64)]
 
 
 @contextmanager
-def _server_here(folder: Path) -> Iterator[str]:
-    gc.set_threshold(YOUNG_OBJECTS)  # as the command does
-    server = Server(Settings(model_id=str(folder), device="cuda", port=0))
-    thread = threading.Thread(target=server.run_until_stopped)
+def _server_here(folder: Path, overlap: bool) -> Iterator[tuple[Server, threading.Thread]]:
+    settings = Settings(
+        model_id=str(folder),
+        device="cuda",
+        port=0,
+        overlap_steps=overlap,
+        max_batch_total_tokens=1 << 18,
+    )
+    thread = threading.Thread(target=(server := Server(settings)).run_until_stopped)
     thread.start()
     try:
         while thread.is_alive() and not server.llm.lifecycle.loaded:
             time.sleep(0.1)
-        yield server.url
+        if "graphs" not in server.llm.info.runtime:
+            raise RuntimeError(f"the server fell back to {server.llm.info.runtime}")
+        yield server, thread
     finally:
         server.should_exit = True
         thread.join()
 
 
-def steps() -> Figures:
-    """From one step's read-back to the next one's upload, during which a GPU has nothing to do."""
-    move, receive, received, gaps = torch.Tensor.to, Transfers.receive, list[float](), list[float]()
+def _cost(server: Server, loop: threading.Thread, load: Load) -> Cost:
+    engines = [thread for thread in threading.enumerate() if thread.name == "engine"]
+    metrics = server.llm.metrics
 
-    def timed_receive(transfers: Transfers) -> None:
-        receive(transfers)
-        received[:] = [time.perf_counter()]
+    def counters() -> list[float]:
+        steps = metrics.registry.get_sample_value("tokenmill_batch_size_count") or 0
+        return [steps, metrics.generated_tokens, _seconds(loop), sum(map(_seconds, engines))]
 
-    def timed_move(*arguments: Any, **options: Any) -> Any:
-        if received:
-            gaps.append(time.perf_counter() - received.pop())
-        return move(*arguments, **options)
-
-    times: dict[str, list[float]] = {name: [] for name in OPTIONS}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        _server_here(save_random(CONFIG, Path(folder))) as url,
-        patch.object(Transfers, "receive", timed_receive),
-        patch.object(torch.Tensor, "to", timed_move),
-    ):
-        for name, options in [*OPTIONS.items()] * TRIALS:
-            prompts, gaps[:] = random_prompts(CONFIG, ROWS, PROMPT_TOKENS), []
-            parameters = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True} | options
-            send(url, [{"inputs": prompts, "parameters": parameters}])
-            times[name].append(statistics.median(gaps))
-    for name, medians in times.items():
-        yield f"A step of {ROWS} rows, {name}", _spread(medians, 1e3, "ms"), "2 ms"
+    crowd = sys.executable, "benchmarks.crowd", server.url, load.path, str(load.streams)
+    with peer_process(*crowd):
+        before, began = counters(), time.perf_counter()
+        torch.cuda.utilization()
+        time.sleep(SECONDS)
+        busy, seconds = torch.cuda.utilization(), time.perf_counter() - began
+        steps, tokens, writing, stepping = (a - b for a, b in zip(counters(), before, strict=True))
+    return Cost(busy, tokens / seconds, 1e3 * stepping / steps, 1e6 * writing / tokens)
 
 
-def streams() -> Figures:
-    """The processor time of the event loop's thread, from a request's first byte to its last."""
-    common = {"ignore_eos": True}
-    bodies: dict[str, dict[str, Any]] = {
-        "/generate_stream": {"inputs": "a", "parameters": common | {"max_new_tokens": NEW_TOKENS}},
-        "/v1/chat/completions": common
-        | {
-            "messages": [{"role": "user", "content": "a"}],
-            "max_tokens": NEW_TOKENS,
-            "stream": True,
-        },
+def _seconds(thread: threading.Thread) -> float:
+    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
+
+
+def main() -> None:
+    gc.set_threshold(YOUNG_OBJECTS)  # as the command does
+    costs: dict[Load, list[Cost]] = {load: [] for load in LOADS}
+    with tempfile.TemporaryDirectory() as scratch:
+        # The log of each request is part of its cost.
+        logging.basicConfig(filename=Path(scratch, "log"), level=logging.INFO)
+        folder = save_random(CONFIG, Path(scratch))
+        with _server_here(folder, True) as overlapping, _server_here(folder, False) as waiting:
+            for load in LOADS * TRIALS:
+                costs[load].append(_cost(*(overlapping if load.overlap else waiting), load))
+    medians = {
+        load: Cost(*map(statistics.median, zip(*each, strict=True))) for load, each in costs.items()
     }
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        server_process(save_random(CONFIG, Path(folder)), device="cpu", threads=1) as server,
-    ):
-        process = psutil.Process(server.process.pid)
-
-        def busy() -> float:
-            (loop,) = (thread for thread in process.threads() if thread.id == process.pid)
-            return loop.user_time + loop.system_time
-
-        for path, body in bodies.items():
-            costs = []
-            for _ in range(TRIALS):
-                before, (events, _) = busy(), count_events(server.url, path, [body] * ROWS)
-                costs.append((busy() - before) / events)
-            yield (
-                f"A token of {ROWS} streams on `{path}`",
-                _spread(costs, 1e6, "µs"),
-                "80 µs",
-            )
+    print("| Streams | Route | Overlap | Busy | Tokens/s | A step | A token |\n" + "|---" * 7 + "|")
+    for (streams, path, overlap), (busy, rate, step, token) in medians.items():
+        figures = f"{busy}% | {rate:,.0f} | {step:.1f} ms | {token:.0f} µs"
+        print(f"| {streams} | `{path}` | {'yes' if overlap else 'no'} | {figures} |")
+    shares = (f"{count} streams {medians[Load(count)].busy_percent}%" for count in (32, 64))
+    print(f"device busy: {', '.join(shares)}")
 
 
 if __name__ == "__main__":
-    report(steps, streams)
+    main()

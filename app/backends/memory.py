@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from ..contracts import Lease, Outcome, Request, Row, Slots
+from ..contracts import Launch, Lease, Outcome, Request, Row, Slots
 from ..errors import StartupError
 from ..models.memory import VectorMemory, has_own_memory, initial_state, learning_rates
 from .base import Backend
@@ -48,7 +48,7 @@ class MemoryBackend(Backend[Lease]):
         initial, rates = initial_state(checkpoint), learning_rates(config)
         self._model = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
-        self.saves_prefixes = self._model.saves_prefixes
+        self.saves_prefixes, self.overlaps = self._model.saves_prefixes, self._model.overlaps
         if isinstance(self._model, DecoderBackend):
             self.warm_up_slots = _blank_slots(self._model.network.width)
         tokens = torch.arange(self.limits.vocabulary).split(4096)
@@ -65,6 +65,13 @@ class MemoryBackend(Backend[Lease]):
 
     def run(self, leases: Sequence[Lease]) -> list[Outcome]:
         return list(self._model.run(leases))
+
+    def launch(self, leases: Sequence[Lease], after: Launch | None) -> Launch:
+        launch: Launch = self._model.launch(leases, after)
+        return launch
+
+    def distrust(self, owners: Collection[str]) -> None:
+        self._model.distrust(owners)
 
     def cell_usage(self) -> tuple[int, int]:
         held, cached = self._model.cell_usage()

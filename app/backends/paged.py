@@ -2,28 +2,25 @@
 
 import math
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from ..contracts import Limits, Outcome, Request, Row
 from ..errors import ModelTooLargeError
-from ..kernels.interface import Batch
-from ..kernels.transfers import Transfers
 from ..models.adapters import Adapter, open_adapters
 from ..models.families import family_of, text_config
 from ..models.loader import Loader
 from ..models.network import Network, PoolSizes
-from ..runtime.bounded import BoundedLease, BoundedPools, with_bounded
+from ..runtime.bounded import BoundedLease, BoundedPools
 from ..runtime.cells import CellPool, PrefixCache
 from ..runtime.disk import DiskCache
 from ..runtime.folder import Folder
-from ..runtime.paged import CellLease, pack
-from ..runtime.sampler import PromptScores, Sampler
+from ..runtime.launch import PagedLaunch
+from ..runtime.paged import CellLease
 from ..runtime.states import StatePool
 from ..runtime.windows import WindowPool
 from .base import DEFAULT_ROWS, Backend
@@ -133,6 +130,8 @@ class PagedBackend(Backend[CellLease]):
         self.network = network
         self._open_caches(sizes, on_cpu)
         self.description, self._ranking = kernels.description, kernels.ranking(network.vocabulary)
+        # A subclass with a `run` of its own must see every step go through it.
+        self.overlaps = settings.overlap_steps and not on_cpu and type(self).run is PagedBackend.run
 
     def _open_caches(self, sizes: PoolSizes, on_cpu: bool) -> None:
         """A CPU's pools are only address space until they are used, so less of them is cached."""
@@ -184,46 +183,16 @@ class PagedBackend(Backend[CellLease]):
         lease.close()
         return None
 
-    @torch.inference_mode()
     def run(self, leases: Sequence[CellLease]) -> list[Outcome]:
-        network, (packed, rows) = self.network, pack(leases)
-        if self.bounded:
-            whole = with_bounded(packed.batch, cast(Sequence[BoundedLease], leases), self.bounded)
-            packed = replace(packed, batch=whole)
-        transfers, batch = Transfers(network.kernels.device), packed.batch
-        sampler = Sampler(leases, network.vocabulary, transfers)
-        scored = {
-            place: PromptScores(lease, network.vocabulary, transfers)
-            for place, lease in enumerate(leases)
-            if lease.request.reports_prompt and lease.in_prompt
-        }
-        output_rows = transfers.put(rows.output_rows, np.int64)
-        if len(outputs := rows.output_rows) < len(packed.ids) and not scored:
-            wanted = range(outputs[0], outputs[-1] + 1) if outputs else range(0)
-            packed = replace(packed, batch=replace(batch, wanted=wanted))
-        hidden = network.forward(packed, transfers)
-        for place, scores in scored.items():
-            own = hidden[rows.first_rows[place] :]
-            logits_of = partial(self._prompt_logits, batch, leases[place].adapter, own)
-            scores.score(own, logits_of, self._ranking)
-        if len(outputs) < len(hidden):
-            hidden = hidden[output_rows.tensor]
-            if batch.adapters is not None:
-                batch = replace(batch, adapters=batch.adapters[output_rows.array])
-        sampler.rank(
-            network.logits(hidden, batch) if len(hidden) else hidden, hidden, self._ranking
-        )
-        transfers.receive()
-        outcomes = sampler.outcomes()
-        for place, scores in scored.items():
-            outcomes[place].prompt_tokens = scores.tokens()
-        return outcomes
+        launch = self.launch(leases, None)
+        launch.sample(leases)
+        return launch.collect()
 
-    def _prompt_logits(
-        self, batch: Batch, adapter: int, hidden: torch.Tensor, rows: slice
-    ) -> torch.Tensor:
-        adapters = np.full(rows.stop - rows.start, adapter, np.int32) if adapter else None
-        return self.network.logits(hidden[rows], replace(batch, adapters=adapters))
+    def launch(self, leases: Sequence[CellLease], after: PagedLaunch | None) -> PagedLaunch:
+        return PagedLaunch(self.network, self._ranking, self.bounded, leases, after)
+
+    def distrust(self, owners: Collection[str]) -> None:
+        self.cache.erasures |= dict.fromkeys(owners, time.monotonic())
 
     def erase_prefixes(self, owner: str) -> None:
         if self.limits.prefix_cache:

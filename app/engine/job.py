@@ -43,6 +43,7 @@ class Job:
         self.last_step = 0  # in which it ran
         self.preempted_at: int | None = None  # how many tokens it then had
         self.drafting = False
+        self.ahead = False  # its lease has committed the step that is still running
         self._masked_rows = self._cached_tokens = 0
         self._drafter: Drafter | None = None
         self._drafted_for: Row | None = None
@@ -62,8 +63,22 @@ class Job:
         """Whether its output has doubled since it was preempted, which bounds the work redone."""
         return self.preempted_at is None or self.generated > 2 * self.preempted_at
 
+    @property
+    def can_go_ahead(self) -> bool:
+        """Whether its next step can be planned before the host has this one's token.
+
+        A step that fails after that sends it back to the queue. So it must then gain a token in
+        the plain way, or it could go round for ever.
+        """
+        return self.width == 1 and not self.drafting and self.preempted_at != self.generated
+
+    def go_ahead(self, lease: Lease) -> bool:
+        """Commit the step that is running, and return whether the job may need another."""
+        self.ahead = True
+        return self.generated + lease.commit_ahead() < self.request.max_new_tokens
+
     def start(self, lease: Lease) -> None:
-        self._cached_tokens = lease.cached_tokens
+        self._cached_tokens, self.ahead = lease.cached_tokens, False
         self.emit(Started(lease.cached_tokens))
 
     def cancel(self) -> None:
@@ -116,11 +131,12 @@ class Job:
             return 0
         if not self.search.rows[0].length:  # later, the prompt is only being computed again
             self._note_prompt(lease, outcome)
+        commit, self.ahead = lease.settle if self.ahead else lease.commit, False
         if not outcome.candidates:
-            lease.commit([Move(place, row) for place, row in enumerate(self.search.rows)])
+            commit([Move(place, row) for place, row in enumerate(self.search.rows)])
             return 0
         moves, progress = self.search.advance(outcome.candidates, self.draft)
-        lease.commit(moves)
+        commit(moves)
         self._masked_rows = 0
         for news in progress:
             self.emit(

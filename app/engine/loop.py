@@ -9,9 +9,23 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from itertools import takewhile
+from typing import NamedTuple, cast
 
-from ..contracts import Event, Failed, Lease, Outcome, Request, Runner, Slots, StepReport
+from ..contracts import (
+    Event,
+    Failed,
+    Launch,
+    Lease,
+    Outcome,
+    OverlappingRunner,
+    Request,
+    Runner,
+    Slots,
+    StepReport,
+)
 from .job import Job
 from .scheduler import Scheduler
 
@@ -20,13 +34,29 @@ logger = logging.getLogger(__name__)
 PROBES = 3  # that must fail in a row before a backend counts as dead
 PAUSE_SECONDS = 0.0005  # after a step that every job sat out, for the threads that they wait for
 
+_Run = Callable[[Sequence[Lease]], list[Outcome]]
+
+
+class _Step(NamedTuple):
+    """A step's jobs with their costs in tokens, and its pass, if that is already running."""
+
+    batch: dict[Job, int]
+    launch: Launch | None = None
+
 
 class Engine:
-    """The batching loop. Each `step` moves every running job on."""
+    """The batching loop. Each `step` moves every running job on.
+
+    With an `OverlappingRunner`, it launches the next step's pass before it waits for this step's
+    tokens. The next step's sampling is launched only after them, while that pass runs, so
+    penalties, blocking and grammars see every token on the host.
+    """
 
     def __init__(self, backend: Runner, draft_model: Runner | None = None) -> None:
         self.backend = backend
         self.scheduler = Scheduler(backend, draft_model)
+        self._overlaps = getattr(backend, "overlaps", False)
+        self._next: _Step | None = None
 
     @property
     def idle(self) -> bool:
@@ -37,16 +67,19 @@ class Engine:
 
     def step(self) -> StepReport:
         scheduler = self.scheduler
+        scheduler.failed_admissions = 0
         scheduler.drop_finished()
-        batch = scheduler.schedule()
-        leases = [scheduler.running[job] for job in batch]
-        report = StepReport(len(batch), sum(batch.values()), any(x.backlog > 1 for x in leases))
+        step = self._take_step()
+        leases = [scheduler.running[job] for job in step.batch]
+        prefill = any(lease.backlog > 1 for lease in leases)
+        report = StepReport(len(leases), sum(step.batch.values()), prefill)
         start = time.monotonic()
-        outcomes = self._run(leases, report) if leases else []
+        run = partial(self._overlap, step, report) if self._overlaps else self.backend.run
+        outcomes = self._run(run, leases, report) if leases else []
         tried = bool(outcomes or scheduler.failed_admissions)
         report.all_failed = tried and all(outcome.error for outcome in outcomes)
         ran = time.monotonic()
-        for job, lease, outcome in zip(batch, leases, outcomes, strict=True):
+        for job, lease, outcome in zip(step.batch, leases, outcomes, strict=bool(outcomes)):
             if job.over:  # cancelled during the step
                 continue
             try:
@@ -60,13 +93,21 @@ class Engine:
         scheduler.drop_finished()
         report.run_seconds, report.advance_seconds = ran - start, advanced - ran
         report.drop_seconds = time.monotonic() - advanced
-        if scheduler.running and not batch:
+        if not scheduler.running:
+            self._next = None
+        elif not leases:
             time.sleep(PAUSE_SECONDS)
         return report
 
-    def _run(self, leases: Sequence[Lease], report: StepReport) -> list[Outcome]:
+    def _take_step(self) -> _Step:
+        ahead, self._next = self._next, None
+        if ahead and (batch := self.scheduler.ready(ahead.batch)):
+            return _Step(batch, ahead.launch)
+        return _Step(self.scheduler.schedule())
+
+    def _run(self, run: _Run, leases: Sequence[Lease], report: StepReport) -> list[Outcome]:
         try:
-            return self.backend.run(leases)
+            return run(leases)
         except Exception as error:
             report.failed_batches += 1
             if len(leases) == 1:
@@ -76,8 +117,29 @@ class Engine:
                     "A batch of %d jobs failed; retrying it in halves", len(leases), exc_info=error
                 )
         # Nothing was committed, so halving finds the culprit, or a size that fits.
-        half = len(leases) // 2
-        return self._run(leases[:half], report) + self._run(leases[half:], report)
+        half, run = len(leases) // 2, self.backend.run
+        return self._run(run, leases[:half], report) + self._run(run, leases[half:], report)
+
+    def _overlap(self, step: _Step, report: StepReport, leases: Sequence[Lease]) -> list[Outcome]:
+        """Run a step, and launch the next meanwhile. No outcomes means that all jobs start anew."""
+        backend, scheduler = cast(OverlappingRunner, self.backend), self.scheduler
+        launch = step.launch or backend.launch(leases, None)
+        launch.sample(leases)
+        if batch := scheduler.schedule_ahead(step.batch):
+            with suppress(Exception):  # it will be planned again, and fail where it can be halved
+                ahead = backend.launch([scheduler.running[job] for job in batch], launch)
+                self._next = _Step(batch, ahead)
+        try:
+            return launch.collect()
+        except Exception:
+            self._next = None
+            if not any(job.ahead for job in step.batch):
+                raise
+            logger.exception("A step failed after it was committed; starting all jobs anew")
+        report.failed_batches += 1
+        backend.distrust({job.request.owner for job in step.batch})
+        scheduler.requeue()
+        return []
 
 
 class Engines:

@@ -6,14 +6,18 @@ an API key, can take all of each while it is alone, but cannot keep another owne
 
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from itertools import count
+from operator import attrgetter
 
 from ..contracts import Lease, Runner
 from .job import Job
 from .lookup import EarlierOutputs
 
 DRAFTING_ROWS = 2  # with more rows a step is bound by arithmetic, and wrong drafts cost real time
+# Beams and several samples cannot be planned ahead, so they run in every other step. Beyond this
+# share of the rows they would lose more by that than the others gain, and steps do not overlap.
+SITTING_OUT = 1 / 8
 MASK_SECONDS = 0.02  # of a step, for one call's grammar masks; what is left waits for the next
 
 
@@ -24,7 +28,7 @@ class Scheduler:
         self._backend, self._limits, self._draft_model = backend, backend.limits, draft_model
         self.waiting = WaitingJobs()
         self.running: dict[Job, Lease] = {}  # oldest first
-        self.failed_admissions = 0  # in the last `schedule`
+        self.failed_admissions = 0  # since the engine last cleared it
         self._step = 0
         self._earlier = EarlierOutputs()
         self._mask_seconds: dict[Hashable, float] = {}  # what each call has left in this step
@@ -39,31 +43,76 @@ class Scheduler:
 
     def schedule(self) -> dict[Job, int]:
         """The jobs of the next step, each with its cost in tokens."""
-        self._step, self.failed_admissions = self._step + 1, 0
-        if self.waiting:
-            self._admit()
-        chosen = self._choose()
-        while (batch := self._plan([job for job in self.running if job in chosen])) is None:
+        self._admit(may_preempt=True)
+        chosen = self._choose(self.running)
+        while (batch := self._plan([job for job in self.running if job in chosen], True)) is None:
             # The pool is full. The oldest job is spared, so that something always finishes.
             self._preempt(self._victim([*self.running][1:] or self.running))
+        return self._counted(batch)
+
+    def schedule_ahead(self, under_way: Collection[Job]) -> dict[Job, int]:
+        """The same while a step of these jobs still runs. Empty if it is better to wait for that.
+
+        No job is preempted here, since the device may be using its cells.
+        """
+        rows = waiting_rows = 0
+        for job in self.running:
+            rows += job.width
+            waiting_rows += 0 if job.can_go_ahead else job.width
+        drafts = self._limits.draft_tokens and rows <= DRAFTING_ROWS
+        if drafts or waiting_rows > rows * SITTING_OUT:
+            return {}
+        busy = {job for job in under_way if not self._go_ahead(job)}
+        if not self._admit(may_preempt=False):
+            return {}
+        chosen = self._choose([job for job in self.running if job not in busy])
+        batch = self._plan([job for job in self.running if job in chosen], False)
+        return self._counted(batch) if batch else {}
+
+    def ready(self, batch: dict[Job, int]) -> dict[Job, int]:
+        """Those of a step that was scheduled ahead that have not ended, and have their masks."""
+        return {
+            job: cost
+            for job, cost in batch.items()
+            if not job.over and (not job.request.grammar or self._has_masks(job))
+        }
+
+    def requeue(self) -> None:
+        """Preempt every job."""
+        for job in reversed([*self.running]):
+            self._preempt(job)
+
+    def _go_ahead(self, job: Job) -> bool:
+        try:
+            return job.can_go_ahead and job.go_ahead(self.running[job])
+        except Exception as error:
+            job.fail(error)
+            return False
+
+    def _counted(self, batch: dict[Job, int]) -> dict[Job, int]:
+        self._step += 1
         for job in batch:
             job.last_step = self._step
         return batch
 
-    def _admit(self) -> None:
-        """Start jobs in the queue's order. None passes the first, or a wide one would starve."""
-        rows = _RowCounts(self.running)
+    def _admit(self, may_preempt: bool) -> bool:
+        """Start jobs in the queue's order. None passes the first, or a wide one would starve.
+
+        Returns False if it stopped only because it may not preempt.
+        """
+        rows = _RowCounts(self.running if self.waiting else ())
         while self.waiting:
             job = self.waiting.first(rows.by_owner, rows.by_call)
             if not rows.allow(job, self._limits.rows):
-                return
+                break
             while not self._start(job):
-                if not (victims := self._displaceable_by(job)):
-                    return
+                if not (victims := self._displaceable_by(job)) or not may_preempt:
+                    return not victims
                 self._preempt(self._victim(victims))
                 rows = _RowCounts(self.running)
             if job in self.running:
                 rows.add(job)
+        return True
 
     def _start(self, job: Job) -> bool:
         """Give a job its lease, or fail it. Returns False if the backend has no room for it."""
@@ -110,29 +159,28 @@ class Scheduler:
         self.running.pop(job).close()
         job.stop_drafting()
 
-    def _choose(self) -> set[Job]:
+    def _choose(self, jobs: Iterable[Job]) -> set[Job]:
         """The jobs that fit a step's rows and have their masks. The longest idle go first."""
         chosen, rows = set(), self._limits.rows
-        left = self._mask_seconds = defaultdict(lambda: MASK_SECONDS)
-        for job in sorted(self.running, key=lambda job: job.last_step):
-            if job.width > rows:
-                continue
-            if job.request.grammar:
-                start = time.monotonic()
-                ready = job.compute_masks(until=start + left[job.call])
-                left[job.call] -= time.monotonic() - start
-                if not ready:
-                    continue
-            chosen.add(job)
-            rows -= job.width
+        self._mask_seconds = defaultdict(lambda: MASK_SECONDS)
+        for job in sorted(jobs, key=attrgetter("last_step")):
+            if job.width <= rows and (not job.request.grammar or self._has_masks(job)):
+                chosen.add(job)
+                rows -= job.width
         return chosen
 
-    def _plan(self, jobs: list[Job]) -> dict[Job, int] | None:
+    def _has_masks(self, job: Job) -> bool:
+        start = time.monotonic()
+        ready = job.compute_masks(until=start + self._mask_seconds[job.call])
+        self._mask_seconds[job.call] -= time.monotonic() - start
+        return ready
+
+    def _plan(self, jobs: list[Job], may_draft: bool) -> dict[Job, int] | None:
         """Share out a step's tokens. Short backlogs go first, but one prompt is sure of half."""
         budget = self._limits.step_tokens
         backlogs = {job: self.running[job].backlog for job in jobs}
         assured = self._assured([job for job in jobs if backlogs[job] > 1])
-        drafting = not assured and sum(job.width for job in jobs) <= DRAFTING_ROWS
+        drafting = may_draft and not assured and sum(job.width for job in jobs) <= DRAFTING_ROWS
         batch = {}
         for job in sorted(jobs, key=backlogs.__getitem__):
             if drafting:

@@ -51,6 +51,7 @@ class Transfers:
         self.device, self.local = device, device.type == "cpu"
         self._uploads: list[Upload] = []
         self._downloads: list[Download] = []
+        self._arrival: tuple[Tensor, torch.cuda.Event] | None = None  # once they are on their way
 
     def put(self, values: Any, dtype: type | None = None) -> Upload:
         self._uploads.append(upload := Upload(np.ascontiguousarray(values, dtype)))
@@ -76,14 +77,34 @@ class Transfers:
         self._downloads.append(download := Download(tensor.detach().float()))
         return download
 
-    def receive(self) -> None:
-        """Wait for the device, and fill in all that was fetched."""
-        downloads, self._downloads = self._downloads, []
-        if self.local or len(downloads) < 2:
-            for download in downloads:
-                download.array = download.tensor.cpu().numpy()
+    def send_back(self) -> None:
+        """Start to copy all that was fetched. Later launches cannot change or delay it."""
+        if self.local or self._arrival or not self._downloads:
             return
-        numbers = torch.cat([each.tensor.flatten() for each in downloads]).cpu()
-        parts = numbers.split([each.tensor.numel() for each in downloads])
-        for download, part in zip(downloads, parts, strict=True):
-            download.array = part.view(download.tensor.shape).numpy()
+        first, *others = (each.tensor for each in self._downloads)
+        whole = torch.cat([each.flatten() for each in (first, *others)]) if others else first
+        self._arrival = (
+            torch.empty(whole.shape, dtype=whole.dtype, pin_memory=True),
+            torch.cuda.Event(),
+        )
+        self._arrival[0].copy_(whole, non_blocking=True)
+        self._arrival[1].record()
+
+    def receive(self) -> None:
+        """Wait for all that was fetched, and fill it in."""
+        self.send_back()
+        downloads, arrival, self._downloads, self._arrival = (
+            self._downloads,
+            self._arrival,
+            [],
+            None,
+        )
+        if not arrival:
+            for download in downloads:
+                download.array = download.tensor.numpy()
+            return
+        arrival[1].synchronize()
+        numbers, start = arrival[0].numpy().ravel(), 0
+        for download in downloads:
+            end = start + download.tensor.numel()
+            download.array, start = numbers[start:end].reshape(download.tensor.shape), end

@@ -11,6 +11,14 @@ from ..kernels.interface import Batch, Cache, Kernels, StepBounds
 from ..kernels.transfers import Transfers
 
 
+class Chosen(NamedTuple):
+    """Tokens that the last step chose, and that the host has not seen yet."""
+
+    tokens: Tensor  # int64, on the device
+    places: list[int]  # among those
+    rows: list[int]  # of the pass, one for each place
+
+
 @dataclass(frozen=True, slots=True)
 class Packed:
     """The tokens of many jobs side by side, as the rows of one forward pass."""
@@ -20,6 +28,7 @@ class Packed:
     embeddings: Sequence[tuple[int, Floats]] = ()  # a first row, and vectors in place of ids
     source: "Packed | None" = None  # what the encoder must read first
     regimes: Sequence[tuple[slice, int]] = ()  # runs of rows whose `Network.regime` is not 0
+    chosen: Chosen | None = None  # in place of some ids, for a backend that overlaps its steps
 
 
 class PoolSizes(NamedTuple):

@@ -111,13 +111,18 @@ class Transformer:
         given = [(first, transfers.put(vectors)) for first, vectors in packed.embeddings]
         adapted = stack.embedding.updates and batch.adapters is not None
         adapters = transfers.put(batch.adapters) if adapted else None
+        if chosen := packed.chosen:
+            places, pending = (transfers.put(each, np.int64) for each in chosen[1:])
         batch = self.kernels.stage(batch, transfers)
 
         def run() -> Tensor:
+            tokens = ids.tensor
+            if chosen:
+                tokens.index_copy_(0, pending.tensor, chosen.tokens.index_select(0, places.tensor))
             if rope and rotations:
                 rope.write_rows(rotations.tensor)
             owners = adapters.tensor if adapters else None
-            x = stack.embedding.look_up(ids.tensor, self.kernels.dtype, owners)
+            x = stack.embedding.look_up(tokens, self.kernels.dtype, owners)
             for first, vectors in given:
                 x[first : first + len(vectors.array)] = vectors.tensor
             if (table := stack.embedding.positions) is not None:
@@ -125,7 +130,7 @@ class Transformer:
             scale = stack.embedding.input_scale
             x = x if scale == 1 else x * scale
             if own := stack.layer_inputs:
-                x = torch.cat([x, own.embedding.look_up(ids.tensor, x.dtype)], dim=1)
+                x = torch.cat([x, own.embedding.look_up(tokens, x.dtype)], dim=1)
             return forward(x, batch)
 
         return run

@@ -25,6 +25,7 @@ class RowLease(Lease):
         self.computed = 0  # positions whose keys and values are kept
         self.planned = 0  # positions that the next step adds to each row, drafts included
         self.draft: Sequence[int] = ()
+        self.awaits_token = False  # its row lacks the newest token, which is still on the device
         self._prompt_length = request.prompt_length
 
     @cached_property
@@ -39,11 +40,11 @@ class RowLease(Lease):
 
     @property
     def known(self) -> int:
-        return self._prompt_length + self.rows[0].length
+        return self._prompt_length + self.rows[0].length + self.awaits_token
 
     @property
     def backlog(self) -> int:
-        known = self._prompt_length + self.rows[0].length
+        known = self._prompt_length + self.rows[0].length + self.awaits_token
         return known - self.computed if self.computed else known + len(self.request.source)
 
     @property
@@ -93,9 +94,10 @@ class RowLease(Lease):
 
     def ids_between(self, row: Row, start: int, end: int) -> list[int]:
         prompt, length = self.request.prompt, self._prompt_length
+        more = (0,) if self.awaits_token else self.draft
         if start >= length:
-            return [*row.ids_since(start - length), *self.draft][: end - start]
-        return [*[0] * (length - len(prompt)), *prompt, *row.ids, *self.draft][start:end]
+            return [*row.ids_since(start - length), *more][: end - start]
+        return [*[0] * (length - len(prompt)), *prompt, *row.ids, *more][start:end]
 
     def commit(self, moves: Sequence[Move]) -> None:
         if moves:
@@ -103,6 +105,15 @@ class RowLease(Lease):
         # A row's newest token has not been through the model, unless the job ends here.
         self.computed = min(self.computed + self.planned, self.known - bool(moves))
         self.planned, self.draft = 0, ()
+
+    def commit_ahead(self) -> bool:
+        self.awaits_token = self.outputs > 0
+        self.commit([Move(0, self.rows[0])])
+        return self.awaits_token
+
+    def settle(self, moves: Sequence[Move]) -> None:
+        if moves:
+            self.rows, self.awaits_token = [moves[0].row], False
 
     def close(self) -> None:
         pass

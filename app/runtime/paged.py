@@ -265,8 +265,10 @@ class CellLease(RowLease):
 class ResultRows(NamedTuple):
     """Where a step's results lie among the rows of its pass."""
 
-    first_rows: list[int]  # of each lease
+    first_rows: dict[CellLease, int]
     output_rows: list[int]  # those whose logits choose a token
+    first_outputs: dict[CellLease, int]  # places in that list
+    pending: dict[CellLease, int]  # the rows whose ids are still on the device
 
 
 def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
@@ -274,10 +276,11 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
     spans: list[int] = []
     source_spans: list[int] = []
     outputs: list[int] = []
-    first_rows, tables, embeddings, regimes, new = [], [], [], [], []
-    start = 0
+    tables, embeddings, regimes, new = [], [], [], []
+    start, first_rows, first_outputs, pending = 0, {}, {}, {}
     for lease in leases:
-        first_rows.append(first := len(ids))
+        first = first_rows[lease] = len(ids)
+        first_outputs[lease] = len(outputs)
         count, length = lease.planned, lease.computed + lease.planned
         if source := len(lease.source_cells):
             source_spans += first, count * lease.planned_rows, start, source
@@ -288,7 +291,7 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
             for row in lease.rows:
                 spans += len(ids), 1, start, length
                 outputs.append(len(ids))
-                ids.append(row.last.id)
+                ids.append(0 if lease.awaits_token else row.last.id)
                 start += length
         else:
             for row_ids in lease.planned_ids():
@@ -300,11 +303,14 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
                 embeddings.append((first, vectors))
             if lease.pending_source:
                 new.append(lease)
+        if lease.awaits_token and length == lease.known:
+            pending[lease] = len(ids) - 1
         if lease.regime:
             regimes.append((slice(first, len(ids)), lease.regime))
-    batch = _with_adapters(_batch(np.concatenate(tables), spans, source_spans), leases, first_rows)
+    batch = _batch(np.concatenate(tables), spans, source_spans)
+    batch = _with_adapters(batch, leases, [*first_rows.values()])
     packed = Packed(ids, batch, embeddings, _sources(new) if new else None, regimes)
-    return packed, ResultRows(first_rows, outputs)
+    return packed, ResultRows(first_rows, outputs, first_outputs, pending)
 
 
 def _sources(leases: Sequence[CellLease]) -> Packed:

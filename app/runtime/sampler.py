@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -45,7 +46,8 @@ def choose(
     `hidden` has the same rows, and is needed only for requests that use a memory.
     """
     transfers = Transfers(logits.device)
-    sampler = Sampler(leases, logits.shape[1], transfers)
+    *firsts, _ = accumulate((lease.outputs * lease.planned_rows for lease in leases), initial=0)
+    sampler = Sampler(leases, firsts, logits.shape[1], transfers)
     transfers.send()
     sampler.rank(logits, hidden, ranking)
     transfers.receive()
@@ -59,11 +61,18 @@ def slice_rows(vocabulary: int) -> int:
 class Sampler:
     """`choose` in its three stages, for a backend whose own transfers go with the sampler's."""
 
-    def __init__(self, leases: Sequence[RowLease], vocabulary: int, transfers: Transfers) -> None:
+    def __init__(
+        self,
+        leases: Sequence[RowLease],
+        firsts: Sequence[int],
+        vocabulary: int,
+        transfers: Transfers,
+    ) -> None:
+        """`firsts` has each lease's first row of the logits."""
         groups: dict[tuple[type, int, LogprobKind, int], list[_Member]] = defaultdict(list)
-        self._outcomes, first = [Outcome() for _ in leases], 0
+        self._outcomes = [Outcome() for _ in leases]
         self._memories: list[tuple[Slots, slice]] = []  # each with its rows of the logits
-        for lease, outcome in zip(leases, self._outcomes, strict=True):
+        for lease, first, outcome in zip(leases, firsts, self._outcomes, strict=True):
             request, outputs, rules = lease.request, lease.outputs, lease.rules
             if not outputs:
                 continue
@@ -84,10 +93,9 @@ class Sampler:
                         grammar = grammar.after(lease.draft[ahead - 1])
                     position = Position(request, rules, row, place, row.length + ahead, grammar)
                     group.append((start + ahead, position, outcome, chosen))
-            rows = outputs if shared else outputs * len(lease.rows)
             if request.slots:
-                self._memories.append((request.slots, slice(first, first + rows)))
-            first += rows
+                rows = slice(first, first + outputs * lease.planned_rows)
+                self._memories.append((request.slots, rows))
         most = slice_rows(vocabulary)
         self._slices = [
             _Slice(_Recipe(*recipe), members[start : start + most], vocabulary, transfers)
@@ -110,6 +118,14 @@ class Sampler:
             self._transfers.fetch(each.rank(logits, ranking, alone=len(self._slices) == 1))
             for each in self._slices
         ]
+
+    def chosen(self, leases: Iterable[RowLease]) -> tuple[Tensor, list[int]]:
+        """Each position's best token, on the device, and the places of these one-row leases."""
+        members = (member for each in self._slices for member in each.members)
+        places = {member[1].rules: place for place, member in enumerate(members)}
+        first, *others = (each.tokens[:, 0] for each in self._slices)
+        tokens = torch.cat([first, *others]) if others else first
+        return tokens, [places[lease.rules] for lease in leases]
 
     def outcomes(self) -> list[Outcome]:
         """The result, once the transfers are received."""
@@ -161,7 +177,7 @@ class _Slice:
             values = scores.gather(1, tokens)
         else:
             values, tokens = ranking.best(scores, recipe.candidates)
-        columns = [peak, tokens, values]
+        self.tokens, columns = tokens, [peak, tokens, values]
         if recipe.logprobs == "final":
             reported = scores if recipe.search is Beams else ranking.normalized(scores)
         if reported is not None:
@@ -211,7 +227,7 @@ class PromptScores:
         first, end = self._skipped, self._skipped + len(self._indices)
         if self._request.prompt_hidden:
             assert hidden is not None
-            self._hidden = self._transfers.fetch(hidden[first:end])
+            self._hidden = self._transfers.fetch(hidden[first:end].clone())  # it outlasts the pass
             return
         for start in range(first, end, self._most):
             part = slice(start, min(start + self._most, end))

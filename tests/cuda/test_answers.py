@@ -183,13 +183,12 @@ def test_adapters(shared, checkpoint, tmp_path, variant):
 
 
 @pytest.mark.pretend
-def test_any_mix_of_options_takes_one_upload_and_one_read_back(checkpoint, card):
+def test_any_mix_of_options_takes_two_uploads_and_one_read_back(checkpoint, card):
     device = card()
     with on_card(checkpoint("mistral"), max_batch_size=8) as client:
         device.counts.clear()
         together(*(partial(answer, client, [5, 6], **options) for options in OPTIONS))
     steps = device.counts["replays"]
     assert steps >= 4
-    assert {**device.counts, "eager": 0, "graphed": 0} == dict.fromkeys(
-        ("replays", "uploads", "read-backs"), steps
-    ) | {"eager": 0, "graphed": 0}
+    transfers = {name: n for name, n in device.counts.items() if name not in ("eager", "graphed")}
+    assert transfers == {"replays": steps, "uploads": 2 * steps, "read-backs": steps}

@@ -1,15 +1,55 @@
 """The pretend device's state: what it is, what it holds and what has been asked of it."""
 
 import threading
+import time
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from contextlib import contextmanager
 
 import torch
 
 
+class Stream:
+    """The card's queue of work, as the host sees it: when it will be done, and its open copies."""
+
+    def __init__(self, step_seconds):
+        self._step_seconds, self._lock = step_seconds, threading.Lock()
+        self._free_at = self._worked = 0.0
+        self._last_look = time.perf_counter(), 0.0
+        self._copies, self._ended = deque(), 0  # what ends each open copy; how many have ended
+
+    def run_step(self):
+        self._free_at = max(self._free_at, time.perf_counter()) + self._step_seconds
+        self._worked += self._step_seconds
+
+    def busy_share(self):
+        """Of the time since it was last asked."""
+        (then, before), now = self._last_look, time.perf_counter()
+        self._last_look = now, self._worked - max(0, self._free_at - now)
+        return (self._last_look[1] - before) / (now - then)
+
+    def start_copy(self, end):
+        self._copies.append(end)
+
+    def mark(self):
+        with self._lock:
+            return self._free_at, self._ended + len(self._copies)
+
+    def wait(self, mark=None):
+        """Wait for all work up to a mark. Copies end no sooner, which is the worst that can be."""
+        moment, copies = mark or self.mark()
+        if (left := moment - time.perf_counter()) > 0:
+            time.sleep(left)
+        with self._lock:
+            while self._ended < copies:
+                self._ended += 1
+                self._copies.popleft()()
+
+
 class Card:
-    def __init__(self, computes=True, capability=(8, 0), gigabytes=2.0):
+    def __init__(self, computes=True, capability=(8, 0), gigabytes=2.0, step_ms=0, tokens=2):
+        """A pass takes `step_ms`. If nothing is computed, results are token ids below `tokens`."""
+        self.stream, self.tokens = Stream(step_ms / 1000), tokens
         self.computes, self.capability, self.total = computes, capability, int(gigabytes * 1e9)
         self.inner_device = "cpu" if computes else "meta"
         self.dead = False

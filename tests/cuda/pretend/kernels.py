@@ -110,7 +110,17 @@ def _warming_up_once(prepare):
     return prepared
 
 
+def _taking_time(run):
+    def timed(*arguments):
+        result = run(*arguments)
+        current().stream.run_step()  # only once all of it is launched, which flatters nothing
+        return result
+
+    return timed
+
+
 def install():
+    steps.Steps.__call__ = _taking_time(steps.Steps.__call__)
     paged.room_for_pool = _without_values()(paged.room_for_pool)
     steps.Steps.__init__ = _warming_up_once(steps.Steps.__init__)
     shortcuts.install()

@@ -30,6 +30,21 @@ class Graph:
                 work()
 
 
+class Event:
+    def record(self):
+        self._stream = current().stream
+        self._mark = self._stream.mark()
+
+    def synchronize(self):
+        current().check_alive()
+        self._stream.wait(self._mark)
+
+
+def _synchronize(*_):
+    current().transfer()
+    current().stream.wait()
+
+
 @contextmanager
 def capture(graph, pool=None, **_):
     card, graph.pool = current(), pool or Pool()
@@ -69,7 +84,9 @@ def install():
         "is_bf16_supported": lambda **_: current().capability >= (8, 0) and not current().computes,
         "mem_get_info": lambda *_: (current().total - current().reserved, current().total),
         "empty_cache": _empty_cache,
-        "synchronize": lambda *_: current().transfer(),
+        "synchronize": _synchronize,
+        "utilization": lambda *_: round(100 * current().stream.busy_share()),
+        "Event": Event,
         "is_current_stream_capturing": lambda: current().tape is not None,
         "graph_pool_handle": Pool,
         "CUDAGraph": Graph,

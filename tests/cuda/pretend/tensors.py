@@ -1,9 +1,10 @@
 """Tensors that say they are on a GPU, and the rules that torch has for those."""
 
 import ctypes
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
@@ -100,17 +101,37 @@ def _arange(*ends, dtype=None, **_):
 
 def _copy(target, source, non_blocking=False):
     card, to, values = current(), unwrapped(target), unwrapped(source)
+    host = target if on_host(target) else source
+    waits = not (non_blocking and getattr(host.untyped_storage(), "pinned", False))
     if on_host(target):
         card.transfer("read-backs")
-        # Without values, ones will do: they are a finite score and a token of any vocabulary.
-        to.copy_(values if card.computes else torch.ones(()))
+        if card.computes:
+            sent = values.clone()
+        else:  # whole numbers are finite scores and tokens, and ones pass the start-up check
+            sent = torch.randint(1, 2 if waits else card.tokens, to.shape)
+        _poisoned(to)
+        card.stream.start_copy(partial(_arrive, to, sent))
     elif on_host(source):
-        waits = not (non_blocking and getattr(source.untyped_storage(), "pinned", False))
         card.transfer("uploads", *["blocking uploads"] * waits)
         to.copy_(values)
+        if not waits:
+            card.stream.start_copy(partial(_check_unchanged, values, values.clone()))
     else:
         card.launch("copy_", lambda: to.copy_(values))
+        return target
+    if waits:
+        card.stream.wait()
     return target
+
+
+@torch.inference_mode()
+def _arrive(target, values):
+    target.copy_(values)
+
+
+def _check_unchanged(buffer, sent):
+    if not torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (buffer, sent))):
+        pytest.fail("the host rewrote a buffer that the device had yet to read")
 
 
 @cache
