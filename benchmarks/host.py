@@ -33,6 +33,7 @@ CONFIG = MistralConfig(
     num_hidden_layers=1,
     num_attention_heads=1,
     num_key_value_heads=1,
+    sliding_window=None,
 )
 
 

@@ -6,6 +6,7 @@ On a CPU nothing is copied.
 """
 
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -21,19 +22,10 @@ ALIGNMENT = 16  # bytes; Triton compiles a kernel again for a pointer that is le
 
 @dataclass(slots=True)
 class Upload:
-    """An array on its way to the device."""
+    """An array on its way to the device. It has its `tensor` once it is sent."""
 
     array: NDArray[Any]
-    sent: tuple[Tensor, int] | None = None  # the bytes on the device, and its place among them
-
-    @property
-    def tensor(self) -> Tensor:
-        """The array on the device. It must have been sent."""
-        own = torch.from_numpy(self.array)
-        if self.sent is None:
-            return own
-        whole, start = self.sent
-        return whole[start : start + own.nbytes].view(own.dtype).view(own.shape)
+    tensor: Tensor = field(init=False)
 
 
 @dataclass(slots=True)
@@ -42,6 +34,11 @@ class Download:
 
     tensor: Tensor
     array: Floats = field(init=False)
+
+
+@cache
+def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
 class Transfers:
@@ -54,13 +51,17 @@ class Transfers:
         self._arrival: tuple[Tensor, torch.cuda.Event] | None = None  # once they are on their way
 
     def put(self, values: Any, dtype: type | None = None) -> Upload:
-        self._uploads.append(upload := Upload(np.ascontiguousarray(values, dtype)))
+        upload = Upload(np.ascontiguousarray(values, dtype))
+        if self.local:
+            upload.tensor = torch.from_numpy(upload.array)
+        else:
+            self._uploads.append(upload)
         return upload
 
     def send(self) -> None:
         """Start to copy all that was put, without waiting for the device."""
         uploads, self._uploads = self._uploads, []
-        if self.local or not uploads:
+        if not uploads:
             return
         sizes = (-(-each.array.nbytes // ALIGNMENT) * ALIGNMENT for each in uploads)
         *starts, total = accumulate(sizes, initial=0)
@@ -70,11 +71,14 @@ class Transfers:
         for upload, start in zip(uploads, starts, strict=True):
             host[start : start + upload.array.nbytes] = upload.array.ravel().view(np.uint8)
         whole = staging.to(self.device, non_blocking=True)
+        typed = {each: whole.view(_torch_type(each)) for each in {x.array.dtype for x in uploads}}
         for upload, start in zip(uploads, starts, strict=True):
-            upload.sent = whole, start
+            array, size = upload.array, upload.array.itemsize
+            strides = [stride // size for stride in array.strides]
+            upload.tensor = typed[array.dtype].as_strided(array.shape, strides, start // size)
 
     def fetch(self, tensor: Tensor) -> Download:
-        self._downloads.append(download := Download(tensor.detach().float()))
+        self._downloads.append(download := Download(tensor.float()))
         return download
 
     def send_back(self) -> None:
@@ -101,10 +105,10 @@ class Transfers:
         )
         if not arrival:
             for download in downloads:
-                download.array = download.tensor.numpy()
+                download.array = download.tensor.detach().numpy()
             return
         arrival[1].synchronize()
-        numbers, start = arrival[0].numpy().ravel(), 0
+        numbers, start = arrival[0].detach().numpy().ravel(), 0
         for download in downloads:
             end = start + download.tensor.numel()
             download.array, start = numbers[start:end].reshape(download.tensor.shape), end

@@ -25,12 +25,14 @@ from ..interface import (
     StepBounds,
 )
 from ..matrices import hadamard, rotate
+from ..ranking import Ranking
 from ..recurrent import Convolution, Recurrence, States
 from ..reference import ReferenceKernels
 from ..transfers import Transfers
 from . import attention as attending
 from . import products, recurrent, rows
 from .experts import Routes, combine, grouped_product, route
+from .ranking import CudaRanking
 from .self_check import check_parts
 from .steps import SIZES, Steps, run_eagerly, staged
 
@@ -135,6 +137,9 @@ class CudaKernels(ReferenceKernels):
         self, x: Tensor, gates: Tensor, rule: Recurrence, states: States, batch: Any
     ) -> Tensor:
         return recurrent.recur(x, gates, rule, states, batch.states, self._tensor_cores)
+
+    def ranking(self, vocabulary: int) -> Ranking:
+        return CudaRanking()
 
     def capture_stages(self, forwards: Sequence[Forward]) -> list[Forward]:
         return [partial(run_eagerly, each) for each in forwards]

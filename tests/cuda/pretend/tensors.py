@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from tests.cuda.pretend.card import current
 
 aten = torch.ops.aten
-DEVICE = torch.device("cuda", 0)
+DEVICE, _META = torch.device("cuda", 0), torch.device("meta")
 _FUSED = {"rms_norm", "scaled_dot_product_attention"}  # whose parts would ask a real driver
 _ALLOCATING = {"empty_like", "new_empty", "new_empty_strided"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -25,11 +25,11 @@ class DeviceTensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, inner):
-        current().hold(inner)
-        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset()}
+    def __new__(cls, inner, is_view=False):
+        if not is_view:
+            current().hold(inner)
         self = cls._make_wrapper_subclass(
-            cls, inner.shape, dtype=inner.dtype, device=DEVICE, **layout
+            cls, inner.shape, inner.stride(), inner.storage_offset(), None, inner.dtype, device=DEVICE
         )
         self.inner = inner
         return self
@@ -43,6 +43,9 @@ class DeviceTensor(torch.Tensor):
     def numpy(self, **_):
         raise TypeError("can't convert cuda:0 device type tensor to numpy")
 
+    def float(self):
+        return self if self.dtype == torch.float32 else super().float()
+
     def data_ptr(self):
         return self.inner.data_ptr()
 
@@ -52,6 +55,21 @@ class DeviceTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
         return _dispatch(operation, args, kwargs or {})
+
+
+def _direct_view(name):
+    """A common view, spared the dispatcher, which here takes twenty times as long as torch's."""
+
+    def view(self, *args, **kwargs):
+        if self.is_inference() != torch.is_inference_mode_enabled() or self.requires_grad:
+            return getattr(torch.Tensor, name)(self, *args, **kwargs)
+        return DeviceTensor(getattr(self.inner, name)(*args, **kwargs), is_view=True)
+
+    return view
+
+
+for _name in ("as_strided", "view"):
+    setattr(DeviceTensor, _name, _direct_view(_name))
 
 
 def unwrapped(value):
@@ -64,23 +82,26 @@ def on_host(value):
 
 def _mapped(change, value):
     """As torch's `tree_map`, whose generality would take a quarter of a shapes-only run."""
-    if isinstance(value, dict):
-        return {name: _mapped(change, each) for name, each in value.items()}
     if isinstance(value, (list, tuple)):
         return type(value)([_mapped(change, each) for each in value])
+    if isinstance(value, dict):
+        return {name: _mapped(change, each) for name, each in value.items()}
     return change(value)
 
 
 def _leaves(value):
-    if isinstance(value, dict):
-        value = [*value.values()]
-    if isinstance(value, (list, tuple)):
-        return [leaf for each in value for leaf in _leaves(each)]
-    return [value]
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    leaves = []
+    for each in value:
+        leaves += each if isinstance(each, (list, tuple)) else (each,)
+    return leaves
 
 
 def _poisoned(inner):
     """New memory holds what does the most harm."""
+    if inner.is_meta:
+        return inner
     if inner.is_floating_point():
         return inner.fill_(torch.nan)
     return inner.fill_(1 if inner.dtype == torch.bool else torch.iinfo(inner.dtype).max // 2)
@@ -113,9 +134,11 @@ def _copy(target, source, non_blocking=False):
         card.stream.start_copy(partial(_arrive, to, sent))
     elif on_host(source):
         card.transfer("uploads", *["blocking uploads"] * waits)
-        to.copy_(values)
+        if card.computes:
+            to.copy_(values)
         if not waits:
-            card.stream.start_copy(partial(_check_unchanged, values, values.clone()))
+            buffer = values.flatten().view(torch.uint8).numpy()
+            card.stream.start_copy(partial(_check_unchanged, buffer, buffer.tobytes()))
     else:
         card.launch("copy_", lambda: to.copy_(values))
         return target
@@ -130,7 +153,7 @@ def _arrive(target, values):
 
 
 def _check_unchanged(buffer, sent):
-    if not torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (buffer, sent))):
+    if buffer.tobytes() != sent:
         pytest.fail("the host rewrote a buffer that the device had yet to read")
 
 
@@ -155,8 +178,14 @@ def _dispatch(operation, args, kwargs):
         return args[0].cpu().item()
     if composite and (parts := operation.decompose(*args, **kwargs)) is not NotImplemented:
         return parts
-    _heed_the_host(name, args, kwargs)
-    inner_args, inner_kwargs = _mapped(unwrapped, (args, kwargs))
+    operands = _leaves((*args, *kwargs.values()))
+    _heed_the_host(name, operands, args, kwargs)
+    if not (card.computes or views or reshapes or writes or name in _ALLOCATING):
+        key, shape = _signature(operation, name, operands, args, kwargs)
+        if key in _layouts and card.tape is None:
+            card.launch(name, None)
+            return DeviceTensor(_blank(key, shape))
+    inner_args, inner_kwargs = _mapped(unwrapped, args), _mapped(unwrapped, kwargs)
     if (device := kwargs.get("device")) and device.type == "cpu":
         return operation(*inner_args, **inner_kwargs)
     if device:
@@ -169,8 +198,10 @@ def _dispatch(operation, args, kwargs):
         return operation(*inner_args, **inner_kwargs)
 
     if views:
-        with torch.inference_mode(args[0].is_inference()):
-            return _wrapped(run())
+        if (inference := args[0].is_inference()) == torch.is_inference_mode_enabled():
+            return _wrapped(run(), is_view=True)
+        with torch.inference_mode(inference):
+            return _wrapped(run(), is_view=True)
     if reshapes:  # the wrapper must take the new shape too
         run()
         return return_and_correct_aliasing(operation, args, kwargs, args[0])
@@ -180,24 +211,54 @@ def _dispatch(operation, args, kwargs):
         card.launch(name, run)
         return kwargs.get("out", args[0])
     if not card.computes:
-        return _computed(name, lambda: _shaped(run, operation, inner_args, inner_kwargs))
+        return _computed(name, lambda: _shaped(run, key, shape))
     return _computed(name, run)
 
 
-def _layout(value):
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    return value
+def _signature(operation, name, operands, args, kwargs):
+    """What decides a result's layout, and its shape, if that is as plain as one vector's.
+
+    The sampler's vectors grow at every step, so their length must not be part of the key.
+    """
+    shape, tensors = None, [each for each in operands if isinstance(each, torch.Tensor)]
+    if name == "repeat_interleave" and kwargs.get("output_size") and len(tensors) == 1:
+        return (operation, tensors[0].dtype), (kwargs["output_size"],)
+    if name == "index" and len(args[1]) == args[0].dim() and len(tensors) == len(operands):
+        vectors = args[1]
+    elif name == "index_select" and args[0].dim() == 1:
+        vectors = args[2:]
+    else:
+        vectors = tensors if _is_pointwise(operation) else ()
+    if len(shapes := {each.shape for each in vectors}) == 1 and len(shape := shapes.pop()) == 1:
+        kinds = [x.dtype if isinstance(x, torch.Tensor) else type(x) for x in operands]
+        return (operation, *kinds, kwargs.get("dtype")), shape
+    layouts = [
+        (x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else (type(x), x)
+        for x in operands
+    ]
+    lengths = [len(each) for each in args if isinstance(each, (list, tuple))]
+    return (operation, *layouts, *lengths, *kwargs), None
 
 
-def _shaped(run, *call):
-    """A result with no values. torch works shapes out slowly, and every layer has the same."""
-    if (key := repr(_mapped(_layout, call))) not in _layouts:
-        if not isinstance(result := run(), torch.Tensor):
-            return result
-        _layouts[key] = _layout(result)
+@cache
+def _is_pointwise(operation):
+    return torch.Tag.pointwise in operation.tags
+
+
+def _blank(key, vector_shape):
     shape, strides, dtype = _layouts[key]
-    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    if vector_shape:
+        shape, strides = vector_shape, (1,)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+
+
+def _shaped(run, key, vector_shape):
+    """A result with no values. torch works shapes out slowly, and every layer has the same."""
+    if key not in _layouts:
+        if not isinstance(result := run(), torch.Tensor) or not result.is_meta:
+            return result
+        _layouts[key] = result.shape, result.stride(), result.dtype
+    return _blank(key, vector_shape)
 
 
 def _computed(name, run):
@@ -215,13 +276,13 @@ def _computed(name, run):
     return _wrapped(result)
 
 
-def _wrapped(result):
-    return _mapped(lambda each: DeviceTensor(each) if on_host(each) else each, result)
+def _wrapped(result, is_view=False):
+    return _mapped(lambda each: DeviceTensor(each, is_view) if on_host(each) else each, result)
 
 
-def _heed_the_host(name, args, kwargs):
+def _heed_the_host(name, operands, args, kwargs):
     """Refuse operands from the host, or count the transfers that torch makes unasked."""
-    card, operands = current(), [*filter(on_host, _leaves((args, kwargs)))]
+    card, operands = current(), [*filter(on_host, operands)]
     if name in _INDEXING:  # it uploads indices, and a single value to put
         indices = [index for index in args[1] if index is not None]
         sent = [x for x in operands if not x.dim() or any(x is index for index in indices)]
