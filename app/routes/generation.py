@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
 from typing import Annotated, Any
 
-from anyio.lowlevel import checkpoint_if_cancelled
 from fastapi import Body, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import ConfigDict, Discriminator, RootModel, Tag
+from starlette.types import Receive, Scope, Send
 
 from ..llm import AsyncLLM
 from ..protocols import PROTOCOLS
@@ -86,12 +86,17 @@ async def _stream(request: Request, llm: AsyncLLM, protocol: Protocol) -> Respon
         try:
             async for chunk in chunks:
                 yield chunk
-                # Starlette cancels only a stream that is waiting, which a busy one never is.
-                await checkpoint_if_cancelled()
         except Exception as error:
             yield event(error_body(request.scope, error)[1], protocol.error_event)
 
-    return StreamingResponse(body(), 200, headers | _UNBUFFERED, "text/event-stream")
+    return _EventStream(body(), 200, headers | _UNBUFFERED, "text/event-stream")
+
+
+class _EventStream(StreamingResponse):
+    """A stream without Starlette's watch for a hang-up, which `RequestLimits` keeps for less."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
 
 
 def add_route(path: str, kind: type[Operation]) -> None:

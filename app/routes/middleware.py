@@ -182,7 +182,8 @@ class RequestLimits:
             nonlocal started, answered
             started = True
             try:
-                for part in _in_parts(message):
+                large = len(message.get("body", b"")) > SMALL_BODY
+                for part in _in_parts(message) if large else (message,):
                     sending.since = time.monotonic()
                     await send(part)
                 answered = message["type"] == "http.response.body" and not message.get("more_body")
@@ -257,9 +258,7 @@ class RequestLimits:
 
 def _in_parts(message: Message) -> Iterator[Message]:
     """The server buffers a message whole, and waits for its client only before the next one."""
-    if len(body := message.get("body", b"")) <= SMALL_BODY:
-        yield message
-        return
+    body = message["body"]
     for start in range(0, len(body), SMALL_BODY):
         yield {**message, "body": body[start : start + SMALL_BODY], "more_body": True}
     yield {**message, "body": b""}

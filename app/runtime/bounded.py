@@ -93,6 +93,10 @@ class BoundedLease(CellLease):
             self._states.drop_plan()
         self._follow_regime(moves)
 
+    @property
+    def _only_counts(self) -> bool:
+        return not self._states and super()._only_counts
+
     def close(self) -> None:
         self._publish_output()
         if self.computed == self._shared > 0:

@@ -102,6 +102,8 @@ class Rules:
         if not (self._penalized or self._blocking):
             return
         known = self._rows[0].length if self._rows else 0
+        if known and not (draft or self._blocking) and self._took_one_token(rows, known):
+            return
         if known and len(self._rows) == 1 and not _continues(rows[0], self._rows[0]):
             known = 0  # a draft model's row has been rolled back
         parents = self._parents(rows, known) if known and len(self._rows) > 1 else [0] * len(rows)
@@ -114,6 +116,16 @@ class Rules:
             fresh = {ids: History.of(self._request, ids) for ids in {row.ids for row in rows}}
             self._histories = [fresh[row.ids] for row in rows]
         self._rows, self._draft = rows, draft
+
+    def _took_one_token(self, rows: Sequence[Row], known: int) -> bool:
+        """The usual step of a penalized job, in short. Returns False if this is another."""
+        column, (earlier, *forks) = self._output_start + known, self._rows
+        if forks or len(rows) > 1 or column >= self._seen.shape[1]:
+            return False
+        if len(new := rows[0].since(known - 1)) != 2 or new[0] is not earlier.last:
+            return False
+        self._seen[0, column], self._rows, self._draft = new[1].id, rows, ()
+        return True
 
     def _parents(self, rows: Sequence[Row], known: int) -> list[int]:
         """Each row's place among the last ones: it has the very token objects of its parent."""

@@ -3,6 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from ..kernels.transfers import Transfers, Upload
 # Beyond these, sampling is greedy or uniform anyway, and float32 would overflow.
 COLDEST, HOTTEST = 1e-6, 1e6
 
-Filter = Callable[[Ranking, Tensor, Upload], None]  # with a float64 for each row of the scores
+Filter = Callable[[Ranking, Tensor, Upload], None]  # with a number for each row of the scores
 
 
 def _column(values: Upload) -> Tensor:
@@ -23,7 +24,7 @@ def _column(values: Upload) -> Tensor:
 
 
 def _temperature(ranking: Ranking, scores: Tensor, temperatures: Upload) -> None:
-    scores /= _column(temperatures).clamp(COLDEST, HOTTEST)
+    scores /= temperatures.tensor
 
 
 def _top_k(ranking: Ranking, scores: Tensor, counts: Upload) -> None:
@@ -61,6 +62,7 @@ _FILTERS: Sequence[tuple[str, float, Filter]] = (
     ("min_p", 0, _min_p),
     ("typical_p", 1, _typical_p),
 )
+_VALUES = attrgetter(*(name for name, _, _ in _FILTERS))
 
 
 class Filters:
@@ -68,13 +70,19 @@ class Filters:
 
     def __init__(self, settings: Sequence[Sampling], transfers: Transfers) -> None:
         self._filters: list[tuple[Filter, Upload | None, Upload]] = []  # None is every row
-        for name, off, apply in _FILTERS:
-            values = np.array([getattr(setting, name) for setting in settings], np.float64)
-            rows = np.flatnonzero(values != off)
-            if len(rows) == len(settings) or (len(rows) and apply is _temperature):
-                self._filters.append((apply, None, transfers.put(values)))
-            elif len(rows):
-                self._filters.append((apply, transfers.put(rows), transfers.put(values[rows])))
+        columns = zip(*map(_VALUES, settings), strict=True)
+        for (_, off, apply), values in zip(_FILTERS, columns, strict=True):
+            if (unfiltered := values.count(off)) == len(values):
+                continue
+            if apply is _temperature:
+                column = np.clip(values, COLDEST, HOTTEST)[:, None]
+                self._filters.append((apply, None, transfers.put(column, np.float32)))
+            elif unfiltered:
+                rows = [row for row, value in enumerate(values) if value != off]
+                own = transfers.put([values[row] for row in rows], np.float64)
+                self._filters.append((apply, transfers.put(rows), own))
+            else:
+                self._filters.append((apply, None, transfers.put(values, np.float64)))
 
     def apply(self, scores: Tensor, ranking: Ranking) -> None:
         """Shape the scores in place."""

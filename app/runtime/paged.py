@@ -172,6 +172,17 @@ class CellLease(RowLease):
         self._advance(moves)
         self._follow_regime(moves)
 
+    def commit_ahead(self) -> bool:
+        if not (self._only_counts and self.planned == self.backlog == 1) or self.in_prompt:
+            return super().commit_ahead()
+        self.computed, self.planned, self.awaits_token = self.computed + 1, 0, True
+        return True
+
+    @property
+    def _only_counts(self) -> bool:
+        """Whether a step of decoding leaves nothing to do but to count it."""
+        return not (self._saver or self._regime_at)
+
     def _advance(self, moves: Sequence[Move]) -> None:
         rows, was_in_prompt = len(self._table), self.in_prompt
         super().commit(moves)
@@ -281,13 +292,13 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
     for lease in leases:
         first = first_rows[lease] = len(ids)
         first_outputs[lease] = len(outputs)
-        count, length = lease.planned, lease.computed + lease.planned
+        count, length, known = lease.planned, lease.computed + lease.planned, lease.known
         if source := len(lease.source_cells):
             source_spans += first, count * lease.planned_rows, start, source
             tables.append(lease.source_cells)
             start += source
         tables.append(lease.planned_table.ravel())
-        if count == 1 and lease.backlog == 1 and not lease.in_prompt:  # as most are, so in short
+        if count == 1 and length == known and not lease.in_prompt:  # as most are, so in short
             for row in lease.rows:
                 spans += len(ids), 1, start, length
                 outputs.append(len(ids))
@@ -303,7 +314,7 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
                 embeddings.append((first, vectors))
             if lease.pending_source:
                 new.append(lease)
-        if lease.awaits_token and length == lease.known:
+        if lease.awaits_token and length == known:
             pending[lease] = len(ids) - 1
         if lease.regime:
             regimes.append((slice(first, len(ids)), lease.regime))

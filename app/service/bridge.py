@@ -17,6 +17,8 @@ from .processor import OutputProcessor
 logger = logging.getLogger(__name__)
 
 Inbox = asyncio.Queue[tuple[int, list[Event]]]  # a prompt's place in its call, and a step's events
+Post = Callable[[int, list[Event]], None]  # takes the same, on the event loop
+Shortcut = Callable[[int, list[Event]], bool]  # the same, or else returns False
 Submit = Callable[[Mapping[int, OutputProcessor]], None]  # starts a job for each, by its place
 
 JOBS_AHEAD = 1024  # of a call with very many, those that are handed to the engine at a time
@@ -31,7 +33,7 @@ class Bridge:
     ) -> None:
         self.worker = Worker(load, self._after_step)
         self._observe = observe
-        self._outbox: dict[tuple[Inbox, int], list[Event]] = defaultdict(list)  # engine thread only
+        self._outbox: dict[tuple[Post, int], list[Event]] = defaultdict(list)  # engine thread only
 
     async def start(self) -> None:
         """Returns once the model is loaded and warm. From now on, events go to the running loop."""
@@ -60,14 +62,25 @@ class Bridge:
             ended.cancel()  # the engine may outlive this loop
 
     @contextmanager
-    def running(self) -> Iterator[tuple[Inbox, Submit]]:
-        """Open one call's channel. Whatever is left of its jobs is cancelled on the way out."""
+    def running(self, shortcut: Shortcut | None = None) -> Iterator[tuple[Inbox, Submit]]:
+        """Open one call's channel. Whatever is left of its jobs is cancelled on the way out.
+
+        Events that `shortcut` takes never reach the inbox, which spares a task its waking.
+        """
         inbox: Inbox = asyncio.Queue()
         jobs: list[Job] = []
 
+        def post(place: int, events: list[Event]) -> None:
+            try:
+                if shortcut and shortcut(place, events):
+                    return
+            except Exception as error:
+                events = [Failed(error)]
+            inbox.put_nowait((place, events))
+
         def submit(processors: Mapping[int, OutputProcessor]) -> None:
             new = [
-                Job(processor.request, partial(self._emit, inbox, place, processor), call=inbox)
+                Job(processor.request, partial(self._emit, post, place, processor), call=inbox)
                 for place, processor in processors.items()
             ]
             jobs[:] = [*(job for job in jobs if not job.over), *new]
@@ -76,6 +89,7 @@ class Bridge:
         try:
             yield inbox, submit
         finally:
+            shortcut = None
             for job in jobs:
                 job.cancel()
 
@@ -86,13 +100,17 @@ class Bridge:
         inbox: Inbox = asyncio.Queue()
         jobs: dict[int, Job] = {}  # that the engine has
         ends: dict[int, Finished] = {}
+
+        def post(place: int, events: list[Event]) -> None:
+            inbox.put_nowait((place, events))
+
         try:
             while len(ends) < len(requests):
                 if len(jobs) <= JOBS_AHEAD // 2 and (first := len(ends) + len(jobs)) < len(
                     requests
                 ):
                     new = {
-                        place: Job(each, partial(self._emit_end, inbox, place, on_start), inbox)
+                        place: Job(each, partial(self._emit_end, post, place, on_start), inbox)
                         for place, each in enumerate(requests[first : first + JOBS_AHEAD], first)
                     }
                     jobs |= new
@@ -113,16 +131,16 @@ class Bridge:
         self.worker.submit([Job(request, lambda _: None)])
 
     def _emit_end(
-        self, inbox: Inbox, place: int, on_start: Callable[[], None], event: Event
+        self, post: Post, place: int, on_start: Callable[[], None], event: Event
     ) -> None:
         if isinstance(event, Finished | Failed):
-            self._outbox[inbox, place].append(event)
+            self._outbox[post, place].append(event)
         else:
             on_start()
 
-    def _emit(self, inbox: Inbox, place: int, processor: OutputProcessor, event: Event) -> None:
+    def _emit(self, post: Post, place: int, processor: OutputProcessor, event: Event) -> None:
         if processor.stamp(event):
-            self._outbox[inbox, place].append(event)
+            self._outbox[post, place].append(event)
 
     def _after_step(self, report: StepReport) -> None:
         self._observe(report)
@@ -132,9 +150,9 @@ class Bridge:
                 self._loop.call_soon_threadsafe(self._deliver, mail)
 
     @staticmethod
-    def _deliver(mail: dict[tuple[Inbox, int], list[Event]]) -> None:
-        for (inbox, place), events in mail.items():
-            inbox.put_nowait((place, events))
+    def _deliver(mail: dict[tuple[Post, int], list[Event]]) -> None:
+        for (post, place), events in mail.items():
+            post(place, events)
 
 
 def safe_to_show(error: Exception) -> TokenmillError:

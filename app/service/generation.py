@@ -66,7 +66,7 @@ class Generator:
                 for given, each in zip(call.prompts, prompts, strict=True)
             ]
             call.record.jobs += [processor.record for processor in processors]
-            with self.bridge.running() as (inbox, submit):
+            with self.bridge.running(partial(_pass_on, updates, processors)) as (inbox, submit):
                 submit(dict(enumerate(processors)))
                 updates.accept()
                 unfinished = len(processors)
@@ -186,7 +186,7 @@ class Generator:
         prefill: Sequence[Piece] = ()
         if processor.owes_prefill and isinstance(first := events[0], Progress):
             prefill = await self.workers.run(request.owner, partial(processor.prefill, first))
-        pieces = [p for e in events if isinstance(e, Progress) for p in processor.pieces(e)]
+        pieces = processor.pieces(events)
         if not isinstance(last, Finished):
             return Update(place, pieces, None, prefill)
         tokens = len(last.prompt_tokens) + sum(len(each.tokens) for each in last.completions)
@@ -197,3 +197,15 @@ class Generator:
             await self.workers.run(request.owner, check)
         reply = await hook.finish(place, request, last.completions[0], reply)
         return Update(place, pieces, reply, prefill)
+
+
+def _pass_on(
+    updates: Updates, processors: Sequence[OutputProcessor], place: int, events: Sequence[Event]
+) -> bool:
+    """Stream a job's news at once, unless it or any news before it needs work that is awaited."""
+    processor = processors[place]
+    if not isinstance(events[-1], Progress) or processor.request.prompt_logprobs:
+        return False
+    if pieces := processor.pieces(events):
+        updates.put(Update(place, pieces, None))
+    return True

@@ -69,8 +69,15 @@ class OutputProcessor:
             return False
         return True
 
-    def pieces(self, progress: Progress) -> list[Piece]:
-        """What a stream can be sent of a sequence's next tokens."""
+    def pieces(self, events: Sequence[Event]) -> list[Piece]:
+        """What a stream can be sent of its sequences' next tokens."""
+        pieces: list[Piece] = []
+        for progress in events:
+            if isinstance(progress, Progress):
+                pieces += self._pieces(progress)
+        return pieces
+
+    def _pieces(self, progress: Progress) -> list[Piece]:
         index, reason = progress.index, progress.finish_reason
         if index not in self._streams:
             self._streams[index] = self._transcript()

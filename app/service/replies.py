@@ -1,6 +1,7 @@
 """What a call gives back, and the same as the models of `outputs`."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -86,8 +87,11 @@ class Updates:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self._accepted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._queue: asyncio.Queue[Update | Exception] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self._accepted: asyncio.Future[None] = self._loop.create_future()
+        # Every token passes through here, and `asyncio.Queue` would be a tenth of its cost.
+        self._queue: deque[Update | Exception] = deque()
+        self._news: asyncio.Future[None] | None = None  # what the reader waits for
 
     async def accepted(self) -> None:
         """Wait until every prompt is checked and queued, or raise why one is refused."""
@@ -96,7 +100,10 @@ class Updates:
     async def __aiter__(self) -> AsyncIterator[Update]:
         unfinished = len(self.call.prompts)
         while unfinished:
-            update = await self._queue.get()
+            if not self._queue:
+                self._news = self._loop.create_future()
+                await self._news
+            update = self._queue.popleft()
             if isinstance(update, Exception):
                 raise update
             unfinished -= update.reply is not None
@@ -106,12 +113,14 @@ class Updates:
         if not self._accepted.done():
             self._accepted.set_result(None)
 
-    def put(self, update: Update) -> None:
-        self._queue.put_nowait(update)
+    def put(self, update: Update | Exception) -> None:
+        self._queue.append(update)
+        if self._news and not self._news.done():
+            self._news.set_result(None)
 
     def fail(self, error: Exception) -> None:
         if self._accepted.done():
-            self._queue.put_nowait(error)
+            self.put(error)
         else:
             self._accepted.set_exception(error)
 

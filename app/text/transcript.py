@@ -128,6 +128,8 @@ def piece_of(tokenizer: Tokenizer, token: Token, text: str | None = None) -> Pie
     special = token.id in tokenizer.special
     if special or text is None:
         text = tokenizer.token_text(token.id)
+    if not token.top:
+        return Piece(token.id, text, token.logprob, special)
     top = tuple(
         Piece(other, tokenizer.token_text(other), logprob, other in tokenizer.special)
         for other, logprob in token.top
@@ -169,7 +171,7 @@ class Transcript:
     def release(self, final: bool) -> list[Piece]:
         """The pieces since the last call that can no longer change."""
         end = len(self.pieces)
-        if any(stage.holding for stage in self.stages):
+        if self.stages and any(stage.holding for stage in self.stages):
             last = max(self._last_ordinary, self._released)  # a stage may hold a marker alone
             if final:
                 self._flush(self.pieces[last])
