@@ -93,9 +93,9 @@ class Engine:
         scheduler.drop_finished()
         report.run_seconds, report.advance_seconds = ran - start, advanced - ran
         report.drop_seconds = time.monotonic() - advanced
-        if not scheduler.running:
+        if report.all_failed or not scheduler.running:  # after a failure, probes use the backend
             self._next = None
-        elif not leases:
+        if scheduler.running and not leases:
             time.sleep(PAUSE_SECONDS)
         return report
 

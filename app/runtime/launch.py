@@ -1,7 +1,7 @@
 """A step on a `Network`, in three stages: the forward pass, the sampling and the outcomes.
 
-Only the last waits for the device. Between the stages the engine may launch other passes, so a
-launch keeps no view of the network's buffers.
+Only the last waits for the device. The next pass may be launched before it, so no outcome is read
+from the network's own buffers.
 """
 
 from collections.abc import Sequence
