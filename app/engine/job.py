@@ -1,5 +1,6 @@
 """One request's life in the engine."""
 
+import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -70,7 +71,7 @@ class Job:
         A step that fails after that sends it back to the queue. So it must then gain a token in
         the plain way, or it could go round for ever.
         """
-        return self.width == 1 and not self.drafting and self.preempted_at != self.generated
+        return self.width == 1 and not self.draft and self.preempted_at != self.generated
 
     def go_ahead(self, lease: Lease) -> bool:
         """Commit the step that is running, and return whether the job may need another."""
@@ -118,6 +119,15 @@ class Job:
             self.drafting, self._drafted_for = True, row
         return seconds
 
+    def expects_draft(self, limits: Limits, earlier: EarlierOutputs) -> bool:
+        """Whether its next step is likely to have a draft, as the running one could have had."""
+        if self.request.grammar:
+            return True
+        running = self.draft
+        self.guess(limits, earlier, None, math.inf)
+        found, self.draft = self.draft, running
+        return bool(found)
+
     def stop_drafting(self) -> None:
         self.draft, self.drafting = (), False
         if self._drafter:
@@ -137,7 +147,7 @@ class Job:
             return 0
         moves, progress = self.search.advance(outcome.candidates, self.draft)
         commit(moves)
-        self._masked_rows = 0
+        self._masked_rows, self.draft = 0, ()
         for news in progress:
             self.emit(
                 replace(news, prompt_tokens=self._prompt_tokens) if self._prompt_tokens else news

@@ -59,8 +59,7 @@ class Scheduler:
         for job in self.running:
             rows += job.width
             waiting_rows += 0 if job.can_go_ahead else job.width
-        drafts = self._limits.draft_tokens and rows <= DRAFTING_ROWS
-        if drafts or waiting_rows > rows * SITTING_OUT:
+        if waiting_rows > rows * SITTING_OUT or (rows <= DRAFTING_ROWS and self._expects_draft()):
             return {}
         busy = {job for job in under_way if not self._go_ahead(job)}
         if not self._admit(may_preempt=False):
@@ -81,6 +80,13 @@ class Scheduler:
         """Preempt every job."""
         for job in reversed([*self.running]):
             self._preempt(job)
+
+    def _expects_draft(self) -> bool:
+        """A draft starts from the newest token, and gains more than an overlap does."""
+        return bool(self._limits.draft_tokens) and (
+            self._draft_model is not None
+            or any(job.expects_draft(self._limits, self._earlier) for job in self.running)
+        )
 
     def _go_ahead(self, job: Job) -> bool:
         try:
@@ -180,14 +186,14 @@ class Scheduler:
         budget = self._limits.step_tokens
         backlogs = {job: self.running[job].backlog for job in jobs}
         assured = self._assured([job for job in jobs if backlogs[job] > 1])
-        drafting = may_draft and not assured and sum(job.width for job in jobs) <= DRAFTING_ROWS
+        drafting = not assured and sum(job.width for job in jobs) <= DRAFTING_ROWS
         batch = {}
         for job in sorted(jobs, key=backlogs.__getitem__):
-            if drafting:
+            if drafting and may_draft:
                 self._mask_seconds[job.call] = job.guess(
                     self._limits, self._earlier, self._draft_model, self._mask_seconds[job.call]
                 )
-            elif job.drafting:
+            elif job.drafting and not drafting:
                 job.stop_drafting()
             share = max(budget, self._limits.step_tokens // 2, 1) if job is assured else budget
             cost = self.running[job].plan(share, job.draft)

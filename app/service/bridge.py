@@ -130,9 +130,7 @@ class Bridge:
         """Start a job whose only purpose is to leave its prompt in the prefix cache."""
         self.worker.submit([Job(request, lambda _: None)])
 
-    def _emit_end(
-        self, post: Post, place: int, on_start: Callable[[], None], event: Event
-    ) -> None:
+    def _emit_end(self, post: Post, place: int, on_start: Callable[[], None], event: Event) -> None:
         if isinstance(event, Finished | Failed):
             self._outbox[post, place].append(event)
         else:

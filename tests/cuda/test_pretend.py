@@ -1,5 +1,7 @@
 """The pretend device refuses what a GPU refuses, and counts what a GPU would be asked to do."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -54,6 +56,43 @@ def test_it_counts_launches_and_transfers_even_hidden_ones(card, work, counts):
     device.counts.clear()
     work(x)
     assert device.counts == counts
+
+
+def test_a_result_that_is_read_too_early_is_nan(card):
+    card()
+    x, host, event = torch.ones(2).cuda(), torch.empty(2, pin_memory=True), torch.cuda.Event()
+    host.copy_(x, non_blocking=True)
+    event.record()
+    x += 1  # after the copy, in the card's own order
+    assert host.isnan().all()
+    event.synchronize()
+    assert host.tolist() == [1, 1]
+
+
+def test_rewriting_a_buffer_that_is_being_sent_fails_the_test(card):
+    card()
+    host = torch.empty(2, pin_memory=True).fill_(1)
+    host.to("cuda", non_blocking=True)
+    torch.cuda.synchronize()
+    host.fill_(2).to("cuda", non_blocking=True)
+    host.fill_(3)
+    with pytest.raises(pytest.fail.Exception, match="rewrote a buffer"):
+        torch.cuda.synchronize()
+
+
+def test_steps_queue_up_while_the_host_goes_on(card, monkeypatch):
+    now = [0.0]
+    clock = SimpleNamespace(perf_counter=lambda: now[0], sleep=lambda s: now.append(now.pop() + s))
+    monkeypatch.setattr("tests.cuda.pretend.card.time", clock)
+    stream, event = card(step_ms=8).stream, torch.cuda.Event()
+    stream.run_step()
+    event.record()
+    stream.run_step()
+    assert now == [0]
+    event.synchronize()
+    assert (now, torch.cuda.utilization()) == ([0.008], 100)
+    now[0] += 0.032
+    assert torch.cuda.utilization() == 25
 
 
 def test_memory_is_limited_and_stays_reserved_until_the_cache_is_emptied(card):

@@ -194,7 +194,15 @@ def test_no_option_cancellation_full_pool_or_failure_changes_a_bit(checkpoint, v
                 compare_crowd(plain, backend, 3 * speculate + seed, seen, odds=0.1 * bool(seed))
         assert sorted(backend.cache.take(CELLS).tolist()) == [*range(CELLS)]
     assert seen["overlapped"] > 100
-    for event in ("launch", "sample", "collect", "preempted", "stop_sequence", "eos_token"):
+    for event in (
+        "launch",
+        "sample",
+        "collect",
+        "preempted",
+        "accepted",
+        "stop_sequence",
+        "eos_token",
+    ):
         assert seen[event], event
 
 
@@ -210,7 +218,11 @@ def test_only_drafts_and_many_beams_keep_steps_from_overlapping(checkpoint):
     stream, beams = Request([7, 8], 10), Request([7], 20, search=Beams(2))
     held = replace(stream, grammar=grammar().start(()))
     assert overlapped_steps(backend, stream, held, held) == 9
-    assert overlapped_steps(backend, stream, stream) == 0
+    unrepeated = replace(stream, constraints=Constraints(no_repeat_ngram_size=1))
+    assert overlapped_steps(backend, unrepeated) == 9
+    assert overlapped_steps(backend, held) == 0
+    repeating = replace(stream, max_new_tokens=60, constraints=Constraints({7: 99}))
+    assert overlapped_steps(backend, repeating) <= 3
     assert overlapped_steps(backend, *[stream] * 14, beams) == 10
     assert overlapped_steps(backend, *[stream] * 4, beams) == 0
 
@@ -238,7 +250,7 @@ def test_the_probes_after_a_failed_step_do_not_spoil_the_next(checkpoint):
     (expected,) = run(backend, request := Request([7, 8], 3, logprobs="raw"))
     backend.overlaps = True
     engine, events = Engine(backend), []
-    engine.add(Job(Request([50, 7], 3), lambda _: None))  # it takes all of the first step
+    engine.add(Job(Request([50, 7], 1), lambda _: None))  # it takes all of the first step
     engine.add(Job(replace(request, owner="other"), events.append))
     assert engine.step().all_failed
     check_alive(backend)

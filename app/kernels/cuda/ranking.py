@@ -11,7 +11,9 @@ _BLOCK, _WARPS = 8192, 16
 
 
 @triton.jit
-def _scores_at(row: tl.tensor, start: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+def _scores_at(
+    row: tl.tensor, start: tl.tensor, size: tl.constexpr, block: tl.constexpr
+) -> tl.tensor:
     token = start + tl.arange(0, block)
     return tl.load(row + token, token < size, -float("inf"))
 
@@ -79,7 +81,9 @@ def draw_kernel(
         left -= weight
     weights = tl.exp(_scores_at(row, first, size, block) - peak)
     reached = (weights > 0) & (tl.cumsum(weights, 0) - weights <= within)
-    tl.store(tokens + tl.program_id(0), first + tl.max(tl.where(reached, tl.arange(0, block), 0), 0))
+    tl.store(
+        tokens + tl.program_id(0), first + tl.max(tl.where(reached, tl.arange(0, block), 0), 0)
+    )
 
 
 class CudaRanking(Ranking):

@@ -62,7 +62,9 @@ def _launch(kernel, *args, grid, warmup, **options):
             card.compiled[compiled.hash] = compiled
 
     def interpret():
-        if getattr(_thread, "skips", False):
+        if (
+            getattr(_thread, "skips", False) and kernel.__name__ != "draw_kernel"
+        ):  # it gives indices
             return
         with _interpreting, np.errstate(all="ignore"):
             # Triton's own helpers, such as `tl.max`, see its language under another name.

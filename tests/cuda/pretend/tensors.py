@@ -29,7 +29,13 @@ class DeviceTensor(torch.Tensor):
         if not is_view:
             current().hold(inner)
         self = cls._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), inner.storage_offset(), None, inner.dtype, device=DEVICE
+            cls,
+            inner.shape,
+            inner.stride(),
+            inner.storage_offset(),
+            None,
+            inner.dtype,
+            device=DEVICE,
         )
         self.inner = inner
         return self
