@@ -107,7 +107,8 @@ class Transformer:
             rows, made = rope.table_rows(batch.positions, packed.regimes)
             batch = replace(batch, positions=rows)
             rotations = None if made is None else transfers.put(made)
-        ids, positions = transfers.put(packed.ids, np.int64), transfers.put(packed.batch.positions)
+        ids, table = transfers.put(packed.ids, np.int64), stack.embedding.positions
+        positions = None if table is None else transfers.put(packed.batch.positions)
         given = [(first, transfers.put(vectors)) for first, vectors in packed.embeddings]
         adapted = stack.embedding.updates and batch.adapters is not None
         adapters = transfers.put(batch.adapters) if adapted else None
@@ -125,7 +126,7 @@ class Transformer:
             x = stack.embedding.look_up(tokens, self.kernels.dtype, owners)
             for first, vectors in given:
                 x[first : first + len(vectors.array)] = vectors.tensor
-            if (table := stack.embedding.positions) is not None:
+            if positions and table is not None:
                 x += table.index_select(0, positions.tensor)
             scale = stack.embedding.input_scale
             x = x if scale == 1 else x * scale

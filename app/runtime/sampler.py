@@ -97,11 +97,12 @@ class Sampler:
                 rows = slice(first, first + outputs * lease.planned_rows)
                 self._memories.append((request.slots, rows))
         most = slice_rows(vocabulary)
-        self._slices = [
-            _Slice(_Recipe(*recipe), members[start : start + most], vocabulary, transfers)
+        parts = [
+            (_Recipe(*recipe), members[start : start + most])
             for recipe, members in groups.items()
             for start in range(0, len(members), most)
         ]
+        self._slices = [_Slice(*part, vocabulary, transfers, len(parts) == 1) for part in parts]
         self._transfers, self._vocabulary = transfers, vocabulary
         self._keeps_hidden = any(lease.request.keep_hidden for lease in leases)
         self._hidden: Download | None = None
@@ -114,10 +115,7 @@ class Sampler:
             assert hidden is not None
             logits = logits.float()
             ranking.mix_in(slots, logits[rows], hidden[rows])
-        self._tables = [
-            self._transfers.fetch(each.rank(logits, ranking, alone=len(self._slices) == 1))
-            for each in self._slices
-        ]
+        self._tables = [self._transfers.fetch(each.rank(logits, ranking)) for each in self._slices]
 
     def chosen(self, leases: Iterable[RowLease]) -> tuple[Tensor, list[int]]:
         """Each position's best token, on the device, and the places of these one-row leases."""
@@ -144,11 +142,18 @@ class _Slice:
     """Positions of one recipe that are ranked together."""
 
     def __init__(
-        self, recipe: _Recipe, members: list[_Member], vocabulary: int, transfers: Transfers
+        self,
+        recipe: _Recipe,
+        members: list[_Member],
+        vocabulary: int,
+        transfers: Transfers,
+        alone: bool,
     ) -> None:
         self.recipe, self.members = recipe, members
         positions = [member[1] for member in members]
-        self._rows = transfers.put([member[0] for member in members])
+        rows = [member[0] for member in members]
+        # A slice that has the first rows of the logits to itself edits them where they are.
+        self._rows = None if alone and rows == [*range(len(rows))] else transfers.put(rows)
         self._edits = LogitEdits(positions, vocabulary, transfers)
         if recipe.search is Sampling:
             settings = cast(list[Sampling], [position.request.search for position in positions])
@@ -159,13 +164,13 @@ class _Slice:
             ]
             self._uniforms = transfers.put(uniforms)
 
-    def rank(self, logits: Tensor, ranking: Ranking, alone: bool) -> Tensor:
+    def rank(self, logits: Tensor, ranking: Ranking) -> Tensor:
         """By position: its peak logit, then ids, scores, log-probabilities, top ids and theirs.
 
         Ids travel as float32, which is exact up to 16 million, so that one tensor carries it all.
         """
-        recipe, whole = self.recipe, alone and self._rows.array.tolist() == [*range(len(logits))]
-        scores = (logits if whole else logits[self._rows.tensor]).float()
+        recipe, rows = self.recipe, self._rows
+        scores = logits[rows.tensor if rows else slice(len(self.members))].float()
         peak = ranking.peaks(scores)
         reported = ranking.normalized(scores.clone()) if recipe.logprobs == "raw" else None
         if recipe.search is Beams:

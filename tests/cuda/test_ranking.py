@@ -18,7 +18,7 @@ def ranking():
 
 
 def rows_of_scores(size):
-    """Flat and peaked rows, one of many ties, a masked one, and extreme ones. They have a stride."""
+    """Flat and peaked rows, one of many ties, a masked one, and extreme ones, all too wide."""
     scores = torch.randn(8, size + 3) * torch.tensor([0.1, 1, 4, 20, 2, 3, 1e30, 1e-30])[:, None]
     scores[4] = scores[4].round()
     scores[5, 1:][torch.rand(size + 2) < 0.99] = -torch.inf

@@ -98,7 +98,7 @@ def random_request(dice, earlier, limits, longest):
     return request
 
 
-class Accident(Exception):
+class AccidentError(Exception):
     pass
 
 
@@ -112,7 +112,7 @@ def accidents(backend, dice, seen, odds):
 
     def fail(stage):
         seen[stage] += 1
-        raise Accident
+        raise AccidentError
 
     def launching(leases, after):
         seen["overlapped"] += after is not None
@@ -165,7 +165,7 @@ def compare_crowd(plain, backend, seed, seen, describe=exactly, jobs=16, longest
         got, wanted = streamed(events, describe), streamed(expected, describe)
         assert not [each for each in events[:-1] if isinstance(each, Finished | Failed)]
         if job in cancelled or isinstance(events[-1], Failed):
-            assert len(events) == cancelled.get(job) or isinstance(events[-1].error, Accident)
+            assert len(events) == cancelled.get(job) or isinstance(events[-1].error, AccidentError)
             assert got == {index: wanted[index][: len(own)] for index, own in got.items()}
             continue
         assert got == wanted

@@ -65,16 +65,23 @@ class DeviceTensor(torch.Tensor):
 
 def _direct_view(name):
     """A common view, spared the dispatcher, which here takes twenty times as long as torch's."""
+    method = getattr(torch.Tensor, name)
 
     def view(self, *args, **kwargs):
-        if self.is_inference() != torch.is_inference_mode_enabled() or self.requires_grad:
-            return getattr(torch.Tensor, name)(self, *args, **kwargs)
-        return DeviceTensor(getattr(self.inner, name)(*args, **kwargs), is_view=True)
+        in_its_mode = self.is_inference() == torch.is_inference_mode_enabled()
+        if self.requires_grad or not in_its_mode or (name == "__getitem__" and _gathers(*args)):
+            return method(self, *args, **kwargs)
+        return DeviceTensor(method(self.inner, *args, **kwargs), is_view=True)
 
     return view
 
 
-for _name in ("as_strided", "view"):
+def _gathers(index):
+    parts = index if type(index) is tuple else (index,)
+    return not all(part is None or type(part) in (int, slice) for part in parts)
+
+
+for _name in ("as_strided", "view", "__getitem__"):
     setattr(DeviceTensor, _name, _direct_view(_name))
 
 
@@ -142,7 +149,7 @@ def _copy(target, source, non_blocking=False):
         card.transfer("uploads", *["blocking uploads"] * waits)
         if card.computes:
             to.copy_(values)
-        if not waits:
+        if card.computes and not waits:
             buffer = values.flatten().view(torch.uint8).numpy()
             card.stream.start_copy(partial(_check_unchanged, buffer, buffer.tobytes()))
     else:
