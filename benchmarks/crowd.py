@@ -10,6 +10,8 @@ import string
 import sys
 from typing import Any
 
+import uvloop
+
 from benchmarks.streams import stream
 
 PROMPT_LETTERS, NEW_TOKENS = 256, (128, 384)
@@ -42,4 +44,4 @@ async def _crowd(url: str, path: str, clients: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_crowd(sys.argv[1], sys.argv[2], int(sys.argv[3])))
+    uvloop.run(_crowd(sys.argv[1], sys.argv[2], int(sys.argv[3])))

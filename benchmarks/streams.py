@@ -8,16 +8,31 @@ from typing import Any
 from urllib.parse import urlsplit
 
 
+class _Reader(asyncio.Protocol):
+    """One reply. It wakes no task for a frame, so it leaves the processor to the server."""
+
+    def __init__(self) -> None:
+        self.bytes, self.ended = bytearray(), asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self.bytes += data
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.ended.set()
+
+
 async def stream(url: str, path: str, body: dict[str, Any]) -> int:
     """Send one body, and return how many events came."""
     address, content = urlsplit(url), json.dumps(body).encode()
-    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    connect = asyncio.get_running_loop().create_connection
+    transport, reader = await connect(_Reader, address.hostname or "", address.port or 80)
     head = f"POST {path} HTTP/1.1\r\nhost: {address.netloc}\r\nconnection: close\r\n"
-    writer.write(f"{head}content-length: {len(content)}\r\n\r\n".encode() + content)
-    reply = await reader.read()
-    writer.close()
-    if not reply.startswith(b"HTTP/1.1 200") or b'data: {"error"' in reply:
-        raise RuntimeError(f"a stream failed: {reply[-400:]!r}")
+    transport.write(f"{head}content-length: {len(content)}\r\n\r\n".encode() + content)
+    await reader.ended.wait()
+    reply = reader.bytes
+    whole = reply.startswith(b"HTTP/1.1 200") and reply.endswith(b"\r\n0\r\n\r\n")
+    if not whole or b'data: {"error"' in reply:
+        raise RuntimeError(f"a stream failed: {bytes(reply[-400:])!r}")
     return reply.count(b"data: {")
 
 

@@ -1,13 +1,45 @@
 """The sampler's passes over a whole vocabulary, in torch. On a CPU, none of them sorts it."""
 
+from typing import Any, TypeAlias
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..contracts import Slots
+from ..contracts import Ints, Slots
 from .slots import mix_in
+from .transfers import Transfers
 
 BLOCK = 64
+LARGEST_SCORE = 1e30  # keeps extreme penalties finite
+Matrix: TypeAlias = Any  # a tensor, or on a CPU its numpy view, whose small edits cost far less
+Places: TypeAlias = tuple[Matrix, Matrix]  # rows and tokens
+
+
+class Entries:
+    """Entries of a score matrix, gathered so that one call changes all. They may repeat."""
+
+    def __init__(self) -> None:
+        self.rows: list[int] = []
+        self._tokens: list[Ints] = []
+
+    def add(self, row: int, tokens: Ints) -> None:
+        self.rows.append(row)
+        self._tokens.append(tokens)
+
+    def put(self, transfers: Transfers, values: Any) -> None:
+        """Make the `uploads`: the rows, how many entries each has, the tokens, and the values."""
+        rows, counts = np.array([self.rows, [*map(len, self._tokens)]], np.int32)
+        self.uploads = [*map(transfers.put, (rows, counts, np.concatenate(self._tokens), values))]
+
+    def beside(self, scores: Matrix) -> tuple[Places, Matrix]:
+        """The entries' places and the values, in the form that `scores` has."""
+        if isinstance(scores, np.ndarray):
+            rows, counts, tokens, values = (each.array for each in self.uploads)
+            return (rows.repeat(counts), tokens), values
+        owners, lengths, columns, numbers = (each.tensor for each in self.uploads)
+        # Told the size, torch need not wait for the device to learn it.
+        return (owners.repeat_interleave(lengths, output_size=len(columns)), columns), numbers
 
 
 class Ranking:
@@ -42,6 +74,15 @@ class Ranking:
     def mix_in(self, slots: Slots, scores: Tensor, hidden: Tensor) -> None:
         """Mix an associative memory's read into logits, in place."""
         mix_in(slots, scores, hidden)
+
+    def penalize_repeats(self, scores: Tensor, seen: Entries) -> None:
+        """Apply its row's repetition penalty, once, to each score that has an entry."""
+        matrix: Matrix = scores.numpy() if scores.is_cpu else scores
+        where: Any = np.where if scores.is_cpu else torch.where
+        at, by_row = seen.beside(matrix)
+        old, penalties = matrix[at], by_row[at[0]]
+        new = where(old < 0, old * penalties, old / penalties)
+        matrix[at] = new.clip(-LARGEST_SCORE, LARGEST_SCORE)
 
     def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         """Rule out all but each row's fewest tokens whose probabilities reach its mass."""

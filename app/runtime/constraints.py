@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,14 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contracts import Floats, Grammar, Ints, Request, Row
+from ..kernels.ranking import IN_TORCH, LARGEST_SCORE, Entries, Matrix, Places, Ranking
 from ..kernels.transfers import Transfers, Upload
 
 Mask = NDArray[np.bool_]  # [vocabulary]: whether each token is allowed
 ROOM = 256  # tokens that an array grows by
-
-LARGEST_SCORE = 1e30  # keeps extreme penalties finite
-Matrix: TypeAlias = Any  # a tensor, or on a CPU its numpy view, whose small edits cost far less
-Places: TypeAlias = tuple[Matrix, Matrix]  # rows and tokens
 
 
 @dataclass(slots=True)
@@ -190,31 +186,6 @@ class Position:
     grammar: Grammar | None = None  # its state after those tokens
 
 
-class _Entries:
-    """Entries of a score matrix, gathered so that one call changes all. They may repeat."""
-
-    def __init__(self) -> None:
-        self.rows: list[int] = []
-        self._tokens: list[Ints] = []
-
-    def add(self, row: int, tokens: Ints) -> None:
-        self.rows.append(row)
-        self._tokens.append(tokens)
-
-    def put(self, transfers: Transfers, values: Any) -> None:
-        rows, counts = np.array([self.rows, [*map(len, self._tokens)]], np.int32)
-        self._uploads = [*map(transfers.put, (rows, counts, np.concatenate(self._tokens), values))]
-
-    def beside(self, scores: Matrix) -> tuple[Places, Matrix]:
-        """The entries' places and the values, in the form that `scores` has."""
-        if isinstance(scores, np.ndarray):
-            rows, counts, tokens, values = (each.array for each in self._uploads)
-            return (rows.repeat(counts), tokens), values
-        owners, lengths, columns, numbers = (each.tensor for each in self._uploads)
-        # Told the size, torch need not wait for the device to learn it.
-        return (owners.repeat_interleave(lengths, output_size=len(columns)), columns), numbers
-
-
 class LogitEdits:
     """What some positions' constraints do to their scores, put on the way to the device."""
 
@@ -222,7 +193,7 @@ class LogitEdits:
         self, positions: Sequence[Position], vocabulary: int, transfers: Transfers
     ) -> None:
         self._bias, self._repeats, self._counts, self._bans, self._forced = (
-            _Entries() for _ in range(5)
+            Entries() for _ in range(5)
         )
         self._masks: dict[int, Mask] = {}  # by row
         for row, position in enumerate(positions):
@@ -274,14 +245,14 @@ class LogitEdits:
             self._bits = transfers.put([*self._masks]), transfers.put(bits)
 
     @np.errstate(over="ignore")
-    def apply(self, tensor: Tensor) -> None:
+    def apply(self, tensor: Tensor, ranking: Ranking = IN_TORCH) -> None:
         """Edit the scores, [positions, vocabulary], in place."""
         scores: Matrix = tensor.numpy() if tensor.is_cpu else tensor
         if self._bias.rows:
             at, bias = self._bias.beside(scores)
             scores[at] += bias
         if self._repeats.rows:
-            _penalize_repeats(scores, *self._repeats.beside(scores))
+            ranking.penalize_repeats(tensor, self._repeats)
         if self._counts.rows:
             _penalize_counts(tensor, *self._counts.beside(tensor))
         if self._bans.rows:
@@ -294,13 +265,6 @@ class LogitEdits:
             _mask_by_bits(tensor, *(upload.tensor for upload in self._bits))
         else:
             _mask_by_ceilings(tensor, self._masks)
-
-
-def _penalize_repeats(scores: Matrix, at: Places, by_row: Matrix) -> None:
-    where: Any = torch.where if isinstance(scores, Tensor) else np.where
-    old, penalties = scores[at], by_row[at[0]]
-    new = where(old < 0, old * penalties, old / penalties)
-    scores[at] = new.clip(-LARGEST_SCORE, LARGEST_SCORE)
 
 
 def _penalize_counts(scores: Tensor, at: Places, by_row: Tensor) -> None:

@@ -175,7 +175,7 @@ class _Slice:
         reported = ranking.normalized(scores.clone()) if recipe.logprobs == "raw" else None
         if recipe.search is Beams:
             scores = ranking.normalized(scores)
-        self._edits.apply(scores)
+        self._edits.apply(scores, ranking)
         if recipe.search is Sampling:
             self._filters.apply(scores, ranking)
             tokens = ranking.draw(scores, self._uniforms.tensor)

@@ -1,10 +1,12 @@
 """The sampler's Triton kernels keep and draw the tokens that plain torch does on the CPU."""
 
+import numpy as np
 import pytest
 import torch
 
 from tests.cuda.test_answers import ON_A_GPU
-from tokenmill.kernels.ranking import IN_TORCH
+from tokenmill.kernels.ranking import IN_TORCH, Entries
+from tokenmill.kernels.transfers import Transfers
 
 pytestmark = pytest.mark.gpu
 SIZES = [1, 300, 20_001, *[151_936, 262_144] * ON_A_GPU]
@@ -59,3 +61,18 @@ def test_a_row_without_a_distribution_ends_with_a_token_of_the_vocabulary(rankin
     tokens = ranking.draw(on_card, half.cuda()).cpu()
     assert ((tokens >= 0) & (tokens < 300)).all()
     assert score != -torch.inf or tokens[1] == IN_TORCH.draw(scores, half)[1] == 7
+
+
+def test_a_token_is_penalized_once_however_often_it_was_seen(ranking):
+    def penalized(scores, ranking):
+        seen, transfers, dice = Entries(), Transfers(scores.device), np.random.default_rng(0)
+        for row, count in {0: 5000, 2: 0, 3: 1, 5: 1500, 6: 70}.items():
+            seen.add(row, dice.integers(0, 900, count, np.int32))
+        seen.put(transfers, np.array([1.3, 9, 9, 0.5, 9, 2, 1e30, 9], np.float32))
+        transfers.send()
+        with np.errstate(over="ignore"):
+            ranking.penalize_repeats(scores[:, :1000], seen)
+        return scores.cpu()
+
+    scores = rows_of_scores(1000)
+    torch.testing.assert_close(penalized(scores.cuda(), ranking), penalized(scores, IN_TORCH))

@@ -5,9 +5,38 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ranking import Ranking
+from ..ranking import LARGEST_SCORE, Entries, Ranking
 
 _BLOCK, _WARPS = 8192, 16
+_ENTRIES, _LARGEST = tl.constexpr(1024), tl.constexpr(LARGEST_SCORE)
+
+
+@triton.jit
+def penalty_kernel(
+    scores: tl.tensor,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    penalties: tl.tensor,
+    old: tl.tensor,  # as long as `tokens`. They may repeat, so all is read before any is written
+    stride: int,
+) -> None:
+    first, places = 0, tl.arange(0, _ENTRIES)
+    for start in range(0, tl.program_id(0), _ENTRIES):
+        first += tl.sum(tl.load(counts + start + places, start + places < tl.program_id(0), 0), 0)
+    end, row = first + tl.load(counts + tl.program_id(0)), tl.load(rows + tl.program_id(0))
+    own, penalty = scores + row.to(tl.int64) * stride, tl.load(penalties + row)
+    for start in range(first, end, _ENTRIES):
+        entry = start + places
+        token = tl.load(tokens + entry, entry < end, 0)
+        tl.store(old + entry, tl.load(own + token), entry < end)
+    tl.debug_barrier()
+    for start in range(first, end, _ENTRIES):
+        entry = start + places
+        score = tl.load(old + entry, entry < end, 0.0)
+        new = tl.where(score < 0, score * penalty, score / penalty)
+        new = tl.where(new > _LARGEST, _LARGEST, tl.where(new < -_LARGEST, -_LARGEST, new))
+        tl.store(own + tl.load(tokens + entry, entry < end, 0), new, entry < end)
 
 
 @triton.jit
@@ -87,7 +116,12 @@ def draw_kernel(
 
 
 class CudaRanking(Ranking):
-    """The passes of sampling, each as one launch."""
+    """The passes of a usual sampled chat, each as one launch."""
+
+    def penalize_repeats(self, scores: Tensor, seen: Entries) -> None:
+        rows, counts, tokens, penalties = (each.tensor for each in seen.uploads)
+        old, stride = scores.new_empty(tokens.shape), _layout(scores)[0]
+        penalty_kernel[(len(seen.rows),)](scores, rows, counts, tokens, penalties, old, stride)
 
     def keep_nucleus(self, scores: Tensor, masses: Tensor) -> None:
         nucleus_kernel[(len(scores),)](scores, masses, *_layout(scores), num_warps=_WARPS)

@@ -49,6 +49,10 @@ class DeviceTensor(torch.Tensor):
     def numpy(self, **_):
         raise TypeError("can't convert cuda:0 device type tensor to numpy")
 
+    @property
+    def T(self):  # noqa: N802
+        return self.as_strided(self.shape[::-1], self.stride()[::-1])
+
     def float(self):
         return self if self.dtype == torch.float32 else super().float()
 
