@@ -72,6 +72,12 @@ class WindowPool:
 
     def provide(self, cells: Ints) -> bool:
         """Give each of these cells a window cell, unless there are not enough."""
+        if len(cells) == 1 and self.size - self._pool.free < self._sweep_at:  # as most, so in short
+            if self._of_cell[cell := int(cells[0])] == _NONE:
+                own, self._clock = int(self._pool.take(1)[0]), self._clock + 1
+                self._of_cell[cell], self._owners[own] = own, cell
+                self._stamps[own] = self._clock
+            return True
         lacking = cells[self._of_cell[cells] == _NONE]
         if self.size - self._pool.free + len(lacking) > self._sweep_at:
             self._sweep(len(lacking))
