@@ -377,11 +377,16 @@ class Launch(Protocol):
 class OverlappingRunner(Runner, Protocol):
     """A runner whose device works by itself, so that the engine can plan a step during the last."""
 
+    overlaps: bool  # if it is false, or a runner has no such attribute, only `run` is called
+
     def launch(self, leases: Sequence[Lease], after: Launch | None) -> Launch:
         """Start the pass of `run`. Leases that are ahead get their tokens from `after`."""
 
     def distrust(self, owners: Collection[str]) -> None:
-        """Stop sharing these owners' cached prefixes, since a pass that wrote some has failed."""
+        """Stop sharing these owners' prefixes in RAM, since a pass that wrote some has failed.
+
+        Nothing of that pass is on disk, since reading it from the device would have failed too.
+        """
 
 
 @dataclass(slots=True)

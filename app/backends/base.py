@@ -39,7 +39,7 @@ class Backend(ABC, Generic[LeaseT]):
     takes_gguf: ClassVar[bool] = False
     text_is_chat = False  # a plain string is one user turn
     payload_bytes = 0  # raises the default PAYLOAD_LIMIT
-    overlaps = False  # it is an `OverlappingRunner`
+    overlaps = False  # true for an `OverlappingRunner`
     saves_prefixes = False  # in PREFIX_CACHE_DIR
     memory: VectorMemory | None = None
     warm_up_slots: Slots | None = None  # read once before "Ready", which compiles their kernel

@@ -48,7 +48,8 @@ class MemoryBackend(Backend[Lease]):
         initial, rates = initial_state(checkpoint), learning_rates(config)
         self._model = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
-        self.saves_prefixes, self.overlaps = self._model.saves_prefixes, self._model.overlaps
+        self.saves_prefixes = self._model.saves_prefixes
+        self.overlaps = self._model.overlaps and type(self).run is MemoryBackend.run
         if isinstance(self._model, DecoderBackend):
             self.warm_up_slots = _blank_slots(self._model.network.width)
         tokens = torch.arange(self.limits.vocabulary).split(4096)

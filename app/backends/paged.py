@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..contracts import Limits, Outcome, Request, Row
-from ..errors import ModelTooLargeError
+from ..errors import ModelTooLargeError, UnavailableError
 from ..models.adapters import Adapter, open_adapters
 from ..models.families import family_of, text_config
 from ..models.loader import Loader
@@ -189,7 +190,12 @@ class PagedBackend(Backend[CellLease]):
         return launch.collect()
 
     def launch(self, leases: Sequence[CellLease], after: PagedLaunch | None) -> PagedLaunch:
-        return PagedLaunch(self.network, self._ranking, self.bounded, leases, after)
+        return PagedLaunch(self.network, self._ranking, self.bounded, leases, after, self._purge)
+
+    def _purge(self, owner: str) -> None:
+        """An overflow spreads to its chunk's earlier cells, which would fail all who share them."""
+        with suppress(UnavailableError):  # it is logged, and the next such failure tries again
+            self.erase_prefixes(owner)
 
     def distrust(self, owners: Collection[str]) -> None:
         self.cache.erasures |= dict.fromkeys(owners, time.monotonic())

@@ -120,7 +120,10 @@ class Job:
         return seconds
 
     def expects_draft(self, limits: Limits, earlier: EarlierOutputs) -> bool:
-        """Whether its next step is likely to have a draft, as the running one could have had."""
+        """Have lookup guess for the step that is running, and return whether it found a draft.
+
+        If so the next step is likely to have one too. Either way, lookup is judged on its guess.
+        """
         if self.request.grammar:
             return True
         running = self.draft
@@ -141,7 +144,8 @@ class Job:
             return 0
         if not self.search.rows[0].length:  # later, the prompt is only being computed again
             self._note_prompt(lease, outcome)
-        commit, self.ahead = lease.settle if self.ahead else lease.commit, False
+        commit = lease.settle if self.ahead else lease.commit
+        self.ahead = False
         if not outcome.candidates:
             commit([Move(place, row) for place, row in enumerate(self.search.rows)])
             return 0

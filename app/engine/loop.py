@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple, cast
@@ -47,7 +46,7 @@ class _Step(NamedTuple):
 class Engine:
     """The batching loop. Each `step` moves every running job on.
 
-    With an `OverlappingRunner`, it launches the next step's pass before it waits for this step's
+    With a backend that `overlaps`, it launches the next step's pass before it waits for this step's
     tokens. The next step's sampling is launched only after them, while that pass runs, so
     penalties, blocking and grammars see every token on the host.
     """
@@ -65,7 +64,7 @@ class Engine:
     def add(self, job: Job) -> None:
         self.scheduler.waiting.append(job)
 
-    def step(self) -> StepReport:
+    def step(self, may_launch_next: bool = True) -> StepReport:
         scheduler = self.scheduler
         scheduler.failed_admissions = 0
         scheduler.drop_finished()
@@ -74,7 +73,9 @@ class Engine:
         prefill = any(lease.backlog > 1 for lease in leases)
         report = StepReport(len(leases), sum(step.batch.values()), prefill)
         start = time.monotonic()
-        run = partial(self._overlap, step, report) if self._overlaps else self.backend.run
+        run: _Run = self.backend.run
+        if step.launch or (self._overlaps and may_launch_next):
+            run = partial(self._overlap, step, may_launch_next, report)
         outcomes = self._run(run, leases, report) if leases else []
         tried = bool(outcomes or scheduler.failed_admissions)
         report.all_failed = tried and all(outcome.error for outcome in outcomes)
@@ -90,11 +91,12 @@ class Engine:
             except Exception as error:
                 job.fail(error)
         advanced = time.monotonic()
-        scheduler.drop_finished()
+        if report.all_failed:  # probes will use the backend
+            self._next = None
+        if not self._next:  # closing a lease may wait for the device, and tokens must not
+            scheduler.drop_finished()
         report.run_seconds, report.advance_seconds = ran - start, advanced - ran
         report.drop_seconds = time.monotonic() - advanced
-        if report.all_failed or not scheduler.running:  # after a failure, probes use the backend
-            self._next = None
         if scheduler.running and not leases:
             time.sleep(PAUSE_SECONDS)
         return report
@@ -120,16 +122,20 @@ class Engine:
         half, run = len(leases) // 2, self.backend.run
         return self._run(run, leases[:half], report) + self._run(run, leases[half:], report)
 
-    def _overlap(self, step: _Step, report: StepReport, leases: Sequence[Lease]) -> list[Outcome]:
+    def _overlap(
+        self, step: _Step, may_launch_next: bool, report: StepReport, leases: Sequence[Lease]
+    ) -> list[Outcome]:
         """Run a step, and launch the next meanwhile. No outcomes means that all jobs start anew."""
         backend, scheduler = cast(OverlappingRunner, self.backend), self.scheduler
         launch = step.launch or backend.launch(leases, None)
         launch.sample(leases)
-        if batch := scheduler.schedule_ahead(step.batch):
-            with suppress(Exception):  # it will be planned again, and fail where it can be halved
-                ahead = backend.launch([scheduler.running[job] for job in batch], launch)
-                self._next = _Step(batch, ahead)
         try:
+            if may_launch_next and (batch := scheduler.schedule_ahead(step.batch)):
+                try:
+                    ahead = backend.launch([scheduler.running[job] for job in batch], launch)
+                    self._next = _Step(batch, ahead)
+                except Exception:  # it is planned again, and then fails where it can be halved
+                    report.failed_batches += 1
             return launch.collect()
         except Exception:
             self._next = None
@@ -161,10 +167,12 @@ class Engines:
 
     def step(self) -> tuple[Engine, StepReport]:
         seconds, began = self._seconds, time.monotonic()
-        engine = min((each for each in seconds if not each.idle), key=seconds.__getitem__)
+        working = [each for each in seconds if not each.idle]
+        engine = min(working, key=seconds.__getitem__)
         for other in seconds:  # one that was idle has saved up no time
             seconds[other] = max(seconds[other], seconds[engine])
-        report = engine.step()
+        # A pass that was launched ahead would run in another engine's time.
+        report = engine.step(may_launch_next=len(working) == 1)
         seconds[engine] += time.monotonic() - began
         return engine, report
 

@@ -45,7 +45,7 @@ class Scheduler:
         """The jobs of the next step, each with its cost in tokens."""
         self._admit(may_preempt=True)
         chosen = self._choose(self.running)
-        while (batch := self._plan([job for job in self.running if job in chosen], True)) is None:
+        while (batch := self._plan(chosen, may_draft=True)) is None:
             # The pool is full. The oldest job is spared, so that something always finishes.
             self._preempt(self._victim([*self.running][1:] or self.running))
         return self._counted(batch)
@@ -55,17 +55,15 @@ class Scheduler:
 
         No job is preempted here, since the device may be using its cells.
         """
-        rows = waiting_rows = 0
-        for job in self.running:
-            rows += job.width
-            waiting_rows += 0 if job.can_go_ahead else job.width
-        if waiting_rows > rows * SITTING_OUT or (rows <= DRAFTING_ROWS and self._expects_draft()):
+        rows = sum(job.width for job in self.running)
+        sitting_out = sum(job.width for job in self.running if not job.can_go_ahead)
+        if sitting_out > rows * SITTING_OUT or (rows <= DRAFTING_ROWS and self._expects_draft()):
             return {}
-        busy = {job for job in under_way if not self._go_ahead(job)}
+        left_out = self._commit_ahead(under_way)
         if not self._admit(may_preempt=False):
             return {}
-        chosen = self._choose([job for job in self.running if job not in busy])
-        batch = self._plan([job for job in self.running if job in chosen], False)
+        chosen = self._choose([job for job in self.running if job not in left_out])
+        batch = self._plan(chosen, may_draft=False)
         return self._counted(batch) if batch else {}
 
     def ready(self, batch: dict[Job, int]) -> dict[Job, int]:
@@ -88,12 +86,17 @@ class Scheduler:
             or any(job.expects_draft(self._limits, self._earlier) for job in self.running)
         )
 
-    def _go_ahead(self, job: Job) -> bool:
-        try:
-            return job.can_go_ahead and job.go_ahead(self.running[job])
-        except Exception as error:
-            job.fail(error)
-            return False
+    def _commit_ahead(self, jobs: Iterable[Job]) -> set[Job]:
+        """Commit those that can be, and return the jobs that have no place in the next step."""
+        left_out = set()
+        for job in jobs:
+            try:
+                if job.can_go_ahead and job.go_ahead(self.running[job]):
+                    continue
+            except Exception as error:
+                job.fail(error)
+            left_out.add(job)
+        return left_out
 
     def _counted(self, batch: dict[Job, int]) -> dict[Job, int]:
         self._step += 1
@@ -112,8 +115,10 @@ class Scheduler:
             if not rows.allow(job, self._limits.rows):
                 break
             while not self._start(job):
-                if not (victims := self._displaceable_by(job)) or not may_preempt:
-                    return not victims
+                if not (victims := self._displaceable_by(job)):
+                    return True
+                if not may_preempt:
+                    return False
                 self._preempt(self._victim(victims))
                 rows = _RowCounts(self.running)
             if job in self.running:
@@ -181,9 +186,9 @@ class Scheduler:
         self._mask_seconds[job.call] -= time.monotonic() - start
         return ready
 
-    def _plan(self, jobs: list[Job], may_draft: bool) -> dict[Job, int] | None:
+    def _plan(self, chosen: set[Job], may_draft: bool) -> dict[Job, int] | None:
         """Share out a step's tokens. Short backlogs go first, but one prompt is sure of half."""
-        budget = self._limits.step_tokens
+        budget, jobs = self._limits.step_tokens, [job for job in self.running if job in chosen]
         backlogs = {job: self.running[job].backlog for job in jobs}
         assured = self._assured([job for job in jobs if backlogs[job] > 1])
         drafting = not assured and sum(job.width for job in jobs) <= DRAFTING_ROWS

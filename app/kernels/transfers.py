@@ -1,8 +1,8 @@
-"""One step's traffic with its device: all numbers go up in one copy, and come back in one.
+"""A step's traffic with its device, in few copies, none of which makes the host wait.
 
-Each copy costs a GPU about as much as a layer does, and one that blocks leaves it idle. So a step
-first `put`s whatever it will need, and asks to `fetch` its results before it looks at any.
-On a CPU nothing is copied.
+Each copy costs a GPU about as much as a layer does, and one that blocks leaves it idle. So a pass,
+and then its sampling, first `put`s whatever it will need. All results are asked for with `fetch`
+before any is looked at. On a CPU nothing is copied.
 """
 
 from dataclasses import dataclass, field
@@ -83,32 +83,25 @@ class Transfers:
 
     def send_back(self) -> None:
         """Start to copy all that was fetched. Later launches cannot change or delay it."""
-        if self.local or self._arrival or not self._downloads:
+        if self.device.type != "cuda" or self._arrival or not self._downloads:
             return
         first, *others = (each.tensor for each in self._downloads)
         whole = torch.cat([each.flatten() for each in (first, *others)]) if others else first
-        self._arrival = (
-            torch.empty(whole.shape, dtype=whole.dtype, pin_memory=True),
-            torch.cuda.Event(),
-        )
-        self._arrival[0].copy_(whole, non_blocking=True)
-        self._arrival[1].record()
+        host = torch.empty(whole.shape, dtype=whole.dtype, pin_memory=True)
+        host.copy_(whole, non_blocking=True)
+        self._arrival = host, torch.cuda.current_stream(self.device).record_event()
 
     def receive(self) -> None:
         """Wait for all that was fetched, and fill it in."""
         self.send_back()
-        downloads, arrival, self._downloads, self._arrival = (
-            self._downloads,
-            self._arrival,
-            [],
-            None,
-        )
-        if not arrival:
+        downloads, self._downloads = self._downloads, []
+        if not self._arrival:
             for download in downloads:
-                download.array = download.tensor.detach().numpy()
+                download.array = download.tensor.detach().cpu().numpy()
             return
-        arrival[1].synchronize()
-        numbers, start = arrival[0].detach().numpy().ravel(), 0
+        (host, arrived), self._arrival = self._arrival, None
+        arrived.synchronize()
+        numbers, start = host.detach().numpy().flatten(), 0  # a copy, since pinned memory is scarce
         for download in downloads:
             end = start + download.tensor.numel()
             download.array, start = numbers[start:end].reshape(download.tensor.shape), end

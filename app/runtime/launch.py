@@ -4,7 +4,7 @@ Only the last waits for the device. The next pass may be launched before it, so 
 from the network's own buffers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -36,8 +36,10 @@ class PagedLaunch:
         bounded: BoundedPools | None,
         leases: Sequence[CellLease],
         after: "PagedLaunch | None",
+        on_overflow: Callable[[str], None],
     ) -> None:
-        self._network, self._ranking = network, ranking
+        """`on_overflow` is given the owner of any job whose logits turn out not to be finite."""
+        self._network, self._ranking, self._on_overflow = network, ranking, on_overflow
         self._transfers = transfers = Transfers(network.kernels.device)
         packed, rows = pack(leases)
         batch, chosen, outputs = packed.batch, None, rows.output_rows
@@ -68,7 +70,7 @@ class PagedLaunch:
                 batch = replace(batch, adapters=batch.adapters[some.array])
         self._logits: Tensor | None = network.logits(hidden, batch) if outputs else hidden
         needed = any(lease.request.keep_hidden or lease.request.slots for lease in leases)
-        self._hidden = hidden.clone() if needed else None
+        self._hidden = hidden.clone() if needed else None  # it may be read after the next pass
         self._first_outputs = rows.first_outputs
 
     def _prompt_logits(self, batch: Batch, adapter: int, hidden: Tensor, rows: slice) -> Tensor:
@@ -89,7 +91,9 @@ class PagedLaunch:
     def collect(self) -> list[Outcome]:
         self._transfers.receive()
         outcomes = self._sampler.outcomes()
-        for lease, outcome in zip(self._leases, outcomes, strict=True) if self._scored else ():
-            if lease in self._scored:
+        for lease, outcome in zip(self._leases, outcomes, strict=True):
+            if outcome.error:
+                self._on_overflow(lease.request.owner)
+            elif lease in self._scored:
                 outcome.prompt_tokens = self._scored[lease].tokens()
         return outcomes

@@ -7,6 +7,8 @@ import pytest
 
 from tests.cuda.test_answers import ON_A_GPU, on_card
 from tests.engine.test_overlap import compare_crowd
+from tokenmill.backends.decoder import DecoderBackend
+from tokenmill.backends.memory import MemoryBackend
 from tokenmill.service.model import load_model
 from tokenmill.settings import Settings
 
@@ -41,9 +43,26 @@ def test_a_stream_that_ends_in_the_step_before_leaves_no_token_or_timing(checkpo
         assert client.metric("tokenmill_generated_tokens_total") - before == 3
 
 
-def test_a_subclass_with_its_own_run_does_not_overlap(checkpoint):
-    with on_card(
-        checkpoint("mistral"), backend="tests.faulty:FaultyBackend", speculate=0
-    ) as client:
-        assert not client.llm.model.backend.overlaps
-        assert client.llm.model.backend.largest_batch == 1
+class CountsRuns:
+    runs = 0
+
+    def run(self, leases):
+        self.runs += 1
+        return super().run(leases)
+
+
+class OwnDecoder(CountsRuns, DecoderBackend):
+    pass
+
+
+class OwnMemory(CountsRuns, MemoryBackend):
+    pass
+
+
+@pytest.mark.parametrize("name", ["OwnDecoder", "OwnMemory"])
+def test_a_subclass_with_its_own_run_sees_every_step(checkpoint, tmp_path, name):
+    settings = {"backend": f"{__name__}:{name}", "speculate": 0, "enforce_eager": True}
+    with on_card(checkpoint("mistral"), data_dir=tmp_path, **settings) as client:
+        before = (backend := client.llm.model.backend).runs
+        client.generate([5], max_new_tokens=3, ignore_eos=True)
+        assert backend.runs - before == 3

@@ -60,9 +60,9 @@ def test_it_counts_launches_and_transfers_even_hidden_ones(card, work, counts):
 
 def test_a_result_that_is_read_too_early_is_nan(card):
     card()
-    x, host, event = torch.ones(2).cuda(), torch.empty(2, pin_memory=True), torch.cuda.Event()
+    x, host = torch.ones(2).cuda(), torch.empty(2, pin_memory=True)
     host.copy_(x, non_blocking=True)
-    event.record()
+    event = torch.cuda.current_stream().record_event()
     x += 1  # after the copy, in the card's own order
     assert host.isnan().all()
     event.synchronize()
@@ -84,9 +84,9 @@ def test_steps_queue_up_while_the_host_goes_on(card, monkeypatch):
     now = [0.0]
     clock = SimpleNamespace(perf_counter=lambda: now[0], sleep=lambda s: now.append(now.pop() + s))
     monkeypatch.setattr("tests.cuda.pretend.card.time", clock)
-    stream, event = card(step_ms=8).stream, torch.cuda.Event()
+    stream = card(step_ms=8).stream
     stream.run_step()
-    event.record()
+    event = torch.cuda.current_stream().record_event()
     stream.run_step()
     assert now == [0]
     event.synchronize()

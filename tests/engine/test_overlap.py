@@ -16,7 +16,8 @@ from tests import tiny
 from tests.engine.test_hybrids import CELLS, backend_of, cramped, finish, grammar, run, step
 from tokenmill.contracts import Beams, Constraints, Failed, Finished, Progress, Request, Sampling
 from tokenmill.engine.job import Job
-from tokenmill.engine.loop import Engine, check_alive
+from tokenmill.engine.loop import Engine, Engines, check_alive
+from tokenmill.runtime.paged import CellLease
 
 BIAS = {7: 13.0, 8: 12.0, 9: 11.0}  # few tokens make for shared prefixes, drafts and stops
 CONSTRAINTS = [
@@ -178,7 +179,6 @@ def compare_crowd(plain, backend, seed, seen, describe=exactly, jobs=16, longest
         seen["preempted"] += job.preempted_at is not None
     assert backend.cell_usage()[0] == 0
     assert not any(used for used, _, _ in backend.bounded_usage().values())
-    assert engine._next is None
 
 
 @patch.multiple("tokenmill.runtime.paged", STRIDE=8, PLENTY=CELLS // 2)
@@ -256,3 +256,52 @@ def test_the_probes_after_a_failed_step_do_not_spoil_the_next(checkpoint):
     check_alive(backend)
     finish(engine, Counter())
     assert events[-1] == expected[-1]
+
+
+@pytest.mark.parametrize(("overlaps", "chunk"), [(True, 100), (True, 40), (False, 40)])
+def test_an_overflow_leaves_no_cells_that_fail_other_prompts(checkpoint, tmp_path, overlaps, chunk):
+    def started():
+        settings = {"prefix_cache_dir": tmp_path, "max_batch_prefill_tokens": chunk}
+        backend = backend_of(checkpoint("llama"), quantize="none", speculate=0, **settings)
+        backend.network.decoder.embedding.tokens[50] = np.nan
+        backend.overlaps = overlaps
+        return backend
+
+    shared, backend = [*range(100, 136)], started()
+    ((*_, end),) = run(backend, Request([*shared, 50, *[7] * 9], 2))
+    assert "non-finite" in str(end.error)
+    for _ in range(2):
+        ((*_, end),) = run(backend, Request([*shared, 8], 2))
+        assert isinstance(end, Finished)
+        backend.flush()
+        backend = started()
+
+
+def test_a_failure_while_planning_ahead_changes_no_answer(checkpoint):
+    backend = backend_of(checkpoint("llama"), speculate=0)
+    requests = [Request([7, token], 6, logprobs="raw") for token in (7, 8)]
+    expected, backend.overlaps = run(backend, *requests), True
+    failures, plan = [MemoryError()], CellLease.plan
+
+    def planning(lease, *arguments):
+        if lease.awaits_token and lease.rows[0].length and failures:
+            raise failures.pop()
+        return plan(lease, *arguments)
+
+    with patch.object(CellLease, "plan", planning):
+        assert [each[-1] for each in run(backend, *requests)] == [each[-1] for each in expected]
+    assert not failures
+
+
+def test_no_pass_is_launched_into_another_models_time(checkpoint):
+    backend, other = (backend_of(checkpoint("llama"), speculate=0) for _ in range(2))
+    backend.overlaps, seen = True, Counter()
+    engines = Engines({"": backend, "other": other})
+    engines.add(Job(Request([7], 200), lambda _: None))
+    engines.add(beside := Job(Request([7], 5, model="other"), lambda _: None))
+    with accidents(backend, random.Random(), seen, odds=0):
+        while not beside.over:
+            assert not seen["overlapped"]
+            engines.step()
+        engines.step()
+    assert seen["overlapped"] == 1

@@ -1,6 +1,7 @@
 """What `torch.cuda` says of the pretend card, its pinned memory, and its graphs."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo  # it asks the real `torch.cuda` while it is imported
@@ -31,13 +32,15 @@ class Graph:
 
 
 class Event:
-    def record(self):
-        self._stream = current().stream
-        self._mark = self._stream.mark()
+    """A place in the card's queue of work."""
+
+    def __init__(self):
+        self._card = current()
+        self._mark = self._card.stream.mark()
 
     def synchronize(self):
-        current().check_alive()
-        self._stream.wait(self._mark)
+        self._card.check_alive()
+        self._card.stream.wait(self._mark)
 
 
 def _synchronize(*_):
@@ -86,7 +89,7 @@ def install():
         "empty_cache": _empty_cache,
         "synchronize": _synchronize,
         "utilization": lambda *_: round(100 * current().stream.busy_share()),
-        "Event": Event,
+        "current_stream": lambda *_: SimpleNamespace(record_event=Event),
         "is_current_stream_capturing": lambda: current().tape is not None,
         "graph_pool_handle": Pool,
         "CUDAGraph": Graph,
