@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -77,6 +78,7 @@ def test_with_no_room_there_is_one_message_and_the_old_export_stays(tmp_path, na
     result = subprocess.run(
         [sys.executable, "-m", "tokenmill", "batch", "in.jsonl", "out.jsonl", "--export", name],
         cwd=tmp_path,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # the limit would cut it short
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),

@@ -1,5 +1,6 @@
 """The store of responses keeps its promises under any order of events, and counts its bytes."""
 
+import gc
 import tracemalloc
 import uuid
 
@@ -117,6 +118,7 @@ def test_the_limit_is_the_memory_that_it_takes(size, items):
     try:
         for _ in range(3 * limit // response(size, items=items).size):
             store.add(store.begin("ada"), response(size, items=items))
+        gc.collect()  # which also empties Python's free lists
         taken, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
