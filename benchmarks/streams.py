@@ -30,8 +30,8 @@ async def stream(url: str, path: str, body: dict[str, Any]) -> int:
     transport.write(f"{head}content-length: {len(content)}\r\n\r\n".encode() + content)
     await reader.ended.wait()
     reply = reader.bytes
-    whole = reply.startswith(b"HTTP/1.1 200") and reply.endswith(b"\r\n0\r\n\r\n")
-    if not whole or b'data: {"error"' in reply:
+    cut = b"transfer-encoding: chunked" in reply and not reply.endswith(b"\r\n0\r\n\r\n")
+    if cut or not reply.startswith(b"HTTP/1.1 200") or b'data: {"error"' in reply:
         raise RuntimeError(f"a stream failed: {bytes(reply[-400:])!r}")
     return reply.count(b"data: {")
 
