@@ -43,7 +43,8 @@ CROWD = Load("64 streams", 64, 128, 256, goal="5,000 tokens/s")
 BRIEF_CROWD = Load("64 streams", 64, 128, 256, trials=1)
 PROMPT = Load("a 4k prompt", 1, 4096, 1)
 BEAMS = Load("4 beams", 1, 128, 64, {"num_beams": 4})
-PENALIZED = Load("64 streams with a penalty", 64, 128, 256, {"repetition_penalty": 1.1}, trials=1)
+SAMPLING = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
+SAMPLED = Load("64 sampled streams with a penalty", 64, 128, 256, SAMPLING, trials=1)
 THRONG = Load("256 streams", 256, 128, 256, trials=1)
 TRANSLATIONS = [
     Load(f"5 beams, {clients} at once", clients, 48, 48, {"num_beams": 5}) for clients in (1, 32)
@@ -72,12 +73,15 @@ class Case:
 
 # The most telling figures come first, in case the time runs out.
 CASES = (
-    Case("Mistral-7B", (128, 4096, 16384), (ONE, CROWD, PENALIZED, THRONG, PROMPT, BEAMS)),
+    Case("Mistral-7B", (128, 4096, 16384), (ONE, CROWD, SAMPLED, THRONG, PROMPT, BEAMS)),
     Case("Mistral-7B", quantize="int8"),
     Case("Mistral-7B", quantize="int4"),
     Case("Qwen3-30B-A3B"),
-    Case("Qwen3.5-9B"),
+    Case("Qwen3.5-9B", loads=(BRIEF_CROWD, SAMPLED, PROMPT)),
     Case("Gemma-3-4B"),
+    Case(
+        "Mistral-7B", loads=[SAMPLED], settings={"overlap_steps": False}, suffix=" with no overlap"
+    ),
     Case("BERT-base", (), (QUERY, DOCUMENTS)),
     Case("BART-large", (), TRANSLATIONS),
     Case("Mistral-7B", (), [REMEMBERED], settings=MEMORY, suffix=" with a memory"),

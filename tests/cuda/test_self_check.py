@@ -9,6 +9,7 @@ from tests.cuda.test_kernels import cuda_kernels
 from tests.kernels.cases import expert_weights, mixture
 from tests.serving import serve
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
+from tokenmill.kernels.ranking import Ranking
 
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +34,11 @@ def attending(change):
     return lambda right: lambda x, cache, shape, batch: right(x, cache, change(shape), batch)
 
 
+class Unfiltered(Ranking):
+    def keep_nucleus(self, scores, masses):
+        pass
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_right_kernels_are_kept(dtype, int8):
     kernels = cuda_kernels(dtype, int8)
@@ -48,6 +54,7 @@ def test_right_kernels_are_kept(dtype, int8):
         ("attend", attending(lambda shape: replace(shape, scale=shape.scale * 1.02))),
         ("attend", attending(lambda shape: replace(shape, window=0))),
         ("attend", lambda right: lambda x, *_: x * torch.nan),
+        ("ranking", lambda right: lambda _: Unfiltered()),
         ("norm", lambda right: lambda *_: 1 / 0),
     ],
 )

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ..interface import Activation, Attention, Batch, Experts, Kernels, Linear, Norm, Part, Rotary
+from ..ranking import Entries
 from ..recurrent import NO_STATE, Convolution, Recurrence
 from ..reference import ReferenceKernels
+from ..transfers import Transfers
 from .experts import BUSY
 from .products import FEWEST_ROWS
 from .steps import header_length, laid_out, views
@@ -56,6 +58,7 @@ def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None
                 _compare(kernels, "mixture of experts", _mixture(part, rows), MIXTURE_TOLERANCE)
     _compare(kernels, "gate", _gate)
     _compare(kernels, "output layer", _logits)
+    _compare(kernels, "sampler", _sampler)
 
 
 def _signature(value: object) -> object:
@@ -118,6 +121,18 @@ def _mixture(experts: Experts, rows: int) -> Trial:
 
 def _logits(kernels: Kernels, random: Random) -> Tensor:
     return kernels.logits(random(3, 128), kernels.pack_head(random(200, 128), random(200)))
+
+
+def _sampler(kernels: Kernels, random: Random) -> Tensor:
+    scores, seen, transfers = random(2, 64).float(), Entries(), Transfers(kernels.device)
+    seen.add(1, np.arange(99, dtype=np.int32) % 40)
+    seen.put(transfers, np.array([1, 2], np.float32))
+    shares = transfers.put([0.4, 0.8])
+    transfers.send()
+    ranking = kernels.ranking(scores.shape[1])
+    ranking.penalize_repeats(scores, seen)
+    ranking.keep_nucleus(scores, shares.tensor)
+    return torch.cat([scores.exp(), ranking.draw(scores, shares.tensor)], dim=1)
 
 
 def _attention(attention: Attention, rotary: Rotary | None) -> Trial:
