@@ -130,14 +130,17 @@ def costly(limits, length, **changes):
     return Request(np.random.permutation(30_000)[:length].tolist(), 3, **fields | changes)
 
 
-def steps_of(backend, device, requests):
-    """Each step's tokens and counts. The server is idle, so its backend is free to use."""
+def steps_of(backend, device, requests, overlap=False):
+    """Each step's tokens and counts, which with `overlap` are in part those of the next.
+
+    The server is idle, so its backend is free to use.
+    """
     engine, events, steps = Engine(backend), [], []
     for request in requests:
         engine.add(Job(request, events.append))
     while not engine.idle:
         before = device.counts.copy()
-        report = engine.step()
+        report = engine.step(may_launch_next=overlap)
         assert not report.failed_batches
         assert report.tokens <= step_bounds(backend.limits).rows
         steps += [(report.tokens, device.counts - before)] * bool(report.jobs)
@@ -165,7 +168,8 @@ def test_every_step_of_mistral_is_lean(card, served, request, quantize):
     most = 11 + 4 * (quantize == "int8")
     for tokens, counts in steps:
         assert set(counts) <= {"eager", "graphed", "replays", "uploads", "read-backs"}
-        assert (counts["uploads"], counts["replays"]) == (1, tokens <= 512)
+        assert counts["uploads"] <= 2
+        assert counts["replays"] == (tokens <= 512)
         assert counts["read-backs"] <= 1
         assert counts["graphed"] <= most * 32 + 1
     assert max(counts["eager"] for tokens, counts in steps if tokens > 512) <= most * 32 + 10
@@ -185,12 +189,18 @@ def test_a_step_is_one_graph_and_reads_back_only_its_tokens(
         steps = steps_of(client.backend, device, requests)
         steps += steps_of(client.backend, device, [Request([7], 3)])
         beyond_graphs = steps_of(client.backend, device, [Request([5] * 3000, 2)])
+        chat = {"search": Sampling(0, 0.7, top_p=0.9), "constraints": Constraints({}, 1.1)}
+        requests = [Request([3, i] * (1 + i), 2 + i, **chat) for i in range(5)]
+        overlapped = steps_of(client.backend, device, requests, overlap=True)
+    # Neither a copy that waits nor a compilation keeps the host from running ahead.
+    assert overlapped[0][1]["replays"] == 2
+    assert {name for _, counts in overlapped for name in counts} == set(steps[0][1])
     assert not any(
         counts["compilations"] or counts["read-backs"] > 1 for _, counts in beyond_graphs
     )
     for _, counts in steps:
         assert set(counts) == {"eager", "graphed", "replays", "uploads", "read-backs"}
-        assert (counts["uploads"], counts["replays"], counts["read-backs"]) == (1, 1, 1)
+        assert (counts["replays"], counts["read-backs"], counts["uploads"] <= 2) == (1, 1, True)
 
 
 def test_the_encoder_is_a_graph_too(card, served, few_graphs):
@@ -223,9 +233,11 @@ def test_the_worst_step_fits_beside_a_useful_pool(
         assert limits.cells > least_cells
         scored = [costly(limits, length, prompt_logprobs=True) for length in (9000, 1700)]
         crowd = [costly(limits, 1, sequences=127, grammar=None) for _ in range(2)]
-        steps = steps_of(client.backend, device, [*scored, *crowd])
+        steps = steps_of(client.backend, device, [*scored, *crowd], overlap=True)
         assert max(tokens for tokens, _ in steps) > 2700
         steps_of(client.backend, device, [costly(limits, 8000, sequences=64) for _ in range(4)])
+        alone = [costly(limits, 1 + 2000 * (n > 250)) for n in range(256)]
+        steps_of(client.backend, device, alone, overlap=True)
 
 
 def test_gemma_4_31b_holds_little_kv_at_32k_tokens(card, served, few_graphs):
@@ -235,13 +247,13 @@ def test_gemma_4_31b_holds_little_kv_at_32k_tokens(card, served, few_graphs):
         engine, costs = Engine(backend), backend.limits.costs
         engine.add(Job(Request([*range(32768)], 3), events.append))
 
-        def measured(leases, run=backend.run):
+        def measured(*arguments, launch=backend.launch):
             nonlocal most
             cells, windows = backend.cell_usage()[0], backend.bounded_usage()["window_cells"][0]
             most = max(most, cells * costs.cell + windows * costs.window_cell)
-            return run(leases)
+            return launch(*arguments)
 
-        backend.run = measured
+        backend.launch = measured
         while not engine.idle:
             engine.step()
     print("bytes of KV at the peak:", most, backend.limits)
