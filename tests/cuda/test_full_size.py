@@ -151,7 +151,7 @@ def steps_of(backend, device, requests, overlap=False):
 @pytest.mark.parametrize("quantize", ["none", "int8"])
 def test_every_step_of_mistral_is_lean(card, served, request, quantize):
     device = card(computes=False, **A10G)
-    if quantize == "none":  # only a quantized product's blocks and parts depend on the size
+    if quantize == "none":  # only a quantized product's blocks depend on the size
         request.getfixturevalue("few_graphs")
     with served(MISTRAL, quantize=quantize) as client:
         limits, steps = client.backend.limits, []
@@ -164,14 +164,14 @@ def test_every_step_of_mistral_is_lean(card, served, request, quantize):
             + [Request([3] * 40, 4, vectors), Request([4], 4, search=Beams(8))],
         ):
             steps += steps_of(client.backend, device, requests)
-    # Each of a layer's four int8 products may have parts to add up, or a matrix to expand.
+    # Past 512 tokens, each of a layer's four int8 matrices is expanded first.
     most = 11 + 4 * (quantize == "int8")
     for tokens, counts in steps:
         assert set(counts) <= {"eager", "graphed", "replays", "uploads", "read-backs"}
         assert counts["uploads"] <= 2
         assert counts["replays"] == (tokens <= 512)
         assert counts["read-backs"] <= 1
-        assert counts["graphed"] <= most * 32 + 1
+        assert counts["graphed"] <= 11 * 32 + 1
     assert max(counts["eager"] for tokens, counts in steps if tokens > 512) <= most * 32 + 10
 
 

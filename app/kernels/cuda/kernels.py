@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..groups import ROTATED_INT4_BLOCKS
+from ..groups import INT8_GROUPS, ROTATED_INT4_BLOCKS
 from ..interface import (
     Activation,
     ActivationName,
@@ -30,7 +30,7 @@ from ..recurrent import Convolution, Recurrence, States
 from ..reference import ReferenceKernels
 from ..transfers import Transfers
 from . import attention as attending
-from . import products, recurrent, rows
+from . import int4, int8, recurrent, rows
 from .experts import Routes, combine, grouped_product, route
 from .ranking import CudaRanking
 from .self_check import check_parts
@@ -67,9 +67,11 @@ class CudaKernels(ReferenceKernels):
         if layer.format == ROTATED_INT4_BLOCKS:
             x = rotate(x, self._rotation)
         if layer.scales is not None:
+            quantized = int8 if layer.format == INT8_GROUPS else int4
             if len(x) <= self.most_quantized_rows:
-                return products.product(x, layer, residual, self._tensor_cores)
-            weight = products.expanded(x, layer)
+                result: Tensor = quantized.product(x, layer, residual, self._tensor_cores)
+                return result
+            weight = quantized.expanded(x, layer)
         if residual is None:
             return torch.nn.functional.linear(x, weight, bias)
         return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
@@ -136,7 +138,7 @@ class CudaKernels(ReferenceKernels):
     def recur(
         self, x: Tensor, gates: Tensor, rule: Recurrence, states: States, batch: Any
     ) -> Tensor:
-        return recurrent.recur(x, gates, rule, states, batch.states, self._tensor_cores)
+        return recurrent.recur(x, gates, rule, states, batch.states)
 
     def ranking(self, vocabulary: int) -> Ranking:
         return CudaRanking()
