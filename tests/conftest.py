@@ -43,8 +43,7 @@ def pytest_runtest_setup(item):
     requests.secrets = SimpleNamespace(randbits=random.Random(item.name).getrandbits)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _give_memory_back():
+def _giving_memory_back():
     """Each server freezes the heap, so that the models of earlier tests would never be freed."""
     before = psutil.Process().memory_info().rss
     yield
@@ -53,6 +52,10 @@ def _give_memory_back():
         gc.unfreeze()
         release_memory()
         gc.freeze()
+
+
+_after_each_module = pytest.fixture(_giving_memory_back, scope="module", autouse=True)
+large_model = pytest.fixture(_giving_memory_back, name="large_model")  # which must go at once
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ TEXTS = {
     FLAN: "translate English to German: The shop is shut.",
     GPT2: "The harbour",
 }
-slow = pytest.mark.slow
+slow, large = pytest.mark.slow, pytest.mark.usefixtures("large_model")
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,7 @@ def test_beams_equal_transformers(shared, model, length_penalty, early_stopping)
 
 
 @slow
+@large
 def test_bart_large_cnn_follows_its_generation_config():
     model = "facebook/bart-large-cnn"
     ids = tokenizer_of(model)(prose()[:900]).input_ids
@@ -54,6 +55,7 @@ def test_bart_large_cnn_follows_its_generation_config():
 
 
 @slow
+@large
 def test_a_real_mixture_gives_transformers_tokens_and_stays_near_in_int8():
     ids = tokenizer_of(EXPERTS)("The capital of Norway is").input_ids
     network = oracle.reference.__wrapped__(EXPERTS)
@@ -75,6 +77,7 @@ def test_a_conversation_keeps_its_system_message_and_ends_at_its_marker(real):
 
 
 @slow
+@large
 @pytest.mark.parametrize(
     ("size", "formats", "tokens"),
     [
