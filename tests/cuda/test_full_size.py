@@ -22,7 +22,7 @@ from tokenmill.models.sources import Weights
 pytestmark = pytest.mark.pretend
 # What is free for a process on each, in gigabytes.
 T4, A10G = {"capability": (7, 5), "gigabytes": 15.3}, {"capability": (8, 6), "gigabytes": 23.2}
-MISTRAL = transformers.MistralConfig(max_position_embeddings=32768)
+MISTRAL = transformers.MistralConfig(max_position_embeddings=32768, sliding_window=None)
 QWEN = transformers.Qwen2Config(
     vocab_size=152064,
     hidden_size=3584,
