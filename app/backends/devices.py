@@ -153,10 +153,8 @@ def room_for_pool(network: Network, limits: Limits, top_n: int) -> int:
     source = _blank_pass(bounds.rows) if limits.encoder else None
     packed = _blank_pass(bounds.rows, source, limits.embedding_width)
     hidden = network.forward(packed, Transfers(device))[: limits.rows]
-    logits, ranking = (
-        network.logits(hidden, packed.batch),
-        network.kernels.ranking(limits.vocabulary),
-    )
+    logits = network.logits(hidden, packed.batch)
+    ranking = network.kernels.ranking(limits.vocabulary)
     choose([_costliest_job(limits.rows, top_n)], logits, hidden, ranking)
     # torch keeps what it has once allocated, so the driver's figure is that of the peak.
     free, total = torch.cuda.mem_get_info(device)

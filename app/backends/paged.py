@@ -202,7 +202,7 @@ class PagedBackend(Backend[CellLease]):
 
     def erase_prefixes(self, owner: str) -> None:
         if self.limits.prefix_cache:
-            self.cache.erasures[owner] = time.monotonic()
+            self.distrust([owner])
         if self.disk:
             self.disk.folder.erase(owner)
 
