@@ -31,6 +31,7 @@ class Parrot(Scripted):
         self.tokenizer = checkpoint.load_tokenizer()
         says = self.tokenizer.encode(f"<s>{os.environ['SAYS']}", add_special_tokens=False)
         self.script = [*says[1:], tiny.EOS]
+        self.stalls_at = len(self.script)  # which only a reply with `ignore_eos` reaches
         context = settings.max_total_tokens or 8192
         self.limits = replace(self.limits, context=context, input_tokens=context - 1)
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests import adapters, tiny
+from tests import adapters, faulty, tiny
 from tests.handler.test_handler import start as serve_handler
 from tests.pages.conftest import expect
 from tests.postgres import free_port
@@ -18,7 +18,6 @@ from tests.tools.conftest import Actor
 pytestmark = pytest.mark.slow
 PHONE = {"width": 360, "height": 700}
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(1)>"
-SLOW = "tests.faulty:FaultyBackend"
 
 
 def saying(text, ending=""):
@@ -98,7 +97,7 @@ def test_each_line_runs_its_own_way(page, checkpoint):
 def test_what_is_done_while_a_reply_streams_is_kept(page, checkpoint):
     with serve(
         checkpoint("mistral"),
-        backend=SLOW,
+        backend=faulty.STALLING,
         generation_defaults={"logit_bias": {str(tiny.token("a")): 100}},
     ) as client:
         visit(page, client)

@@ -1,7 +1,10 @@
 """A backend whose model says what a test tells it to, as far as the grammar lets it."""
 
+import math
+
 import torch
 
+from tests.faulty import stall
 from tokenmill.backends.base import Backend
 from tokenmill.contracts import Limits
 from tokenmill.runtime.lease import RowLease
@@ -13,6 +16,7 @@ class Scripted(Backend):
 
     description = "a script"
     script = ()
+    stalls_at = math.inf
 
     def __init__(self, checkpoint, settings):
         super().__init__(checkpoint, settings)
@@ -39,4 +43,4 @@ class Scripted(Backend):
         for scores, place in zip(logits, places, strict=True):
             if place < len(self.script):
                 scores[self.script[place]] = 60
-        return choose(leases, logits)
+        return stall(leases, choose(leases, logits), self.stalls_at)

@@ -111,11 +111,13 @@ def test_a_stream_is_stored_before_its_last_event(model, responses, monkeypatch)
     assert (last.response.store, "not stored" in last.response.warnings[0]) == (False, True)
 
 
-def test_a_stream_that_is_cut_off_or_fails_is_not_stored(model, responses):
-    model.will_say("tea " * 3000)
-    with responses.create(**ask(stream=True)) as stream:
-        dropped = next(stream).response
-    model.client.wait_idle()
+def test_a_stream_that_is_cut_off_or_fails_is_not_stored(model, responses, monkeypatch):
+    model.will_say("tea " * 30)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.client.llm.model.backend, "stalls_at", 10)
+        with responses.create(**ask(stream=True)) as stream:
+            dropped = next(stream).response
+        model.client.wait_idle()
     model.will_say("[1, 1]")
     twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "uniqueItems": True}
     text = {"format": {"type": "json_schema", "name": "twins", "schema": twins}}
