@@ -97,6 +97,17 @@ class Slots:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class PictureSpan:
+    """Consecutive tokens of a prompt, in whose place the model reads vectors of a picture."""
+
+    start: int  # in `Request.prompt`, whose last token is in no span
+    vectors: Floats  # [tokens, hidden], and beside them any that later layers add
+    digest: bytes  # of all that the vectors were made from
+    columns: int = 0  # of the grid that they lie in, if its rows and columns are their positions
+    both_ways: bool = False  # they attend to each other, so no step may end among them
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Request:
     """One prompt with every default resolved and every value checked."""
 
@@ -120,6 +131,7 @@ class Request:
     slots: Slots | None = None  # mixed into the logits at every position
     prompt_hidden: bool = False  # report the prompt's hidden states, in place of its scores
     message_ends: Sequence[int] = ()  # positions, at which a later prompt may well part from this
+    pictures: Sequence[PictureSpan] = ()  # in order
     arrived: float = field(default_factory=time.monotonic)  # an erasure since then covers its KV
     # A text to embed or to rerank has no output, and so no use for most of the fields above.
     model: str = ""  # the name of the encoder that reads it; "" is the model that generates
@@ -347,6 +359,7 @@ class Limits:
     costs: CacheCosts = CacheCosts()
     window_cells: int = 0  # that one job's windows can have; 0 if they never run out first
     states: int = 0  # a row takes two
+    longest_span: int = 0  # of the pictures' spans that attend both ways
 
 
 class Runner(Protocol):

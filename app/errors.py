@@ -81,6 +81,10 @@ class ContextLengthError(InvalidRequestError):
     overflow: tuple[int, int] | None = None
 
 
+class PictureError(InvalidRequestError):
+    """A picture is damaged or over a limit, or the model reads none."""
+
+
 class NoTokenLeftError(InvalidRequestError):
     """A request's constraints rule out every token."""
 

@@ -210,6 +210,19 @@ class Settings(BaseSettings):
     payload_limit: Count | None = _setting(
         None, "Bytes in a body. Default: 32 MB, or more where a backend's embeddings need it."
     )
+    max_pictures: int = _setting(32, "Pictures in one prompt; 0 serves text alone.", ge=0)
+    max_picture_bytes: Count = _setting(20_000_000, "Bytes in a picture's file.")
+    max_picture_pixels: Count = _setting(
+        65_000_000, "Pixels in a picture, before it is scaled.", le=178_000_000
+    )
+    max_picture_tokens: Count | None = _setting(
+        None,
+        "Tokens that a picture is scaled down to. Default: the model's own, but for Qwen and "
+        "Mistral at most 1,024 on a CPU and 4,096 on a GPU.",
+    )
+    picture_cache_mb: float = _setting(
+        512, "Megabytes of RAM for the vectors of pictures that were seen.", ge=0, lt=1e9
+    )
     max_batch_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
         None, "Size of the KV pool. Default: from free memory."
     )
@@ -355,6 +368,7 @@ _HEADINGS = {
     "neuron_tp_degree": "Neuron",
     "hostname": "Listening and access",
     "max_input_tokens": "Limits on a request",
+    "max_pictures": "Pictures",
     "max_batch_total_tokens": "Batching",
     "request_timeout": "Timeouts",
     "log_level": "Logs and traces",

@@ -65,6 +65,14 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def with_eyes(tmp_path_factory):
+    """The folder of a small random model of one of `tests.pictures.models.VARIANTS`."""
+    from tests.pictures import models  # it needs Pillow
+
+    return cache(lambda variant: models.save(variant, tmp_path_factory.mktemp(variant)))
+
+
+@pytest.fixture(scope="session")
 def translator(tmp_path_factory):
     """The folder of a small random translator with its family's own tokenizer."""
     return cache(lambda kind: translators.save(kind, tmp_path_factory.mktemp(kind)))

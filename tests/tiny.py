@@ -237,8 +237,15 @@ def save(variant, folder, seed=0, changes=None, **saving):
     sizes = sizes | (changes or {})
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(_COMMON | sizes)))
     torch.manual_seed(seed)
-    model = model_class(config).from_config(config)
-    # The usual initial values, such as biases of 0 and scales of 1, would hide mistakes.
+    randomize(model := model_class(config).from_config(config))
+    model.generation_config.update(**_GENERATION.get(variant, {}))
+    model.save_pretrained(folder, **saving)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def randomize(model):
+    """The usual initial values, such as biases of 0 and scales of 1, would hide mistakes."""
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             is_scale = weight.dim() == 1 and "bias" not in name
@@ -246,7 +253,7 @@ def save(variant, folder, seed=0, changes=None, **saving):
             if name.endswith("A_log"):  # some heads must remember for long
                 weight.data = torch.linspace(-5, 1, len(weight))
             if name.endswith(".q.weight"):  # T5 has its attention's scale in these
-                weight.data /= config.d_kv**0.5
+                weight.data /= model.config.d_kv**0.5
     for name, buffer in model.named_buffers():
         if name.endswith(("correction_bias", "expert_bias")):
             buffer.normal_(0, 0.2)
@@ -254,10 +261,6 @@ def save(variant, folder, seed=0, changes=None, **saving):
             buffer.uniform_(0.5, 1.5)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
-    model.generation_config.update(**_GENERATION.get(variant, {}))
-    model.save_pretrained(folder, **saving)
-    tokenizer().save_pretrained(folder)
-    return folder
 
 
 def save_around(tokenizer, folder, kind="llama", **config):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
     from ..models.memory import VectorMemory
     from ..settings import Settings
+    from .tower import TowerRunner
 
 LeaseT = TypeVar("LeaseT", bound=Lease)
 
@@ -42,6 +43,8 @@ class Backend(ABC, Generic[LeaseT]):
     overlaps = False  # true for an `OverlappingRunner`
     saves_prefixes = False  # in PREFIX_CACHE_DIR
     memory: VectorMemory | None = None
+    tower: TowerRunner | None = None  # if `Request.pictures` work
+    why_blind = "this backend takes no pictures; they need a model with eyes, on `decoder`"
     warm_up_slots: Slots | None = None  # read once before "Ready", which compiles their kernel
     draft_model: Backend[Any] | None = None  # set by the service, for the engine
 

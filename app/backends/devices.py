@@ -137,7 +137,7 @@ def require_room(needed: float, device: torch.device, remedies: str) -> None:
 
 def step_bounds(limits: Limits) -> StepBounds:
     """The scheduler may overdraw a step's budget for its last job, and for its assured one."""
-    indivisible = max(limits.rows, limits.encoder * limits.input_tokens)
+    indivisible = max(limits.rows, limits.encoder * limits.input_tokens, limits.longest_span)
     drafts = 2 * limits.draft_tokens
     rows = max(limits.step_tokens, limits.rows + drafts) + limits.step_tokens // 2 + 2 * indivisible
     longest = min(limits.context + limits.encoder * limits.input_tokens, limits.cells)

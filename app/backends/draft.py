@@ -56,6 +56,7 @@ def load_draft_model(
         "max_batch_prefill_tokens": STEP_TOKENS,
         "speculate": 0,
         "lora_adapters": {},
+        "max_pictures": 0,
         "prefix_cache_dir": None,  # its prompt is cheap, and no first token waits for it
     }
     own, longest = settings.model_copy(update=limits), longest_draft(settings)

@@ -49,6 +49,7 @@ class MemoryBackend(Backend[Lease]):
         self._model = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
         self.saves_prefixes = self._model.saves_prefixes
+        self.tower, self.why_blind = self._model.tower, self._model.why_blind
         self.overlaps = self._model.overlaps and type(self).run is MemoryBackend.run
         if isinstance(self._model, DecoderBackend):
             self.warm_up_slots = _blank_slots(self._model.network.width)

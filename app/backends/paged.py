@@ -28,6 +28,7 @@ from .base import DEFAULT_ROWS, Backend
 from .devices import choose_kernels, free_bytes, require_room, room_for_pool, step_bounds
 from .fingerprint import Fingerprint
 from .pools import divide, window_slack
+from .tower import TowerRunner, why_blind
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
@@ -65,8 +66,16 @@ class PagedBackend(Backend[CellLease]):
         )
         wide, weights = family.needs_wide_activations(config), self.checkpoint.open_weights()
         kernels = choose_kernels(self.settings, family.float16_overflows, wide, weights.quantized)
+        kernels.step_tokens = self.settings.max_batch_prefill_tokens or kernels.step_tokens
         quantize, adapters = self.settings.quantize, self.open_adapters()
-        loader = Loader(weights, kernels, quantize, adapters, family.prefixes, family.renames)
+        if reason := why_blind(family, self.checkpoint, weights, self.settings):
+            self.why_blind, tower = reason, None
+        else:
+            by_variant = dict(zip(self._adapter_numbers, adapters, strict=True))
+            self.tower = TowerRunner(family, weights, self.settings, by_variant)
+            tower = self.checkpoint.config.vision_config
+        naming = family.prefixes, family.renames
+        loader = Loader(weights, kernels, quantize, adapters, *naming, tower)
         leftovers = [pattern.format(config=config) for pattern in family.leftovers]
         require_room(
             loader.needed_bytes(leftovers),
@@ -117,9 +126,11 @@ class PagedBackend(Backend[CellLease]):
             encoder=encoder,
             prefix_cache=not encoder,
             costs=costs,
+            longest_span=self.tower.kind.longest_span(self.checkpoint.config) if self.tower else 0,
         )
         if not on_cpu:
             free = room_for_pool(network, limits, settings.max_top_n_tokens)
+            free -= self.tower.keep_room(free, kernels.dtype) if self.tower else 0
         budget = int(free * CPU_POOL_SHARE) if on_cpu else free
         sizes = divide(budget, free, limits, bool(settings.max_batch_total_tokens), self.rewind)
         sliding = 0 < sizes.window_cells < sizes.cells

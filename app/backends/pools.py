@@ -15,7 +15,7 @@ CONTEXTS = 16  # of cells, where they take no memory because no layer attends to
 def window_slack(limits: Limits) -> int:
     """The window cells that one job's step takes, beside its rows' windows."""
     chunk = min(limits.step_tokens, longest_chunk(limits.costs.window))
-    return max(chunk, limits.rows) + 2 * limits.draft_tokens + 2
+    return max(chunk, limits.rows, limits.longest_span) + 2 * limits.draft_tokens + 2
 
 
 def divide(budget: int, free: int, limits: Limits, fixed: bool, rewind: int = 0) -> PoolSizes:

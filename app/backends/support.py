@@ -20,7 +20,7 @@ from .registry import BUILT_IN, backend_class
 if TYPE_CHECKING:
     from ..settings import Settings
 
-USED_SHARE = 0.8  # of the stored weights, at least: a vision tower, say, is never loaded
+USED_SHARE = 0.8  # of the stored weights, at least: a vision tower, say, may never load
 _FOR_GENERATING = ("draft_model_id", "lora_adapters", "prefix_cache_dir", "max_batch_total_tokens")
 # Heads that write no text, on bodies that could.
 _OTHER_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice|MaskedLM)$")

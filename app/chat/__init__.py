@@ -13,6 +13,7 @@ from .formats import ChatFormat, Layout
 from .grammar import response_grammar
 from .leeway import with_leeway
 from .markers import probe_markers
+from .parts import PICTURE, PictureMarkup
 from .probe import probe_format
 from .regions import stages_for, stop_stages
 from .templates import IN_PLACE, ChatOptions, Conversation, Message, check_options, render
@@ -31,6 +32,7 @@ from .tools import (
 __all__ = [
     "IN_PLACE",
     "MOST_TOOLS",
+    "PICTURE",
     "CalledFunction",
     "ChatFormat",
     "ChatOptions",
@@ -40,6 +42,7 @@ __all__ = [
     "Function",
     "Layout",
     "Message",
+    "PictureMarkup",
     "ToolCall",
     "ToolName",
     "calls_in",

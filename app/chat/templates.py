@@ -9,10 +9,12 @@ from itertools import groupby
 from typing import Any
 
 from ..errors import InvalidRequestError, TemplateError
+from ..pictures import Picture
 from ..text.tokenizer import Tokenizer, still_escaped, unescaped
 from .effort import reasoning_controls
 from .formats import CallFormat, Calls, ChatFormat, Layout, layout_after, response_parser
 from .history import Turn, presentations
+from .parts import PICTURE, Contents, PictureMarkup, numbered, order_in, ways_to_give
 from .tools import Toolbox
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -27,6 +29,11 @@ class Message:
     role: str
     content: str
     extra: Mapping[str, Any] = field(default_factory=dict)  # its other keys, such as `name`
+    pictures: Sequence[Picture] = ()  # one for each `PICTURE` in the content
+
+    @property
+    def text(self) -> str:
+        return self.content.replace(PICTURE, " ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +41,10 @@ class Conversation:
     """A prompt that goes through the chat template."""
 
     messages: Sequence[Message]
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for picture in message.pictures]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +69,7 @@ class Rendered:
     continues: bool  # it ends within a message
     layout: Layout  # of the response
     warnings: Sequence[str] = ()
+    pictures: Sequence[int] = ()  # for each placeholder, its place in `Conversation.pictures`
 
 
 def check_options(tokenizer: Tokenizer, options: ChatOptions) -> None:
@@ -74,8 +86,13 @@ def check_options(tokenizer: Tokenizer, options: ChatOptions) -> None:
             )
 
 
-def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOptions) -> Rendered:
-    """Apply the chat template.
+def render(
+    tokenizer: Tokenizer,
+    conversation: Conversation,
+    options: ChatOptions,
+    markup: PictureMarkup | None = None,
+) -> Rendered:
+    """Apply the chat template. Only a model with eyes has a `markup`.
 
     If it refuses the messages or has no place for one, as Mistral's does with a second system
     message or two user turns in a row, messages are merged and it is tried again. If that fails
@@ -94,6 +111,7 @@ def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOption
     if options.escape:
         turns = [_escaped_turn(tokenizer, turn) for turn in turns]
         tools, variables = _escaped(tokenizer, tools), _escaped(tokenizer, variables)
+    turns = numbered(turns) if (pictures := len(conversation.pictures)) else turns
     problem, continues = "it leaves out a message", arguments["continue_final_message"]
     for way in presentations(turns, tools, options.format, _own_format_fits(options)):
         apply = partial(
@@ -103,15 +121,21 @@ def render(tokenizer: Tokenizer, conversation: Conversation, options: ChatOption
             **arguments,
             **variables,
         )
-        for attempt in _arrangements(way.turns, continues):
+        forms = [*ways_to_give(markup, pictures > 0)]
+        arranged = _arrangements(way.turns, continues)
+        for attempt, contents in ((each, form) for each in arranged for form in forms):
             try:
-                text = still_escaped(apply(attempt)) + ending * arguments["add_generation_prompt"]
+                text = still_escaped(apply(contents.of(attempt)))
             except Exception as error:
                 problem = unescaped(str(error))[:200]
                 continue
-            if _has_a_place_for_each(apply, attempt):
+            if markup and text.count(markup.placeholder) < pictures:
+                problem = "it leaves out a picture"
+            elif _has_a_place_for_each(apply, contents, attempt):
+                text += ending * arguments["add_generation_prompt"]
                 begun = messages[-1].content if continues else None
-                return Rendered(text, continues, _layout(text, begun, way.calls, options), warnings)
+                layout = _layout(text, begun, way.calls, options)
+                return Rendered(text, continues, layout, warnings, order_in(attempt))
     raise TemplateError(f"the model's chat template cannot take these messages: {problem}")
 
 
@@ -184,7 +208,9 @@ def _escaped(tokenizer: Tokenizer, value: Any) -> Any:
     return [_escaped(tokenizer, each) for each in value] if isinstance(value, list) else value
 
 
-def _has_a_place_for_each(apply: Callable[[list[Turn]], str], turns: Sequence[Turn]) -> bool:
+def _has_a_place_for_each(
+    apply: Callable[[list[Turn]], str], contents: Contents, turns: Sequence[Turn]
+) -> bool:
     """Whether the template shows every call and message but earlier replies, which it may drop.
 
     It may also edit what it shows, so it is asked again with a label in place of each content.
@@ -194,7 +220,7 @@ def _has_a_place_for_each(apply: Callable[[list[Turn]], str], turns: Sequence[Tu
         for place, turn in enumerate(turns)
     ]
     try:
-        text = apply(labelled)
+        text = apply(contents.of(labelled))
     except Exception:  # it wants contents of some form, and so it reads them
         return True
     shown = set(re.findall(r"tokenmill\d+x", text.lower()))

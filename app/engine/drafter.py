@@ -92,7 +92,8 @@ class ModelDrafts:
         self._model = model
         self._request = replace(
             request,
-            embeddings=None,  # they and the slots belong to the larger model
+            embeddings=None,  # they, the pictures and the slots belong to the larger model
+            pictures=(),
             slots=None,
             stops=None,
             logprobs="final",

@@ -44,6 +44,9 @@ class Batch:
     # span's start in `table`. Only the keys in the window are there, so that may be negative.
     windows: Ints | None = field(default=None, kw_only=True)
     states: Ints | None = field(default=None, kw_only=True)  # [rows, len(StateField)]
+    # [rows]: how many later rows of its span each sees, in layers that look ahead. None is zeros.
+    # The last key that a row sees is never before that of the row above it.
+    ahead: Ints | None = field(default=None, kw_only=True)
     # The rows whose results are read, unless all are. The others need only fill the caches.
     wanted: range | None = field(default=None, kw_only=True)
     # Each span is a whole text, so its results need not equal those of one that runs in chunks.
@@ -171,6 +174,7 @@ class Attention:
     bias: Tensor | None = None
     softcap: float = 0.0  # scores become softcap * tanh(score / softcap); 0 leaves them
     sinks: Tensor | None = None  # float32 [heads]: the score of one more key, whose value is 0
+    looks_ahead: bool = False  # though causal, by `Batch.ahead`
 
 
 # One layer's cells: [kv_heads, cells, ...], in the layout of the kernels that made it.
@@ -199,6 +203,7 @@ class Kernels(ABC):
     dtype: torch.dtype  # of activations
     low_bits = 0  # of the narrowest codes that a layer has been packed in, if any has
     step_tokens = 512  # prompt tokens in a step: enough to run efficiently, few enough to stream
+    thread_safe = True  # other kernels may run on another thread meanwhile
     attention_share = 0.0  # of a GPU's free memory, where attention takes more with more keys
 
     @property
@@ -272,6 +277,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def concatenate(self, left: Tensor, right: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:

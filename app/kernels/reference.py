@@ -155,6 +155,9 @@ class ReferenceKernels(Kernels):
     def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.cat([left, right], dim=1)
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         y = x.unflatten(1, norm.scale.shape).float()
         if norm.centered:
@@ -200,6 +203,9 @@ class ReferenceKernels(Kernels):
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Batch) -> Tensor:
         heads = queries.unflatten(1, (attention.heads, -1))
         mixed = torch.empty_like(heads)
+        ahead, farthest = None, 0
+        if attention.looks_ahead and batch.ahead is not None:
+            ahead, farthest = torch.as_tensor(batch.ahead, device=self.device), batch.ahead.max()
         for spans in _alike(_spans_for(attention, batch)):
             (first, rows, start, length), longest = spans.T[:, :, None], int(spans[:, 3].max())
             # Each span's keys end together. A shorter one repeats its first key, which is hidden.
@@ -217,8 +223,8 @@ class ReferenceKernels(Kernels):
             position = longest - own.shape[1]
             for part in own.split(QUERIES_AT_ONCE, dim=1):
                 asking = range(position, position := position + part.shape[1])
-                seen = _keys_seen(attention, asking, longest)
-                mask = self._mask(attention, asking, seen)
+                seen = _keys_seen(attention, asking, longest, int(farthest))
+                mask = self._mask(attention, asking, seen, None if ahead is None else ahead[part])
                 mask = mask.masked_fill(padding[..., seen], -torch.inf)
                 operands = heads[part].transpose(1, 2), keys[:, :, seen], values[:, :, seen]
                 mixed[part] = _mix(*operands, mask, attention).transpose(1, 2)
@@ -232,8 +238,13 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         return recurrent.recur(x, gates, rule, states, batch.states)
 
-    def _mask(self, attention: Attention, queries: range, keys: slice) -> Tensor:
-        """What is added to the scores at these positions: [1, heads or 1, queries, keys]."""
+    def _mask(
+        self, attention: Attention, queries: range, keys: slice, ahead: Tensor | None
+    ) -> Tensor:
+        """What is added to the scores: [spans or 1, heads or 1, queries, keys].
+
+        `ahead` is [spans, queries].
+        """
         positions = partial(torch.arange, device=self.device)
         distance = (
             positions(keys.start, keys.stop) - positions(queries.start, queries.stop)[:, None]
@@ -243,11 +254,14 @@ class ReferenceKernels(Kernels):
         else:
             reach = attention.bias.shape[1] // 2
             mask = attention.bias[:, distance.clamp(-reach, reach) + reach]
-        if attention.causal:
-            mask.masked_fill_(distance > 0, -torch.inf)
         if attention.window:
-            mask.masked_fill_(distance.abs() >= attention.window, -torch.inf)
-        return mask[None].to(self.dtype)
+            back = -distance if attention.causal else distance.abs()
+            mask.masked_fill_(back >= attention.window, -torch.inf)
+        mask = mask[None]
+        if attention.causal:
+            last = 0 if ahead is None else ahead[:, None, :, None]
+            mask = torch.where(distance > last, -torch.inf, mask)
+        return mask.to(self.dtype)
 
 
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
@@ -277,12 +291,11 @@ def _spans_for(attention: Attention, batch: Batch) -> Ints:
     return np.stack([first, rows, start + skipped, keys - skipped], axis=1)
 
 
-def _keys_seen(attention: Attention, queries: range, keys: int) -> slice:
+def _keys_seen(attention: Attention, queries: range, keys: int, ahead: int) -> slice:
     """The positions of the keys that any of these queries sees."""
-    if not attention.window:
-        return slice(0, queries.stop if attention.causal else keys)
-    end = queries.stop if attention.causal else min(queries.stop - 1 + attention.window, keys)
-    return slice(max(queries.start + 1 - attention.window, 0), end)
+    window = attention.window or keys
+    end = queries.stop + (ahead if attention.causal else window - 1)
+    return slice(max(queries.start + 1 - window, 0), min(end, keys))
 
 
 def _alike(spans: Ints) -> Iterator[Ints]:

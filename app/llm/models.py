@@ -17,6 +17,7 @@ from ..service.encoders import Encoders
 from ..service.generation import Generator
 from ..service.model import load_model, open_model
 from ..service.parameters import Parameters
+from ..service.pictures import PictureEncoder
 from ..service.stored import ResponseStore
 from ..settings import Settings
 from ..telemetry.metrics import Metrics
@@ -59,6 +60,7 @@ class Models:
     def close(self) -> None:
         if self.generator:
             self.generator.grammars.close()
+            self.generator.pictures.close()
         if self.memories:
             self.memories.close()
         self.generator = self.memories = None
@@ -90,7 +92,9 @@ class Models:
             self.memories = MemoryManager(model, self.bridge, recall, self._responses)
         hook = self.memories.open_hook if self.memories else None
         grammars = Grammars(model.tokenizer, model.backend.limits.vocabulary)
-        self.generator = Generator(model, self.bridge, self._workers, grammars, self._metrics, hook)
+        self.generator = Generator(
+            model, self.bridge, self._workers, grammars, self._metrics, PictureEncoder(model), hook
+        )
         return model.backend
 
     def _load_recall(self) -> RecallModels:

@@ -152,7 +152,7 @@ class MemoryHook(Hook):
     async def _prefetch(self, prompt: Prompt, request: Request, reply: Reply) -> None:
         """Cache the conversation as its next turn will have it, which is without these episodes."""
         limits, answer = self._model.backend.limits, reply.answers[0]
-        cached = self._model.caches_prefixes
+        cached = self._model.caches_prefixes and not request.pictures
         if not (cached and isinstance(prompt, Conversation)) or answer.tool_calls:
             return
         turns = [*prompt.messages, Message("assistant", answer.text), Message("user", ".")]
@@ -166,7 +166,7 @@ class MemoryHook(Hook):
 
 def last_said(prompt: Prompt) -> str:
     if isinstance(prompt, Conversation):
-        return next((m.content for m in reversed(prompt.messages) if m.role == "user"), "")
+        return next((m.text for m in reversed(prompt.messages) if m.role == "user"), "")
     return prompt if isinstance(prompt, str) else ""
 
 
@@ -208,7 +208,7 @@ def with_episodes(
 def _unknown(prompt: Prompt, topics: Topics) -> Topics:
     """The topics without what the prompt has already, unless that may correct what it lacks."""
     messages = prompt.messages if isinstance(prompt, Conversation) else ()
-    known = " ".join(" ".join([each.content for each in messages] or [last_said(prompt)]).split())
+    known = " ".join(" ".join([each.text for each in messages] or [last_said(prompt)]).split())
     said, kept = " ".join(last_said(prompt).split()), []
     for topic in topics:
         if unknown := [each for each in topic if each.text not in known]:

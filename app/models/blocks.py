@@ -218,6 +218,19 @@ class LayerInputs:
     embedding: Embedding
     projection: Projection
     norm: Norm
+    padding: int  # the token whose own input goes with a vector that is given
+
+
+@dataclass(frozen=True, slots=True)
+class AddedInput:
+    """The block that adds some columns of `Pass.layer_inputs`."""
+
+    columns: slice
+    branch = None
+
+    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+        assert run.layer_inputs is not None
+        return run.kernels.add(x, run.layer_inputs[:, self.columns])
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +242,7 @@ class Stack:
     first_norm: Norm | None = None
     last_norm: Norm | None = None
     layer_inputs: LayerInputs | None = None  # the input then ends with its embedding's vectors
+    added_inputs: int = 0  # or with so many columns for `AddedInput`s, which only pictures fill
 
     @property
     def branches(self) -> list[Branch]:
@@ -239,6 +253,8 @@ class Stack:
             x, looked_up = x[:, : -own.projection.outputs], x[:, -own.projection.outputs :]
             inputs = run.kernels.norm(own.projection(run, x), own.norm, residual=looked_up)
             run = replace(run, layer_inputs=inputs)
+        elif added := self.added_inputs:
+            x, run = x[:, :-added], replace(run, layer_inputs=x[:, -added:])
         if self.first_norm:
             x = run.kernels.norm(x, self.first_norm)
         for block in self.blocks:

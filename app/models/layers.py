@@ -20,7 +20,7 @@ class Pass:
     caches: Mapping[int, Cache]  # by the number of the layer that fills it
     batch: Batch
     states: Mapping[Convolution | Recurrence, States] = field(default_factory=dict)
-    layer_inputs: Tensor | None = None  # see `LayerInputs`
+    layer_inputs: Tensor | None = None  # see `LayerInputs` and `AddedInput`
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,7 +87,10 @@ class Loader:
         adapters: Sequence[Adapter] = (),
         prefixes: Sequence[str] = (),
         renames: Mapping[str, str] | None = None,
+        tower: Any = None,
     ) -> None:
+        """`tower` is the config of a vision tower whose vectors the network is to read."""
+        self.tower = tower
         self.weights, self.kernels, self._quantize = weights, kernels, quantize
         self.leftovers: list[str] = []  # patterns that a family finds while it is built
         renames = {**(renames or {}), **_STACKED}

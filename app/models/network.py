@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..contracts import CacheCosts, Floats
+from ..contracts import CacheCosts, Floats, Ints
 from ..kernels.interface import Batch, Cache, Kernels, StepBounds
 from ..kernels.transfers import Transfers
 
@@ -28,6 +28,8 @@ class Packed:
     embeddings: Sequence[tuple[int, Floats]] = ()  # a first row, and vectors in place of ids
     source: "Packed | None" = None  # what the encoder must read first
     regimes: Sequence[tuple[slice, int]] = ()  # runs of rows whose `Network.regime` is not 0
+    # [rows, 3]: each row's time, height and width, where a picture's grid has moved any position
+    axes: Ints | None = None
     chosen: Chosen | None = None  # in place of some ids, for a backend that overlaps its steps
 
 

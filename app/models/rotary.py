@@ -37,6 +37,12 @@ def rope_scaling(config: Any) -> str:
     return scaling
 
 
+def _sections(config: Any) -> Sequence[int]:
+    usual = (24, 20, 20) if config.model_type.startswith("qwen3_vl") else (11, 11, 10)
+    sections: Sequence[int] = _parameters(config).get("mrope_section", usual)
+    return sections
+
+
 def require_steady_rope(config: Any) -> None:
     """For a network that cannot follow a scaling that depends on a sequence's length."""
     if (scaling := rope_scaling(config)) in ("dynamic", "longrope"):
@@ -92,7 +98,10 @@ class Rope:
     the case, and keys of different regimes do not mix. Regime 0 takes the table's first half.
     """
 
-    def __init__(self, config: Any, head_size: int, context: int, device: torch.device) -> None:
+    def __init__(
+        self, config: Any, head_size: int, context: int, device: torch.device, step_rows: int = 0
+    ) -> None:
+        """`step_rows` is the most of one step that can lie in the grids of pictures."""
         self._config, self._head_size, self._context = config, head_size, context
         self._scaling = scaling = rope_scaling(config)
         self._usual = (
@@ -107,6 +116,8 @@ class Rope:
             halves.append(halves[0].new_zeros(max(context, STEP_ROWS), *halves[0].shape[1:]))
             for position in range(self._usual, context):
                 halves[0][position] = self._rows(positions[position, None], position + 1)
+        if step_rows and not self.varies:
+            halves.append(halves[0].new_zeros(step_rows, *halves[0].shape[1:]))
         # Kernels may read a little past a table's end. Given room for that, they make no copy.
         table = torch.cat([*halves, halves[0].new_zeros(SPARE_ROWS, *halves[0].shape[1:])])
         gains = None
@@ -137,6 +148,21 @@ class Rope:
             made.append(self._rows(torch.from_numpy(positions[places]), regime))
             rows[places], free = np.arange(free, free + len(places)), free + len(places)
         return rows, torch.cat(made).numpy() if free > self._context else None
+
+    def grid_rows(self, axes: Ints) -> tuple[Ints, Floats | None]:
+        """As `table_rows`, for positions of three axes (M-RoPE). In text all three are equal.
+
+        The frequencies go to time, height and width in turn, until a section has had its number.
+        """
+        rows, places = axes[:, 0].copy(), np.flatnonzero((axes != axes[:, :1]).any(axis=1))
+        if not len(places):
+            return rows, None
+        rows[places] = self._context + np.arange(len(places))
+        made, *others = (self._rows(each, self._context) for each in torch.tensor(axes[places]).T)
+        for axis, own in enumerate(others, 1):
+            turns = slice(axis, 3 * _sections(self._config)[axis], 3)
+            made[..., turns] = own[..., turns]
+        return rows, made.numpy()
 
     def write_rows(self, made: Tensor) -> None:
         self.rotary.table[self._context : self._context + len(made)] = made

@@ -66,7 +66,7 @@ class Transformer:
             self._caches[layer] = kernels.new_cache(cells, attention)
         for part in self._recurrent:
             self._states[part] = kernels.new_states(sizes.states, part, bounds.drafts)
-        width = self.width + (extra.projection.outputs if extra else 0)
+        width = self.width + (extra.projection.outputs if extra else self.decoder.added_inputs)
         self._passes["decode"] = kernels.capture_step(self._decoder_pass, width, bounds)
         if self.encoder:
             self._passes["encode"] = kernels.capture_step(self._encoder_pass, self.width, bounds)
@@ -103,9 +103,12 @@ class Transformer:
     ) -> Callable[[], Tensor]:
         """Put a pass's numbers on their way, and return what runs it once they are sent."""
         batch, rope, rotations = packed.batch, self._rope, None
-        if rope and packed.regimes:  # nothing but the rotation reads these positions
-            rows, made = rope.table_rows(batch.positions, packed.regimes)
-            batch = replace(batch, positions=rows)
+        if rope and (packed.regimes or packed.axes is not None):
+            if packed.axes is None:
+                rows, made = rope.table_rows(batch.positions, packed.regimes)
+            else:
+                rows, made = rope.grid_rows(packed.axes)
+            batch = replace(batch, positions=rows)  # nothing but the rotation reads these
             rotations = None if made is None else transfers.put(made)
         ids, table = transfers.put(packed.ids, np.int64), stack.embedding.positions
         positions = None if table is None else transfers.put(packed.batch.positions)
@@ -124,13 +127,18 @@ class Transformer:
                 rope.write_rows(rotations.tensor)
             owners = adapters.tensor if adapters else None
             x = stack.embedding.look_up(tokens, self.kernels.dtype, owners)
+            if stack.added_inputs:
+                x = torch.nn.functional.pad(x, (0, stack.added_inputs))
             for first, vectors in given:
-                x[first : first + len(vectors.array)] = vectors.tensor
+                count, width = vectors.array.shape
+                x[first : first + count, :width] = vectors.tensor
             if positions and table is not None:
                 x += table.index_select(0, positions.tensor)
             scale = stack.embedding.input_scale
             x = x if scale == 1 else x * scale
             if own := stack.layer_inputs:
+                for first, vectors in given:
+                    tokens[first : first + len(vectors.array)] = own.padding
                 x = torch.cat([x, own.embedding.look_up(tokens, x.dtype)], dim=1)
             return forward(x, batch)
 

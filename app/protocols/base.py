@@ -17,6 +17,7 @@ from ..telemetry.latency import CallRecord
 
 STATUSES: dict[type[errors.TokenmillError], tuple[int, str]] = {
     errors.MalformedBodyError: (400, "The body cannot be read."),
+    errors.PictureError: (400, "The body or a picture cannot be read."),
     errors.UnauthorizedError: (401, "The API key is missing or wrong."),
     errors.ForbiddenError: (403, "Without API keys: a foreign `Origin` or `Host`."),
     errors.NotFoundError: (404, "There is no such thing."),
@@ -40,6 +41,7 @@ class Failure:
     field: str | None = None
     prompt_too_long: bool = False
     overflow: tuple[int, int] | None = None  # as a `ContextLengthError`'s
+    of_picture: bool = False
 
     @classmethod
     def of(cls, error: errors.TokenmillError, field_names: Mapping[str, str]) -> "Failure":
@@ -47,7 +49,8 @@ class Failure:
         named = error.field and field_names.get(error.field, error.field)
         too_long = isinstance(error, errors.ContextLengthError)
         overflow = error.overflow if isinstance(error, errors.ContextLengthError) else None
-        return cls(status, error.kind, error.message(field_names), named, too_long, overflow)
+        message, of_picture = error.message(field_names), isinstance(error, errors.PictureError)
+        return cls(status, error.kind, message, named, too_long, overflow, of_picture)
 
 
 @dataclass(frozen=True, slots=True)

@@ -147,6 +147,8 @@ class BoundedLease(CellLease):
         """Templates drop old reasoning, so a chat's next prompt parts after the last message."""
         length, ends = len(self._prompt), self.request.message_ends
         certain, likely = {*ends[:1], *ends[-2:]}, {self._parts_at, length - 1}
+        if self.pictures:  # another question may follow the same picture
+            certain.add(self.pictures.end)
         if not ends or length - ends[-1] > OPENING:
             likely.add(length - OPENING)
         if self._states:  # windows are cached all along a prompt, while there is room

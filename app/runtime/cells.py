@@ -6,13 +6,18 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..contracts import Ints
 
+# What the cache knows positions by: a token's id, or a negative hash of a picture's vector.
+Labels = NDArray[np.int64]
+
 NO_CELLS: Ints = np.empty(0, np.int32)
+NO_LABELS: Labels = np.empty(0, np.int64)
 
 
-def common_length(first: Ints, second: Ints) -> int:
+def common_length(first: Labels, second: Labels) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
@@ -54,7 +59,7 @@ class Node:
 
     parent: "Node | None"
     scope: Hashable  # whatever shaped the KV besides the tokens, and who may see it
-    tokens: Ints
+    tokens: Labels
     cells: Ints
     readers: int = 0  # leases that hold this node or one below it
     children: dict[Hashable, "Node"] = field(default_factory=dict)
@@ -64,11 +69,11 @@ class Node:
         return self.scope, int(self.tokens[0])
 
 
-def _path(node: Node, scope: Hashable, tokens: Ints) -> Iterator[tuple[Node, int]]:
+def _path(node: Node, scope: Hashable, tokens: Labels) -> Iterator[tuple[Node, int]]:
     """The nodes below one that continue with these tokens, and how many of them each has."""
     while len(tokens) and (child := node.children.get((scope, int(tokens[0])))):
         shared = common_length(child.tokens, tokens)
-        node, tokens = child, tokens[shared:] if shared == len(child.tokens) else NO_CELLS
+        node, tokens = child, tokens[shared:] if shared == len(child.tokens) else NO_LABELS
         yield child, shared
 
 
@@ -79,7 +84,7 @@ class PrefixCache:
         self.pool = pool
         self.idle_cells = 0
         self.capacity = capacity  # of idle cells; 0 turns sharing off
-        self.root = Node(None, None, NO_CELLS, NO_CELLS)
+        self.root = Node(None, None, NO_LABELS, NO_CELLS)
         self.claims: set[Hashable] = set()  # the continuations that the next step computes
         # By owner, the `time.monotonic` of the last erasure. It is part of the scope, so earlier
         # entries are out of reach, and are soon evicted. Any thread may set it.
@@ -94,11 +99,11 @@ class PrefixCache:
         self._evict(count - self.pool.free)
         return self.pool.take(count)
 
-    def peek(self, node: Node, scope: Hashable, tokens: Ints) -> Ints:
+    def peek(self, node: Node, scope: Hashable, tokens: Labels) -> Ints:
         """The cells that `hold` would pass."""
         return np.concatenate([NO_CELLS, *(n.cells[:k] for n, k in _path(node, scope, tokens))])
 
-    def hold(self, node: Node, scope: Hashable, tokens: Ints) -> tuple[Node, Ints]:
+    def hold(self, node: Node, scope: Hashable, tokens: Labels) -> tuple[Node, Ints]:
         """Move a hold down from `node`, over as many of the next tokens as are cached.
 
         Returns the node that is now held, and the cells passed. They stay until `release`.
@@ -125,7 +130,7 @@ class PrefixCache:
             node = node.parent
         self._evict(self.idle_cells - self.capacity)
 
-    def insert(self, node: Node, scope: Hashable, tokens: Ints, cells: Ints) -> tuple[Node, Ints]:
+    def insert(self, node: Node, scope: Hashable, tokens: Labels, cells: Ints) -> tuple[Node, Ints]:
         """As `hold`, but over all the tokens. It takes over their cells, and frees duplicates."""
         node, known = self.hold(node, scope, tokens)
         for companion in self.pool.companions:

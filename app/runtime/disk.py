@@ -26,7 +26,7 @@ from torch import Tensor
 
 from ..contracts import CacheCosts, Ints, Request
 from ..models.network import Network
-from .cells import common_length
+from .cells import Labels, common_length
 from .folder import Bytes, Contents, Folder, file_name
 from .states import StatePool
 from .windows import WindowPool
@@ -92,7 +92,7 @@ class Found(NamedTuple):
 class History:
     """Some tokens of one request, and their files. It is for the disk's threads."""
 
-    def __init__(self, disk: "DiskCache", request: Request, regime: int, tokens: Ints) -> None:
+    def __init__(self, disk: "DiskCache", request: Request, regime: int, tokens: Labels) -> None:
         self._disk, self._folder, self._owner = disk, disk.folder, request.owner
         self._tokens = tokens
         self._arrived = time.time_ns() - int(1e9 * (time.monotonic() - request.arrived))
@@ -131,7 +131,7 @@ class History:
 
     def add_snapshot(self, replayed: int, row: Bytes) -> None:
         if not self._folder.read(name := self._name("snapshot", len(self._tokens))):
-            self._write(name, Contents(np.array([replayed], np.int32), row[0]), len(self._tokens))
+            self._write(name, Contents(np.array([replayed], np.int64), row[0]), len(self._tokens))
 
     def _walk(self, kind: Kind, start: int, end: int, checked: bool = False) -> list[Part]:
         parts = []

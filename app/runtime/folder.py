@@ -1,6 +1,6 @@
 """The files under PREFIX_CACHE_DIR: their format, their size limit, and their erasure.
 
-A file is a checksum, a count, so many int32 *labels*, and then bytes. Several processes may share
+A file is a checksum, a count, so many int64 *labels*, and then bytes. Several processes may share
 the folder. Whoever adds or erases files holds its lock, so one temporary name serves them all.
 """
 
@@ -21,9 +21,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from ..contracts import Ints
 from ..errors import UnavailableError
-from .cells import NO_CELLS
+from .cells import NO_LABELS, Labels
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ _OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.kv")
 class Contents(NamedTuple):
     """What a sound file holds."""
 
-    labels: Ints
+    labels: Labels
     data: Bytes
 
 
@@ -65,21 +64,21 @@ class Folder:
         self._allowance = 0  # bytes that may be written before the next look
         self._failing = False
 
-    def labels(self, name: str, most: int) -> Ints:
+    def labels(self, name: str, most: int) -> Labels:
         """A file's first labels, unchecked. A missing file has none."""
         with suppress(*_UNSOUND), (self.path / name).open("rb", 0) as file:
-            head = file.read(_HEADER.size + 4 * most)
+            head = file.read(_HEADER.size + 8 * most)
             count = min(most, _HEADER.unpack_from(head)[1])
-            return np.frombuffer(head, np.int32, count, _HEADER.size)
-        return NO_CELLS
+            return np.frombuffer(head, np.int64, count, _HEADER.size)
+        return NO_LABELS
 
     def read(self, name: str) -> Contents | None:
         """None if the file is missing or damaged. The next write replaces a damaged one."""
         with suppress(*_UNSOUND), (self.path / name).open("rb") as file:
             checksum, count = _HEADER.unpack(file.read(_HEADER.size))
-            size = os.fstat(file.fileno()).st_size - _HEADER.size - 4 * count
+            size = os.fstat(file.fileno()).st_size - _HEADER.size - 8 * count
             data = np.empty(size, np.uint8)  # by itself, so that it is aligned
-            contents = Contents(np.frombuffer(file.read(4 * count), np.int32), data)
+            contents = Contents(np.frombuffer(file.read(8 * count), np.int64), data)
             if file.readinto(data.data) == size and _checksum(name, contents) == checksum:
                 return contents
         return None

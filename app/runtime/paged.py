@@ -4,7 +4,7 @@ A row is a list of cell numbers, so a fork copies no keys or values.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ import numpy as np
 from ..contracts import Ints, Move, Request, Row
 from ..kernels.interface import Batch
 from ..models.network import Packed
-from .cells import NO_CELLS, PrefixCache
+from .cells import NO_CELLS, Labels, PrefixCache
 from .disk import DiskCache, History
 from .lease import RowLease
+from .pictures import PicturePlaces
 from .stored import LEAST_TOKENS, Restorer, Saver
 
 STRIDE = 32  # cells that a lone row takes at once, while the pool has plenty
@@ -45,7 +46,10 @@ class CellLease(RowLease):
         """`regime_at` gives the network's regime at a length, unless that is always 0."""
         super().__init__(request, rows)
         self._cache, self._regime_at = cache, regime_at
-        self._prompt = np.array(self.ids_between(rows[0], 0, request.prompt_length), np.int32)
+        self.pictures = PicturePlaces(request) if request.pictures else None
+        self._prompt = np.array(self.ids_between(rows[0], 0, request.prompt_length), np.int64)
+        if self.pictures:
+            self.pictures.relabel(self._prompt)
         self._erased = cache.erasures.get(request.owner, -math.inf)
         private = request.source or request.prompt_hidden or request.arrived <= self._erased
         self._shares = bool(cache.capacity) and not private
@@ -100,6 +104,8 @@ class CellLease(RowLease):
         if self.computed < self._reusable:
             self._drop_claim()
             self._adopt()
+        if self.pictures and budget > 0:
+            budget = self.pictures.chunk_end(self.computed, self.computed + budget) - self.computed
         cost = super().plan(budget, draft)
         if self.computed < self._reusable and not self._claim_plan():
             return super().plan(0, ())
@@ -114,7 +120,7 @@ class CellLease(RowLease):
         """Whether the disk may yet give it some of its prompt."""
         return bool(self._restorer) or not self._looked_up
 
-    def _history(self, tokens: Ints) -> History:
+    def _history(self, tokens: Labels) -> History:
         assert self._disk
         return History(self._disk, self.request, self.regime, tokens)
 
@@ -151,10 +157,10 @@ class CellLease(RowLease):
             end = self.computed if self.request.width == 1 else self._shared
             self._saver.save(self._table[0, :end], self._tokens, last)
 
-    def _tokens(self, length: int) -> Ints:
+    def _tokens(self, length: int) -> Labels:
         """The start of its first row's history."""
         output = self.rows[0].ids_since(0) if length > len(self._prompt) else []
-        return np.concatenate([self._prompt, np.array(output, np.int32)])[:length]
+        return np.concatenate([self._prompt, np.array(output, np.int64)])[:length]
 
     def _lengthen(self, columns: int) -> bool:
         """Add to the table. A job that never forks may look ahead, so most steps add nothing."""
@@ -208,7 +214,7 @@ class CellLease(RowLease):
         self._save(last=True)
         if self._shares and self.request.width == 1:
             ids = self.ids_between(self.rows[0], self._shared, self.computed)
-            self._publish(np.array(ids, np.int32))
+            self._publish(np.array(ids, np.int64))
 
     def _release(self) -> None:
         self._drop_claim()
@@ -236,7 +242,7 @@ class CellLease(RowLease):
         """Get ready to skip cached tokens, and return how far, up to `end`, that may go."""
         return end
 
-    def _publish(self, tokens: Ints) -> None:
+    def _publish(self, tokens: Labels) -> None:
         """Give the cache the cells of these computed tokens, which follow those that it has."""
         if len(tokens):
             columns = slice(self._shared, self._shared + len(tokens))
@@ -321,7 +327,23 @@ def pack(leases: Sequence[CellLease]) -> tuple[Packed, ResultRows]:
     batch = _batch(np.concatenate(tables), spans, source_spans)
     batch = _with_adapters(batch, leases, [*first_rows.values()])
     packed = Packed(ids, batch, embeddings, _sources(new) if new else None, regimes)
+    if seeing := {lease: first for lease, first in first_rows.items() if lease.pictures}:
+        packed = _with_pictures(packed, seeing)
     return packed, ResultRows(first_rows, outputs, first_outputs, pending)
+
+
+def _with_pictures(packed: Packed, first_rows: Mapping[CellLease, int]) -> Packed:
+    positions, given = packed.batch.positions, [*packed.embeddings]
+    ahead, axes = np.zeros_like(positions), positions[:, None].repeat(3, axis=1)
+    for lease, first in first_rows.items():
+        assert lease.pictures
+        rows = slice(first, first + lease.planned * lease.planned_rows)
+        vectors = lease.pictures.vectors(lease.computed, lease.computed + lease.planned)
+        given += [(first + place, each) for place, each in vectors]
+        ahead[rows], axes[rows] = lease.pictures.at(positions[rows])
+    batch = replace(packed.batch, ahead=ahead if ahead.any() else None)
+    moved = (axes != positions[:, None]).any()
+    return replace(packed, batch=batch, embeddings=given, axes=axes if moved else None)
 
 
 def _sources(leases: Sequence[CellLease]) -> Packed:

@@ -10,7 +10,7 @@ from itertools import islice
 import numpy as np
 
 from ..contracts import Ints
-from .cells import NO_CELLS, PrefixCache
+from .cells import NO_CELLS, Labels, PrefixCache
 from .disk import DiskCache, Found, History, Kind, Part
 from .folder import Bytes, Contents
 from .states import State
@@ -30,7 +30,7 @@ class Restorer:
         disk: DiskCache,
         cache: PrefixCache,
         scope: Hashable,
-        tokens: Ints,
+        tokens: Labels,
         lookup: Future[Found],
     ) -> None:
         self._disk, self._cache = disk, cache
@@ -128,7 +128,7 @@ class Restorer:
 class Saver:
     """What hands a lease's cells to the disk, a span at a time, as soon as they are computed."""
 
-    def __init__(self, disk: DiskCache, history: Callable[[Ints], History]) -> None:
+    def __init__(self, disk: DiskCache, history: Callable[[Labels], History]) -> None:
         self._disk, self._windows, self._history = disk, disk.windows, history
         self._saved = dict.fromkeys(disk.layers, 0)  # positions that are on disk, or on their way
         self.lookup: Future[Found] | None = None  # the lease's, until it has been heeded
@@ -139,7 +139,7 @@ class Saver:
             if saved >= start - start % self._disk.span:
                 self._saved[kind] = max(saved, end)
 
-    def save(self, cells: Ints, tokens: Callable[[int], Ints], last: bool = False) -> None:
+    def save(self, cells: Ints, tokens: Callable[[int], Labels], last: bool = False) -> None:
         """Save the whole spans of these cells, and at `last` the rest. `tokens` takes a length."""
         if self.lookup and self.lookup.done():  # the disk may have lost what the cache still has
             if not (self.lookup.cancelled() or self.lookup.exception()):
@@ -155,13 +155,13 @@ class Saver:
                     return
                 self._saved[kind] = stop
 
-    def save_snapshot(self, state: State, tokens: Ints) -> None:
+    def save_snapshot(self, state: State, tokens: Labels) -> None:
         if len(tokens) >= LEAST_TOKENS:
             layers, entry = self._disk.state_layers(state.replayed), np.array([state.number])
             write = partial(self._history(tokens).add_snapshot, state.replayed)
             self._disk.save(layers, entry, write)
 
-    def _save(self, kind: Kind, cells: Ints, tokens: Ints) -> bool:
+    def _save(self, kind: Kind, cells: Ints, tokens: Labels) -> bool:
         if self._windows and kind == "windows":
             cells = self._windows.look_up(cells)
             if cells.min() < 0:  # swept while the queue was full, or never restored

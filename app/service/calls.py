@@ -4,16 +4,28 @@ A *call* has one or more prompts. Each becomes a `Request`, which the engine run
 """
 
 import base64
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PlainValidator,
+    Tag,
+    model_validator,
+)
 
-from ..chat import Conversation, EarlierCall, Message
+from ..chat import PICTURE, Conversation, EarlierCall, Message
 from ..contracts import Floats
 from ..errors import InvalidRequestError
+from ..pictures import Picture, is_image
 from ..telemetry.latency import CallRecord
 from ..validation import Items, Strict, option
 from .parameters import Parameters, TokenId
@@ -58,11 +70,68 @@ class Call:
 class TextPart(BaseModel):
     """One part of a message's content."""
 
-    type: Literal["text", "refusal"] = Field(description="Images, audio and files are refused.")
+    type: Literal["text", "refusal"] = Field(description="Audio and files are refused.")
     text: str = Field(
         description="Joined to the other parts with nothing between. A refusal's is `refusal`.",
         validation_alias=AliasChoices("text", "refusal"),
     )
+
+
+Detail = Literal["auto", "low", "high", "original"]
+
+
+def _is_object(source: Any) -> bool:
+    """Whether it is a picture in a form that only a program can give, and no JSON."""
+    return isinstance(source, os.PathLike) or is_image(source)
+
+
+def _source(given: Any) -> Any:
+    if not (isinstance(given, str) or _is_object(given)):
+        raise ValueError("should be a `data:` URL")
+    return given
+
+
+class ImageUrl(BaseModel):
+    """Where a picture is."""
+
+    url: Annotated[Any, PlainValidator(_source, json_schema_input_type=str)] = Field(
+        description="A `data:` URL of a JPEG, PNG, WebP, GIF or BMP file. No address is fetched."
+    )
+    detail: Detail | None = option("`low` scales it down to at most 256 tokens.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare(cls, given: Any) -> Any:
+        return given if isinstance(given, dict) else {"url": given}
+
+
+class PicturePart(BaseModel):
+    """A picture, for a model with eyes."""
+
+    type: Literal["image_url"] = Field(description="What this is.")
+    image_url: ImageUrl = Field(description="The picture.")
+
+
+def _in_openais_form(part: Any) -> Any:
+    """Programs also give a part bare, or in the form that transformers takes."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, dict) and part.get("type") == "image":
+        given = (part[key] for key in ("image", "url", "path") if key in part)
+        return {"type": "image_url", "image_url": next(given, None)}
+    return {"type": "image_url", "image_url": part} if _is_object(part) else part
+
+
+def _kind_of_part(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "<picture>" if kind == "image_url" else "<words>"
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("<words>")] | Annotated[PicturePart, Tag("<picture>")],
+    Discriminator(_kind_of_part),
+    BeforeValidator(_in_openais_form),
+]
 
 
 def _text_or_parts(content: Any) -> str:
@@ -79,9 +148,9 @@ class ChatMessage(BaseModel):
     )
     content: Annotated[
         Annotated[str, Tag("<text>")]
-        | Annotated[list[TextPart], Tag("<parts>"), Field(fail_fast=True)],
+        | Annotated[list[Part], Tag("<parts>"), Field(fail_fast=True)],
         Discriminator(_text_or_parts),
-    ] = Field(description="Text, or a list of text parts. The assistant's may be null or absent.")
+    ] = Field(description="Text, or a list of texts and pictures. The assistant's may be null.")
     tool_calls: Items[EarlierCall] | None = option("The assistant's.", max_length=MOST_CALLS)
     tool_call_id: str | None = option("Of a `tool` message: the call that it answers.")
 
@@ -98,12 +167,15 @@ class ChatMessage(BaseModel):
         return given | {"content": given.get("refusal") or ""} if silent else given
 
     def message(self) -> Message:
-        content = self.content
-        text = content if isinstance(content, str) else "".join(part.text for part in content)
+        content, pictures = self.content, []
+        if not isinstance(content, str):
+            urls = [part.image_url for part in content if isinstance(part, PicturePart)]
+            pictures = [Picture(each.url, each.detail == "low") for each in urls]
+            content = "".join(x.text if isinstance(x, TextPart) else PICTURE for x in content)
         others = self.model_dump(exclude={"role", "content"}, exclude_none=True)
         if not self.tool_calls:  # templates ask whether the key is there
             others.pop("tool_calls", None)
-        return Message(self.role, text, others)
+        return Message(self.role, content, others, pictures)
 
 
 Messages = Annotated[

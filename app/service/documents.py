@@ -6,6 +6,7 @@ from itertools import islice
 
 import regex
 
+from ..chat import PICTURE
 from ..errors import ContextLengthError, InvalidRequestError
 from ..telemetry.latency import JobRecord, LatencyStreamer
 from ..text.paragraphs import Prose, Span, trimmed
@@ -53,6 +54,8 @@ def split_documents(model: Model, call: Call, resolved: Resolved) -> list[Docume
     """Each prompt's document, or None for a prompt that runs whole."""
     wanted = [in_parts(model, call, resolved, prompt) for prompt in call.prompts]
     texts = [own_text(prompt, "split") for prompt in call.prompts]
+    if any(PICTURE in text for text in texts):
+        raise InvalidRequestError.about("{split} cannot divide a message that has pictures")
     most = model.settings.max_document_characters
     what = "with {split}, the characters of {field}"
     at_most("inputs", sum(map(len, texts)), most, "MAX_DOCUMENT_CHARACTERS", what)

@@ -19,6 +19,7 @@ from .documents import Document, Joiner, for_part, in_parts, split_documents
 from .hooks import Hook, OpenHook
 from .model import Model
 from .parameters import Parameters
+from .pictures import PictureEncoder
 from .prepare.prompts import EncodedPrompt, characters, encode
 from .prepare.requests import build_request, check_reply_size, within_reply_limit
 from .prepare.resolve import Resolved, resolve
@@ -36,6 +37,7 @@ class Generator:
     workers: Workers
     grammars: Grammars
     metrics: Metrics
+    pictures: PictureEncoder
     open_hook: OpenHook | None = None
 
     async def run(self, updates: Updates) -> None:
@@ -65,6 +67,8 @@ class Generator:
                 self._processor(call, self._sized(call, resolved, given, each), each, rules, hook)
                 for given, each in zip(call.prompts, prompts, strict=True)
             ]
+            for processor, prompt in zip(processors, prompts, strict=True):
+                await self._show_pictures(processor, prompt)
             call.record.jobs += [processor.record for processor in processors]
             with self.bridge.running(partial(_pass_on, updates, processors)) as (inbox, submit):
                 submit(dict(enumerate(processors)))
@@ -107,6 +111,7 @@ class Generator:
                         running[job] = self._processor(
                             one if place in joiners else whole, own, prompt, rules, hook
                         )
+                        await self._show_pictures(running[job], prompt)
                         if place not in joiners:
                             whole.record.jobs.append(running[job].record)
                         submit({job: running[job]})
@@ -128,6 +133,13 @@ class Generator:
         for place, document in enumerate(documents):
             if document and not document.spans:
                 updates.put(joiners[place].copied())
+
+    async def _show_pictures(self, processor: OutputProcessor, prompt: EncodedPrompt) -> None:
+        """This takes long, so it comes after all else that could refuse the call."""
+        if prompt.pictures:
+            request = processor.request
+            spans = await self.pictures.spans(prompt.pictures, request.owner, request.variant)
+            processor.request = replace(request, pictures=spans)
 
     def _sized(
         self, call: Call, resolved: Resolved, given: Prompt, prompt: EncodedPrompt

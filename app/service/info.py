@@ -31,6 +31,7 @@ class Features(BaseModel):
     memory: bool = Field(description="`memory_id` and `/memories` work.")
     recall: Literal["meaning", "words"] | None = Field(description="How episodes are found.")
     embeddings: bool = Field(description="`inputs` may be embeddings.")
+    pictures: bool = Field(False, description="Messages may have pictures.")
     prefill_logprobs: bool = Field(description="`decoder_input_details` works.")
     languages: bool = Field(False, description="It has codes for `src_lang` or `tgt_lang`.")
 
@@ -79,6 +80,9 @@ class Info(ServerInfo):
     max_total_tokens: int = Field(description="Prompt plus output; for seq2seq, output alone.")
     max_document_characters: int = Field(description="In a request with `split`.")
     max_texts: int = Field(description="In a request to embed or to rerank.")
+    max_pictures: int = Field(description="In a prompt; 0 if the model reads none.")
+    max_picture_bytes: int = Field(description="In a picture's file.")
+    max_picture_pixels: int = Field(description="In a picture.")
     max_beams: int = Field(description="1 if the backend has no beam search.")
     max_best_of: int = Field(description="Highest `best_of`.")
     max_stop_sequences: int = Field(description="In a request.")
@@ -124,6 +128,7 @@ def describe_server(
             memory=backend.memory is not None,
             recall=recall,
             embeddings=limits.embedding_width > 0,
+            pictures=backend.tower is not None,
             prefill_logprobs=limits.prompt_logprobs,
             languages=bool(languages),
         ),
@@ -134,6 +139,9 @@ def describe_server(
         max_total_tokens=limits.context,
         max_document_characters=settings.max_document_characters,
         max_texts=settings.max_texts,
+        max_pictures=settings.max_pictures if backend.tower else 0,
+        max_picture_bytes=settings.max_picture_bytes,
+        max_picture_pixels=settings.max_picture_pixels,
         max_beams=min(settings.max_beams, limits.beams),
         max_best_of=min(settings.max_best_of, limits.beams),
         max_stop_sequences=settings.max_stop_sequences,

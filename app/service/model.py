@@ -23,6 +23,7 @@ from .parameters import LARGEST
 if TYPE_CHECKING:
     from ..backends.base import Backend
     from ..models.checkpoint import Checkpoint
+    from ..models.vision import Vision
 
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Model:
     checkpoint_defaults: Layer
     sampling: Layer  # under a protocol that has its own defaults
     warnings: Sequence[str]  # that hold for every reply
+    vision: Vision | None = None  # if it reads pictures
 
     @property
     def name(self) -> str:
@@ -155,6 +157,7 @@ def load_model(settings: Settings, checkpoint: Checkpoint | None = None) -> Mode
         defaults,
         sampling,
         warnings,
+        backend.tower.kind(checkpoint, tokenizer.token_text) if backend.tower else None,
     )
 
 
@@ -200,6 +203,7 @@ def _log_unused(settings: Settings, name: str, backend: Backend[Any]) -> None:
     used = {
         **dict.fromkeys(("speculate", "draft_model_id"), limits.draft_tokens),
         "prefix_cache_tokens": limits.prefix_cache,
+        **dict.fromkeys(("max_picture", "picture_"), backend.tower),
         "prefix_cache_dir": backend.saves_prefixes,
         "neuron_": "neuron" in type(backend).__name__.lower(),
         **dict.fromkeys(("memory_", "max_memor", "max_episodes", "database_url"), backend.memory),

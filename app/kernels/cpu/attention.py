@@ -81,7 +81,9 @@ def attention_scratch_bytes(group: int, head_size: int) -> int:
     return PIECE_ROWS * group * each_query + (BLOCK + AHEAD) * each_key + TILE_ROWS * _SCORES
 
 
-def plan_tasks(spans: Ints, causal: bool, parted: bool, partials: int = 0) -> tuple[Ints, int]:
+def plan_tasks(
+    spans: Ints, causal: bool, parted: bool, partials: int = 0, ahead: Ints | None = None
+) -> tuple[Ints, int]:
     """A task for each partition of each piece, and the rows of partials that are then in use.
 
     A piece with one partition needs none. The first task is the longest, which evens threads out.
@@ -91,7 +93,8 @@ def plan_tasks(spans: Ints, causal: bool, parted: bool, partials: int = 0) -> tu
     for first, rows, start, keys in spans.tolist():
         for done in range(0, rows, PIECE_ROWS):
             height, position = min(PIECE_ROWS, rows - done), keys - rows + done
-            seen = position + height if causal else keys
+            later = 0 if ahead is None else int(ahead[first + done + height - 1])
+            seen = position + height + later if causal else keys
             partitions = isqrt((seen - 1) // PARTITION) + 1 if parted else 1
             piece = first + done, height, start, seen, position, partitions, partials
             tasks += [(*piece, number, len(tasks)) for number in range(partitions - 1, -1, -1)]
@@ -153,16 +156,17 @@ def _lay_out(table: int, count: int, padded: int, keys: int, values: int, logs: 
 
 
 @kernel
-def _end_of_keys(op: Instruction, position: int, keys: int) -> int:
-    """The position after the last key that a query sees."""
+def _end_of_keys(op: Instruction, frame: Frame, row: int, position: int, keys: int) -> int:
+    """The position after the last key that a row sees."""
     if op.causal:
-        return position + 1
+        later = ints_at(frame.ahead)[row] if op.looks_ahead and frame.ahead else 0
+        return position + 1 + int(later)
     return min(position + int(op.window), keys) if op.window else keys
 
 
 @kernel
 def _bias_and_mask(
-    op: Instruction, scores: int, head: int, position: int, keys: int, count: int
+    op: Instruction, scores: int, head: int, position: int, end: int, count: int
 ) -> None:
     """Cap scores, add the position bias, and hide unseen keys. Positions count from the first."""
     row = floats_at(scores)
@@ -175,7 +179,7 @@ def _bias_and_mask(
         for i in range(0, count, LANES):
             distance = min(max(i - position, -reach), op.reach)
             store(row, i, fma(load(table, reach + distance), splat(_BITS), load(row, i)))
-    for i in range(max(_end_of_keys(op, position, keys), 0), count):
+    for i in range(max(end, 0), count):
         row[i] = -np.inf
     for i in range(min(position + 1 - op.window, count) if op.window else 0):
         row[i] = -np.inf
@@ -244,7 +248,7 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
         start = ints_at(frame.windows)[2 * first_row + 1]
     oldest = max(0, position + 1 - op.window) if op.window else 0
     begin = max(partition * partition * PARTITION, oldest // BLOCK * BLOCK)
-    end = _end_of_keys(op, position + rows - 1, keys)
+    end = _end_of_keys(op, frame, first_row + rows - 1, position + rows - 1, keys)
     if partitions > 1:
         end = min((partition + 1) * (partition + 1) * PARTITION, end)
     group, padded = op.heads // op.kv_heads, round_up(op.size, ROTATION)
@@ -280,8 +284,9 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
         _lay_out(table, width, padded, key_panels, value_panels, logs)
         for first in range(0, count, TILE_ROWS):
             height = min(TILE_ROWS, count - first)
-            last = position + (first + height - 1) // group
-            seen = min(round_up(_end_of_keys(op, last, keys) - block, LANES), width)
+            last = (first + height - 1) // group
+            limit = _end_of_keys(op, frame, first_row + last, position + last, keys)
+            seen = min(round_up(limit - block, LANES), width)
             if seen <= 0:
                 continue
             x, tile = queries + first * query_stride, own + first * partial_stride
@@ -291,8 +296,9 @@ def attend(op: Instruction, frame: Frame, number: int) -> None:
             hides = block + seen > (position + 1 if op.causal else keys)
             for query in range(height if hides or op.cap or op.bias or op.window else 0):
                 place, head = divmod(first + query, group)
+                limit = _end_of_keys(op, frame, first_row + place, position + place, keys)
                 head, place = kv_head * group + head, position + place - block
-                _bias_and_mask(op, scores + query * _SCORES, head, place, keys - block, seen)
+                _bias_and_mask(op, scores + query * _SCORES, head, place, limit - block, seen)
             _weigh(scores, height, logs, seen, tile + 4 * padded, partial_stride)
             for column in range(0, padded, PANEL):
                 panel, factors = value_panels + column * BLOCK * (4 // RUN), scores + 4 * BLOCK

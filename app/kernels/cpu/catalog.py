@@ -23,7 +23,7 @@ _OTHER_OPERATIONS = (
     *(recurrent.recur, recurrent.convolve, low_rank.add_low_rank),
     *(experts.choose, experts.sort_pairs, experts.dispatch, experts.gather_pairs, experts.combine),
     *(rows.quantize, rows.quantize_rotated, rows.quantize_blocks),
-    *(rows.gather, rows.concatenate, rows.gate, rows.rotate),
+    *(rows.gather, rows.concatenate, rows.add, rows.gate, rows.rotate),
 )
 EVERYTHING: list[Native] = [
     *COMMON,

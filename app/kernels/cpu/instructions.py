@@ -40,7 +40,7 @@ class ActivationKind(IntEnum):
 OPERAND = np.dtype([("buffer", "i8"), ("column", "i8"), ("stride", "i8"), ("width", "i8")])
 # Fields that an operation does not use are 0. Those of the first line are addresses.
 _WHOLE = """function weight bias gains cache product pair_product
-    tasks repeat size centered activation_kind gated half cells heads kv_heads causal
+    tasks repeat size centered activation_kind gated half cells heads kv_heads causal looks_ahead
     window reach panel_bytes rotated zero experts chosen sigmoid normalized groups chosen_groups
     state_bytes query_column key_column value_column"""
 INSTRUCTION = np.dtype(
@@ -73,6 +73,7 @@ class FrameFields(NamedTuple):
     adapter_tile_count: int
     windows: int  # 0 if layers with a window have no cells of their own
     states: int
+    ahead: int  # 0 if no row sees a later one
     scratch: int = 0  # each thread has a frame of its own, which differs only in this
 
 

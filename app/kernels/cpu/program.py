@@ -54,13 +54,15 @@ class Workspace:
     def __init__(self, threads: int) -> None:
         self.arena, self.partials, self.counters = Buffer(), Buffer(), Buffer()
         self.scratch = [Buffer() for _ in range(threads)]
-        self._planned: tuple[bytes, bytes, bool, bool] | None = None
+        self._planned: tuple[bytes | bool, ...] | None = None
 
     def plan(self, batch: Batch, causal: bool) -> tuple[Ints, Ints, int]:
         """Attention's tasks for both kinds of span, and their partials. Stages repeat a batch."""
-        key = batch.spans.tobytes(), batch.source_spans.tobytes(), causal, batch.whole
+        ahead = b"" if batch.ahead is None else batch.ahead.tobytes()
+        key = batch.spans.tobytes(), batch.source_spans.tobytes(), ahead, causal, batch.whole
         if key != self._planned:
-            own, partials = plan_tasks(batch.spans, causal, causal and not batch.whole)
+            parted = causal and not batch.whole
+            own, partials = plan_tasks(batch.spans, causal, parted, ahead=batch.ahead)
             self._plan = own, *plan_tasks(batch.source_spans, False, True, partials)
             self._planned = key
         return self._plan
@@ -135,6 +137,7 @@ def _only(batch: Batch, rows: range) -> Batch:
         _within(batch.source_spans, rows, causal=False),
         adapters=None if batch.adapters is None else batch.adapters[part],
         windows=None if batch.windows is None else batch.windows[part],
+        ahead=None if batch.ahead is None else batch.ahead[part],
     )
 
 
@@ -215,6 +218,7 @@ class Program:
             len(tiles),
             0 if batch.windows is None else batch.windows.ctypes.data,
             0 if batch.states is None else batch.states.ctypes.data,
+            0 if batch.ahead is None else batch.ahead.ctypes.data,
         )
         frames = [(*frame[:-1], each.address) for each in memory.scratch]
         self._execute(code, np.array(frames, FRAME), counters)

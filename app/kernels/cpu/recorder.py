@@ -59,6 +59,7 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int, weights: WeightFormat | None = None) -> None:
         self._format = weights or FASTEST
         self._threads = use_threads(threads)
+        self.thread_safe = numba.threading_layer() != "workqueue"
         self._steps: list[Step] = []
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # id: the original and its padded copy
 
@@ -244,6 +245,9 @@ class CpuKernels(Kernels):
         width = left.shape[1] + right.shape[1]
         return self._record(rows.concatenate, {"x": left, "y": right}, width)
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._record(rows.add, {"x": x, "y": y}, x.shape[1])
+
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return self._record(
             rows.norm,
@@ -319,6 +323,7 @@ class CpuKernels(Kernels):
             size=attention.head_size,
             scale=attention.scale,
             causal=attention.causal,
+            looks_ahead=attention.looks_ahead,
             window=attention.window,
             cap=attention.softcap,
             bias=0 if bias is None else pad(bias, (LANES, LANES), mode="replicate").contiguous(),

@@ -104,6 +104,13 @@ def concatenate(op: Instruction, frame: Frame, row: int) -> None:
         store(out, op.x.width + i, load(floats_at(row_address(frame, op.y, row)), i))
 
 
+def add(op: Instruction, frame: Frame, row: int) -> None:
+    x, y = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.y, row))
+    out = floats_at(row_address(frame, op.out, row))
+    for i in range(0, op.out.width, LANES):
+        store(out, i, load(x, i) + load(y, i))
+
+
 def norm(op: Instruction, frame: Frame, row: int) -> None:
     """`op.y` is the residual, and `op.scale` the gain."""
     x, out = floats_at(row_address(frame, op.x, row)), floats_at(row_address(frame, op.out, row))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..interface import Attention, Cache
 from .rows import softcap
-from .steps import MOST_PARTS, TALL_ROWS, TILE_FIELDS, Tiles
+from .steps import MOST_PARTS, TALL_ROWS, TILE_FIELDS, TiledBatch
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _JOINED_COLUMNS = 128
@@ -23,6 +23,7 @@ def attention_kernel(
     bias: tl.tensor,  # [heads, 2 * reach + 1]
     sinks: tl.tensor,
     windows: tl.tensor,  # for a layer that has one
+    ahead: tl.tensor,  # for a layer that looks ahead
     out: tl.tensor,  # [rows, heads * size]; if `split`, [tiles, heads * size] in float32
     weights: tl.tensor,  # if `split`, [tiles, heads]: the log of each softmax's denominator
     query_stride: int,
@@ -62,6 +63,10 @@ def attention_kernel(
             highest = first_position + tl.minimum(before + block_queries, rows) - 1
         low = tl.maximum(0, lowest + 1 - window)
         high = highest + 1 if causal else tl.minimum(keys, highest + window)
+        later = 0
+        if ahead is not None:
+            high += tl.load(ahead + first_row + highest - first_position)
+            later = tl.load(ahead + first_row + row, real, 0)[:, None]
         if split:
             length = tl.cdiv(tl.cdiv(high - low, tl.load(tile + 6)), block_keys) * block_keys
             low += tl.load(tile + 5) * length
@@ -93,7 +98,7 @@ def attention_kernel(
                 )
             seen = (key < high)[None, :] & (distance > -window)
             if causal:
-                seen &= distance <= 0
+                seen &= distance <= later
             else:
                 seen &= distance < window
             scores = tl.where(seen, scores, float("-inf"))
@@ -141,15 +146,10 @@ def join_kernel(
 
 
 def attend(
-    queries: Tensor,
-    cache: Cache,
-    attention: Attention,
-    table: Tensor,
-    windows: Tensor,
-    tiles: Tiles,
-    tensor_cores: bool,
+    queries: Tensor, cache: Cache, attention: Attention, batch: TiledBatch, tensor_cores: bool
 ) -> Tensor:
     """Rows that no tile covers are left as they are allocated."""
+    tiles = batch.source_tiles if attention.cross else batch.tiles
     heads, size, group = attention.heads, attention.head_size, attention.heads // attention.kv_heads
     out = queries.new_empty(queries.shape)
     block_size = max(16, triton.next_power_of_2(size))
@@ -170,11 +170,12 @@ def attend(
         attention_kernel[(len(listed), *others)](
             queries,
             cache,
-            table,
+            batch.table,
             listed,
             attention.bias,
             attention.sinks,
-            windows if attention.window else None,
+            batch.windows if attention.window else None,
+            batch.ahead if attention.looks_ahead else None,
             target,
             weights,
             queries.stride(0),

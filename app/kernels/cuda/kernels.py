@@ -127,10 +127,7 @@ class CudaKernels(ReferenceKernels):
         self.rotate_and_store(keys, values, None, cache, batch, windowed)
 
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Any) -> Tensor:
-        tiles = batch.source_tiles if attention.cross else batch.tiles
-        return attending.attend(
-            queries, cache, attention, batch.table, batch.windows, tiles, self._tensor_cores
-        )
+        return attending.attend(queries, cache, attention, batch, self._tensor_cores)
 
     def convolve(self, x: Tensor, layer: Convolution, states: States, batch: Any) -> Tensor:
         return recurrent.convolve(x, layer, states, batch.states)

@@ -196,4 +196,6 @@ def _trial_batch(positions: int) -> Batch:
         start += keys
         cells += table[start - rows : start].tolist()
     new, where = np.array(cells, np.int32), np.array(spans, np.int32)
-    return Batch(new % positions, new, table, where, where)
+    # In each span, all rows but the first attend to each other.
+    ahead = [rows - 1 - row if row else 0 for rows, _ in _SPANS for row in range(rows)]
+    return Batch(new % positions, new, table, where, where, ahead=np.array(ahead, np.int32))

@@ -67,7 +67,7 @@ def _sections(size: int) -> tuple[list[tuple[slice, tuple[int, ...]]], int]:
     """Each section's place and shape, and where the table starts."""
     short = min(size * MOST_PARTS, size + SPARE_PARTS)
     tiles = [(short, TILE_FIELDS), (size // (SHORT_ROWS + 1), TILE_FIELDS), (size, 2)]
-    shapes: list[tuple[int, ...]] = [(size,), (size,), (size,), (size, 2), (size, len(StateField))]
+    shapes: list[tuple[int, ...]] = [*[(size,)] * 4, (size, 2), (size, len(StateField))]
     shapes += [*tiles, *tiles]
     sections, start = [], 0
     for shape in shapes:
@@ -83,12 +83,12 @@ def header_length(size: int) -> int:
 
 def views(numbers: Any, size: int) -> TiledBatch:
     sections, start = _sections(size)
-    positions, cells, adapters, windows, states, *tiles = [
+    positions, cells, adapters, ahead, windows, states, *tiles = [
         numbers[place].reshape(shape) for place, shape in sections
     ]
     own, source = Tiles(*tiles[:3]), Tiles(*tiles[3:])
     arrays = positions, cells, numbers[start:], _NO_SPANS, _NO_SPANS, own, source
-    return TiledBatch(*arrays, adapters=adapters, windows=windows, states=states)
+    return TiledBatch(*arrays, adapters=adapters, ahead=ahead, windows=windows, states=states)
 
 
 def laid_out(batch: Batch, size: int) -> Ints:
@@ -100,6 +100,8 @@ def laid_out(batch: Batch, size: int) -> Ints:
     target.cells[:rows], target.cells[rows:] = batch.cells, NO_CELL
     if batch.adapters is not None:
         target.adapters[:rows] = batch.adapters
+    if batch.ahead is not None:
+        target.ahead[:rows] = batch.ahead
     if batch.states is not None:
         target.states[:rows] = batch.states
     target.windows[:, 0] = target.cells

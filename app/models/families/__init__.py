@@ -13,6 +13,7 @@ from ..network import Network
 from ..pooling import Pooler
 from ..sources import Weights
 from ..sources.methods import reader_for
+from ..vision import Vision
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Family:
     encoder_decoder: bool = False
     encoder: Callable[[Any, Loader, int], Stack] | None = None  # to embed or to rerank
     classifier: Callable[[Any, Weights], Pooler] | None = None  # of `…ForSequenceClassification`
+    vision: type[Vision] | None = None  # for those of its checkpoints that have eyes
     float16_overflows: bool = False
     needs_wide_activations: Callable[[Any], bool] = lambda _: False  # 8 bits are too inexact
     balanced: bool = False  # an encoder with no experts, small enough for `balance.Balancer`
@@ -79,5 +81,5 @@ def text_config(config: Any) -> Any:
     if (own := getattr(config, "text_config", None)) is None:
         return config
     # Either may be the one that ties the embeddings. A head that is stored is used all the same.
-    own.tie_word_embeddings |= getattr(config, "tie_word_embeddings", False)
+    own.tie_word_embeddings = any(getattr(x, "tie_word_embeddings", False) for x in (own, config))
     return own

@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3. Of a Gemma 3 that also reads images, only the language model is built."""
+"""Gemma 2 and Gemma 3."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ from ..layers import Embedding, Head
 from ..loader import Loader, activation_named
 from ..rotary import Rope, plain_rope_config, require_steady_rope, scaled_context
 from ..transformer import Transformer
+from ..vision.gemma import Gemma3Vision
 from . import Family, is_bidirectional, llama
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -118,6 +119,7 @@ def _stack(config: Any, load: Loader, context: int, embedding: Embedding) -> Sta
             causal=not is_bidirectional(config),
             window=window if kind == LOCAL else 0,
             softcap=(config.attn_logit_softcapping or 0.0) if second else 0.0,
+            looks_ahead=load.tower is not None,
         )
         attention = SelfAttention(
             load.linear(f"{at}.self_attn", width, bias, **parts),
@@ -142,6 +144,7 @@ FAMILY = Family(
     build,
     positions,
     encoder=encoder,
+    vision=Gemma3Vision,
     float16_overflows=True,
     prefixes=("language_model.", "model."),
     leftovers=("vision_tower.*", "multi_modal_projector.*", "*rotary_emb*inv_freq"),

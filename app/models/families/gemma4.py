@@ -1,6 +1,6 @@
 """Gemma 4: dense, with experts, or with an embedding for each layer and shared keys (the E models).
 
-Of a checkpoint that also reads images or sound, only the language model is built.
+Of a checkpoint that also hears sound, the ears are left out.
 """
 
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from ..layers import Pass, Projection
 from ..loader import Loader
 from ..rotary import Rope
 from ..transformer import Transformer
+from ..vision.gemma import Gemma4Vision
 from . import Family, gemma
 
 
@@ -84,10 +85,12 @@ def self_attention(config: Any, load: Loader, layer: int, rope: Rope) -> SelfAtt
         counts["v"] = kv_heads
     if cache != layer:  # checkpoints and adapters may have these all the same
         load.leftovers += [f"{at}.[kv]_*"]
+    # Even where a picture's vectors attend both ways, they do so only in the local layers.
+    ahead = bool(load.tower and window and config.use_bidirectional_attention == "vision")
     return SelfAttention(
         load.linear(at, width, bias, **{f"{name}_proj": n * size for name, n in counts.items()}),
         load.linear(at, heads * size, bias, o_proj=width),
-        Attention(heads, kv_heads, size, scale=1.0, window=window),
+        Attention(heads, kv_heads, size, scale=1.0, window=window, looks_ahead=ahead),
         cache,
         rope.rotary,
         [Norm(torch.cat(scales), config.rms_norm_eps)],
@@ -149,6 +152,7 @@ def layer_inputs(config: Any, load: Loader) -> LayerInputs | None:
         load.embedding("embed_tokens_per_layer.weight", shape, scale=size**0.5),
         load.linear("", width, per_layer_model_projection=layers * size),
         replace(norm, scale=norm.scale.repeat(layers, 1), gain=0.5**0.5),
+        config.pad_token_id or 0,
     )
 
 
@@ -174,6 +178,7 @@ FAMILY = Family(
     check,
     build,
     gemma.positions,
+    vision=Gemma4Vision,
     float16_overflows=True,
     prefixes=("language_model.", "model."),
     renames={

@@ -1,9 +1,10 @@
-"""Ministral 3, and the language model of a `mistral3` checkpoint, which also reads images."""
+"""Ministral 3, and a `mistral3` checkpoint, which is a Mistral or a Ministral 3 with eyes."""
 
 from typing import Any
 
 from ..loader import require_model_type
 from ..rotary import scaled_context
+from ..vision.pixtral import PixtralVision
 from . import Family, llama
 
 
@@ -17,6 +18,7 @@ FAMILY = Family(
     check,
     llama.build,
     scaled_context,
+    vision=PixtralVision,
     prefixes=("language_model.", "model."),
     leftovers=("vision_tower.*", "multi_modal_projector.*"),
 )

@@ -1,7 +1,4 @@
-"""Qwen3.5 and Qwen3-Next, dense or with experts: gated delta layers, and some gated attention.
-
-Of a checkpoint that also reads images, only the language model is built.
-"""
+"""Qwen3.5 and Qwen3-Next, dense or with experts: gated delta layers, and some gated attention."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,6 +10,7 @@ from ...kernels.recurrent import Recurrence
 from ..blocks import DeltaNet, FeedForward, Mixture, SelfAttention
 from ..layers import Projection
 from ..loader import Loader
+from ..vision.qwen import QwenVision
 from . import Family, llama, qwen_moe
 
 
@@ -92,6 +90,7 @@ FAMILY = Family(
     check,
     partial(llama.build, attention=mixer, feed_forward=feed_forward, norm_offset=1),
     llama.FAMILY.positions,
+    vision=QwenVision,
     prefixes=("language_model.", "model."),
     leftovers=("visual.*", "vision_tower.*", "mtp.*"),
 )

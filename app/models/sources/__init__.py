@@ -61,6 +61,11 @@ class Weights:
         self._readers = {renamed(n, prefixes, renames): each for n, each in self._readers.items()}
         self._unused = set(self._readers)
 
+    def transpose(self, name: str) -> None:
+        """Swap the last two dimensions of a tensor, whenever it is read."""
+        (*others, rows, columns), read = self._readers[name]
+        self._readers = {**self._readers, name: ([*others, columns, rows], lambda: read().mT)}
+
     def contents(self, name: str) -> tuple[Layout | None, int]:
         """The layout in which `matrix` will give a stored tensor's weights, and how many it has."""
         return None, math.prod(self.shape(name))

@@ -87,6 +87,8 @@ class AnthropicOperation(Operation):
             message = "prompt is too long: {} tokens > {} maximum".format(*failure.overflow)
         elif failure.prompt_too_long:
             message = f"prompt is too long: {message}"
+        elif failure.of_picture:  # at these, they drop the picture and go on
+            message = f"Could not process image: {message}"
         kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
         # The client's tool runner starts with a thread, and at this code goes on without one.
         details = (

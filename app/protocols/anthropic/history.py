@@ -14,6 +14,8 @@ from ...validation import at_most
 from .schema import (
     AssistantTurn,
     CustomTool,
+    ImageBlock,
+    ImageSource,
     KeptTurns,
     MessagesBody,
     SystemTurn,
@@ -116,15 +118,30 @@ def _results_and_words(blocks: list[Any], called: set[str]) -> Iterator[Message]
                 "`tool_use`",
                 id=result.tool_use_id[:64],
             )
-        text = _joined(
-            block.text if isinstance(block, TextBlock) else f"{block.tool_name} can now be called."
-            for block in blocks_of(result.content)
-        )
         failed = result.is_error or result.status == "failed"
-        content = f"Error: {text}" if failed else text
+        content = _parts(blocks_of(result.content), "Error: " if failed else "")
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-    if (words := _text(blocks)) or not results:
+    words = _parts([block for block in blocks if not isinstance(block, ToolResultBlock)])
+    if words or not results:
         yield {"role": "user", "content": words}
+
+
+def _parts(blocks: Sequence[Any], opening: str = "") -> list[dict[str, Any]]:
+    """Blocks of texts, pictures and tools that were found, as a chat message's parts."""
+    parts: list[dict[str, Any]] = [{"type": "text", "text": opening}] if opening else []
+    for are_pictures, run in groupby(blocks, key=lambda block: isinstance(block, ImageBlock)):
+        if are_pictures:
+            parts += [{"type": "image_url", "image_url": _url(block.source)} for block in run]
+        elif text := _joined(
+            block.text if isinstance(block, TextBlock) else f"{block.tool_name} can now be called."
+            for block in run
+        ):
+            parts.append({"type": "text", "text": text})
+    return parts
+
+
+def _url(source: ImageSource) -> str:
+    return f"data:;base64,{source.data or ''}" if source.type == "base64" else source.url or ""
 
 
 def _clear_thinking(messages: Sequence[Message], kept: int) -> None:

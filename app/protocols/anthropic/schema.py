@@ -28,7 +28,7 @@ MOST_BLOCKS = 4 * MOST_MESSAGES  # in all the messages together
 
 # These start with Anthropic's own words, at which Claude Code drops the block and goes on.
 _UNREADABLE = {
-    "image": "Could not process image: this server reads no pictures",
+    "image": "Could not process image: only the user's turns and tools' results can have pictures",
     "document": "Could not process PDF or other `document`: send its text as a `text` block",
 }
 
@@ -69,6 +69,21 @@ class TextBlock(BaseModel):
     text: str = Field(description="The text.")
 
 
+class ImageSource(BaseModel):
+    """Where a picture is."""
+
+    type: Literal["base64", "url", "file"] = Field(description="A `file` is refused.")
+    data: str | None = option("For `base64`: a JPEG, PNG, WebP, GIF or BMP file.")
+    url: str | None = option("For `url`: a `data:` URL. No address is fetched.")
+
+
+class ImageBlock(BaseModel):
+    """A picture, for a model with eyes."""
+
+    type: Literal["image"] = Field(description="What this is.")
+    source: ImageSource = Field(description="The picture.")
+
+
 class ThinkingBlock(BaseModel):
     """What the model thought."""
 
@@ -99,7 +114,7 @@ class ToolReferenceBlock(BaseModel):
     tool_name: str = Field(description="One of `tools`.")
 
 
-ResultContent: Any = _blocks(TextBlock, ToolReferenceBlock)
+ResultContent: Any = _blocks(TextBlock, ImageBlock, ToolReferenceBlock)
 
 
 class ToolResultBlock(BaseModel):
@@ -135,7 +150,7 @@ class Effort(Lenient):
 
 
 SystemPrompt: Any = _blocks(TextBlock)
-UserContent: Any = _blocks(TextBlock, ToolResultBlock)
+UserContent: Any = _blocks(TextBlock, ImageBlock, ToolResultBlock)
 AssistantContent: Any = _blocks(TextBlock, ThinkingBlock, RedactedBlock, ToolUseBlock)
 SystemContent: Any = _blocks(TextBlock, ToolChangeBlock)
 

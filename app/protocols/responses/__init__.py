@@ -17,12 +17,14 @@ from .history import STORES_NOTHING, ResponseHistory, stored_inputs
 from .schema import (
     InputCall,
     InputCallOutput,
+    InputImage,
     InputMessage,
     InputReasoning,
     ItemReference,
     ModelResponse,
     ResponseBody,
     ResponseToolChoice,
+    has_pictures,
     text_of,
 )
 from .writer import ResponseWriter
@@ -167,7 +169,7 @@ def _parts(items: list[Any]) -> Iterator[dict[str, Any]]:
     for item in items:
         match item:
             case InputMessage():
-                yield {"role": item.role, "content": text_of(item.content)}
+                yield {"role": item.role, "content": _content(item.content)}
             case InputReasoning() if item.content:
                 yield {"role": "assistant", "reasoning": text_of(item.content)}
             case InputCall():
@@ -180,5 +182,16 @@ def _parts(items: list[Any]) -> Iterator[dict[str, Any]]:
                 yield {
                     "role": "tool",
                     "tool_call_id": item.call_id,
-                    "content": text_of(item.output),
+                    "content": _content(item.output),
                 }
+
+
+def _content(content: Any) -> Any:
+    if not has_pictures(content):
+        return text_of(content)
+    return [
+        {"type": "image_url", "image_url": {"url": part.image_url or "", "detail": part.detail}}
+        if isinstance(part, InputImage)
+        else {"type": "text", "text": part.text}
+        for part in content
+    ]

@@ -18,11 +18,13 @@ from ...service.stored import StoredResponse
 from .schema import (
     InputCall,
     InputCallOutput,
+    InputImage,
     InputItem,
     InputMessage,
     InputReasoning,
     ItemReference,
     ModelResponse,
+    has_pictures,
     text_of,
 )
 
@@ -156,6 +158,8 @@ def stored_inputs(response_id: str, items: Sequence[Any]) -> tuple[bytes | str, 
 
 def _listed(item: InputMessage | InputReasoning | InputCall | InputCallOutput) -> dict[str, Any]:
     match item:
+        case InputMessage() if has_pictures(item.content):
+            return {"type": "message", "role": item.role, "content": _parts(item.content)}
         case InputMessage():
             part: dict[str, Any] = {"type": "input_text", "text": text_of(item.content)}
             if item.role == "assistant":
@@ -167,4 +171,14 @@ def _listed(item: InputMessage | InputReasoning | InputCall | InputCallOutput) -
         case InputCall():
             return item.model_dump() | {"arguments": to_json(item.arguments).decode()}
         case InputCallOutput():
-            return item.model_dump() | {"output": text_of(item.output)}
+            output = _parts(item.output) if has_pictures(item.output) else text_of(item.output)
+            return item.model_dump() | {"output": output}
+
+
+def _parts(content: Sequence[Any]) -> list[dict[str, Any]]:
+    return [
+        part.model_dump() | {"detail": part.detail or "auto"}
+        if isinstance(part, InputImage)
+        else {"type": "input_text", "text": part.text}
+        for part in content
+    ]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from ...chat import MOST_TOOLS, CalledFunction, Function, ToolName
-from ...service.calls import MOST_MESSAGES
+from ...service.calls import MOST_MESSAGES, Detail
 from ...service.outputs import MemoryDetails, if_given
 from ...service.parameters import LARGEST, CommonParameters
 from ...validation import Items, option, text_or
@@ -18,7 +18,7 @@ class InputText(BaseModel):
     """One part of a text."""
 
     type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text"] = Field(
-        description="Images, audio and files are refused."
+        description="Audio and files are refused."
     )
     text: str = Field(
         description="Joined to the other parts with nothing between. A refusal's is `refusal`.",
@@ -26,18 +26,39 @@ class InputText(BaseModel):
     )
 
 
-Content: Any = text_or(Items[InputText])
+class InputImage(BaseModel):
+    """A picture, for a model with eyes."""
+
+    type: Literal["input_image"] = Field(description="What this is.")
+    image_url: str | None = option("A `data:` URL. No address is fetched, and no `file_id` known.")
+    detail: Detail | None = option("`low` scales it down to at most 256 tokens.")
+
+
+def _kind_of_part(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "<image>" if kind == "input_image" else "<words>"
+
+
+InputPart = Annotated[
+    Annotated[InputText, Tag("<words>")] | Annotated[InputImage, Tag("<image>")],
+    Discriminator(_kind_of_part),
+]
+Content: Any = text_or(Items[InputPart])
 
 
 def text_of(content: str | list[InputText]) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
+def has_pictures(content: str | list[InputPart]) -> bool:
+    return isinstance(content, list) and InputImage in map(type, content)
+
+
 class InputMessage(BaseModel):
     """One turn of the conversation."""
 
     role: Literal["system", "developer", "user", "assistant"] = Field(description="Who speaks.")
-    content: Content = Field(description="Text, or a list of text parts.")
+    content: Content = Field(description="Text, or a list of texts and pictures.")
 
 
 class InputCall(CalledFunction):
@@ -52,7 +73,7 @@ class InputCallOutput(BaseModel):
 
     type: Literal["function_call_output"] = Field(description="What this is.")
     call_id: str = Field(description="The call that it answers.")
-    output: Content = Field(description="Text, or a list of text parts.")
+    output: Content = Field(description="Text, or a list of texts and pictures.")
 
 
 class InputReasoning(BaseModel):

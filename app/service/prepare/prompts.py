@@ -7,14 +7,23 @@ from itertools import islice
 import numpy as np
 from pydantic_core import to_json
 
-from ...chat import ChatOptions, Conversation, Layout, Message, render
+from ...chat import ChatOptions, Conversation, Layout, Message, PictureMarkup, render
 from ...contracts import Floats, Slots
 from ...errors import ContextLengthError, InvalidRequestError
 from ...text.tokenizer import Tokenizer, unescaped
 from ...text.transcript import Detokenizer
 from ...validation import check_ids
+from ...workers import LONG_TEXT
 from ..calls import Prompt
 from ..model import Model
+from .pictures import (
+    PromptPicture,
+    inline_pictures,
+    placed,
+    vision_of,
+    whole_pictures,
+    with_pictures,
+)
 
 LONGEST_CHAT = 5_000_000  # characters; a template reads all of them, whatever is cut later
 MOST_SEARCHED = 20_000  # characters, for those that the tokenizer lacks
@@ -43,6 +52,7 @@ class PromptText:
     layout: Layout = field(default_factory=Layout)
     is_chat: bool = True
     turn_end: str = ""
+    pictures: Sequence[PromptPicture] = ()  # in the order of their tokens in the text
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +67,7 @@ class EncodedPrompt:
     layout: Layout = field(default_factory=Layout)  # of the response
     slots: Slots | None = None  # that a hook added
     turn_end: str = ""  # a marker that ends the reply, and that the vocabulary has no token for
+    pictures: Sequence[PromptPicture] = ()
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.embeddings is None else len(self.embeddings))
@@ -70,6 +81,7 @@ def characters(prompt: Prompt) -> int:
     """A measure of how long the prompt takes to encode."""
     if isinstance(prompt, Conversation):
         extras = sum(len(to_json(each.extra)) for each in prompt.messages if each.extra)
+        extras += LONG_TEXT * len(prompt.pictures)
         return extras + sum(len(each.content) + 16 for each in prompt.messages)
     return prompt.size if isinstance(prompt, np.ndarray) else len(prompt)
 
@@ -97,8 +109,9 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
         prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix"))
     assert isinstance(prompt, str | Conversation)
     if isinstance(prompt, str) and not model.backend.text_is_chat:
-        text = model.languages.as_trained(prompt)
-        return PromptText(text, *options.frame, continues=not encoder, is_chat=False)
+        text, given = inline_pictures(model, model.languages.as_trained(prompt))
+        text, pictures = with_pictures(model, text, given, range(len(given)))
+        return PromptText(text, *options.frame, not encoder, is_chat=False, pictures=pictures)
     size = characters(prompt) + len(to_json(chat.variables))
     if size > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
         raise ContextLengthError.about(
@@ -111,11 +124,14 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
             text = f"[INST] {tokenizer.escape(prompt) if chat.escape else prompt} [/INST]"
             return PromptText(text, *options.frame, continues=True)
         prompt = Conversation([Message("user", prompt)])
-    rendered = render(tokenizer, prompt, chat)
+    vision = vision_of(model, len(given)) if (given := prompt.pictures) else model.vision
+    markup = PictureMarkup(vision.markup, vision.placeholder) if vision else None
+    rendered = render(tokenizer, prompt, chat, markup)
+    text, pictures = with_pictures(model, rendered.text, given, rendered.pictures)
     continues = rendered.continues and not encoder
     end = "" if chat.answer_has_grammar else model.turn_end
     return PromptText(
-        rendered.text, (), (), continues, rendered.warnings, rendered.layout, turn_end=end
+        text, (), (), continues, rendered.warnings, rendered.layout, turn_end=end, pictures=pictures
     )
 
 
@@ -154,11 +170,18 @@ def _encode_text(model: Model, prompt: PromptText, options: PromptOptions) -> En
         before = after = ()  # they would leave no room for the text
     room = options.truncate and options.truncate - len(before) - len(after)
     kept, cut = _kept(len(ids), room, options)
-    ids = _with_prefix(tokenizer, ids[kept], prompt, options) if cut else ids
+    ids, pictures, token = ids[kept], prompt.pictures, model.vision.token if model.vision else -1
+    if cut and pictures:
+        ids, pictures = whole_pictures(ids, pictures, token, options.keep_start)
+    ids = _with_prefix(tokenizer, ids, prompt, options) if cut else ids
     warnings = [*prompt.warnings, *cut, *_unknown_characters(tokenizer, prompt.text, ids, options)]
     ids = [*before, *ids, *after]
+    if pictures:
+        pictures = placed(ids, pictures, token)
+        if token >= model.backend.limits.vocabulary:  # it has no embedding, and needs none
+            ids = [0 if each == token else each for each in ids]
     layout, end = prompt.layout, prompt.turn_end
-    return EncodedPrompt(ids, None, prompt.continues, 0, warnings, layout, turn_end=end)
+    return EncodedPrompt(ids, None, prompt.continues, 0, warnings, layout, None, end, pictures)
 
 
 def _with_prefix(
