@@ -63,6 +63,7 @@ bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.documents
+	$(BIN)/python -m benchmarks.pictures
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.bandwidth

@@ -84,10 +84,13 @@ def is_image(value: object) -> bool:
 
 
 def _bytes_of(source: str | os.PathLike[str], most: int) -> bytes:
+    too_long = f"it must have at most {most} bytes (MAX_PICTURE_BYTES)"
     if isinstance(source, str):
         encoded = source.partition(",")[2]
+        if len(encoded) > 2 * most + 8:
+            raise PictureError(too_long)
         try:  # it may be in lines, and lack its padding
-            data = base64.b64decode("".join(encoded[: 2 * most].split()) + "==", "-_")
+            data = base64.b64decode(f"{encoded}==", "-_")
         except ValueError:
             raise PictureError("its `data:` URL is not valid base64") from None
     else:
@@ -97,7 +100,7 @@ def _bytes_of(source: str | os.PathLike[str], most: int) -> bytes:
         except (OSError, ValueError) as error:
             raise PictureError(f"its file cannot be read: {error}") from None
     if len(data) > most:
-        raise PictureError(f"it must have at most {most} bytes (MAX_PICTURE_BYTES)")
+        raise PictureError(too_long)
     return data
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -137,6 +138,7 @@ def test_rotation_stores_in_its_own_cells_and_padding_in_none(kernels, heads, kv
         Attention(1, 1, 160, 0.1, causal=False, cross=True),
         Attention(17, 1, 8, 0.4),
         Attention(2, 1, 8, 0.4, sinks=torch.tensor([5.0, -1])),
+        Attention(2, 1, 8, 0.4, window=20, looks_ahead=True),
     ],
     ids=[
         "grouped",
@@ -147,6 +149,7 @@ def test_rotation_stores_in_its_own_cells_and_padding_in_none(kernels, heads, kv
         "wide cross",
         "many heads",
         "sinks",
+        "looking ahead",
     ],
 )
 def test_attention(kernels, attention):
@@ -154,6 +157,9 @@ def test_attention(kernels, attention):
     batch = batch_of([(1, 1), (1, 300), *tall, (3, 129)])
     batch = replace(batch, **{"spans" if attention.cross else "source_spans": batch.spans[:0]})
     rows = len(batch.positions)
+    # In each span, all rows but the first two attend to each other.
+    ahead = [n - 1 - row if row > 1 else 0 for n in batch.spans[:, 1] for row in range(n)]
+    batch = replace(batch, ahead=np.array(ahead, np.int32) if ahead else None)
     x, there = both(kernels, rows + 3, attention.heads * attention.head_size)
     cache = torch.randn(attention.kv_heads, len(batch.table), 2, attention.head_size).to(
         kernels.dtype

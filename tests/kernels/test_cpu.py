@@ -351,7 +351,7 @@ def test_attention(shapes, kv_heads, group, size, kind, reach):
     assert (result - expected).norm() < 0.02 * expected.norm() + 0.01
 
 
-def attending(kernels, attention, keys, values):
+def attending(kernels, attention, keys, values, ahead=None):
     """A function of queries and their spans, over a cache with these keys and values."""
     cache, cells = kernels.new_cache(len(keys), attention), ints(range(len(keys)))
     nothing, width = ints([]).reshape(0, 4), keys.shape[1]
@@ -362,7 +362,8 @@ def attending(kernels, attention, keys, values):
 
     kernels.capture(store)(torch.cat([keys, values], 1), Batch(*[cells] * 3, nothing, nothing))
     forward = kernels.capture(lambda x, batch: kernels.attend(x, cache, attention, batch))
-    return lambda x, *spans: forward(x, Batch(*[cells] * 3, ints(spans), nothing)).clone()
+    batch = Batch(*[cells] * 3, nothing, nothing, ahead=ahead)
+    return lambda x, *spans: forward(x, replace(batch, spans=ints(spans))).clone()
 
 
 @pytest.mark.parametrize("window", [0, 700])
@@ -385,6 +386,24 @@ def test_each_key_counts_once_where_it_is_seen(kernels, window, causal):
     seen = ((distance.abs() < (window or 1220)) & (distance <= (0 if causal else 1220))).float()
     result = attending(kernels, attention, zeros, marks)(zeros, (0, 1220, 0, 1220))
     assert (result * seen.sum(1, keepdim=True) - seen @ marks).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.parametrize("looks_ahead", [True, False])
+@pytest.mark.parametrize("kernels", [CPU, REFERENCE], ids=["cpu", "reference"])
+def test_a_pictures_rows_see_each_other(kernels, looks_ahead, window):
+    attention = Attention(2, 1, 61, 1.0, window=window, looks_ahead=looks_ahead)
+    marks, zeros, places = torch.eye(61).repeat(20, 1), torch.zeros(1220, 61), torch.arange(1220)
+    last = places.clone()
+    for start, end in ((3, 9), (9, 11), (120, 600), (1000, 1220)):  # across blocks and partitions
+        last[start:end] = end - 1
+    seen = (places <= (last if looks_ahead else places)[:, None]) & (
+        places > places[:, None] - (window or 1220)
+    )
+    forward = attending(kernels, attention, zeros, marks, ints((last - places)[5:].tolist()))
+    result = forward(zeros[5:].repeat(1, 2), (0, 695, 0, 700), (695, 520, 0, 1220))
+    seen = seen[5:].float()
+    assert (result * seen.sum(1, keepdim=True) - (seen @ marks).repeat(1, 2)).abs().max() < 0.1
 
 
 def test_stages_hand_on_their_results_in_one_arena():

@@ -1,4 +1,4 @@
-"""Small random checkpoints with eyes, pictures to show them, and what transformers makes of both."""
+"""Small random checkpoints with eyes, pictures for them, and what transformers makes of both."""
 
 import base64
 import copy
@@ -28,7 +28,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 
-_WORDS = {"vocab_size": tiny.VOCABULARY + 24}
+_WORDS = {"vocab_size": tiny.VOCABULARY + 24, "max_position_embeddings": 2048}
 _EYE = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2}
 _EYE |= {"num_attention_heads": 2}
 _SIGLIP = _EYE | {"image_size": 16, "patch_size": 4}

@@ -130,12 +130,19 @@ class CompletionBody(Options):
     prompt_embeds: Any = option("Refused: it is a pickle. `/generate` takes embeddings.")
 
 
+class PromptTokensDetails(BaseModel):
+    """More about the prompts' tokens."""
+
+    cached_tokens: int = Field(description="Those that came from the prefix cache.")
+
+
 class Usage(BaseModel):
     """Counts of tokens."""
 
     prompt_tokens: int = Field(description="In all prompts.")
     completion_tokens: int = Field(description="In all choices.")
     total_tokens: int = Field(description="The sum of the two.")
+    prompt_tokens_details: PromptTokensDetails = Field(description="How many were cached.")
 
 
 @dataclass(slots=True)

@@ -119,11 +119,14 @@ class CompletionWriter:
         return last if self._body.from_old_client else last + b"data: [DONE]\n\n"
 
     def _usage(self) -> wire.Usage:
-        prompts = sum(job.prompt_tokens for job in self._call.record.jobs)
+        jobs = self._call.record.jobs
+        prompts = sum(job.prompt_tokens for job in jobs)
+        cached = sum(min(job.cached_tokens, job.prompt_tokens) for job in jobs)
         return wire.Usage(
             prompt_tokens=prompts,
             completion_tokens=self._tokens,
             total_tokens=prompts + self._tokens,
+            prompt_tokens_details=wire.PromptTokensDetails(cached_tokens=cached),
         )
 
     def _choice(

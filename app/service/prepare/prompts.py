@@ -153,14 +153,14 @@ def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPromp
     if not len(encoded):
         raise InvalidRequestError.about("{inputs} cannot be empty, and this one has no tokens")
     if len(encoded) > limits.input_tokens:
-        raise _too_long(model, len(encoded), str(len(encoded)))
+        raise _too_long(model, len(encoded), str(len(encoded)), encoded.pictures)
     check_ids("inputs", encoded.ids, limits.vocabulary)
     return encoded
 
 
 def _encode_text(model: Model, prompt: PromptText, options: PromptOptions) -> EncodedPrompt:
     tokenizer, before, after = model.tokenizer, prompt.before, prompt.after
-    ids = _tokenize(model, prompt.text, options)
+    ids = _tokenize(model, prompt, options)
     if options.truncate and len(ids) > options.truncate and not before:
         # A chat template writes the tokenizer's first marker itself.
         opening = tokenizer.frame[0]
@@ -227,9 +227,9 @@ def _kept(length: int, room: int | None, options: PromptOptions) -> tuple[slice,
     return slice(room) if options.keep_start else slice(-room, None), [warning]
 
 
-def _tokenize(model: Model, text: str, options: PromptOptions) -> list[int]:
+def _tokenize(model: Model, prompt: PromptText, options: PromptOptions) -> list[int]:
     """The text's ids. As that is slow, a part of the text that should be too long goes first."""
-    tokenizer = model.tokenizer
+    tokenizer, text = model.tokenizer, prompt.text
     # The margin keeps the token that the cut may have split out of what `truncate` keeps.
     enough = (options.truncate or model.backend.limits.input_tokens) + 64
     size, most = 8 * enough, tokenizer.longest_piece * enough
@@ -240,15 +240,26 @@ def _tokenize(model: Model, text: str, options: PromptOptions) -> list[int]:
             return ids
         if len(ids) >= enough or size >= most:
             estimate = max(enough, len(ids) * len(text) // size)
-            raise _too_long(model, estimate, f"{len(unescaped(text))} characters, which is more")
+            amount = (
+                "more" if prompt.pictures else f"{len(unescaped(text))} characters, which is more"
+            )
+            raise _too_long(model, estimate, amount, prompt.pictures)
         size = min(2 * size, most)
 
 
-def _too_long(model: Model, tokens: int, amount: str) -> ContextLengthError:
-    most = model.backend.limits.input_tokens
+def _too_long(
+    model: Model, tokens: int, amount: str, pictures: Sequence[PromptPicture]
+) -> ContextLengthError:
+    most, advice = (
+        model.backend.limits.input_tokens,
+        "set {truncate}, or run it in parts with {split}",
+    )
+    if pictures:
+        taken = sum(each.fit.vectors for each in pictures)
+        advice = f"send fewer pictures, which take {taken}, or lower MAX_PICTURE_TOKENS"
     error = ContextLengthError.about(
         "{inputs} must have at most {most} tokens (MAX_INPUT_TOKENS), got {amount}; "
-        "shorten it, set {truncate}, or run it in parts with {split}",
+        f"shorten it, {advice}",
         most=most,
         amount=amount,
     )
