@@ -48,6 +48,7 @@ EXAMPLES = {
     "batch": (
         "tokenmill batch questions.csv answers.jsonl --column question",
         "tokenmill batch in.xlsx out.jsonl --template 'Summarize: {text}' --export out.xlsx",
+        "tokenmill batch photos.csv out.jsonl --picture-column file --template 'Describe this.'",
     ),
     "bench": (
         "tokenmill bench http://127.0.0.1:8080",
@@ -143,6 +144,11 @@ def _add_batch(parser: argparse.ArgumentParser) -> None:
         "--ignore-row-parameters",
         action="store_true",
         help="a row's `parameters`, `system` and `tools` are only data",
+    )
+    add(
+        "--picture-column",
+        metavar="COLUMN",
+        help="the field with pictures: files, relative to IN's folder, or data: URLs",
     )
     add("--export", type=Path, metavar="FILE", help="also write .csv, .xlsx or .parquet")
     add("--resume-anyway", action="store_true", help="though the model or parameters have changed")

@@ -4,19 +4,23 @@ import asyncio
 import json
 import os
 import re
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from ..chat import Conversation, Message
-from ..errors import ROW_ERRORS, ContextLengthError, InvalidRequestError, StartupError
+from ..chat import PICTURE, Conversation, Message
+from ..errors import ROW_ERRORS, ContextLengthError, InvalidRequestError, PictureError, StartupError
 from ..llm import AsyncLLM
 from ..llm.arguments import parameters_from
+from ..pictures import Picture
 from ..service.calls import Call, Dialect
 from ..service.defaults import checked_layer
 from ..service.outputs import StreamFrame
+from ..service.prepare.pictures import vision_of
 from ..service.replies import Frames
 from ..settings import Settings
 from ..validation import check_json
@@ -25,6 +29,7 @@ from .flags import suggestion
 HELP = '''\
 /system TEXT      set the system prompt; alone, remove it
 /set NAME VALUE   set a parameter, as in /set temperature 0.7; null unsets it; alone, list them
+/picture PATH     attach a picture to the next message; alone, remove those attached
 /retry            answer the last message again
 /undo             forget the last message and its reply
 /clear            start a new conversation
@@ -67,6 +72,7 @@ class Turn:
     """A message, and as much of its reply as has been shown."""
 
     message: str
+    pictures: Sequence[Picture] = ()
     reply: str = ""
 
 
@@ -76,6 +82,7 @@ class TerminalChat:
     def __init__(self, llm: AsyncLLM, parameters: dict[str, Any]) -> None:
         self.llm, self.info, self.parameters = llm, llm.info, parameters
         self.system, self.turns = "", list[Turn]()
+        self.attached: list[Picture] = []  # for the next message
 
     def set_system(self, text: str) -> None:
         if text and not self.info.features.chat:
@@ -91,10 +98,32 @@ class TerminalChat:
         asyncio.run(self.llm.check(parameters_from(changed)))
         self.parameters = {key: each for key, each in changed.items() if each is not None}
 
-    def answer(self, message: str, again: bool = False) -> None:
+    def attach(self, paths: Sequence[Path]) -> None:
+        """Read and decode them now, so that a bad one costs no message."""
+        info, pictures = self.info, [Picture(path) for path in paths]
+        if not info.features.chat:
+            raise PictureError("pictures need a model with eyes and a chat template")
+        vision_of(self.llm.model, len(self.attached) + len(pictures))
+        for path, picture in zip(paths, pictures, strict=True):
+            try:
+                picture.open(info.max_picture_bytes, info.max_picture_pixels).decode()
+            except PictureError as error:
+                raise PictureError(f"{path.name} is not attached: {error}") from None
+        self.attached += pictures
+
+    def say(self, message: str) -> None:
+        """Its pictures go with it even if it is refused, or they might spoil the next one too."""
+        turn, self.attached = Turn(message, self.attached), []
+        try:
+            self.answer(turn)
+        finally:
+            if turn.pictures and not turn.reply:
+                note("The message got no reply, and its pictures are no longer attached.")
+
+    def answer(self, turn: Turn, again: bool = False) -> None:
         """Show the reply. A turn that ends before any text leaves the history as it was."""
         earlier = self.turns[: -1 if again else None] if self.info.features.chat else []
-        turns, screen = [*earlier, Turn(message)], Screen()
+        turns, screen = [*earlier, turn], Screen()
         try:
             asyncio.run(self._stream(turns, screen))
         finally:
@@ -131,17 +160,22 @@ class TerminalChat:
         room = info.max_input_tokens
         room = room if info.features.seq2seq else min(room, int(PROMPT_SHARE * context))
         while len(turns) > 1:
-            with suppress(ContextLengthError):
-                _, tokens = await self.llm.tokenize(self._conversation(turns), parameters)
-                if len(tokens) <= room:
-                    break
+            if sum(len(turn.pictures) for turn in turns) <= info.max_pictures:
+                with suppress(ContextLengthError):
+                    _, tokens = await self.llm.tokenize(self._conversation(turns), parameters)
+                    if len(tokens) <= room:
+                        break
             del turns[: len(turns) // 2]
         return self._conversation(turns)
 
     def _conversation(self, turns: list[Turn]) -> Conversation:
         messages = [Message("system", self.system)] if self.system else []
         for turn in turns:
-            messages += [Message("user", turn.message), Message("assistant", turn.reply)]
+            content = PICTURE * len(turn.pictures) + turn.message
+            messages += [
+                Message("user", content, pictures=turn.pictures),
+                Message("assistant", turn.reply),
+            ]
         return Conversation(messages[:-1])
 
 
@@ -217,7 +251,7 @@ def _answer_lines(chat: TerminalChat) -> int:
     for number, line in enumerate(sys.stdin, 1):
         try:
             if line.strip():
-                chat.answer(line.rstrip("\r\n"))
+                chat.say(line.rstrip("\r\n"))
         except ROW_ERRORS as error:
             note(f"Line {number} got no reply: {error}")
             status = 1
@@ -238,7 +272,7 @@ def _converse(chat: TerminalChat) -> int:
             if command := _COMMAND.fullmatch(line.strip()):
                 _obey(chat, command[1], "\n".join(_lines(command[2] or "")))
             elif (message := "\n".join(_lines(line))).strip():
-                chat.answer(message)
+                chat.say(message)
                 note("")
         except EOFError:
             note("")
@@ -269,6 +303,15 @@ def _lines(first: str) -> Iterator[str]:
         yield last
 
 
+def _paths(text: str) -> list[Path]:
+    """A path as it was typed, or several as a terminal quotes the files that are dropped on it."""
+    typed, dropped = [os.path.expanduser(text)], []  # noqa: PTH111
+    with suppress(ValueError):  # an apostrophe in a name is no quote
+        dropped = [*map(os.path.expanduser, shlex.split(text))]
+    is_dropped = len(dropped) == 1 or any(map(os.path.isfile, dropped))
+    return [*map(Path, dropped if is_dropped and not any(map(os.path.exists, typed)) else typed)]
+
+
 def _obey(chat: TerminalChat, command: str, rest: str) -> None:
     match command, rest.split(maxsplit=1):
         case "/bye" | "/exit" | "/quit", []:
@@ -281,16 +324,23 @@ def _obey(chat: TerminalChat, command: str, rest: str) -> None:
             note(json.dumps(chat.parameters))
         case "/set", []:
             note(json.dumps(chat.parameters))
+        case "/picture", []:
+            chat.attached.clear()
+            note("No picture is attached now. /picture PATH attaches one.")
+        case "/picture", _:
+            chat.attach(_paths(rest))
+            note(f"Pictures attached to the next message: {len(chat.attached)}.")
         case "/retry" | "/undo", [] if not chat.turns:
             note("There is no message yet.")
         case "/retry", []:
-            chat.answer(chat.turns[-1].message, again=True)
+            chat.answer(replace(chat.turns[-1], reply=""), again=True)
             note("")
         case "/undo", []:
             chat.turns.pop()
             note("The last message and its reply are forgotten.")
         case "/clear", []:
             chat.turns.clear()
+            chat.attached.clear()
             note("This is a new conversation.")
         case _ if command in _LISTED:
             note(HELP)

@@ -14,11 +14,14 @@ from dataclasses import replace
 import pytest
 
 from tests import tiny
+from tests.pictures.models import picture, saved, turn
 from tests.tools import models
 from tests.tools.scripted import Scripted
 from tokenmill import LLM, cli, launcher
+from tokenmill.cli import chat
 
 CONTEXT = 200
+GREEDY = {"temperature": 0, "grammar": {"type": "regex", "value": "[a-z]{5}"}}
 
 
 class Parrot(Scripted):
@@ -63,13 +66,12 @@ def piped(monkeypatch, capsys):
 
 def test_piped_lines_are_the_turns_of_one_conversation(piped, checkpoint):
     folder, messages = checkpoint("mistral"), []
-    greedy = {"temperature": 0, "grammar": {"type": "regex", "value": "[a-z]{5}"}}
     lines = b"red tea\n\n/clear\r\nthe rain"
-    status, out, err = piped(lines, folder, "--parameters", json.dumps(greedy))
+    status, out, err = piped(lines, folder, "--parameters", json.dumps(GREEDY))
     with LLM(folder, threads=1) as llm:
         for line in ("red tea", "/clear", "the rain"):
             messages.append({"role": "user", "content": line})
-            reply = llm.generate(messages, **greedy, decoder_input_details=True)
+            reply = llm.generate(messages, **GREEDY, decoder_input_details=True)
             messages.append({"role": "assistant", "content": reply.generated_text})
     assert (status, out.splitlines()) == (0, [each["content"] for each in messages[1::2]])
     assert re.findall(r"tokens: (\d+) in", err)[2] == str(len(reply.details.prefill))
@@ -109,6 +111,60 @@ def test_without_a_template_each_line_stands_alone(piped, translator, caplog):
 def test_bad_parameters_are_refused_before_the_model_is_looked_for(piped, given, caplog):
     assert piped(b"hi\n", "./absent.gguf", "--parameters", given)[:2] == (1, "")
     assert "--parameters" in caplog.text
+
+
+@pytest.fixture
+def typed(piped, monkeypatch):
+    """Chats as on a terminal. Each line is taken only when the one before it is answered."""
+
+    def run(lines, *words):
+        def read():
+            return next(lines, "/bye")
+
+        monkeypatch.setattr("builtins.input", read)
+        monkeypatch.setattr(chat, "_answer_lines", chat._converse)
+        return piped(b"", *words, "--parameters", json.dumps(GREEDY))
+
+    return run
+
+
+def test_a_picture_is_read_once_and_stays_and_a_bad_one_spoils_nothing(
+    typed, with_eyes, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (first := tmp_path / "it's a.png").write_bytes(saved(picture(1)))
+    (second := tmp_path / "b c.png").write_bytes(saved(picture(2)))
+    (tmp_path / "cut.png").write_bytes(saved(picture(3))[:200])
+
+    def lines():
+        yield from ("/help", "/picture ~/cut.png", "/picture ~/absent.png")
+        yield from (f"/picture '{second}' ", "tea " * 9000)
+        yield from (r"/picture ~/b\ c.png", "/picture", "/picture ~/it's a.png")
+        first.unlink()
+        yield from ("red tea", "the rain", "/retry")
+        yield from (f'/picture "{second}" "{second}"', "red tea")
+
+    folder = with_eyes("idefics3")
+    status, out, err = typed(lines(), folder, "--max-pictures", 2, "--max-picture-tokens", 8)
+    with LLM(folder, threads=1, max_picture_tokens=8) as llm:
+        messages = [turn(picture(1), "red tea")]
+        one = llm.generate(messages, **GREEDY)
+        messages += [turn(one.generated_text, role="assistant"), turn("the rain")]
+        two = llm.generate(messages, **GREEDY)
+        messages += [turn(two.generated_text, role="assistant")]
+        messages += [turn(picture(2), picture(2), "red tea")]
+        three = llm.generate(messages[2:], **GREEDY)  # the first picture is one too many
+    replies = [one, two, two, three]
+    assert (status, out.splitlines()) == (0, [each.generated_text for each in replies])
+    said = "/picture PATH.*cut.png.*damaged.*absent.png.*no longer attached.*turns are forgotten"
+    assert re.search(said, err, re.S)
+
+
+def test_a_model_without_eyes_says_so_and_chats_on(typed, checkpoint, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(saved(picture()))
+    status, out, err = typed(iter([f"/picture {path}", "red tea"]), checkpoint("mistral"))
+    assert (status, len(out.split()), err.count("Error: ")) == (0, 1, 1)
+    assert re.search("Error: .*pictures", err)
 
 
 def command(parrot):

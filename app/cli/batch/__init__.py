@@ -5,7 +5,7 @@ import json
 import logging
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ...chat import Conversation, Message
-from ...errors import ROW_ERRORS, DatasetError, InvalidRequestError, NotFoundError
+from ...errors import ROW_ERRORS, DatasetError, InvalidRequestError, NotFoundError, PictureError
 from ...llm import AsyncLLM
 from ...llm.arguments import row_call
 from ...llm.rows import in_order, rows_ahead, rows_at_once
@@ -24,13 +24,16 @@ from ...protocols.openai import OpenAIOperation
 from ...service.defaults import checked_layer, overridden
 from ...service.outputs import ChatParts
 from ...service.parameters import Parameters
+from ...service.prepare.pictures import vision_of
 from ...service.replies import generations
 from ...settings import Settings
 from ...validation import check_json, validated
 from .export import check_export, export
+from .pictures import file_digests, pictures_of, with_pictures
 from .prompts import RowPrompt, is_openai_request, prompt_of, row_parameters
 from .readers import open_dataset
 from .results import (
+    DIGESTS,
     EARLIER_SAMPLING,
     PASSING,
     Results,
@@ -42,7 +45,7 @@ from .results import (
     read_record,
     recipe,
 )
-from .rows import ROWS_TO_COLUMN, BatchJob, DatasetRow
+from .rows import MOST_HELD, BatchJob, DatasetRow, first_rows, size_of
 
 logger = logging.getLogger(__name__)
 
@@ -59,14 +62,23 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
     """Run a dataset, and return how many rows failed, in this run or those that it continues."""
     parameters = _checked(job)
     job = as_begun(job, record := read_record(job))
+    if job.earlier and job.picture_column:
+        raise DatasetError(
+            f"--picture-column cannot continue {job.target}, which an earlier release began or "
+            "which has no record; choose another output file"
+        )
     total, made_with = _survey(job), recipe(settings, job, parameters)
     with open_results(job) as results, open_dataset(job) as dataset:
         rows = results.remaining(iter(dataset.rows))
-        check_unchanged(job, record or {}, made_with)
+        check_unchanged(job, record, made_with)
         if results.rows:
             logger.info("%s already has %d of %d rows", job.target, results.rows, total)
-        if results.retries:
-            logger.info("Trying %d failed rows again", len(results.retries))
+        if failed := len(results.retries) - results.changed:
+            logger.info("Trying %d failed rows again", failed)
+        if results.changed:
+            logger.info("Running %d rows again, since their pictures have changed", results.changed)
+        if results.gone:
+            logger.warning("%d rows keep their answers, but their pictures are gone", results.gone)
         if results.rows < total or results.retries:
             _warn_of_origin(job, record)
             changed: dict[str, Any] = {"max_memory_queue": rows_at_once(settings)}
@@ -76,10 +88,12 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
             async with AsyncLLM(settings.model_copy(update=changed)) as llm:
                 if llm.info.serves("generate"):
                     await llm.check(parameters)
+                if job.picture_column:
+                    _check_eyes(llm)
                 made_with["the model's commit"] = llm.info.model_sha
                 for each in llm.info.models[1:]:
                     made_with[f"the commit of {each.model_id}"] = each.model_sha
-                check_unchanged(job, record or {}, made_with)
+                check_unchanged(job, record, made_with)
                 keep_record(job, made_with)
                 runner = RowRunner(llm, await _within_limits(llm, job), parameters)
                 await _run(llm, runner, rows, results, total)
@@ -89,6 +103,15 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
             logger.info("Exported %d rows to %s", total, job.export)
     _report(job, results)
     return results.failures
+
+
+def _check_eyes(llm: AsyncLLM) -> None:
+    if not llm.info.features.chat:
+        raise DatasetError("--picture-column needs a model with eyes and a chat template")
+    try:
+        vision_of(llm.model, 1)
+    except PictureError as error:
+        raise DatasetError(f"--picture-column: {error}") from None
 
 
 async def _within_limits(llm: AsyncLLM, job: BatchJob) -> BatchJob:
@@ -122,6 +145,8 @@ def _checked(job: BatchJob) -> Parameters:
         raise DatasetError("IN and OUT are the same file")
     if job.template is not None and not job.asked_columns:
         raise DatasetError("--template must name a field, as in 'Translate: {English}'")
+    if job.picture_column and job.raw:
+        raise DatasetError("--picture-column needs the chat template, which --raw leaves out")
     check_export(job)
     try:
         return Parameters.model_validate(checked_layer(json.loads(job.parameters), "--parameters"))
@@ -133,7 +158,7 @@ def _survey(job: BatchJob) -> int:
     """Count the rows, and find what is wrong with the whole file before the model is loaded."""
     with open_dataset(job) as dataset:
         rows = iter(dataset.rows)
-        if not (first := list(islice(rows, ROWS_TO_COLUMN))):
+        if not (first := first_rows(rows)):
             raise DatasetError(f"{job.source} has no rows")
         origins, faults = dict[str, None](), []
         for row in (row for row in first if not row.error):
@@ -148,18 +173,40 @@ def _survey(job: BatchJob) -> int:
             )
         decisions = [*dataset.decisions, *(f"prompts from {each}" for each in islice(origins, 3))]
         logger.info("Reading %s with %s", job.source, ", ".join(decisions) or "no readable row")
-        return sum(1 for _ in chain(first, rows))
+        total, pictured = 0, False
+        for row in chain(first, rows):
+            total, pictured = total + 1, pictured or bool(job.picture_column_in(row.fields))
+        if job.picture_column and not pictured:
+            among = ", ".join(map(repr, list(first[0].fields)[:20]))
+            raise DatasetError(
+                f"{job.source}: there is no column {job.picture_column!r}; choose with "
+                f"--picture-column among {among}"
+            )
+        return total
 
 
 async def _run(
     llm: AsyncLLM, runner: "RowRunner", rows: Iterator[DatasetRow], results: Results, total: int
 ) -> None:
     began, before = time.monotonic(), results.rows - len(results.retries)
+    held, freed = 0, asyncio.Event()
+
+    async def paced() -> AsyncIterator[DatasetRow]:
+        nonlocal held
+        for row in rows:
+            held += size_of(row.fields)
+            yield row
+            while held > MOST_HELD:
+                freed.clear()
+                await freed.wait()
+
     with tqdm(total=total, initial=before, unit="row") as progress:
-        async with aclosing(in_order(rows, runner.run, rows_ahead(llm.settings))) as finished:
+        async with aclosing(in_order(paced(), runner.run, rows_ahead(llm.settings))) as finished:
             async for row, added in finished:
                 results.add(row, added)
                 progress.update()
+                held -= size_of(row.fields)
+                freed.set()
     seconds = time.monotonic() - began
     tokens = llm.metrics.generated_tokens
     rate = f", {tokens / seconds:.1f} tokens a second" if tokens else ""
@@ -202,7 +249,10 @@ class RowRunner:
             raise InvalidRequestError(row.error)
         own = validated(Parameters, check_json(row_parameters(row, self._job)))
         parameters = self._over_the_flags(own)
-        prompt = self._prompt(row, parameters)
+        pictures = pictures_of(row, self._job)
+        prompt = with_pictures(self._prompt(row, parameters), pictures)
+        # Before the model reads them, so that a file which changes meanwhile counts as changed.
+        digests = await asyncio.to_thread(file_digests, pictures) if pictures else []
         if parameters.in_parts and prompt.prefix is None:
             raise InvalidRequestError(
                 "with `split`, --template must be some text and then one field"
@@ -218,6 +268,8 @@ class RowRunner:
             notes["finish_reason"] = "length"
         if warnings := list(filter(None, (prompt.warning, *reply.warnings))):
             notes["warnings"] = warnings
+        if digests:
+            notes[DIGESTS] = digests
         return added | {"details": added.get("details", {}) | notes} if notes else added
 
     def _prompt(self, row: DatasetRow, parameters: Parameters) -> RowPrompt:

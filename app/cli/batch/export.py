@@ -7,14 +7,13 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from ...errors import DatasetError
 from .results import RowResult, replaced, result_of
-from .rows import BatchJob, optional_library
+from .rows import PICTURE_DATA, BatchJob, optional_library, size_of, take
 
 Table = Iterator[dict[str, Any]]
 Kinds = dict[str, set[type]]  # of each column's values
@@ -113,7 +112,8 @@ def _write_xlsx(path: Path, kinds: Kinds, table: Table) -> None:
         sheet, as_text = book.add_worksheet("results"), book.add_format({"num_format": "@"})
 
         def write(row: int, column: int, value: Any) -> None:
-            text = _text(value)
+            if len(text := _text(value)) > _CELL_CHARACTERS:
+                text = PICTURE_DATA.sub("…", text)
             if row >= _SHEET_ROWS or column >= _SHEET_COLUMNS or len(text) > _CELL_CHARACTERS:
                 raise DatasetError(
                     f"row {row} does not fit a workbook, which has {_SHEET_ROWS} rows and "
@@ -143,7 +143,7 @@ def _write_parquet(path: Path, kinds: Kinds, table: Table) -> None:
     plain = {n: types[k] for n, each in kinds.items() for k in types if each == {k}}
     schema = arrow.schema([(name, plain.get(name, arrow.string())) for name in kinds])
     with parquet.ParquetWriter(path, schema) as writer:
-        while rows := list(islice(table, 1024)):
+        while rows := take(table, 1024, size_of):
             stored = [
                 {n: v if n in plain or v is None else _text(v) for n, v in row.items()}
                 for row in rows

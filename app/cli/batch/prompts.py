@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InvalidRequestError
-from .rows import OBVIOUS_COLUMNS, PLACEHOLDER, BatchJob, DatasetRow, Shown, named
+from .rows import OBVIOUS_COLUMNS, PICTURE_DATA, PLACEHOLDER, BatchJob, DatasetRow, Shown, named
 
 _WHOLE_PROMPTS = OBVIOUS_COLUMNS[: OBVIOUS_COLUMNS.index("input")]
 
@@ -45,7 +45,7 @@ def prompt_of(
     """
     fields = row.fields
     system = None if job.ignore_row_parameters or job.template else _system(fields)
-    if not job.asked_columns and _is_alpaca(fields):
+    if not (job.column or job.template) and _is_alpaca(fields):
         return RowPrompt(_from_alpaca(fields, system, chats), "Alpaca's instruction and input")
     value: Any
     if job.template:
@@ -73,19 +73,19 @@ def row_parameters(row: DatasetRow, job: BatchJob) -> dict[str, Any]:
     """A row's `parameters`, over its `tools` and what goes with those."""
     if job.ignore_row_parameters:
         return {}
-    own = parsed(_given(row.fields, "parameters"))
+    own = parsed(given_in(row.fields, "parameters"))
     if not isinstance(own, dict | None):
         raise InvalidRequestError(
             "`parameters` must be a JSON object; if it is only data, give --ignore-row-parameters"
         )
-    listed = None if job.template or job.earlier else _given(row.fields, "tools", "functions")
+    listed = None if job.template or job.earlier else given_in(row.fields, "tools", "functions")
     if not (tools := listed and tools_in(listed)):
         return own or {}
-    beside = {name: _given(row.fields, name) for name in ("tool_choice", "parallel_tool_calls")}
+    beside = {name: given_in(row.fields, name) for name in ("tool_choice", "parallel_tool_calls")}
     return {"tools": tools} | {name: parsed(each) for name, each in beside.items()} | (own or {})
 
 
-def _given(fields: dict[str, Any], *names: str) -> Any:
+def given_in(fields: dict[str, Any], *names: str) -> Any:
     """A field's value, or None if it is absent, empty or pandas' NaN."""
     value = fields.get(named(fields, names) or "")
     return None if value != value or (isinstance(value, str) and not value.strip()) else value
@@ -94,7 +94,9 @@ def _given(fields: dict[str, Any], *names: str) -> Any:
 def _system(fields: dict[str, Any]) -> Any:
     names = "system", "system_prompt", "system_message"
     return (
-        parts if isinstance(parts := _given(fields, *names), list | None) else _text(fields, *names)
+        parts
+        if isinstance(parts := given_in(fields, *names), list | None)
+        else _text(fields, *names)
     )
 
 
@@ -102,7 +104,8 @@ def _prompt_column(row: DatasetRow, job: BatchJob) -> str:
     if job.column:
         name = named(row.fields, [job.column])
     else:
-        usual = [name for name in row.fields if name not in row.passed_over]
+        others = (*row.passed_over, job.picture_column_in(row.fields))
+        usual = [name for name in row.fields if name not in others]
         name = named(usual, OBVIOUS_COLUMNS) or row.text_column
     if name not in row.fields:
         raise _no_column(row.fields, job.column)
@@ -139,7 +142,7 @@ def _from_template(fields: dict[str, Any], template: str) -> tuple[str, str | No
         values += [text] if found[1] else []
         parts += [template[at : found.start()], text]
         at = found.end()
-    if not any(map(str.strip, values)):  # refused as an empty cell is
+    if values and not any(map(str.strip, values)):  # refused as an empty cell is
         return "", ""
     if len(values) == 1 and at == len(template) and parts[-1] is values[0]:
         return values[0], "".join(parts[:-1])
@@ -155,7 +158,7 @@ def _is_alpaca(fields: dict[str, Any]) -> bool:
 def _from_alpaca(fields: dict[str, Any], system: Any, chats: bool) -> Any:
     texts = _text(fields, "instruction"), _text(fields, "input", "context")
     request = "\n\n".join(text for text in texts if text.strip())
-    history = parsed(_given(fields, "history")) or []
+    history = parsed(given_in(fields, "history")) or []
     if not (isinstance(history, list) and all(isinstance(h, list) for h in history)):
         raise InvalidRequestError("`history` must be a list of pairs of a question and its answer")
     if not request or not (chats or history):
@@ -171,8 +174,9 @@ def parsed(cell: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            longest = _LONGEST_LITERAL + sum(map(len, PICTURE_DATA.findall(cell)))
             # numpy puts a line break, and no comma, between an array's items.
-            literal = ast.literal_eval(cell[:_LONGEST_LITERAL].strip().replace("}\n {", "}, {"))
+            literal = ast.literal_eval(cell[:longest].strip().replace("}\n {", "}, {"))
             return json.loads(json.dumps(literal))
     return cell
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,12 +14,13 @@ from ...errors import DatasetError
 from . import workbooks
 from .delimited import DELIMITERS, delimiter_of, read_delimited
 from .rows import (
+    MOST_HELD,
     OBVIOUS_COLUMNS,
-    ROWS_TO_COLUMN,
     BatchJob,
     Dataset,
     DatasetRow,
     Shown,
+    first_rows,
     named,
     optional_library,
 )
@@ -86,14 +87,16 @@ def _refuse(job: BatchJob, *options: str) -> None:
 
 def _rows(job: BatchJob, dataset: Dataset) -> Iterator[DatasetRow]:
     with _explained(job):
-        yield from _with_columns(iter(dataset.rows))
+        yield from _with_columns(iter(dataset.rows), job)
 
 
-def _with_columns(rows: Iterator[DatasetRow]) -> Iterator[DatasetRow]:
+def _with_columns(rows: Iterator[DatasetRow], job: BatchJob) -> Iterator[DatasetRow]:
     """Tell each row what the first ones show, lest one that lacks its prompt use another field."""
-    top = list(islice(rows, ROWS_TO_COLUMN))
+    top = first_rows(rows)
     with_text, lead = set[str](), Counter[str]()
-    for fields in (row.fields for row in top):
+    for row in top:
+        pictured = job.picture_column_in(row.fields)
+        fields = {name: value for name, value in row.fields.items() if name != pictured}
         with_text |= {name for name, value in fields.items() if _is_text(value)}
         chosen = named(fields, OBVIOUS_COLUMNS)
         lead.update({name: 1 if name == chosen else -1 for name in fields})
@@ -149,8 +152,9 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with path.open("rb") as file:
             for batch in _parquet_batches(file) if is_parquet else _arrow_batches(arrow, file):
-                for start in range(0, len(batch), ROWS_AT_ONCE):
-                    yield from batch.slice(start, ROWS_AT_ONCE).to_pylist()
+                step = _at_once(len(batch), batch.nbytes)
+                for start in range(0, len(batch), step):
+                    yield from batch.slice(start, step).to_pylist()
     except (arrow.ArrowException, OSError) as error:
         kind = "Parquet" if is_parquet else "Arrow"
         raise DatasetError(f"cannot read {path} as {kind}: {error}") from error
@@ -159,7 +163,14 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
 def _parquet_batches(file: Any) -> Any:
     parquet = optional_library("pyarrow.parquet", "parquet")
     reader = parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-    return reader.iter_batches(ROWS_AT_ONCE)
+    groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+    steps = (_at_once(each.num_rows, each.total_byte_size) for each in groups if each.num_rows)
+    return reader.iter_batches(min(steps, default=ROWS_AT_ONCE))
+
+
+def _at_once(rows: int, size: int) -> int:
+    """How many to convert at once, of rows that have this size in all."""
+    return max(1, min(ROWS_AT_ONCE, MOST_HELD * rows // (size + 1)))
 
 
 def _arrow_batches(arrow: Any, file: Any) -> Any:

@@ -17,13 +17,15 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
 
-from ...errors import DatasetError, DeadlineError, GenerationError
+from ...errors import DatasetError, DeadlineError, GenerationError, PictureError
 from ...service.parameters import Parameters
 from ...settings import Settings
+from .pictures import file_digests, pictures_of, without_bytes
 from .prompts import is_openai_request
 from .rows import BatchJob, DatasetRow
 
 PASSING = (DeadlineError.kind, GenerationError.kind)  # errors that are no fault of the row
+DIGESTS = "picture_sha256"  # under `details`, of the files that a row named
 _ADDED = ("generated_text", "details", "error", "line")
 
 # Of the defaults that a run's rows are made under. A record without one is of version 1.
@@ -37,7 +39,7 @@ _SETTINGS = {
     *("auto_truncate", "max_text_tokens"),
     *(name for name in Settings.model_fields if name.startswith("memory_")),
 }
-_OPTIONS = ("column", "template", "raw", "ignore_row_parameters")
+_OPTIONS = ("column", "template", "picture_column", "raw", "ignore_row_parameters")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,7 @@ class RowResult:
     warnings: Sequence[str]
     error: str | None
     error_type: str | None
+    digests: Sequence[str] = ()
 
 
 def result_of(line: dict[str, Any]) -> RowResult:
@@ -58,7 +61,8 @@ def result_of(line: dict[str, Any]) -> RowResult:
         details = line.get("details", {})
         was_cut, warnings = details.get("finish_reason") == "length", details.get("warnings", ())
         text, error = line.get("generated_text"), line.get("error")
-        return RowResult(fields, text, was_cut, warnings, error, details.get("error_type"))
+        error_type, digests = details.get("error_type"), details.get(DIGESTS, ())
+        return RowResult(fields, text, was_cut, warnings, error, error_type, digests)
     body = line["response"]["body"]
     fields = {"custom_id": line.get("custom_id")}
     if vectors := [each["embedding"] for each in body.get("data", ())]:
@@ -93,12 +97,12 @@ def _opening(row: DatasetRow, job: BatchJob) -> bytes:
     """How a row's line starts. Its own fields stay, under another name if ours would hide them."""
     if is_openai_request(row, job):
         return _encoded({"custom_id": row.fields["custom_id"]})[:-1] + b", "
-    fields = {}
+    fields, pictured = {}, job.picture_column_in(row.fields)
     for name, value in row.fields.items():
         kept = name
         while kept in _ADDED or (kept != name and kept in row.fields):
             kept = f"input_{kept}"
-        fields[kept] = value
+        fields[kept] = without_bytes(value) if name == pictured else value
     return _encoded(fields)[:-1] + (b", " if fields else b"")
 
 
@@ -108,9 +112,8 @@ class Results:
     def __init__(self, file: BinaryIO, job: BatchJob) -> None:
         self._file, self._job = file, job
         self.rows = self.failures = self.passing = self.cut = self.warned = 0
-        self.retries: deque[tuple[int, DatasetRow]] = (
-            deque()
-        )  # failed rows to run again, by their places
+        self.changed = self.gone = 0  # finished rows, by what has become of their pictures
+        self.retries: deque[tuple[int, DatasetRow]] = deque()  # rows to run again, by their places
         self._retried: dict[int, bytes] = {}  # their new lines
 
     def remaining(self, rows: Iterator[DatasetRow]) -> Iterator[DatasetRow]:
@@ -130,7 +133,8 @@ class Results:
                     "as it is read now; give the flags that began it, or choose another output file"
                 )
             end += len(line)
-            if self._is_passing(result) or (self._job.retry_failed and result.error is not None):
+            asked = self._job.retry_failed and result.error is not None
+            if asked or self._is_passing(result) or self._has_changed(row, result):
                 self.retries.append((self.rows, row))
             else:
                 self._count(result)
@@ -156,6 +160,18 @@ class Results:
             with replaced(path) as copy, path.open("rb") as old, copy.open("wb") as new:
                 new.writelines(self._retried.get(place, line) for place, line in enumerate(old))
             self._retried = {}
+
+    def _has_changed(self, row: DatasetRow, result: RowResult) -> bool:
+        """Whether a picture's file has. If one is gone, an error would replace a good answer."""
+        if not result.digests or self._job.resume_anyway:
+            return False
+        try:
+            changed = file_digests(pictures_of(row, self._job)) != result.digests
+        except PictureError:
+            self.gone += 1
+            return False
+        self.changed += changed
+        return changed
 
     def _is_passing(self, result: RowResult) -> bool:
         # An earlier release's output may have no record, and so nothing to tell its model by.
@@ -264,8 +280,10 @@ def earlier_defaults(settings: Settings) -> dict[str, Any]:
     return changed | settings.generation_defaults
 
 
-def check_unchanged(job: BatchJob, before: dict[str, Any], now: dict[str, Any]) -> None:
+def check_unchanged(job: BatchJob, record: dict[str, Any] | None, now: dict[str, Any]) -> None:
     """Refuse to mix two recipes in one file."""
+    # A record without this flag is from a release that showed no pictures.
+    before = {"--picture-column": None} | record if record else {}
     changes = [
         f"{flag} was {json.dumps(old, ensure_ascii=False)}, and is now "
         f"{json.dumps(now[flag], ensure_ascii=False)}"

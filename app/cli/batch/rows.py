@@ -2,11 +2,12 @@
 
 import importlib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from ...errors import DatasetError
 
@@ -18,8 +19,12 @@ OBVIOUS_COLUMNS = (
     *("question", "instruction", "source", "sentence", "article", "document"),
 )
 ROWS_TO_COLUMN = 100  # one of the first rows must have the prompt's column
+MOST_HELD = 1 << 26  # bytes of rows that are read ahead, since each may hold pictures
+# What follows the comma of a picture's `data:` URL, wherever in a text that is.
+PICTURE_DATA = re.compile(r"(?<=;base64,)[\w+/=-]+", re.ASCII)
 FENCE = re.compile(r"\s*(```|~~~)[`~]* ?[\w-]*\s*")  # a line of Markdown, around a pasted file
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_Row = TypeVar("_Row")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +41,7 @@ class BatchJob:
     raw: bool = False
     column: str | None = None
     template: str | None = None
+    picture_column: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | None = None
@@ -47,9 +53,13 @@ class BatchJob:
 
     @property
     def asked_columns(self) -> list[str]:
-        """The columns that `--column` or `--template` names."""
+        """The columns that `--column` or `--template` names, and `--picture-column`."""
         in_template = [name for name in PLACEHOLDER.findall(self.template or "") if name]
-        return [self.column] if self.column else in_template
+        of_prompt = [self.column] if self.column else in_template
+        return [*of_prompt, self.picture_column] if self.picture_column else of_prompt
+
+    def picture_column_in(self, names: Collection[str]) -> str | None:
+        return named(names, [self.picture_column]) if self.picture_column else None
 
 
 class Shown(str):
@@ -76,6 +86,32 @@ class Dataset:
     rows: Iterable[DatasetRow]
     decisions: Sequence[str] = ()
     advice: str = ""  # for when the prompt's column is not found
+
+
+def size_of(fields: dict[str, Any]) -> int:
+    """About how many bytes a row's texts and pictures take."""
+    size, values = 0, [*fields.values()]
+    while values:
+        if isinstance(value := values.pop(), str | bytes):
+            size += len(value)
+        elif isinstance(value, list | dict):
+            values += value.values() if isinstance(value, dict) else value
+    return size
+
+
+def take(rows: Iterator[_Row], count: int, size: Callable[[_Row], int]) -> list[_Row]:
+    """So many rows, or fewer if they are large."""
+    taken, held = [], 0
+    for row in islice(rows, count):
+        taken.append(row)
+        if (held := held + size(row)) > MOST_HELD:
+            break
+    return taken
+
+
+def first_rows(rows: Iterator[DatasetRow]) -> list[DatasetRow]:
+    """Take those by which the columns are judged."""
+    return take(rows, ROWS_TO_COLUMN, lambda row: size_of(row.fields))
 
 
 def undecoded(line: int, text: str) -> DatasetRow | None:
