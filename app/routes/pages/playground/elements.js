@@ -56,6 +56,19 @@ function shaded(reply, part, shade) {
   });
 }
 
+function pictureElement({name, url, ratio}) {
+  if (!url) return element("li.faint", `“${name}” was not kept, and the model no longer sees it.`);
+  const image = Object.assign(element("img"), {src: url, alt: name, title: name});
+  image.style.setProperty("--ratio", ratio);
+  return element("li", image);
+}
+
+export function thumbnailElement(picture) {
+  const item = pictureElement(picture);
+  item.append(Object.assign(action("×", "removePicture", picture.id), {ariaLabel: `Remove ${picture.name}`}));
+  return item;
+}
+
 function toolCall({function: called}) {
   return element("div.call", element("p.faint", "Calls a tool"), element("pre", `${called.name}(${called.arguments})`));
 }
@@ -86,10 +99,13 @@ function footer(reply, place) {
   return element("p.faint", timing, facts.filter(Boolean).map(fact => ` · ${fact}`));
 }
 
+export const activity = reply => (reply.looking ? "Looking at the pictures…" : "Generating…");
+
 export function turnElement(turn, place, shade) {
   if (turn.role !== "assistant") {
     const caption = turn.role === "tool" && element("p.faint", "The tool's result");
-    return element(`article.${turn.role}`, caption, plain(turn.text));
+    const pictures = turn.pictures?.length > 0 && element("ul.pictures", turn.pictures.map(pictureElement));
+    return element(`article.${turn.role}`, caption, pictures, turn.text && plain(turn.text));
   }
   if (turn.result) return element("article.assistant", element("pre", turn.result));
   const {sequences, memory, warnings = []} = turn.details ?? {}, running = turn.outcome === "running";
@@ -104,7 +120,7 @@ export function turnElement(turn, place, shade) {
     sequences?.length > 1 && beams(sequences),
     warnings.filter(text => !ofParts.some(own => text.endsWith(own))).map(warning),
     turn.error && element("p.error", turn.error),
-    running ? element("p.faint", "Generating…") : footer(turn, place),
+    running ? element(turn.looking ? "p.looking" : "p.faint", activity(turn)) : footer(turn, place),
   );
 }
 

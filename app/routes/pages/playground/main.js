@@ -1,13 +1,15 @@
 // What the user's actions, and the server's answers, do to the state.
 
+import {activity} from "./elements.js";
 import {keepKey} from "./key.js";
 import {listEpisodes, memoryActions} from "./memory.js";
+import {addPictures, blamePicture, pastePictures, pictureActions, picturesProblem} from "./pictures.js";
 import {render, shownTurns} from "./render.js";
-import {NUMBERS_OF_METHOD, curlCommand, requestBody} from "./request.js";
+import {NUMBERS_OF_METHOD, abridged, curlCommand, requestBody} from "./request.js";
 import {Problem, call, frames} from "./server.js";
 import {
-  becomeCaller, chatName, conditions, field, mine, onChange, onSavedElsewhere, openCall, place,
-  replyName, save, state, turns, update,
+  becomeCaller, chatName, conditions, field, mine, onChange, onSavedElsewhere, openCall, picturesOf,
+  place, replyName, save, state, turns, update,
 } from "./state.js";
 
 const POLL_MS = 3000;  // so that the page follows a server that restarts with another model
@@ -60,7 +62,7 @@ async function connect() {
 function asking() {
   const text = field(INPUT_OF_VIEW[state.view]), call = state.view === "chat" && openCall();
   const turn = call ? {role: "tool", text, callId: call.id} : {role: "user", text};
-  return state.view === "chat" ? [...turns(), turn] : [turn];
+  return state.view === "chat" ? [...turns(), {...turn, pictures: state.pictures}] : [turn];
 }
 
 async function receive(reply, body, signal) {
@@ -74,31 +76,35 @@ async function receive(reply, body, signal) {
       const {token, reasoning, latency_ms: ms} = frame, text = token.special ? "" : token.text;
       reply.tokens.push({text, reasoning, ms, chance: Math.exp(token.logprob ?? 0)});
       Object.assign(reply, {text: reply.text + text, calls: frame.tool_calls, details: frame.details});
+      if (reply.looking) state.status = activity(Object.assign(reply, {looking: false}));
     }, true);
   }
 }
 
 async function send() {
-  if (state.running || !conditions().connected || state.locked) return;
+  if (state.running || state.reading || !conditions().connected || state.locked) return;
   const {view} = state, input = INPUT_OF_VIEW[view], text = field(input), asked = asking();
   const [shelf, name] = view === "chat" ? [mine().chats, chatName()] : [mine().replies, replyName()];
   const before = shelf[name], controller = new AbortController();
   const reply = {role: "assistant", text: "", tokens: [], outcome: "running", remembering: conditions().memoryId};
+  const {pictures = []} = asked.at(-1), sent = picturesOf(asked);
+  reply.looking = pictures.length > 0;
   let body;
   try {
-    if (!text.trim()) throw new Problem("Write something first.", {field: input});
+    if (!text.trim() && !pictures.length) throw new Problem("Write something first.", {field: input});
+    if (picturesProblem(sent)) throw new Problem(picturesProblem(sent));
     body = requestBody(asked);
   } catch (error) {
     return update(() => (state.error = error));
   }
   update(() => {
     Object.assign(state, {error: null, status: "", curl: "", charted: null});
-    if (view === "chat") state.fields.message = "";
+    if (view === "chat") [state.fields.message, state.pictures] = ["", []];
     if (view === "document") reply.source = text;
     shelf[name] = view === "document" || view === "handler" ? [] : asked;
     if (view === "chat" && openCall()) return;  // another call still waits for its result
     shelf[name].push(reply);
-    Object.assign(state, {running: {reply, controller}, status: "Generating…"});
+    Object.assign(state, {running: {reply, controller}, status: activity(reply)});
   });
   if (!state.running) return;
   const error = await receive(reply, body, controller.signal).then(() => null, error => error);
@@ -109,10 +115,12 @@ async function send() {
     if (stopped || !error) return;
     if (reply.tokens.length) {
       reply.error = error instanceof Problem ? error.message : "The reply broke off.";
-    } else {  // it was refused, so the text goes back to be sent again
+    } else {  // it was refused, so the text and the pictures go back to be sent again
       shelf[name] = before;
       state.error = error.field === "inputs" ? Object.assign(error, {field: input}) : error;
       if (view === "chat") state.fields.message = [text, field("message")].filter(Boolean).join("\n");
+      state.pictures = [...pictures, ...state.pictures];
+      blamePicture(error, sent);
     }
   });
   save();
@@ -120,7 +128,7 @@ async function send() {
 }
 
 async function copyAsCurl() {
-  const drafting = state.view !== "chat" || field("message") || !turns().length;
+  const drafting = state.view !== "chat" || field("message") || state.pictures.length || !turns().length;
   const asked = drafting ? asking() : turns().slice(0, turns().findLastIndex(turn => !turn.tokens) + 1);
   try {
     const command = curlCommand(requestBody(asked));
@@ -147,7 +155,7 @@ function changeChat(next) {
 }
 
 const actions = {
-  ...memoryActions, send, stop, copyAsCurl,
+  ...memoryActions, ...pictureActions, send, stop, copyAsCurl,
   show: view => update(() => Object.assign(state, {view, error: null, curl: "", charted: null})),
   chart: index => update(() => (state.charted = shownTurns()[index])),
   newChat: () => changeChat([]),
@@ -182,8 +190,22 @@ addEventListener("input", ({target}) => target.name && edit(target.name, target.
 addEventListener("click", ({target, detail}) => detail > 1 || actions[target.dataset.action]?.(target.value));
 addEventListener("change", ({target}) => {
   if (target.type !== "file" || !target.files.length) return;
-  actions.importMemory(target.files[0]);
+  if (target.id === "picture-files") addPictures([...target.files]);
+  else actions.importMemory(target.files[0]);
   target.value = "";  // so that the same file can be chosen again
+});
+addEventListener("paste", pastePictures);
+// Left to the browser, a file that is dropped anywhere would be opened in place of the page.
+addEventListener("dragover", event => event.dataTransfer.types.includes("Files") && event.preventDefault());
+addEventListener("drop", event => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  addPictures([...event.dataTransfer.files]);
+});
+addEventListener("copy", event => {
+  if (event.target.id !== "curl" || abridged(state.curl) === state.curl) return;
+  event.preventDefault();  // what shows would not run
+  event.clipboardData.setData("text/plain", state.curl);
 });
 addEventListener("keydown", event => {
   if (event.key === "Escape" && !event.isComposing) stop();

@@ -1,8 +1,8 @@
 // The one function that makes the page show the state.
 
-import {element, episodeElement, slowest, turnElement} from "./elements.js";
-import {NUMBERS_OF_METHOD, placeholder} from "./request.js";
-import {conditions, field, mine, openCall, replyName, state, turns} from "./state.js";
+import {element, episodeElement, slowest, thumbnailElement, turnElement} from "./elements.js";
+import {NUMBERS_OF_METHOD, abridged, placeholder} from "./request.js";
+import {conditions, field, mine, openCall, picturesOf, replyName, state, turns} from "./state.js";
 
 const $ = id => document.getElementById(id);
 const all = selector => document.querySelectorAll(selector);
@@ -17,16 +17,20 @@ const HINTS = {
 
 export function render() {
   const on = conditions(), {info} = state;
+  const output = $("output"), height = output.clientHeight;
+  const atEnd = output.scrollHeight - output.scrollTop - height < 40;
   for (const each of all("[data-if]")) each.hidden = !on[each.dataset.if];
   for (const tab of all("nav button")) tab.ariaCurrent = tab.value === state.view;
   const waiting = state.locked ? "Locked" : "Waiting for the server and its model…";
   setText($("model"), info && !state.locked ? `${info.model_id} · ${info.backend} · ${info.runtime}` : waiting);
   renderControls();
   renderComposer();
-  renderTurns(info ? HINTS[state.view] : state.locked ? "This server needs an API key." : waiting);
+  renderTurns(info ? HINTS[state.view] : state.locked ? "This server needs an API key." : waiting, atEnd);
   renderLatency(state.charted ?? shownTurns().findLast(turn => turn.tokens));
   renderMemory();
   renderError();
+  // Thumbnails take their room from the replies, whose end must stay in view.
+  if (on.chat && atEnd && output.clientHeight < height) output.scrollTop = output.scrollHeight;
 }
 
 export const shownTurns = () => (state.view === "chat" ? turns() : mine().replies[replyName()] ?? []);
@@ -70,18 +74,18 @@ function renderControls() {
 function renderComposer() {
   const call = openCall();
   setText($("asking"), call ? `The result of ${call.function.name}` : "Message");
-  $("send").disabled = !conditions().connected || state.locked || Boolean(state.running);
+  $("send").disabled = !conditions().connected || state.locked || Boolean(state.running || state.reading);
   $("stop").disabled = !state.running;
+  renderList($("pictures"), state.pictures, thumbnailElement);
   setText($("status"), state.status);
-  setText($("curl"), state.curl);
+  setText($("curl"), abridged(state.curl));
   $("curl").hidden = !state.curl;
 }
 
-function renderTurns(hint) {
+function renderTurns(hint, atEnd) {
   const output = $("output"), shade = field("shade"), items = state.info ? shownTurns() : [];
-  const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 40;
   const grew = items.length > output.children.length;
-  const version = turn => `${shade} ${turn.tokens?.length} ${turn.outcome}`;
+  const version = turn => `${shade} ${turn.tokens?.length} ${turn.outcome} ${picturesOf([turn]).length}`;
   output.dataset.hint = hint;
   const changed = renderList(output, items, (turn, place) => turnElement(turn, place, shade), version);
   if (changed && state.view !== "document" && (atEnd || grew)) output.scrollTop = output.scrollHeight;

@@ -58,11 +58,18 @@ function parameters() {
   return given;
 }
 
+function content({text, pictures}) {
+  if (!pictures?.length) return text;
+  // A word stands for one that is gone, so that a turn which had nothing else is not empty.
+  const part = ({url}) => (url ? {type: "image_url", image_url: {url}} : {type: "text", text: "[picture]"});
+  return pictures.map(part).concat(text.trim() ? {type: "text", text} : []);
+}
+
 function messages(turns) {
   const system = field("system").trim() ? [{role: "system", content: field("system")}] : [];
-  const said = turns.filter(turn => turn.text || callsOf(turn));
+  const said = turns.filter(turn => turn.text || turn.pictures?.length || callsOf(turn));
   return system.concat(said.map(
-    turn => ({role: turn.role, content: turn.text, tool_calls: callsOf(turn), tool_call_id: turn.callId})));
+    turn => ({role: turn.role, content: content(turn), tool_calls: callsOf(turn), tool_call_id: turn.callId})));
 }
 
 /** The body as JSON text. `turns` ends with what is to be answered. */
@@ -82,5 +89,10 @@ export function requestBody(turns) {
 export function curlCommand(body) {
   const quoted = text => `'${text.replaceAll("'", "'\\''")}'`;
   const key = field("key") ? ' -H "Authorization: Bearer $API_KEY"' : "";
-  return `curl ${quoted(new URL("generate", location).href)}${key} -d ${quoted(body)}`;
+  // Linux refuses an argument of over 128 kB.
+  const data = body.length > 40_000 ? `--data-binary @- <<'EOF'\n${body}\nEOF` : `-d ${quoted(body)}`;
+  return `curl ${quoted(new URL("generate", location).href)}${key} ${data}`;
 }
+
+/** Laying out megabytes of base64 would freeze the page. */
+export const abridged = command => command.replace(/(;base64,[\w+/]{24})[\w+/=]+/g, "$1…");

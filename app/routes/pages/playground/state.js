@@ -13,6 +13,8 @@ export const state = {
   model: null,      // that which `fields` were last fitted to
   view: "chat",
   fields: {},       // each control's text, by its name
+  pictures: [],     // {id, name, url, ratio} of those for the next message, until the page is left
+  reading: 0,       // how many pastes, drops or choices of files are still being read
   callers: {},      // what each has said and been told; see `mine`
   closed: {},       // the chats that "New chat" ended, by `place`, until the page is left
   erased: {},       // likewise, the episodes that can be put back
@@ -36,6 +38,9 @@ export const chatName = () => `/${memoryId()}`;  // no id, such as `__proto__`, 
 export const replyName = () => state.view + (state.view === "text" && memoryId() ? chatName() : "");
 export const place = () => `${state.caller}:${memoryId()}`;
 export const turns = () => mine().chats[chatName()] ?? [];
+
+/** A turn's picture without a `url` is only a name: it was too large to save, or was refused. */
+export const picturesOf = turns => turns.flatMap(turn => turn.pictures ?? []).filter(each => each.url);
 
 /** The caller's chat for each memory id, so that none hears another's, and each other view's reply. */
 export function mine() {
@@ -71,6 +76,7 @@ export function conditions() {
     generates: Boolean(features) && view !== "encoder",
     keyed: state.locked || field("key") !== "",
     canChat: features?.chat,
+    pictures: features?.pictures && view === "chat",
     canBeam: info?.max_beams > 1,
     languages: features?.languages,
     adapters: info?.adapters?.length > 0,
@@ -102,6 +108,11 @@ export function onSavedElsewhere(listener) {
   addEventListener("storage", ({key, newValue}) => {
     if (key !== STORAGE || !newValue || state.running) return;
     const saved = JSON.parse(newValue), fields = {...saved.fields, key: field("key")};
+    const everyTurn = ({callers = {}}) => Object.values(callers).flatMap(each => Object.values(each.chats).flat());
+    const held = picturesOf(everyTurn(state));  // the storage may have had no room for them
+    for (const picture of everyTurn(saved).flatMap(turn => turn.pictures ?? [])) {
+      picture.url ??= held.find(each => each.id === picture.id)?.url;
+    }
     update(() => Object.assign(state, saved, {fields, charted: null}));
     listener();
   });
@@ -112,8 +123,11 @@ export function save() {
   kept.fields = {...kept.fields, key: undefined};
   const stopped = (name, value) => (name === "outcome" && value === "running" ? "stopped" : value);
   // Where the storage is full, the least goes that must. What it holds is older, and must not stay.
-  for (const omitted of [[], ["replies"], ["replies", "chats"]]) {
-    const fitted = (name, value) => (value && omitted.includes(name) ? {} : stopped(name, value));
+  for (const [longestUrl, ...omitted] of [[5e6], [5e5], [0], [0, "replies"], [0, "replies", "chats"]]) {
+    const fitted = (name, value) => {
+      if (name === "url" && value?.length > longestUrl) return undefined;
+      return value && omitted.includes(name) ? {} : stopped(name, value);
+    };
     try {
       return localStorage.setItem(STORAGE, JSON.stringify(kept, fitted));
     } catch { /* too large */ }
