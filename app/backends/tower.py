@@ -43,7 +43,7 @@ def why_blind(
         return "a GGUF model takes text alone; for pictures, serve its safetensors"
     has_eyes = getattr(checkpoint.config, "vision_config", None) is not None
     if not (family.vision and has_eyes and within(weights, family.vision.parts)):
-        return f"{checkpoint.name} takes text alone here; see the models that read pictures"
+        return f"{checkpoint.name} takes text alone; for pictures, serve a model such as SmolVLM"
     if not settings.max_pictures:
         return "this server takes no pictures (MAX_PICTURES is 0)"
     if not find_spec("PIL"):

@@ -157,7 +157,7 @@ def load_model(settings: Settings, checkpoint: Checkpoint | None = None) -> Mode
         defaults,
         sampling,
         warnings,
-        backend.tower.kind(checkpoint, tokenizer.token_text) if backend.tower else None,
+        _vision(backend, tokenizer),
     )
 
 
@@ -184,6 +184,17 @@ def _open_checkpoint(name: str, settings: Settings, check_others: Callable[[], N
     found = files.result()
     check_others()
     return open_checkpoint(name, settings.revision, settings.trust_remote_code, found, check)
+
+
+def _vision(backend: Backend[Any], tokenizer: Tokenizer) -> Vision | None:
+    def spell(token: int) -> str:
+        return tokenizer.token_text(token) if token in range(tokenizer.size) else ""
+
+    vision = backend.tower.kind(backend.checkpoint, spell) if backend.tower else None
+    if vision and not (vision.placeholder and spell(vision.token)):
+        backend.tower, backend.why_blind = None, "this model's tokenizer has no token for pictures"
+        return None
+    return vision
 
 
 def _languages(checkpoint: Checkpoint, pretrained: Any) -> Languages:

@@ -103,7 +103,9 @@ def test_every_protocol_shows_the_model_the_same_picture(seeing):
     assert claude.messages.count_tokens(**asked).input_tokens == tokens
 
 
-def test_a_plain_text_takes_pictures_as_tgi_does(seeing):
+def test_a_plain_text_takes_pictures_as_tgi_does(seeing, small):
+    for client, url in ((small, "data:image/png;base64,AA"), (seeing, "http://127.0.0.1:1/a.png")):
+        assert "read as text" in client.generate(f"![]({url})")["warnings"][0]
     text = f"[user]![]({data_url(RED)}) {ASKED}</s>[assistant]"
     inline = seeing.details(text, decoder_input_details=True)
     assert [each["id"] for each in inline["prefill"]].count(IMAGE) == 40
@@ -176,11 +178,14 @@ def test_a_model_without_eyes_says_why(small, checkpoint, with_eyes, tmp_path):
     error = small.post("/v1/messages", json={"messages": user(blocks), "max_tokens": 1}).json()
     assert error["error"]["message"].startswith("Could not process image")
     gguf_files.write(checkpoint("llama"), file := tmp_path / "m.gguf")
+    bare = shutil.copytree(with_eyes("mistral3"), tmp_path / "bare")
+    (bare / "preprocessor_config.json").unlink()
     for model, settings, message in (
         (file, {}, "a GGUF model takes text alone"),
         (with_eyes("gemma3"), {"max_pictures": 0}, "MAX_PICTURES is 0"),
         (with_eyes("gemma3"), {"backend": "transformers"}, "this backend takes no pictures"),
-        (checkpoint("gemma3-with-vision"), {}, "no usable preprocessor_config.json|tokens for"),
+        (checkpoint("gemma3-with-vision"), {}, "tokenizer has no token for pictures"),
+        (bare, {}, "no usable preprocessor_config.json"),
     ):
         with LLM(model, threads=1, **settings) as llm, pytest.raises(PictureError, match=message):
             llm.generate(asked)

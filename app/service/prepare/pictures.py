@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 LOW_DETAIL_TOKENS = 256
 # TGI's way to put a picture in a text.
-_INLINE = re.compile(r"!\[\]\((data:image/[\w.+-]{1,20};base64,[^()]*)\)")
+_INLINE = re.compile(r"!\[\]\((data:image/(?:jpe?g|png|webp|gif|bmp);base64,[^()]*)\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +53,18 @@ def said_of(number: int) -> Iterator[None]:
         raise PictureError(f"this model cannot read pictures: {error}") from error
 
 
-def inline_pictures(model: Model, text: str) -> tuple[str, list[Picture]]:
-    """A plain text with the model's markup in place of each picture, and those pictures."""
-    if not (model.vision and (urls := _INLINE.findall(text))):
-        return text, []
-    markup = vision_of(model, len(urls)).markup
-    return _INLINE.sub(lambda _: markup, text), [*map(Picture, urls)]
+def inline_pictures(model: Model, text: str) -> tuple[str, list[Picture], list[str]]:
+    """A plain text with the model's markup in place of each picture, those, and warnings.
+
+    What is not read as a picture is no error, since Markdown has the same form.
+    """
+    urls, warnings = _INLINE.findall(text), []
+    if urls and not model.vision:
+        return text, [], [f"A picture was read as text: {model.backend.why_blind}."]
+    if model.vision and "![](http" in text:
+        warnings.append("A picture's address was read as text; send a `data:` URL in its place.")
+    markup = vision_of(model, len(urls)).markup if urls else ""
+    return _INLINE.sub(lambda _: markup, text), [*map(Picture, urls)], warnings
 
 
 def with_pictures(

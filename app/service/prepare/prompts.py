@@ -109,9 +109,11 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
         prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix"))
     assert isinstance(prompt, str | Conversation)
     if isinstance(prompt, str) and not model.backend.text_is_chat:
-        text, given = inline_pictures(model, model.languages.as_trained(prompt))
+        text, given, warnings = inline_pictures(model, model.languages.as_trained(prompt))
         text, pictures = with_pictures(model, text, given, range(len(given)))
-        return PromptText(text, *options.frame, not encoder, is_chat=False, pictures=pictures)
+        return PromptText(
+            text, *options.frame, not encoder, warnings, is_chat=False, pictures=pictures
+        )
     size = characters(prompt) + len(to_json(chat.variables))
     if size > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
         raise ContextLengthError.about(
