@@ -57,6 +57,7 @@ def choose_kernels(
     float16_overflows: bool = False,
     wide_activations: bool = False,
     quantized: bool = False,
+    for_tower: bool = False,
 ) -> Kernels:
     """`quantized` says that the checkpoint is, so that a GPU does not widen it to 16 bits."""
     device, dtype = choose_device(settings)
@@ -70,13 +71,14 @@ def choose_kernels(
     if settings.quantize == "none":
         return ReferenceKernels(device, dtype)
     try:
-        from ..kernels.cpu.formats import INT8
+        from ..kernels.cpu.formats import FASTEST_FOR_TOWERS, INT8
         from ..kernels.cpu.recorder import CpuKernels
     except ImportError as error:
         raise StartupError(
             f"the fast CPU kernels need Numba ({error}); install numba, or set QUANTIZE=none"
         ) from error
-    return CpuKernels(torch.get_num_threads(), INT8 if wide_activations else None)
+    weights = INT8 if wide_activations else FASTEST_FOR_TOWERS if for_tower else None
+    return CpuKernels(torch.get_num_threads(), weights)
 
 
 def compile_common_kernels(settings: Settings) -> None:

@@ -131,5 +131,6 @@ class TowerRunner:
         if self._on_cpu:
             rounds = self._settings.quantize != "none"
             own = {"device": "cpu", "dtype": "auto", "quantize": "auto" if rounds else "none"}
-        kernels = choose_kernels(self._settings.model_copy(update=own), self._float16_overflows)
+        settings = self._settings.model_copy(update=own)
+        kernels = choose_kernels(settings, self._float16_overflows, for_tower=True)
         return kernels if kernels.thread_safe else ReferenceKernels()

@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.server import server_process
 from tests.docs.generated import PAGES, ROOT, refreshed
+from tests.pictures.models import REAL_MODEL, sign
 from tests.serving import CHAT_MODEL
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -94,6 +95,16 @@ def test_the_memory_page(tmp_path):
         output = run_commands("docs/memory.md", tmp_path, server.url)
     assert "Biscuit" in re.findall(r'"generated_text":"(.*?)"}', output)[1]
     assert '{"id":3,"text":"I work as a nurse."' in output
+
+
+@pytest.mark.slow
+def test_the_pictures_page(tmp_path):
+    sign("DANGER", "white", (640, 240)).save(tmp_path / "photo.jpg")
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pictures.md").read_text(), re.S)
+    with server_process(REAL_MODEL, max_picture_tokens=64) as server:
+        program = "\n".join(programs).replace("http://127.0.0.1:8080", server.url)
+        output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert ["DANGER" in line.upper() for line in output.splitlines()] == [True, True]
 
 
 @pytest.mark.slow

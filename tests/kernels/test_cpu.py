@@ -83,15 +83,25 @@ def linear_of(weight):
 
 @given(rows, st.integers(1, 4), st.integers(1, 100))
 def test_rotated_products_are_exact_where_both_sides_rotate_to_bytes(rows, groups, outputs):
-    def unrotated(count):
+    def unrotated(count, in_pairs=False):
         whole = torch.randint(-127, 128, (count, groups, 64)).double()
         whole[0], whole[-1], whole[..., 0] = 127, -127, 127
+        if in_pairs:
+            whole[..., 1::2] = (whole[..., ::2] + whole[..., 1::2]).clamp(-127, 127) - whole[
+                ..., ::2
+            ]
         scales = 2.0 ** torch.randint(-2, 3, (count, groups, 1))
         return (whole * scales @ HADAMARD.double()).flatten(1)
 
-    x, weight = unrotated(rows), unrotated(outputs)
+    x, weight = unrotated(rows, target.IN_PAIRS), unrotated(outputs)
     result, expected = run(BYTES, x.float(), linear_of(weight.float())), x @ weight.T
     assert (result - expected).abs().max() <= 3e-7 * expected.abs().max()
+
+
+def test_rotated_products_do_not_saturate():
+    """These rotate to groups of one number, so every product is the largest that can be."""
+    x, weight = torch.eye(64)[:1] * torch.tensor([[1.0], [-1]]), torch.eye(64)[:1]
+    assert run(BYTES, x, linear_of(weight)).flatten().tolist() == pytest.approx([1, -1], abs=0.02)
 
 
 @given(rows, st.integers(1, 200), st.integers(1, 100))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from tests import tiny
 from tokenmill.models.pretrained import LOADING
@@ -137,6 +137,13 @@ def picture(seed=0, size=(52, 37)):
     """Smooth random colours."""
     colours = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), np.uint8)
     return Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC)
+
+
+def sign(word, colour, size):
+    image = Image.new("RGB", size, colour)
+    font = ImageFont.load_default(size[1] // 3)
+    ImageDraw.Draw(image).text((size[0] / 2, size[1] / 2), word, "black", font, "mm")
+    return image
 
 
 def saved(image, kind="PNG", **options):

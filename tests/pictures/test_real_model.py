@@ -2,20 +2,12 @@
 
 import pytest
 import transformers
-from PIL import Image, ImageDraw, ImageFont
 
 from tests.pictures import models
-from tests.pictures.models import REAL_MODEL, their_reply
+from tests.pictures.models import REAL_MODEL, sign, their_reply
 from tokenmill import LLM
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("large_model")]
-
-
-def sign(word, colour, size):
-    image = Image.new("RGB", size, colour)
-    font = ImageFont.load_default(size[1] // 3)
-    ImageDraw.Draw(image).text((size[0] / 2, size[1] / 2), word, "black", font, "mm")
-    return image
 
 
 def test_float32_gives_transformers_tokens():
@@ -34,11 +26,3 @@ def test_float32_gives_transformers_tokens():
             details = llm.generate(asked, max_new_tokens=12, do_sample=False).details
             assert [each.id for each in details.tokens] == ids
             assert [each.logprob for each in details.tokens] == pytest.approx(logprobs, abs=2e-3)
-
-
-def test_the_cpu_kernels_read_a_sign():
-    with LLM(REAL_MODEL, max_picture_tokens=64) as llm:
-        for word in ("DANGER", "PLATFORM"):
-            asked = [sign(word, "white", (640, 240)), "What does the sign say?"]
-            reply = llm.generate([{"role": "user", "content": asked}], max_new_tokens=12)
-            assert word in reply.generated_text.upper()

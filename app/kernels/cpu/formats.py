@@ -18,7 +18,7 @@ from .panels import group_bytes, write_panels
 from .rotated import ROUNDED_BYTES, rotated_pair_product, rotated_product
 from .rows import quantize, quantize_blocks, quantize_rotated
 from .simd import Builder
-from .target import BYTE_PRODUCTS, GROUP, PAIRS_PAY, PANEL
+from .target import BYTE_PRODUCTS, GROUP, IN_PAIRS, PAIRS_PAY, PANEL
 from .tiles import GROUP_BYTES, Product, float_product, int8_product
 from .unpacking import zero_of
 
@@ -109,3 +109,5 @@ ROTATED = WeightFormat(
 _LOW_BIT = [*map(_low_bit, LAYOUTS.values()), _low_bit(FITTED, rotated=True)]
 FORMATS = {each.name: each for each in (FLOAT32, INT8, ROTATED, *_LOW_BIT)}
 FASTEST = ROTATED if BYTE_PRODUCTS else INT8  # of the 8-bit formats
+# Multiplied in pairs, bytes save a fifth of a tall product's time, for a little more rounding.
+FASTEST_FOR_TOWERS = ROTATED if BYTE_PRODUCTS or IN_PAIRS else INT8

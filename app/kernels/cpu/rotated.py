@@ -24,7 +24,7 @@ from .simd import (
     shuffle,
     splat,
 )
-from .target import AVX512, BYTE_TILE_ROWS, GROUP, LANES, PAIR_TILE_ROWS, SDOT, VNNI
+from .target import AVX512, BYTE_TILE_ROWS, GROUP, IN_PAIRS, LANES, PAIR_TILE_ROWS, SDOT, VNNI
 from .tiles import (
     GROUP_BYTES,
     HALVES,
@@ -40,6 +40,7 @@ from .tiles import (
     get,
     group_scales,
     offset,
+    pinned,
     put,
     zeros,
 )
@@ -90,9 +91,19 @@ def nearest(builder: Builder, floats: Value, element: ir.IntType, zero: int = 0)
     return builder.trunc(bits, ir.VectorType(element, count))
 
 
-def to_bytes(builder: Builder, floats: Value) -> tuple[Value, Value]:
-    """Round floats to int8. Returns those, and the value of one step."""
-    peak = builder.bitcast(peak_bits(builder, floats), F32)  # a NaN reaches it, and so the logits
+def to_bytes(builder: Builder, floats: Value, in_pairs: bool = False) -> tuple[Value, Value]:
+    """Round floats to int8. Returns those, and the value of one step.
+
+    `in_pairs` also keeps the sum of each two neighbours within 128, which makes the step about a
+    quarter larger. Their products with any unsigned bytes then add up within 16 bits.
+    """
+    bounded, count = floats, floats.type.count
+    if in_pairs:
+        even, odd = (shuffle(builder, floats, floats, [*range(i, count, 2)]) for i in HALVES)
+        sums = builder.fadd(even, odd)
+        bounded = shuffle(builder, sums, sums, [*range(count // 2)] * 2)
+        bounded = shuffle(builder, floats, bounded, [*range(count + count // 2)])
+    peak = builder.bitcast(peak_bits(builder, bounded), F32)  # a NaN reaches it, and so the logits
     scale = builder.fdiv(builder.fadd(peak, F32(1e-18)), F32(127))
     inverse = filled(builder, builder.fdiv(F32(1), scale), floats.type.count)
     return nearest(builder, builder.fmul(floats, inverse), I8), scale
@@ -107,7 +118,8 @@ def total_of(builder: Builder, whole: Value) -> Value:
 @primitive(VOID, INT, INT, INT)
 def round_group(builder: Builder, source: Value, count: Value, target: Value) -> None:
     """Rotate a group of floats and round it to bytes. Those from `count` on are taken as 0."""
-    whole, scale = to_bytes(builder, hadamard(builder, first_floats(builder, source, count)))
+    rotated = hadamard(builder, first_floats(builder, source, count))
+    whole, scale = to_bytes(builder, rotated, IN_PAIRS)
     put(builder, whole, target)
     put(builder, scale, target, SCALE_AT)
     put(builder, builder.mul(total_of(builder, whole), I32(-WEIGHT_OFFSET)), target, CORRECTION_AT)
@@ -121,6 +133,11 @@ def add_quads(builder: Builder, total: Value, weights: Value, inputs: Value) -> 
     if SDOT:
         operands = (builder.bitcast(each, BYTES) for each in (weights, inputs))
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, total, *operands)
+    if IN_PAIRS:  # so the inputs must have been rounded for that
+        name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+        operands = (builder.bitcast(each, BYTES) for each in (weights, inputs))
+        pairs = call(builder, name, SHORTS, *operands)
+        return pinned(builder, add_pairs(builder, total, pairs, SHORTS([1] * 2 * LANES)))
     weights, inputs = builder.bitcast(weights, SHORTS), builder.bitcast(inputs, SHORTS)
     byte = SHORTS([8] * 2 * LANES)
     for pair in ((builder.shl(weights, byte), builder.shl(inputs, byte)), (weights, inputs)):

@@ -46,7 +46,8 @@ NAME = next(name for name, present in _NAMES.items() if present)
 LANES = 16 if AVX512 else 8 if AVX2 else 4  # 32-bit numbers in a vector
 PANEL = 2 * LANES  # columns of a tile
 TILE_ROWS = 8 if AVX512 or ARM else 4  # these have 32 vector registers, and the rest 16
-BYTE_TILE_ROWS = max(TILE_ROWS, 6)  # `vpdpbusd` needs ten sums in flight, and no spare register
+# `vpdpbusd` needs ten sums in flight, and no spare register.
+BYTE_TILE_ROWS = TILE_ROWS if IN_PAIRS else max(TILE_ROWS, 6)
 PAIRS_PAY = AVX512 and not _PROCESSOR.startswith("znver")  # on a Zen 5 they cost prompts 8%
 PAIR_TILE_ROWS = 6  # of a tile two panels wide: 24 sums, 4 vectors of weights and a row's bytes
 LOW_BIT_TILE_ROWS = 6 if AVX512 or ARM else 4

@@ -23,7 +23,7 @@ class Idefics3Vision(Vision):
         each = (tower.image_size // tower.patch_size // self.config.scale_factor) ** 2
         edge, tile = processor.size["longest_edge"], processor.max_image_size["longest_edge"]
         while True:
-            options = {"size": {"longest_edge": edge}, "do_resize": True}
+            options = {"size": {"longest_edge": edge}, "do_resize": True, "do_pad": False}
             _, rows, columns = processor.get_number_of_image_patches(height, width, options)
             if not rows or (rows * columns + 1) * each <= most:
                 break
