@@ -39,6 +39,9 @@ GLM = transformers.Glm4MoeConfig(
     head_dim=128, n_routed_experts=16, n_group=4, topk_group=2, first_k_dense_replace=0
 )
 GEMMA = transformers.Gemma2Config(num_hidden_layers=1)
+GEMMA3_WITH_EYES = transformers.Gemma3Config(
+    text_config={"num_hidden_layers": 1}, vision_config={"num_hidden_layers": 1}
+)
 
 
 def of_type(model_type, *layer_types, **sizes):
@@ -281,6 +284,7 @@ COMPILED = {
     "qwen3.5": (QWEN3_5, {}, [TURING, AMPERE]),
     "granite 4": (GRANITE4, {}, [AMPERE]),
     "gemma 4": (GEMMA4_E, {}, [AMPERE]),
+    "gemma 3 with eyes": (GEMMA3_WITH_EYES, {}, [AMPERE]),
     "gpt-oss": (GPT_OSS, {}, [AMPERE]),
     "t5": (T5, {}, [AMPERE]),
 }

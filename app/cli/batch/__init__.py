@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ...chat import Conversation, Message
-from ...errors import ROW_ERRORS, DatasetError, InvalidRequestError, NotFoundError, PictureError
+from ...errors import ROW_ERRORS, DatasetError, InvalidRequestError, NotFoundError
 from ...llm import AsyncLLM
 from ...llm.arguments import row_call
 from ...llm.rows import in_order, rows_ahead, rows_at_once
@@ -24,7 +24,6 @@ from ...protocols.openai import OpenAIOperation
 from ...service.defaults import checked_layer, overridden
 from ...service.outputs import ChatParts
 from ...service.parameters import Parameters
-from ...service.prepare.pictures import vision_of
 from ...service.replies import generations
 from ...settings import Settings
 from ...validation import check_json, validated
@@ -108,10 +107,8 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
 def _check_eyes(llm: AsyncLLM) -> None:
     if not llm.info.features.chat:
         raise DatasetError("--picture-column needs a model with eyes and a chat template")
-    try:
-        vision_of(llm.model, 1)
-    except PictureError as error:
-        raise DatasetError(f"--picture-column: {error}") from None
+    if not llm.info.features.pictures:
+        raise DatasetError(f"--picture-column: {llm.model.backend.why_blind}")
 
 
 async def _within_limits(llm: AsyncLLM, job: BatchJob) -> BatchJob:
