@@ -41,11 +41,6 @@ class Picture:
         if is_image(source):
             with _as_damage():
                 source = source.copy()  # its owner may go on to change it, or to close it
-        elif not (isinstance(source, os.PathLike) or _DATA_URL.match(str(source)[:300])):
-            raise PictureError(
-                "this server fetches no address and opens no file; send the picture as a `data:` "
-                "URL, as in data:image/png;base64,… (Python's `LLM` also takes a pathlib.Path)"
-            )
         self._source, self.low_detail = source, low_detail
         self._file: PictureFile | None = None
 
@@ -86,6 +81,11 @@ def is_image(value: object) -> bool:
 def _bytes_of(source: str | os.PathLike[str], most: int) -> bytes:
     too_long = f"it must have at most {most} bytes (MAX_PICTURE_BYTES)"
     if isinstance(source, str):
+        if not _DATA_URL.match(source[:300]):
+            raise PictureError(
+                "this server fetches no address and opens no file; send the picture as a `data:` "
+                "URL, as in data:image/png;base64,… (Python's `LLM` also takes a pathlib.Path)"
+            )
         encoded = source.partition(",")[2]
         if len(encoded) > 2 * most + 8:
             raise PictureError(too_long)

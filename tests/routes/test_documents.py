@@ -96,7 +96,8 @@ def test_a_chunk_is_read_with_its_paragraphs_and_code_but_without_its_wraps(smal
     asked = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
     plain = small.ok("/v1/completions", asked | {"prompt": text.format(" ")})
     split = small.ok("/v1/completions", asked | {"prompt": text.format(wrap), "split": "chunks"})
-    assert split["usage"] == plain["usage"]
+    for count in ("prompt_tokens", "completion_tokens"):
+        assert split["usage"][count] == plain["usage"][count]
     assert split["choices"][0]["text"] == plain["choices"][0]["text"].strip()
 
 

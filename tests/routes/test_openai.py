@@ -133,7 +133,7 @@ def test_vllm_extensions(small, complete):
     ("options", "word"),
     [
         ({"functions": [{"name": "f"}]}, "`functions`"),
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "text alone"),
         ({"messages": []}, "`messages`"),
         ({"messages": user("tea " * 600)}, "`messages` must have at most 511"),
         ({"max_tokens": 0}, "`max_tokens`"),

@@ -64,7 +64,7 @@ def test_parameters(small, path, parameters, words):
         packed(save({"x": torch.zeros(0, WIDTH)})),
         packed(save({"x": torch.full((2, WIDTH), torch.nan)})),
         packed(save({"x": torch.zeros(CONTEXT, WIDTH)})),
-        user([{"type": "image_url", "image_url": {"url": "x"}}]),
+        user([{"type": "input_audio", "input_audio": {"data": "x"}}]),
         [{"role": "function", "content": "x"}],
     ],
     ids=lambda inputs: str(inputs)[:20],

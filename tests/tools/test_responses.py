@@ -152,7 +152,7 @@ def test_an_unknown_field_is_warned_about(model):
         ({"tools": [{"type": "web_search"}]}, "'web_search'"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search'"),
         ({"input": [{"type": "web_search_call", "id": "a"}]}, "item_reference"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"text": {"format": {"type": "json_schema"}}}, "`text.format` lacks"),
         ({"input": "a " * 9000}, "`input` must have at most"),
     ],
