@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -89,8 +90,8 @@ def _bytes_of(source: str | os.PathLike[str], most: int) -> bytes:
         encoded = source.partition(",")[2]
         if len(encoded) > 2 * most + 8:
             raise PictureError(too_long)
-        try:  # it may be in lines, and lack its padding
-            data = base64.b64decode(f"{encoded}==", "-_")
+        try:  # it may be in lines or escaped, and lack its padding
+            data = base64.b64decode(f"{unquote(encoded)}==", "-_")
         except ValueError:
             raise PictureError("its `data:` URL is not valid base64") from None
     else:
@@ -144,6 +145,8 @@ def _as_rgb(image: Image) -> Image:
     from PIL import Image, ImageCms
 
     image.load()
+    if image.mode in ("I", "F"):
+        raise PictureError(f"mode {image.mode} does not say which value is white; convert it to L")
     if image.mode.startswith("I;16"):  # `convert` would clip these, to white
         levels = np.asarray(image)
         hidden = levels == image.info.get("transparency")

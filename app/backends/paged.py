@@ -126,11 +126,12 @@ class PagedBackend(Backend[CellLease]):
             encoder=encoder,
             prefix_cache=not encoder,
             costs=costs,
-            longest_span=self.tower.kind.longest_span(self.checkpoint.config) if self.tower else 0,
+            longest_span=self.tower.kind.longest_span(self.checkpoint) if self.tower else 0,
         )
         if not on_cpu:
             free = room_for_pool(network, limits, settings.max_top_n_tokens)
-            free -= self.tower.keep_room(free, kernels.dtype) if self.tower else 0
+            spare = free - (settings.max_batch_total_tokens or 0) * costs.cell
+            free -= self.tower.keep_room(spare, kernels.dtype) if self.tower else 0
         budget = int(free * CPU_POOL_SHARE) if on_cpu else free
         sizes = divide(budget, free, limits, bool(settings.max_batch_total_tokens), self.rewind)
         sliding = 0 < sizes.window_cells < sizes.cells

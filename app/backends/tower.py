@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 WORKING_BYTES = 3 << 29  # on a GPU, for the activations of a picture of 4,096 tokens
-MOST_ROOM = 1 / 3  # of what the KV pool could have. A tower that needs more runs on the CPU
+MOST_ROOM = 1 / 3  # of the memory that is to spare. A tower that needs more runs on the CPU
 # For a family whose tokens grow with a picture, where MAX_PICTURE_TOKENS is not set. A tower's time
 # grows with their square, and a phone's photo would have some 12,000.
 USUAL_TOKENS = {"cpu": 1024, "cuda": 4096}
@@ -100,8 +100,13 @@ class TowerRunner:
     ) -> Floats:
         # A thread of its own takes its OpenMP pool with it when it ends. While there are two
         # pools, the engine's threads spin less before they sleep, which slows every step.
-        with self._lock, ThreadPoolExecutor(1, "tower") as thread:
-            return thread.submit(self._run, vision, inputs, variant, between_layers).result()
+        while not self._lock.acquire(timeout=0.1):
+            between_layers()
+        try:
+            with ThreadPoolExecutor(1, "tower") as thread:
+                return thread.submit(self._run, vision, inputs, variant, between_layers).result()
+        finally:
+            self._lock.release()
 
     @torch.inference_mode()
     def _run(

@@ -18,6 +18,7 @@ from ..service.calls import Call, Prompt
 from ..service.hooks import Hook
 from ..service.model import Model
 from ..service.outputs import MemoryDetails
+from ..service.prepare.pictures import INLINE
 from ..service.prepare.prompts import EncodedPrompt, encode
 from ..service.prepare.resolve import Resolved
 from ..service.replies import Reply
@@ -167,7 +168,7 @@ class MemoryHook(Hook):
 def last_said(prompt: Prompt) -> str:
     if isinstance(prompt, Conversation):
         return next((m.text for m in reversed(prompt.messages) if m.role == "user"), "")
-    return prompt if isinstance(prompt, str) else ""
+    return INLINE.sub(r"\1 ", prompt) if isinstance(prompt, str) else ""
 
 
 def with_episodes(

@@ -21,6 +21,7 @@ from pydantic import (
     Tag,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from ..chat import PICTURE, Conversation, EarlierCall, Message
 from ..contracts import Floats
@@ -117,8 +118,11 @@ def _in_openais_form(part: Any) -> Any:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, dict) and part.get("type") == "image":
-        given = (part[key] for key in ("image", "url", "path") if key in part)
-        return {"type": "image_url", "image_url": next(given, None)}
+        given = [part[key] for key in ("image", "url", "path") if key in part]
+        part = {"type": "image_url", "image_url": given[0]} if given else part
+    if isinstance(part, dict) and part.get("type", "text") not in ("text", "refusal", "image_url"):
+        reason = f"a part of type {part['type']!r:.64} is not supported; send text or image_url"
+        raise PydanticCustomError("unsupported", "{reason}", {"reason": reason})
     return {"type": "image_url", "image_url": part} if _is_object(part) else part
 
 

@@ -16,6 +16,7 @@ from ..validation import at_most
 from .calls import Call, Prompt
 from .model import Model
 from .outputs import PartDetails
+from .prepare.pictures import INLINE
 from .prepare.prompts import encode, own_text, with_own_text
 from .prepare.resolve import Resolved, check_splittable, unsplittable
 from .prepare.translation import is_translation, task_of
@@ -54,8 +55,8 @@ def split_documents(model: Model, call: Call, resolved: Resolved) -> list[Docume
     """Each prompt's document, or None for a prompt that runs whole."""
     wanted = [in_parts(model, call, resolved, prompt) for prompt in call.prompts]
     texts = [own_text(prompt, "split") for prompt in call.prompts]
-    if any(PICTURE in text for text in texts):
-        raise InvalidRequestError.about("{split} cannot divide a message that has pictures")
+    if model.vision and any(PICTURE in text or INLINE.search(text) for text in texts):
+        raise InvalidRequestError.about("{split} cannot divide a text that has pictures")
     most = model.settings.max_document_characters
     what = "with {split}, the characters of {field}"
     at_most("inputs", sum(map(len, texts)), most, "MAX_DOCUMENT_CHARACTERS", what)

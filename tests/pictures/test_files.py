@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -108,6 +109,7 @@ def test_base64_as_programs_write_it():
         f"{head},{text.rstrip('=')}",
         f"{head}," + "\r\n".join(text[n : n + 76] for n in range(0, len(text), 76)),
         f"{head},{text.replace('+', '-').replace('/', '_')}",
+        f"{head},{quote(text, safe='')}",
         f"DATA:application/octet-stream;name=a.jpg;base64,{text}",
     ):
         assert difference(url, CLEAN) == 0
@@ -127,6 +129,7 @@ def test_base64_as_programs_write_it():
         (saved(CLEAN) + bytes(10**6), r"1000000 bytes \(MAX_PICTURE_BYTES\)"),
         ("data:image/png;base64,é", "not valid base64"),
         ("data:image/png;base64," + " " * 3 * 10**6, "MAX_PICTURE_BYTES"),
+        (GREY.convert("F"), "mode F"),
         (Path("/dev/zero"), "MAX_PICTURE_BYTES"),
         (Path("no such file.png"), "cannot be read"),
     ],

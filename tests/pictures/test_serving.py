@@ -109,6 +109,11 @@ def test_a_plain_text_takes_pictures_as_tgi_does(seeing, small):
     text = f"[user]![]({data_url(RED)}) {ASKED}</s>[assistant]"
     inline = seeing.details(text, decoder_input_details=True)
     assert [each["id"] for each in inline["prefill"]].count(IMAGE) == 40
+    marked_down = text.replace("![](data:image/png", "![ tea](data:application/octet-stream")
+    assert scores(seeing, marked_down) == scores(seeing, text.replace(") what", ") tea what"))
+    assert "`split`" in seeing.refusal(text, split="sentences")
+    assert "would cut `prefix`" in seeing.refusal(text, prefix="the rain", truncate=50)
+    assert "The model did not see picture 1." in seeing.generate(text, truncate=50)["warnings"]
     assert scores(seeing, text) != scores(seeing, text.replace(data_url(RED), data_url(GREEN)))
 
 
@@ -166,6 +171,9 @@ def test_limits_come_before_any_decoding(shared, with_eyes):
     cut = [turn(RED, saved(GREEN)[:-400])]
     assert "picture 2: it is damaged" in refusal(client, cut)
     assert client.post("/generate_stream", json=body(cut)).status_code == 400
+    assert "'video_url' is not supported; send text or image_url" in client.refusal(
+        user([{"type": "video_url", "video_url": {"url": data_url(RED)}}])
+    )
     info = client.get("/info").json()
     assert (info["features"]["pictures"], info["max_pictures"]) == (True, 3)
 
@@ -350,6 +358,9 @@ def test_a_memory_keeps_the_words_beside_a_picture(with_eyes, tmp_path):
             client.text([turn(RED, "my name is kettle")], **options)
             details = client.details([turn(GREEN, "what is my name")], **options)
             assert details["memory"]["episodes"] == ["my name is kettle"]
+        client.text(f"![]({data_url(RED)}) my name is tea", memory_id="plain")
+        episodes = client.get("/memories/plain/episodes").json()["episodes"]
+        assert [each["text"] for each in episodes] == ["my name is tea"]
 
 
 def test_a_draft_model_changes_nothing(with_eyes):

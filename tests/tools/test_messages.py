@@ -464,7 +464,10 @@ HIDDEN = TOOLS[0] | {"defer_loading": True}
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"messages": [turn("user", text("a"), PICTURE)]}, "Could not process image: .*no pictures"),
+        (
+            {"messages": [turn("user", text("a"), PICTURE)]},
+            "Could not process image: .*no pictures",
+        ),
         ({"messages": [*CALLED, turn("user", result("a", [PICTURE]))]}, "Could not process image"),
         ({"messages": [turn("user", {"type": "document"})]}, "Could not process PDF"),
         ({"messages": [turn("user", call("a"))]}, "'tool_use' is not supported here"),

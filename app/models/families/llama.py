@@ -72,7 +72,7 @@ def parts(
     feed_forward: FeedForwardOf,
     norm_offset: float = 0.0,
 ) -> tuple[Stack, Head, Rope]:
-    in_grids = 2 * load.kernels.step_tokens if load.tower else 0
+    in_grids = 2 * load.kernels.step_tokens if load.tower and "qwen" in config.model_type else 0
     rope = Rope(config, head_size(config), context, load.kernels.device, in_grids)
     blocks, last_norm = _blocks(config, load, rope, attention, feed_forward, norm_offset)
     shape = (config.vocab_size, config.hidden_size)

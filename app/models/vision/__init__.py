@@ -62,7 +62,7 @@ class Vision(ABC):
         self.token: int = self.config.image_token_id  # that stands for a vector
 
     @classmethod
-    def longest_span(cls, config: Any) -> int:
+    def longest_span(cls, checkpoint: Checkpoint) -> int:
         """The most vectors that attend to each other both ways, if any do."""
         return 0
 

@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from ...kernels.interface import Kernels
+from ..checkpoint import Checkpoint
+from ..files import read_json
 from . import Fit, Tower, TowerWeights, Vision
 from .hosted import HostedTower
 from .siglip import Siglip
 
 BUDGETS = (70, 140, 280, 560, 1120)  # of vectors for a picture, which Gemma 4 was trained with
+USUAL_BUDGET = 280
 
 
 def _framed(vision: Vision, count: int) -> str:
@@ -27,8 +30,8 @@ class Gemma3Vision(Vision):
     renames = {r"\.vision_model\.": "."}  # noqa: RUF012
 
     @classmethod
-    def longest_span(cls, config: Any) -> int:
-        return int(config.mm_tokens_per_image)
+    def longest_span(cls, checkpoint: Checkpoint) -> int:
+        return int(checkpoint.config.mm_tokens_per_image)
 
     @property
     def placeholder(self) -> str:
@@ -72,8 +75,13 @@ class Gemma4Vision(Vision):
             self.renames = {**self.renames, **nested}
 
     @classmethod
-    def longest_span(cls, config: Any) -> int:
-        return BUDGETS[-1] if config.text_config.use_bidirectional_attention == "vision" else 0
+    def longest_span(cls, checkpoint: Checkpoint) -> int:
+        if checkpoint.config.text_config.use_bidirectional_attention != "vision":
+            return 0
+        # The processor would say so too, but users of text are not to import it.
+        nested = read_json(checkpoint.folder / "processor_config.json").get("image_processor")
+        saved = nested or read_json(checkpoint.folder / "preprocessor_config.json")
+        return int(saved.get("max_soft_tokens", USUAL_BUDGET))
 
     def fit(self, height: int, width: int, most: int) -> Fit:
         from transformers.models.gemma4 import image_processing_pil_gemma4 as sizes

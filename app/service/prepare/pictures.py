@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from ...models.vision import Fit, Vision
 
 LOW_DETAIL_TOKENS = 256
-# TGI's way to put a picture in a text.
-_INLINE = re.compile(r"!\[\]\((data:image/(?:jpe?g|png|webp|gif|bmp);base64,[^()]*)\)")
+# Markdown's way to put a picture in a text, and so TGI's. SVG is text, and stays so.
+INLINE = re.compile(r"!\[([^\[\]]{0,500})\]\((data:(?!image/svg)[^,()]{0,200};base64,[^()]*)\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +58,13 @@ def inline_pictures(model: Model, text: str) -> tuple[str, list[Picture], list[s
 
     What is not read as a picture is no error, since Markdown has the same form.
     """
-    urls, warnings = _INLINE.findall(text), []
+    urls, warnings = [url for _, url in INLINE.findall(text)], []
     if urls and not model.vision:
         return text, [], [f"A picture was read as text: {model.backend.why_blind}."]
     if model.vision and "![](http" in text:
         warnings.append("A picture's address was read as text; send a `data:` URL in its place.")
     markup = vision_of(model, len(urls)).markup if urls else ""
-    return _INLINE.sub(lambda _: markup, text), [*map(Picture, urls)], warnings
+    return INLINE.sub(lambda found: markup + found[1], text), [*map(Picture, urls)], warnings
 
 
 def with_pictures(

@@ -175,6 +175,8 @@ def _encode_text(model: Model, prompt: PromptText, options: PromptOptions) -> En
     ids, pictures, token = ids[kept], prompt.pictures, model.vision.token if model.vision else -1
     if cut and pictures:
         ids, pictures = whole_pictures(ids, pictures, token, options.keep_start)
+        lost = {each.number for each in prompt.pictures} - {each.number for each in pictures}
+        cut += [f"The model did not see picture {number}." for number in sorted(lost)]
     ids = _with_prefix(tokenizer, ids, prompt, options) if cut else ids
     warnings = [*prompt.warnings, *cut, *_unknown_characters(tokenizer, prompt.text, ids, options)]
     ids = [*before, *ids, *after]
@@ -195,7 +197,7 @@ def _with_prefix(
     ids = tokenizer.encode(prefix, add_special_tokens=False)
     if prompt.is_chat and prefix.lstrip() in tokenizer.decode(kept):
         return kept
-    if prompt.is_chat or len(ids) >= len(kept):
+    if prompt.is_chat or len(ids) >= len(kept) or (prompt.pictures and not options.keep_start):
         raise ContextLengthError.about("{truncate} would cut {prefix}; raise it, or set {split}")
     return kept if options.keep_start else [*ids, *kept[len(ids) :]]
 
