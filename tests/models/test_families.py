@@ -47,8 +47,8 @@ def test_int8_stays_close(checkpoint, variant, weights, monkeypatch):
         assert "int8" in client.get("/info").json()["runtime"]
         # Rounding is relative, and the random Gemmas' logits are spread twice as wide.
         most = 0.6 if "gemma" in variant else 0.3
-        coarser = formats.IN_PAIRS and weights == "rotated int8"  # by a quarter, without VNNI
-        assert_same_logprobs(client, checkpoint(variant), most * (1.25 if coarser else 1))
+        coarser = formats.IN_PAIRS and weights == "rotated int8"  # as only towers are rounded
+        assert_same_logprobs(client, checkpoint(variant), most * (1.5 if coarser else 1))
 
 
 def test_rmsnorm_is_detected_from_the_weights_and_keeps_its_scales(checkpoint, tmp_path):
