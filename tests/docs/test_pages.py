@@ -108,8 +108,12 @@ def test_the_pictures_page(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_batch_page(tmp_path):
+def test_the_batch_page(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAX_PICTURE_TOKENS", "64")
+    (tmp_path / "photos").mkdir()
+    sign("CAT", "white", (640, 240)).save(tmp_path / "photos/cat.jpg")
     run_commands("docs/batch.md", tmp_path)
+    assert '"picture_sha256"' in (tmp_path / "answers.jsonl").read_text()
     assert (tmp_path / "german.jsonl").read_text().strip() == shown_output("docs/batch.md")
 
 
