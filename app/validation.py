@@ -40,6 +40,22 @@ def text_or(other: Any, text: Any = str) -> Any:
     return Annotated[members, Discriminator(_string_or_not)]
 
 
+def words_or_picture(words: Any, picture: Any, picture_type: str) -> Any:
+    """The same for a part of a message, which is a picture if it has that `type`."""
+
+    def kind_of(part: Any) -> str:
+        kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+        return "<picture>" if kind == picture_type else "<words>"
+
+    members = Annotated[words, Tag("<words>")] | Annotated[picture, Tag("<picture>")]
+    return Annotated[members, Discriminator(kind_of)]
+
+
+def unsupported(reason: str) -> PydanticCustomError:
+    """A validator's error that is described without the value."""
+    return PydanticCustomError("unsupported", "{reason}", {"reason": reason})
+
+
 class Strict(BaseModel):
     """A model that takes no unknown key, no string for a number, and no NaN."""
 

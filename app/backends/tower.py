@@ -98,25 +98,26 @@ class TowerRunner:
         variant: Hashable,
         between_layers: Callable[[], None],
     ) -> Floats:
-        # A thread of its own takes its OpenMP pool with it when it ends. While there are two
-        # pools, the engine's threads spin less before they sleep, which slows every step.
+        @torch.inference_mode()
+        def run() -> Floats:
+            between_layers()
+            vectors = self._tower(vision, variant)(inputs, between_layers).float().cpu()
+            if not vectors.isfinite().all():
+                raise GenerationError("the vision tower overflowed; set DTYPE=bfloat16 or float32")
+            return vectors.numpy()
+
         while not self._lock.acquire(timeout=0.1):
             between_layers()
         try:
+            # A thread of its own takes its OpenMP pool with it when it ends. While there are two
+            # pools, the engine's threads spin less before they sleep, which slows every step.
             with ThreadPoolExecutor(1, "tower") as thread:
-                return thread.submit(self._run, vision, inputs, variant, between_layers).result()
+                return thread.submit(run).result()
         finally:
             self._lock.release()
 
-    @torch.inference_mode()
-    def _run(
-        self,
-        vision: Vision,
-        inputs: Mapping[str, Any],
-        variant: Hashable,
-        between_layers: Callable[[], None],
-    ) -> Floats:
-        between_layers()
+    def _tower(self, vision: Vision, variant: Hashable) -> Tower:
+        """The tower for that variant, loaded if need be, and ready to run on the calling thread."""
         kernels, version = self._kernels(), self.version(variant)
         if not self._loaded or self._loaded[0] != version:
             self._loaded = None  # there is room for one
@@ -125,10 +126,7 @@ class TowerRunner:
             self._loaded = version, tower
             trim_heap()
             logger.info("Loaded the vision tower on %s", kernels.device)
-        vectors = self._loaded[1](inputs, between_layers).float().cpu()
-        if not vectors.isfinite().all():
-            raise GenerationError("the vision tower overflowed; set DTYPE=bfloat16 or float32")
-        return vectors.numpy()
+        return self._loaded[1]
 
     def _kernels(self) -> Kernels:
         """Choosing them also gives the calling thread its device and its number of threads."""

@@ -5,14 +5,14 @@ wherever messages are merged or moved.
 """
 
 import re
-import secrets
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
+from ..text.tokenizer import secret_mark
 from .history import Turn
 
-# Of Unicode's noncharacters, so that no caller can guess it.
-PICTURE = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+PICTURE = secret_mark()
 _NUMBERED = re.compile(rf"{PICTURE}(\d+);")
 
 
@@ -25,7 +25,7 @@ class PictureMarkup(NamedTuple):
 
 def numbered(turns: Sequence[Turn]) -> list[Turn]:
     """The turns, with each mark followed by its place among all the pictures."""
-    numbers = iter(range(1 << 30))
+    numbers = count()
     return [
         turn | {"content": re.sub(PICTURE, lambda _: f"{PICTURE}{next(numbers)};", turn["content"])}
         for turn in turns

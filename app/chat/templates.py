@@ -112,6 +112,7 @@ def render(
         turns = [_escaped_turn(tokenizer, turn) for turn in turns]
         tools, variables = _escaped(tokenizer, tools), _escaped(tokenizer, variables)
     turns = numbered(turns) if (pictures := len(conversation.pictures)) else turns
+    forms = [*ways_to_give(markup, pictures > 0)]
     problem, continues = "it leaves out a message", arguments["continue_final_message"]
     for way in presentations(turns, tools, options.format, _own_format_fits(options)):
         apply = partial(
@@ -121,7 +122,6 @@ def render(
             **arguments,
             **variables,
         )
-        forms = [*ways_to_give(markup, pictures > 0)]
         arranged = _arrangements(way.turns, continues)
         for attempt, contents in ((each, form) for each in arranged for form in forms):
             try:

@@ -21,14 +21,13 @@ from pydantic import (
     Tag,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
 
 from ..chat import PICTURE, Conversation, EarlierCall, Message
 from ..contracts import Floats
 from ..errors import InvalidRequestError
 from ..pictures import Picture, is_image
 from ..telemetry.latency import CallRecord
-from ..validation import Items, Strict, option
+from ..validation import Items, Strict, option, unsupported, words_or_picture
 from .parameters import Parameters, TokenId
 
 Prompt = str | list[int] | Conversation | Floats  # text, token ids, a chat, or [tokens, hidden]
@@ -122,20 +121,12 @@ def _in_openais_form(part: Any) -> Any:
         part = {"type": "image_url", "image_url": given[0]} if given else part
     if isinstance(part, dict) and part.get("type", "text") not in ("text", "refusal", "image_url"):
         reason = f"a part of type {part['type']!r:.64} is not supported; send text or image_url"
-        raise PydanticCustomError("unsupported", "{reason}", {"reason": reason})
+        raise unsupported(reason)
     return {"type": "image_url", "image_url": part} if _is_object(part) else part
 
 
-def _kind_of_part(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
-    return "<picture>" if kind == "image_url" else "<words>"
-
-
-Part = Annotated[
-    Annotated[TextPart, Tag("<words>")] | Annotated[PicturePart, Tag("<picture>")],
-    Discriminator(_kind_of_part),
-    BeforeValidator(_in_openais_form),
-]
+_OpenAIPart: Any = words_or_picture(TextPart, PicturePart, "image_url")
+Part = Annotated[_OpenAIPart, BeforeValidator(_in_openais_form)]
 
 
 def _text_or_parts(content: Any) -> str:

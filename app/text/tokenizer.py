@@ -9,9 +9,14 @@ from typing import Any
 
 from ..errors import InvalidRequestError
 
+
+def secret_mark() -> str:
+    """A text of Unicode's noncharacters, which templates pass on, and which no caller can guess."""
+    return "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+
+
 # `encode` tokenizes the two sides of this apart, so a control token that has it inside stays text.
-# It is made of Unicode's noncharacters, which templates pass on, and no caller can guess it.
-_SEAM = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+_SEAM = secret_mark()
 # Byte-level BPE writes each printable byte as itself, and the others as U+0100 and up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {

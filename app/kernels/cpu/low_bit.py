@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from ..low_bit import BLOCK, Layout
 from .panels import group_bytes
-from .rotated import BYTES, add_quads, first_floats, hadamard, to_bytes, total_of
+from .rotated import BYTES, add_quads, byte_pairs, first_floats, hadamard, to_bytes, total_of
 from .simd import (
     F32,
     FLOATS,
@@ -119,8 +119,7 @@ def _pair_products(builder: Builder, codes: Value, inputs: Value, signed: bool) 
         else:
             inputs = call(builder, "llvm.x86.avx2.psign.b", BYTES, inputs, codes)
         codes = builder.select(is_negative, builder.sub(BYTES(None), codes), codes)
-    name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
-    return call(builder, name, SHORTS, codes, inputs)
+    return byte_pairs(builder, codes, inputs)
 
 
 def _dot(

@@ -125,6 +125,12 @@ def round_group(builder: Builder, source: Value, count: Value, target: Value) ->
     put(builder, builder.mul(total_of(builder, whole), I32(-WEIGHT_OFFSET)), target, CORRECTION_AT)
 
 
+def byte_pairs(builder: Builder, unsigned: Value, signed: Value) -> Value:
+    """On x86, the sums of each two neighbouring products of bytes, which saturate at 16 bits."""
+    name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+    return call(builder, name, SHORTS, *(builder.bitcast(x, BYTES) for x in (unsigned, signed)))
+
+
 def add_quads(builder: Builder, total: Value, weights: Value, inputs: Value) -> Value:
     """Add to each lane of `total` the products of that lane's four bytes, exactly."""
     if VNNI:
@@ -134,9 +140,7 @@ def add_quads(builder: Builder, total: Value, weights: Value, inputs: Value) -> 
         operands = (builder.bitcast(each, BYTES) for each in (weights, inputs))
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, total, *operands)
     if IN_PAIRS:  # so the inputs must have been rounded for that
-        name = "llvm.x86.avx512.pmaddubs.w.512" if AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
-        operands = (builder.bitcast(each, BYTES) for each in (weights, inputs))
-        pairs = call(builder, name, SHORTS, *operands)
+        pairs = byte_pairs(builder, weights, inputs)
         return pinned(builder, add_pairs(builder, total, pairs, SHORTS([1] * 2 * LANES)))
     weights, inputs = builder.bitcast(weights, SHORTS), builder.bitcast(inputs, SHORTS)
     byte = SHORTS([8] * 2 * LANES)

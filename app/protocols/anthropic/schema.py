@@ -14,13 +14,12 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
 
 from ...chat import ToolName
 from ...service.calls import MOST_MESSAGES
 from ...service.outputs import MemoryDetails, if_given
 from ...service.parameters import LARGEST, CommonParameters, StopString
-from ...validation import Items, option, text_or
+from ...validation import Items, option, text_or, unsupported
 from ..openai.schema import Lenient
 
 MOST_DECLARED_TOOLS = 2048  # with the deferred ones, which the model is not told of
@@ -31,10 +30,6 @@ _UNREADABLE = {
     "image": "Could not process image: only the user's turns and tools' results can have pictures",
     "document": "Could not process PDF or other `document`: send its text as a `text` block",
 }
-
-
-def _unsupported(reason: str) -> PydanticCustomError:
-    return PydanticCustomError("unsupported", "{reason}", {"reason": reason})
 
 
 def _blocks(*classes: type[BaseModel]) -> Any:
@@ -51,7 +46,7 @@ def _blocks(*classes: type[BaseModel]) -> Any:
             raise ValueError("should be an object with a `type`")
         if kind not in tags:
             other = f"a block of type {kind!r:.64} is not supported here; send {' or '.join(tags)}"
-            raise _unsupported(_UNREADABLE.get(kind, other))
+            raise unsupported(_UNREADABLE.get(kind, other))
         return block
 
     block: Any = classes[0]
@@ -208,7 +203,7 @@ class CustomTool(BaseModel):
     @classmethod
     def _is_custom(cls, given: Any) -> Any:
         if isinstance(given, dict) and (kind := given.get("type")) not in (None, "custom"):
-            raise _unsupported(
+            raise unsupported(
                 f"a tool of type {kind!r:.64} is not supported; "
                 "define one that you run yourself, with an `input_schema`"
             )

@@ -8,7 +8,7 @@ from ...chat import MOST_TOOLS, CalledFunction, Function, ToolName
 from ...service.calls import MOST_MESSAGES, Detail
 from ...service.outputs import MemoryDetails, if_given
 from ...service.parameters import LARGEST, CommonParameters
-from ...validation import Items, option, text_or
+from ...validation import Items, option, text_or, words_or_picture
 from ..openai.schema import Lenient
 
 LONGEST_ID = 512  # another server's is a 404 like any other, and some are long
@@ -34,15 +34,7 @@ class InputImage(BaseModel):
     detail: Detail | None = option("`low` scales it down to at most 256 tokens.")
 
 
-def _kind_of_part(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
-    return "<image>" if kind == "input_image" else "<words>"
-
-
-InputPart = Annotated[
-    Annotated[InputText, Tag("<words>")] | Annotated[InputImage, Tag("<image>")],
-    Discriminator(_kind_of_part),
-]
+InputPart: Any = words_or_picture(InputText, InputImage, "input_image")
 Content: Any = text_or(Items[InputPart])
 
 

@@ -37,7 +37,7 @@ class PromptPicture:
 def vision_of(model: Model, pictures: int) -> Vision:
     """The model's eyes, or an error if it cannot be shown so many pictures."""
     if not model.vision:
-        raise PictureError(model.backend.why_blind or "")
+        raise PictureError(model.backend.why_blind)
     if pictures > (most := model.settings.max_pictures):
         raise PictureError(f"a prompt can have {most} pictures (MAX_PICTURES), got {pictures}")
     return model.vision

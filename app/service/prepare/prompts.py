@@ -254,10 +254,8 @@ def _tokenize(model: Model, prompt: PromptText, options: PromptOptions) -> list[
 def _too_long(
     model: Model, tokens: int, amount: str, pictures: Sequence[PromptPicture]
 ) -> ContextLengthError:
-    most, advice = (
-        model.backend.limits.input_tokens,
-        "set {truncate}, or run it in parts with {split}",
-    )
+    most = model.backend.limits.input_tokens
+    advice = "set {truncate}, or run it in parts with {split}"
     if pictures:
         taken = sum(each.fit.vectors for each in pictures)
         advice = f"send fewer pictures, which take {taken}, or lower MAX_PICTURE_TOKENS"
