@@ -59,8 +59,9 @@ def build(
     attention: AttentionOf = self_attention,
     feed_forward: FeedForwardOf = dense,
     norm_offset: float = 0.0,
+    grids: bool = False,
 ) -> Transformer:
-    stack, head, rope = parts(config, load, context, attention, feed_forward, norm_offset)
+    stack, head, rope = parts(config, load, context, attention, feed_forward, norm_offset, grids)
     return Transformer(load.kernels, stack, head, rope=rope)
 
 
@@ -71,8 +72,10 @@ def parts(
     attention: AttentionOf,
     feed_forward: FeedForwardOf,
     norm_offset: float = 0.0,
+    grids: bool = False,
 ) -> tuple[Stack, Head, Rope]:
-    in_grids = 2 * load.kernels.step_tokens if load.tower and "qwen" in config.model_type else 0
+    """`grids` says that a picture's rows and columns are its positions (M-RoPE)."""
+    in_grids = 2 * load.kernels.step_tokens if grids and load.tower else 0
     rope = Rope(config, head_size(config), context, load.kernels.device, in_grids)
     blocks, last_norm = _blocks(config, load, rope, attention, feed_forward, norm_offset)
     shape = (config.vocab_size, config.hidden_size)

@@ -88,7 +88,7 @@ def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture
 FAMILY = Family(
     ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"),
     check,
-    partial(llama.build, attention=mixer, feed_forward=feed_forward, norm_offset=1),
+    partial(llama.build, attention=mixer, feed_forward=feed_forward, norm_offset=1, grids=True),
     llama.FAMILY.positions,
     vision=QwenVision,
     prefixes=("language_model.", "model."),

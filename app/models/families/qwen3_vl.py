@@ -8,7 +8,7 @@ from ..blocks import AddedInput, FeedForward, Mixture, SelfAttention
 from ..loader import Loader
 from ..transformer import Transformer
 from ..vision.qwen import QwenVision
-from . import Family, llama
+from . import Family, llama, qwen_moe
 
 
 def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> SelfAttention:
@@ -17,8 +17,7 @@ def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> Sel
 
 
 def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture:
-    sparse = getattr(config, "num_experts", 0) and (layer + 1) % config.decoder_sparse_step == 0
-    if not sparse or layer in config.mlp_only_layers:
+    if not qwen_moe.has_experts(config, layer):
         return llama.dense(config, load, layer)
     count, inner, width = config.num_experts, config.moe_intermediate_size, config.hidden_size
     # The published experts are stored as [inputs, outputs], and those saved since the other way.
@@ -30,7 +29,7 @@ def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture
 
 
 def build(config: Any, load: Loader, context: int) -> Transformer:
-    stack, head, rope = llama.parts(config, load, context, self_attention, feed_forward)
+    stack, head, rope = llama.parts(config, load, context, self_attention, feed_forward, grids=True)
     added, width = len(load.tower.deepstack_visual_indexes) if load.tower else 0, config.hidden_size
     blocks = [*stack.blocks]
     for layer in reversed(range(min(added, config.num_hidden_layers))):

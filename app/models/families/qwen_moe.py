@@ -22,9 +22,14 @@ def self_attention(config: Any, load: Loader, layer: int, rotary: Rotary) -> Sel
     return build(getattr(config, "qkv_bias", True), window=window * sliding)
 
 
+def has_experts(config: Any, layer: int) -> bool:
+    if not getattr(config, "num_experts", 0):
+        return False
+    return (layer + 1) % config.decoder_sparse_step == 0 and layer not in config.mlp_only_layers
+
+
 def feed_forward(config: Any, load: Loader, layer: int) -> FeedForward | Mixture:
-    sparse = config.num_experts and (layer + 1) % config.decoder_sparse_step == 0
-    if layer in config.mlp_only_layers or not sparse:
+    if not has_experts(config, layer):
         return llama.dense(config, load, layer)
     return mixture(config, load, layer, config.norm_topk_prob)
 
