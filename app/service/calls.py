@@ -27,6 +27,7 @@ from ..contracts import Floats
 from ..errors import InvalidRequestError
 from ..pictures import Picture, is_image
 from ..telemetry.latency import CallRecord
+from ..text.segments import Segment
 from ..validation import Items, Strict, option, unsupported, words_or_picture
 from .parameters import Parameters, TokenId
 
@@ -65,6 +66,7 @@ class Call:
     dialect: Dialect = field(default_factory=Dialect)
     record: CallRecord = field(default_factory=CallRecord)
     owner: str = ""  # the API key's name; owners share no cached prefix and no stored data
+    segments: Sequence[Segment] = ()  # the prompts with their marks, where a file's format has any
 
 
 class TextPart(BaseModel):

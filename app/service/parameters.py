@@ -32,6 +32,8 @@ MemoryId = Annotated[
 ]
 Truncation = Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
 Language = Annotated[str, Field(min_length=1, max_length=32)]
+Term = Annotated[str, Field(max_length=256, pattern=r"\S")]
+Glossary = Annotated[dict[Term, Term], Field(fail_fast=True)]
 BannedStrings = Annotated[Items[StopString], Field(max_length=1024)]
 UpdateRule = Literal["associative", "ema", "surprise", "none"]
 
@@ -117,8 +119,14 @@ class CommonParameters(BaseModel):
     forced_bos_token: TokenName | None = option(
         "The first token, such as a target language's code."
     )
-    src_lang: Language | None = option("The source's language, by the tokenizer's own code.")
+    src_lang: Language | None = option("The source's language: a code such as `en`.")
     tgt_lang: Language | None = option("The language to translate into, likewise.")
+    format: Literal["text", "markdown", "html"] | None = option(
+        "What a text to translate is. Its markup goes around the translation of its words."
+    )
+    glossary: Glossary | None = option(
+        "Terms of the source, each with the translation that it must get.", max_length=10_000
+    )
     banned_strings: BannedStrings | None = option(
         "Texts that never appear in the output, however they are tokenized."
     )

@@ -11,6 +11,7 @@ from ..chat import ToolCall
 from ..contracts import FinishReason
 from ..errors import InvalidRequestError
 from ..telemetry.latency import JobRecord
+from ..text.segments import Segment
 from ..text.transcript import Piece, fold
 from .calls import Call, Prompt
 from .outputs import (
@@ -61,6 +62,7 @@ class Reply:
     memory: MemoryDetails | None = None
     warnings: Sequence[str] = ()  # what was lost or not enforced
     parts: Sequence[PartDetails] = ()  # with `split`
+    segment: Segment | None = None  # the translation, for a call that has segments
 
     @property
     def size(self) -> int:
