@@ -6,11 +6,70 @@ import regex
 
 from .paragraphs import Span
 
-_KEPT = regex.compile(
-    r"\{\{.{0,200}?\}\}|\{%.{0,200}?%\}|\$?\{[\w.:!]*\}|%(?:\(\w+\))?[sd]|https?://\S+[\w/]|`[^`]+`"
+# Each repeat is bounded, or can start only where a word does, so the search takes linear time.
+_TEMPLATES = r"""
+    \{%.{0,300}?%\} | \{\#.{0,300}?\#\} | <%.{0,300}?%> | <\?.{0,300}?\?> | <!--.{0,300}?-->
+  | [$\#%]? (?P<braces> \{ (?: [^{}]{1,300}+ | \{ (?: [^{}]{1,300}+ | \{[^{}]{0,300}+\} ){0,9}+ \} ){0,24}+ \} )
+  | \[\[ [^\[\]\n]{1,100}+ \]\]
+  | \$t?\( [^()\s]{1,100}+ \)
+  | (?<!\w) \$ (?: [A-Za-z_]\w*+ \$? | \d (?! [.,]?\w | \ (?:m|b|tr)illion ) )
+  | (?<!\S) : [a-z] [a-z_]++ (?!:)
+"""
+# A percent sign after a number is prose, and so is one before a space.
+_PRINTF = r"""
+    %% | %[A-Z][A-Z\d_]{2,60}+% | %\#@\w{1,60}+@
+  | (?: (?<!\d) | (?<=%\d\d?) ) %
+    (?: (?: \([^()\s]{1,100}+\) | <\w{1,100}+> | \d{1,2}\$ | \[\d{1,2}\] )?
+        [-+\#0']{0,4}+ (?: \d{1,4}+ | \*(?:\d\$)? )? (?: \.(?: \d{1,4}+ | \*(?:\d\$)? ) )?
+        (?: (?:hh?|ll?|[Lzjt]) [diouxXeEfFgGs] | <PRI\w{1,20}+> | [A-Za-z@] )
+      | \d{1,2}+ )
+"""
+# An address does not end with the punctuation of its sentence, and its brackets are paired.
+_REST = r"""
+    (?: [.,;:!?'*_~]{0,9}+
+        (?: [^\s<>"“”„«»‘’`()\[\].,;:!?'*_~\u3000-\u303f\uff00-\uffef]
+          | \([^\s()]{0,200}+\) | \[[^\s\[\]]{0,200}+\] ) | _ )
+"""
+_START = r"(?<![A-Za-z\d_.+@/\\-])"
+_ADDRESSES = rf"""
+    {_START}
+    (?: (?: [a-zA-Z][a-zA-Z\d+.-]{{1,20}}+:// | mailto: | tel: | www\. ) {_REST}++
+      | (?a: [\w.+-]{{0,64}}+ @ ) [\p{{Latin}}\d_-]++ (?a: [./][\w-]++ )*+
+      | (?: ~ | \.\.? )? / (?=[A-Za-z_.]) {_REST}++
+      | (?: [A-Z]: | \\ ) \\ {_REST}++
+      | \d{{1,3}} (?:\.\d{{1,3}}){{3}} (?::\d++)? (?!\w)
+      | (?a: (?: [\w-]++ [./] ){{0,20}} (?: [\w-]{{2,}}+ | (?<=/)\w ) \. (?: [a-z]{{2,4}} | [ch] ) \b )
+        (?: (?=/) {_REST}++ )? (?:\(\))? )
+"""
+_CODE = rf"""
+    (?: :[\w:]{{1,30}}: )? (?<!`) (?P<ticks>`++)
+    (?! [^\s`'(\[]{{1,80}}+ ' (?![\w`]) )  # a `quotation' in the old style
+    [^`].{{0,1000}}? (?<!`) (?P=ticks) (?!`)
+  | </? [A-Za-z|] [^<>\s]{{0,200}}+ (?: \s++ [^<>=]{{1,200}}+ = [^<>]{{0,2000}}+ | \s*+/ )? >
+  | &(?: [a-zA-Z]\w{{1,30}}+ | \#\w{{1,8}}+ );
+  | \\[nrt]
+  | (?<!\S) :[a-z\d_+-]{{2,40}}+: (?!\w)
+  | {_START} (?a: --[a-zA-Z][\w-]*+ (?: =[\w.,/-]*\w )? | -[a-zA-Z]\b
+                | (?: \w++ (?:\.|::) ){{0,9}} (?: \w++ \(\) | _*+[^\W_]++ _++ [^\W_]\w*+ | __[a-z]++__ ) (?:\.\w++)*+ )
+"""
+_KEPT = regex.compile("|".join([_TEMPLATES, _PRINTF, _CODE, _ADDRESSES]), regex.VERBOSE | regex.S)
+# These are filled in the order in which they stand.
+_UNNUMBERED = regex.compile(r"%(?![%(<\[]|\d++\$|[A-Z\d_]{3,}%)[^A-Za-z@]*+[A-Za-z@]|\{(?:[:!][^{}]*)?\}")
+_NUMBER = regex.compile(
+    r"%[^a-z(]*(?:\(.*\))?[^a-z]*[hlzjt]*[diuf]|\W*(?:\w*_)?(?:count|num|number|n|total)\b.*", regex.I
 )
 
 
 def placeholders(text: str) -> Iterator[Span]:
     """Each run of the text that a translation must have as it is, in order."""
     return (Span(*found.span()) for found in _KEPT.finditer(text))
+
+
+def is_unnumbered(kept: str) -> bool:
+    """Whether it has a placeholder such as `%s` or `{}`, which must not pass another."""
+    return _UNNUMBERED.search(kept) is not None
+
+
+def is_number(kept: str) -> bool:
+    """Whether it will be filled with a number, as far as it says."""
+    return _NUMBER.fullmatch(kept) is not None
