@@ -60,7 +60,7 @@ FROM base AS cuda
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir --constraint constraints.txt \
-        "$(echo tokenmill-*.whl)[cuda,otlp,parquet,pictures,postgres,spreadsheets]"
+        "$(echo tokenmill-*.whl)[cuda,otlp,parquet,pictures,postgres,spreadsheets,translate]"
 # GKE mounts the driver at that path, and tells the linker nothing.
 ENV DEVICE=cuda NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
@@ -73,6 +73,6 @@ ARG TORCH_FLAGS="--index-url https://download.pytorch.org/whl/cpu"
 # hadolint ignore=DL3013,SC2086
 RUN pip install --no-cache-dir --constraint constraints.txt --no-deps ${TORCH_FLAGS} torch \
     && pip install --no-cache-dir --constraint constraints.txt \
-        "$(echo tokenmill-*.whl)[otlp,parquet,pictures,postgres,spreadsheets]"
+        "$(echo tokenmill-*.whl)[otlp,parquet,pictures,postgres,spreadsheets,translate]"
 ARG RUN_AS
 USER ${RUN_AS}
