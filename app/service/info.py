@@ -9,6 +9,7 @@ from .. import __version__
 from ..backends.base import Backend
 from ..contracts import Task
 from ..settings import Settings
+from ..text.languages import Languages
 from .defaults import merge
 from .embedding import Encoder
 from .model import Model
@@ -33,7 +34,8 @@ class Features(BaseModel):
     embeddings: bool = Field(description="`inputs` may be embeddings.")
     pictures: bool = Field(False, description="Messages may have pictures.")
     prefill_logprobs: bool = Field(description="`decoder_input_details` works.")
-    languages: bool = Field(False, description="It has codes for `src_lang` or `tgt_lang`.")
+    languages: bool = Field(False, description="`tgt_lang` works.")
+    translator: bool = Field(False, description="It takes any text for one to translate.")
 
 
 class ServedModel(BaseModel):
@@ -73,7 +75,8 @@ class Info(ServerInfo):
     model_pipeline_tag: str = Field(description="The hub's name for what MODEL_ID does.")
     models: list[ServedModel] = Field(description="MODEL_ID, and then those beside it.")
     features: Features = Field(description="What the model and backend can do.")
-    languages: list[str] = Field(description="The codes that `tgt_lang` can be.")
+    languages: list[str] = Field(description="Codes for `tgt_lang`; some models take others too.")
+    source_languages: list[str] = Field([], description="Likewise for `src_lang`.")
     adapters: list[str] = Field(description="The names that `adapter_id` takes.")
     default_parameters: dict[str, Any] = Field(description="What a request without any gets.")
     max_input_tokens: int = Field(description="In a prompt.")
@@ -111,7 +114,7 @@ def describe_server(
     if model:
         models.insert(0, _served("generate", backend, model.served_names))
     tag = "text2text-generation" if limits.encoder else _PIPELINE_TAGS[models[0].task]
-    languages = [*(model.languages.codes or model.languages.target_tags)] if model else []
+    languages = model.languages if model else Languages()
     chat = bool(model and model.tokenizer.pretrained.chat_template)
     return Info(
         model_id=checkpoint.name,
@@ -130,9 +133,11 @@ def describe_server(
             embeddings=limits.embedding_width > 0,
             pictures=backend.tower is not None,
             prefill_logprobs=limits.prompt_logprobs,
-            languages=bool(languages),
+            languages=bool(languages.targets),
+            translator=languages.only_translates,
         ),
-        languages=languages,
+        languages=languages.targets,
+        source_languages=languages.sources,
         adapters=[*settings.lora_adapters],
         default_parameters=merge(Parameters(), model.default_sources()).given() if model else {},
         max_input_tokens=limits.input_tokens,

@@ -133,7 +133,8 @@ def load_model(settings: Settings, checkpoint: Checkpoint | None = None) -> Mode
     markers = probe_markers(pretrained, [each for each in named if each is not None])
     ends = [each for each in markers.ends if 0 <= each < backend.limits.vocabulary]
     encoder = backend.limits.encoder
-    languages = _languages(checkpoint, pretrained) if encoder else Languages()
+    chats = Languages(by_chat=bool(pretrained.chat_template))
+    languages = _languages(checkpoint, pretrained) if encoder else chats
     warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]
     if checkpoint.adapter and not chosen.takes_adapters:  # a plug-in may apply it by itself
         warnings.append("The backend may ignore the LoRA adapter that lies beside the weights.")
@@ -199,7 +200,8 @@ def _vision(backend: Backend[Any], tokenizer: Tokenizer) -> Vision | None:
 
 def _languages(checkpoint: Checkpoint, pretrained: Any) -> Languages:
     # transformers overwrites the config's `_name_or_path` when it loads one.
-    return Languages.of(pretrained, json.loads((checkpoint.folder / "config.json").read_bytes()))
+    config = json.loads((checkpoint.folder / "config.json").read_bytes())
+    return Languages.of(pretrained, config, checkpoint.name)
 
 
 def _decoder_start(generation: Layer) -> int:

@@ -5,6 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .codes import COMMON, closest, is_language, language_name, plain_codes, two_letters
+from .detection import detect
+
+__all__ = ["Languages", "Task", "detect", "language_name", "two_letters"]
+
 # NLLB's eng_Latn and mBART's en_XX mark a source, and start a translation.
 _CODE = re.compile(r"([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")
 # Marian's >>fra<< and MADLAD's <2fr> go before the source, and name the target.
@@ -19,6 +24,7 @@ _TASK = re.compile(
 _BARE_TASK = re.compile(r"\s*translate (\w{1,30}) to (\w{1,30})[.,]?\s", re.IGNORECASE)
 _NO_LANGUAGE = ("following", "it", "sentence", "sentences", "text", "this")  # before "to"
 _ENGLISH = ("en", "en_XX", "eng_Latn")
+_OF_T5 = ("de", "en", "fr", "ro")  # the languages of its vocabulary
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,22 +50,29 @@ class Languages:
     target: str | None = None  # of a model that has only one
     pairs: Sequence[tuple[str, str]] = ()  # by name, where the model can translate no others
     bilingual: bool = False  # of a family whose models each translate one pair, or a few
+    by_task: bool = False  # it is told its languages in words, before the text
+    by_chat: bool = False  # or in a message
 
     @classmethod
-    def of(cls, pretrained: Any, config: Mapping[str, Any]) -> "Languages":
-        """From a tokenizer, and config.json as it is written."""
+    def of(cls, pretrained: Any, config: Mapping[str, Any], name: str = "") -> "Languages":
+        """From a seq2seq model's tokenizer, its config.json as it is written, and its name."""
         vocabulary = pretrained.get_vocab()
         codes = _matching(_CODE, vocabulary) if hasattr(pretrained, "src_lang") else {}
         codes = dict(sorted(getattr(pretrained, "lang_code_to_id", codes).items()))  # M2M100's
         tasks = config.get("task_specific_params") or {}
-        source = pretrained.src_lang if codes else getattr(pretrained, "source_lang", None)
+        source = getattr(pretrained, "src_lang", None) or getattr(pretrained, "source_lang", None)
         # Such a tokenizer falls back on English, and saves that as though it had been chosen.
-        if codes and source in _ENGLISH and not any("translation_en_to" in name for name in tasks):
+        if codes and source in _ENGLISH and not any("translation_en_to" in task for task in tasks):
             source = None
         target = getattr(pretrained, "target_lang", None)
-        pairs = _pairs(tasks.values()) if _knows_only_its_tasks(config) else []
+        if config.get("model_type") == "fsmt":
+            target = getattr(pretrained, "tgt_lang", None)
+        tags, listed = _matching(_TAG, vocabulary), _pairs(tasks.values())
+        pairs = listed if _knows_only_its_tasks(config) else []
         bilingual = config.get("model_type") in ("marian", "fsmt")
-        return cls(codes, _matching(_TAG, vocabulary), source, target, pairs, bilingual)
+        # The larger Flan-T5 models list no tasks.
+        by_task = bool(listed or "flan-" in name.lower()) and not (codes or tags or bilingual)
+        return cls(codes, tags, source, target, pairs, bilingual, by_task)
 
     @property
     def only_translates(self) -> bool:
@@ -69,6 +82,67 @@ class Languages:
     def needs_target(self) -> bool:
         """A bilingual model does not, though it may have tags for its target's variants."""
         return self.only_translates and not self.bilingual
+
+    @property
+    def sources(self) -> list[str]:
+        """The codes of the languages that it reads, or some of them if it takes any."""
+        if self.pairs:
+            return [*dict.fromkeys(source for source, _ in self._coded_pairs)]
+        if self.codes or self.by_task or self.by_chat or self.needs_target:
+            return self.targets
+        if self._one_source:
+            return [self._one_source]
+        return [*COMMON] if self.targets else []
+
+    @property
+    def targets(self) -> list[str]:
+        """Likewise of those that it writes."""
+        if self.pairs:
+            return [*dict.fromkeys(target for _, target in self._coded_pairs)]
+        if self.by_task or self.by_chat:
+            return [*(_OF_T5 if self.by_task else COMMON)]
+        return [*(self.codes or self.target_tags or filter(None, [self.target]))]
+
+    def own_source(self, code: str) -> str | None:
+        """The model's code for a source language, or None if it does not read that."""
+        if self.codes or self.pairs or self._one_source:
+            return closest(code, self.sources, any_script=True)
+        is_known = is_language(code) or code == self.source or closest(code, self.target_tags)
+        return code if is_known and self.sources else None
+
+    def own_target(self, code: str) -> str | None:
+        if self.by_chat or (self.by_task and not self.pairs):
+            return code if is_language(code) else None
+        return closest(code, self.targets) or (code if code == self.target else None)
+
+    def directions(self) -> dict[str, list[str]]:
+        """By plain codes, each source with its targets."""
+        targets, pairs = plain_codes(self.targets), self._coded_pairs
+        return {
+            source: [each for each in targets if not self.pairs or (source, each) in pairs]
+            for source in plain_codes(self.sources)
+        }
+
+    def task_for(self, source: str | None, target: str) -> str | None:
+        """The words that ask for a translation, or None if the model lacks that pair."""
+        if not self.pairs:
+            origin = f" {language_name(source)}" if source else ""
+            return f"translate{origin} to {language_name(target)}: "
+        for names in self.pairs:
+            own_source, own_target = map(two_letters, names)
+            if closest(target, [own_target]) and two_letters(source or own_source) == own_source:
+                return "translate {} to {}: ".format(*names)
+        return None
+
+    @property
+    def _one_source(self) -> str | None:
+        """Marian may state a group of languages instead, such as `mul` or `ROMANCE`."""
+        return self.source if self.source and is_language(self.source) else None
+
+    @property
+    def _coded_pairs(self) -> list[tuple[str, str]]:
+        pairs = [(two_letters(source), two_letters(target)) for source, target in self.pairs]
+        return [pair for pair in pairs if all(map(is_language, pair))]
 
     def task(self, text: str) -> Task | None:
         """The task or the tag that a text opens with."""

@@ -7,6 +7,7 @@ from itertools import pairwise
 import regex
 import sentencex
 
+from .codes import two_letters
 from .paragraphs import Prose, Span, trimmed
 
 TokenCount = Callable[[str], int]
@@ -27,15 +28,11 @@ _CUTS = (
     regex.compile(r"\S(?=\s)"),
     regex.compile(r"\X"),
 )
-# NLLB's codes for the languages whose rules sentencex has under a code that starts otherwise.
-_TWO_LETTERS = {"ben": "bn", "bul": "bg", "jpn": "ja", "kan": "kn", "kaz": "kk", "mal": "ml"}
-_TWO_LETTERS |= {"mar": "mr", "pol": "pl", "por": "pt", "slk": "sk", "spa": "es"}
-_TWO_LETTERS |= {"dut": "nl", "ger": "de", "gre": "el", "jap": "ja"}  # and T5's names for them
 
 
 def sentences(prose: Prose, language: str, count: TokenCount, most: int) -> Iterator[Span]:
     """Each sentence that has words. One of over `most` tokens comes as several clauses."""
-    code = _TWO_LETTERS.get(language[:3], language[:2])
+    code = two_letters(language)
     for paragraph in prose.paragraphs:
         line = _LINE_BREAK.sub(lambda found: " " * len(found[0]), prose.text[slice(*paragraph)])
         for start, end in pairwise(_boundaries(line, code)):

@@ -5,9 +5,14 @@ import shutil
 import pytest
 from huggingface_hub import InferenceClient
 from transformers import AutoTokenizer
+from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES as M2M100
+from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART50
+from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
 
 from tests import oracle, tiny
 from tests.serving import serve
+from tokenmill.text.codes import COMMON, closest, plain_codes
+from tokenmill.text.languages import Languages, detect, language_name, two_letters
 
 TEXT = "le chat dort sur le mur."
 GREEDY = {"num_beams": 1, "max_new_tokens": 6}
@@ -36,6 +41,8 @@ def test_languages_are_marked_as_the_tokenizer_marks_them(shared, translator, ki
         kept, tgt_lang=target, **GREEDY
     )
     assert target in client.refusal(TEXT, src_lang=source, tgt_lang="deutsch")
+    plain = client.tokens(TEXT, src_lang="FR", tgt_lang="de-AT", **GREEDY)
+    assert plain == client.tokens(TEXT, **GREEDY, **languages)
 
 
 @pytest.mark.parametrize("kind", tiny.LANGUAGES)
@@ -90,15 +97,104 @@ def test_a_translator_splits_by_default(shared, translator, kind):
     if kind == "marian":
         assert client.text(f">>deu<< {text}", **GREEDY) == expected
     else:  # into its own language, it summarizes or corrects
-        assert "parts" not in client.details(text, **options | {"tgt_lang": source})
+        assert "parts" not in client.details(text, **options | {"tgt_lang": "fr"})
 
 
 def test_marian_takes_its_target_before_the_source(shared, translator):
     client = shared(translator("marian"), quantize="none")
     assert client.tokens(TEXT, src_lang="en", tgt_lang="deu") == client.tokens(f">>deu<< {TEXT}")
+    assert client.tokens(TEXT, src_lang="eng", tgt_lang="fr") == client.tokens(f">>fra<< {TEXT}")
+    assert "`src_lang` must be" in client.refusal(TEXT, src_lang="fr", tgt_lang="de")
     assert "no language codes" in shared(translator("t5"), quantize="none").refusal(
         "a", tgt_lang="de"
     )
+
+
+@pytest.mark.parametrize(
+    ("code", "nllb", "mbart50", "m2m100"),
+    [
+        ("ar", "arb_Arab", "ar_AR", "ar"),
+        ("fa", "pes_Arab", "fa_IR", "fa"),
+        ("fa-AF", "prs_Arab", "fa_IR", "fa"),
+        ("zh", "zho_Hans", "zh_CN", "zh"),
+        *((code, "zho_Hant", None, None) for code in ("zt", "zh-hant", "zh_TW")),
+        *((code, "por_Latn", "pt_XX", "pt") for code in ("pb", "pt-BR", "PT_pt")),
+        *((code, "nob_Latn", None, "no") for code in ("no", "nb")),
+        *((code, "tgl_Latn", "tl_XX", "tl") for code in ("tl", "fil")),
+        ("ko", "kor_Hang", "ko_KR", "ko"),
+        ("ps", "pbt_Arab", "ps_AF", "ps"),
+        ("tw", "twi_Latn", None, None),
+        ("sr-Latn", None, None, None),
+        ("german", None, None, None),
+    ],
+)
+def test_a_plain_code_stands_for_each_familys_own(code, nllb, mbart50, m2m100):
+    found = [closest(code, known) for known in (NLLB, MBART50, M2M100["m2m100"])]
+    assert found == [nllb, mbart50, m2m100]
+
+
+@pytest.mark.parametrize("known", [NLLB, MBART50, M2M100["m2m100"], COMMON])
+def test_every_language_has_a_plain_code_that_leads_back_to_it(known):
+    plain = plain_codes(known)
+    assert [closest(code, known) for code in plain] == [*known]
+    assert {"de", "en", "fa", "ko", "zh"} <= {*plain}
+    assert not [code for code in plain if "_" in code]
+
+
+def test_tags_and_single_pairs_take_plain_codes():
+    tagged = Languages(target_tags=dict.fromkeys(["cmn_Hant", "cmn_Hans", "fr_CA", "fr", "pob"], 0))
+    asked = ["zh", "zt", "fr-FR", "fr-ca", "pt", "de"]
+    assert [*map(tagged.own_target, asked)] == ["cmn_Hans", "cmn_Hant", "fr", "fr_CA", "pob", None]
+    pair = Languages(source="zho", target="eng", bilingual=True)
+    assert pair.directions() == {"zh": ["en"]}
+    assert [*map(pair.own_source, ["zt", "fr"])] == ["zho", None]
+    group = Languages(source="mul", target="eng", bilingual=True)
+    assert [*map(group.own_source, ["fr", "xx"])] == ["fr", None]
+
+
+def test_the_names_of_codes_and_the_codes_of_names():
+    names = {"deu_Latn": "German", "en_XX": "English", "pb": "Brazilian Portuguese"}
+    names |= {"zh-TW": "Traditional Chinese", "sr_Latn": "Serbian (Latin)", "xx": "xx"}
+    assert {code: language_name(code) for code in names} == names
+    assert [*map(two_letters, ["spa_Latn", "pt-BR", "german", "Dutch"])] == ["es", "pt", "de", "nl"]
+
+
+def test_a_short_text_is_taken_for_an_expected_language_and_a_long_one_is_not():
+    assert detect("Internal server error", ["en"]).language == "en"
+    assert detect("Open file", ["dan_Latn"]).language == "da"
+    marked = f'<a class="the-first-thing" href="https://example.org/about-the-weather">{TEXT}</a>'
+    assert detect(marked, ["en"]).language == "fr"
+
+
+def test_on_t5_the_languages_stand_for_the_task(shared):
+    client, text = shared("google-t5/t5-small", quantize="none"), "Good morning. Thank you."
+    assert client.text(text, tgt_lang="de") == "Guten Morgen. Vielen Dank."
+    french = {"inputs": text, "parameters": {"src_lang": "en-GB", "tgt_lang": "FR"}}
+    worded = {"inputs": f"translate English to French: {text}"}
+    assert client.ok("/tokenize", french) == client.ok("/tokenize", worded)
+    (part,) = client.details(worded["inputs"][:42], tgt_lang="de", split="sentences")["parts"]
+    assert part["source"] == "translate English to French: Good morning."
+    for asked, said in (
+        ({"tgt_lang": "es"}, "`tgt_lang` is 'es', but this model translates only English to G"),
+        ({"src_lang": "fr", "tgt_lang": "de"}, "`src_lang` is 'fr', but"),
+        ({"src_lang": "en"}, "`src_lang` needs `tgt_lang`"),
+        ({"tgt_lang": "de", "prefix": "summarize: "}, "drop one"),
+    ):
+        assert said in client.refusal(text, **asked)
+    assert client.get("/info").json()["languages"] == ["de", "fr", "ro"]
+
+
+@pytest.mark.parametrize("default", [{"prefix": "the red "}, {"src_lang": "en", "tgt_lang": "fr"}])
+def test_on_flan_t5_the_callers_task_beats_the_operators(translator, tmp_path, default):
+    folder, task = tmp_path / "flan-t5", "translate Spanish to Brazilian Portuguese: "
+    with serve(shutil.copytree(translator("t5"), folder), generation_defaults=default) as client:
+        by_code = client.details(TEXT, src_lang="es", tgt_lang="pb", **GREEDY)
+        in_words = client.details(TEXT, prefix=task, **GREEDY)
+        assert [t["logprob"] for t in by_code["tokens"]] == [
+            t["logprob"] for t in in_words["tokens"]
+        ]
+        assert "must differ" in client.refusal(TEXT, src_lang="de", tgt_lang="deu")
+        assert "got 'xx'" in client.refusal(TEXT, tgt_lang="xx")
 
 
 def test_the_checkpoints_length_raises_the_default_and_a_cut_is_warned_about(checkpoint, tmp_path):

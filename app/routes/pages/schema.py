@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from ...handler import Host
 from ...protocols import PROTOCOLS
 from ...service.info import Info, ServerInfo
+from ...text.codes import closest
 from ..middleware import needs_key
 
 Schema = dict[str, Any]
@@ -148,7 +149,7 @@ def first_request(info: ServerInfo) -> tuple[str, Body]:
 def sample_prompt(info: ServerInfo) -> str:
     if not (isinstance(info, Info) and info.features.seq2seq):
         return "The capital of France is"
-    return "Good morning." if info.languages else f"{_TRANSLATE}Good morning."
+    return "Good morning." if info.features.translator else f"{_TRANSLATE}Good morning."
 
 
 def named_examples(info: Info) -> dict[str, dict[str, Body]]:
@@ -197,14 +198,16 @@ def named_examples(info: Info) -> dict[str, dict[str, Body]]:
 
 def _with_languages(info: Info, body: Body) -> Body:
     """A translator of many languages takes no text without them."""
-    if not info.languages:
+    if not (info.features.translator and info.languages):
         return body
-
-    def code(start: str) -> str:
-        return next((each for each in info.languages if each.startswith(start)), info.languages[0])
-
-    codes = {"src_lang": code("en"), "tgt_lang": code("de")}
+    source, target = _sample_pair(info)
+    codes = {"src_lang": source, "tgt_lang": target}
     return body | ({"parameters": body["parameters"] | codes} if "inputs" in body else codes)
+
+
+def _sample_pair(info: Info) -> tuple[str, str]:
+    sources, targets = info.source_languages, info.languages
+    return closest("en", sources) or sources[0], closest("de", targets) or targets[0]
 
 
 def _generate_examples(info: Info, text: str) -> dict[str, Body]:
@@ -221,7 +224,7 @@ def _generate_examples(info: Info, text: str) -> dict[str, Body]:
     else:
         schema = _body(said("Name a city."), 32, grammar={"type": "json", "value": _CITY})
     letter = "Dear Ada,\n\nThe parcel came today. Thank you for the tea."
-    task: Body = {} if info.languages else {"prefix": _TRANSLATE}
+    task: Body = {} if features.translator else {"prefix": _TRANSLATE}
     weather = _user("What is the weather in Oslo?")
     remembering: Body = {"memory_id": "ada", "details": True}
     offers = (

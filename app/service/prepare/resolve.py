@@ -1,7 +1,7 @@
 """A call's parameters, resolved once: defaults merged, limits checked, and tokens looked up."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ...chat import ChatOptions, Conversation, check_options, toolbox
@@ -14,7 +14,13 @@ from ..defaults import merge
 from ..model import Model, token_list
 from ..parameters import Parameters
 from .prompts import PromptOptions
-from .translation import Direction, check_languages, direction, require_source
+from .translation import (
+    Direction,
+    check_languages,
+    direction,
+    require_source,
+    without_beaten_default,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +64,7 @@ def resolve(model: Model, call: Call) -> Resolved:
     """Resolve a call's parameters, or raise why no prompt could run with them."""
     own = call.parameters
     merged = merge(own, model.default_sources(call.dialect.defaults))
+    merged = without_beaten_default(model, own, merged)
     check_call(model, call, merged)
     if own.max_new_tokens and (own.min_new_tokens or 0) > own.max_new_tokens:
         raise InvalidRequestError.about(
@@ -70,6 +77,9 @@ def resolve(model: Model, call: Call) -> Resolved:
     details = bool(merged.details or merged.decoder_input_details or returned > 1)
     ends, way = _end_tokens(model, call, merged), direction(model, merged)
     texts = [prompt for prompt in call.prompts if isinstance(prompt, str)]
+    way = way if texts else replace(way, task="")
+    worded = {"src_lang": way.source, "tgt_lang": way.target, "prefix": way.task or merged.prefix}
+    merged = merged.model_copy(update=worded)
     if texts and call.dialect.add_special_tokens:
         require_source(model, merged)
         check_languages(model, merged, texts)
@@ -131,7 +141,7 @@ def prompt_options(
     )
     check_options(model.tokenizer, chat)
     frame = way.frame if add_special_tokens else ((), ())
-    return PromptOptions(frame, truncate, side == "right", chat, merged.prefix or "")
+    return PromptOptions(frame, truncate, side == "right", chat, way.task or merged.prefix or "")
 
 
 def _unheeded(model: Model, call: Call, merged: Parameters) -> list[str]:
@@ -141,7 +151,9 @@ def _unheeded(model: Model, call: Call, merged: Parameters) -> list[str]:
     if not (isinstance(first, Conversation) or (text and model.backend.text_is_chat)):
         names += ["chat_template_kwargs", "continue_final_message", "add_generation_prompt"]
         names += ["separate_reasoning"]
-    if not ((text and call.dialect.add_special_tokens) or merged.in_parts):
+    if model.languages.by_task or model.languages.by_chat:
+        names += [] if text or isinstance(first, Conversation) else ["src_lang", "tgt_lang"]
+    elif not ((text and call.dialect.add_special_tokens) or merged.in_parts):
         names += ["src_lang", "tgt_lang"] if model.languages.target_tags else ["src_lang"]
     given = [name for name in names if getattr(call.parameters, name)]
     warnings = [f"`{name}` has no effect on a prompt of this form." for name in given]

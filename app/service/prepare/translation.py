@@ -1,10 +1,12 @@
 """Translators: which prompts they translate, and the tokens that each kind wants for languages."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from ...chat import Conversation
 from ...errors import InvalidRequestError
-from ...text.languages import Task
+from ...text.codes import language_name, plain_codes
+from ...text.languages import Languages, Task
 from ..calls import Prompt
 from ..model import Model
 from ..parameters import Parameters
@@ -16,8 +18,11 @@ LEAST_JUDGED = 32  # tokens; in a shorter source, the task's own words count for
 
 @dataclass(frozen=True, slots=True)
 class Direction:
-    """The tokens that tell a model from which language to translate, and into which."""
+    """What tells a model from which language to translate, and into which."""
 
+    source: str | None  # by the model's own code, where it has codes
+    target: str | None
+    task: str  # the words that go before the source
     frame: tuple[Sequence[int], Sequence[int]]  # around the source
     decoder_start: int | None
     first_token: int | None
@@ -26,24 +31,27 @@ class Direction:
 def direction(model: Model, merged: Parameters) -> Direction:
     languages, (before, after) = model.languages, model.tokenizer.frame
     start, first = model.decoder_start, None
-    source, target = merged.src_lang, merged.tgt_lang
+    task = _task(languages, merged)
+    target, source = _target(languages, merged), _source(languages, merged)
     if source and languages.codes:
         # The tokenizer's own frame has one code, before the text or after its end token.
-        code = _token("src_lang", source, languages.codes)
+        code = languages.codes[source]
         before, after = ([t if t in model.end_tokens else code for t in s] for s in (before, after))
-    elif merged.in_parts and not languages.source:
-        pass  # `src_lang` then only chooses the rules for sentences
-    elif source and source != languages.source and not languages.target_tags:
-        _token("src_lang", source, {languages.source: 0} if languages.source else {})
-    if target and languages.codes:
-        code = _token("tgt_lang", target, languages.codes)
+    if target in languages.codes:
+        code = languages.codes[target]
         # The first mBART starts its decoder with the code. The others put it after their start.
         start, first = (code, None) if start in languages.codes.values() else (start, code)
-    elif target and languages.target_tags:
-        before = [*before, _token("tgt_lang", target, languages.target_tags)]
-    elif target and target != languages.target:
-        _token("tgt_lang", target, {languages.target: 0} if languages.target else {})
-    return Direction((before, after), start, first)
+    elif target in languages.target_tags:
+        before = [*before, languages.target_tags[target]]
+    return Direction(source, target, task, (before, after), start, first)
+
+
+def without_beaten_default(model: Model, own: Parameters, merged: Parameters) -> Parameters:
+    """On T5, `prefix` and `tgt_lang` both give the task, so the caller's beats the operator's."""
+    if not model.languages.by_task or bool(own.prefix) == bool(own.tgt_lang):
+        return merged
+    beaten = {"prefix": None} if own.tgt_lang else {"tgt_lang": None, "src_lang": own.src_lang}
+    return merged.model_copy(update=beaten)
 
 
 def task_of(model: Model, merged: Parameters, prompt: Prompt) -> Task | None:
@@ -54,6 +62,8 @@ def task_of(model: Model, merged: Parameters, prompt: Prompt) -> Task | None:
 
 
 def is_translation(model: Model, merged: Parameters, prompt: Prompt) -> bool:
+    if model.languages.by_chat:
+        return bool(merged.tgt_lang) and isinstance(prompt, str | Conversation)
     if not isinstance(prompt, str):
         return False
     source, target = merged.src_lang or model.languages.source, merged.tgt_lang
@@ -84,7 +94,7 @@ def check_languages(model: Model, merged: Parameters, texts: Iterable[str]) -> N
                 "trained on more, list those in its config's task_specific_params",
                 "prefix" if merged.prefix else "inputs",
                 task=task.words.strip(),
-                pairs=", ".join(f"{source} to {target}" for source, target in languages.pairs),
+                pairs=_listed(languages.pairs),
             )
 
 
@@ -96,29 +106,78 @@ def dropped_text(model: Model, source: Sequence[int], output_tokens: int) -> boo
     return languages.only_translates or bool(languages.task(model.tokenizer.decode(source[:16])))
 
 
-def _missing(field: str, what: str, known: Mapping[str, int]) -> InvalidRequestError:
+def _source(languages: Languages, merged: Parameters) -> str | None:
+    if not (code := merged.src_lang):
+        return None
+    if merged.in_parts and not (languages.codes or languages.source or merged.tgt_lang):
+        return code  # it then only chooses the rules for sentences
+    if not (own := languages.own_source(code)):
+        raise _unknown("src_lang", code, languages.sources)
+    if languages.by_task or languages.by_chat:
+        if not merged.tgt_lang:
+            raise InvalidRequestError.about("{src_lang} needs {tgt_lang} on this model")
+        if language_name(own) == language_name(merged.tgt_lang):
+            raise InvalidRequestError.about("{tgt_lang} must differ from {src_lang}")
+    return own
+
+
+def _target(languages: Languages, merged: Parameters) -> str | None:
+    if not (code := merged.tgt_lang):
+        return None
+    if not (own := languages.own_target(code)):
+        raise _unknown("tgt_lang", code, languages.targets)
+    return own
+
+
+def _task(languages: Languages, merged: Parameters) -> str:
+    source, target = merged.src_lang, merged.tgt_lang
+    if not (languages.by_task and target):
+        return ""
+    if not (words := languages.task_for(source, target)):
+        field = "src_lang" if languages.task_for(None, target) else "tgt_lang"
+        raise InvalidRequestError.about(
+            "{field} is {code!r}, but this model translates only {pairs}",
+            field,
+            code=getattr(merged, field),
+            pairs=_listed(languages.pairs),
+        )
+    if merged.prefix and merged.prefix != words:
+        raise InvalidRequestError.about(
+            "{tgt_lang} stands for the {prefix} {words!r} on this model; drop one", words=words
+        )
+    return words
+
+
+def _listed(pairs: Iterable[tuple[str, str]]) -> str:
+    return ", ".join(f"{source} to {target}" for source, target in pairs)
+
+
+def _missing(field: str, what: str, known: Collection[str]) -> InvalidRequestError:
     return InvalidRequestError.about(
-        "{field} must say {what}, by one of this model's codes, such as {some}",
+        "{field} must say {what}, by a code such as {some}",
         field,
         what=what,
-        some=", ".join(_alike(("de", "en", "fr"), known)),
+        some=_alike(("de", "en", "fr"), known),
     )
 
 
-def _alike(starts: tuple[str, ...], known: Mapping[str, int]) -> list[str]:
-    return ([each for each in known if each.lower().startswith(starts)] or list(known))[:6]
-
-
-def _token(field: str, code: str, known: Mapping[str, int]) -> int:
-    if code in known:
-        return known[code]
+def _unknown(field: str, code: str, known: Collection[str]) -> InvalidRequestError:
     if not known:
-        raise InvalidRequestError.about(
-            "{field} is not supported by this model, which has no language codes", field
+        return InvalidRequestError.about(
+            "{field} is not supported by this model, which has no language codes, no task to "
+            "translate and no chat template",
+            field,
         )
-    raise InvalidRequestError.about(
-        "{field} must be one of this model's codes, such as {some}; got {code!r}",
+    return InvalidRequestError.about(
+        "{field} must be the code of one of this model's languages, such as {some}; got {code!r}",
         field,
-        some=", ".join(_alike((code[:2].lower(),), known)),
+        some=_alike((code[:2].lower(),), known),
         code=code,
     )
+
+
+def _alike(starts: tuple[str, ...], known: Collection[str]) -> str:
+    """A few plain codes, each with the model's own."""
+    both = list(zip(plain_codes(known), known, strict=True))
+    near = [(plain, own) for plain, own in both if own.lower().startswith(starts)] or both
+    return ", ".join(own if own == plain else f"{plain} ({own})" for plain, own in near[:6])
