@@ -3,6 +3,7 @@
 from .anthropic import CountTokens, Messages
 from .base import Operation
 from .embeddings import Embeddings, Rerank
+from .libretranslate import Detect, Translate
 from .openai import Chat, Completions
 from .responses import Responses
 from .tgi import Generate, GenerateStream, Predict
@@ -21,4 +22,6 @@ PROTOCOLS: dict[str, type[Operation]] = {
     "/v1/embeddings": Embeddings,
     "/v1/rerank": Rerank,
     "/v2/rerank": Rerank,  # where Cohere's present client calls
+    "/translate": Translate,
+    "/detect": Detect,
 }

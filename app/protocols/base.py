@@ -71,6 +71,8 @@ class Operation(ABC):
     reply_type: ClassVar[Any] = None  # None if it only streams
     task: ClassVar[Task] = "generate"  # so `/docs` lists it only where a model does that
     needs_chat: ClassVar[bool] = False  # so `/docs` lists it only for a model with a chat template
+    needs_languages: ClassVar[bool] = False  # likewise, for a model that takes `tgt_lang`
+    takes_forms: ClassVar[bool] = False  # and query strings, with the key as the field `api_key`
     error_type: ClassVar[type[BaseModel]]
     statuses: ClassVar[Mapping[int, int]] = {}  # its own, in place of those of STATUSES
 

@@ -1,7 +1,8 @@
-"""What a route is given, and gives back: JSON bodies, and the `AsyncLLM`."""
+"""What a route is given, and gives back: JSON bodies or forms, and the `AsyncLLM`."""
 
 import json
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -13,6 +14,8 @@ from ..handler import Host
 from ..llm import AsyncLLM
 from ..service.calls import form_of
 from ..validation import check_json
+from ..workers import LONG_TEXT
+from .forms import form_fields
 
 # Parsing each of these costs far more than its bytes, so they are counted first.
 MOST_BRACKETS = 1_000_000  # opening ones, and colons
@@ -30,6 +33,16 @@ def parse_json(body: bytes, payload_limit: int) -> Any:
         return check_json(json.loads(body))
     except (ValueError, RecursionError, InvalidRequestError) as error:
         raise HTTPException(400, f"the body is not valid JSON: {error}") from error
+
+
+def parse_fields(request: Request, body: bytes, payload_limit: int) -> dict[str, Any]:
+    """The fields of a query string, and over them those of a body, which is JSON or a form."""
+    kind, query = request.headers.get("content-type", ""), request.scope["query_string"]
+    if not (body and ("json" in kind.partition(";")[0] or body[:64].lstrip().startswith(b"{"))):
+        return form_fields(query) | (form_fields(body, kind) if body else {})
+    if not isinstance(fields := parse_json(body, payload_limit), dict):
+        raise HTTPException(400, "the body must be a JSON object")
+    return form_fields(query) | fields
 
 
 def _count_conversations(body: Any, most: int) -> None:
@@ -52,6 +65,18 @@ class _JsonRequest(Request):
         return self._json
 
 
+class _ParsedRequest(Request):
+    """A request whose fields FastAPI takes for its JSON, wherever they came from."""
+
+    fields: dict[str, Any]
+
+    async def body(self) -> bytes:
+        return b"{}"
+
+    async def json(self) -> Any:
+        return self.fields
+
+
 class _JsonRoute(APIRoute):
     """A route that reads any body as JSON, since `curl -d` labels it as something else."""
 
@@ -63,17 +88,32 @@ class _JsonRoute(APIRoute):
         async def handle_as_json(request: Request) -> Response:
             scope = request.scope
             request.state.record.generates = self.generates and request.method == "POST"
+            parsed = await self._parsed(request)
             others = [header for header in scope["headers"] if header[0] != b"content-type"]
             scope["headers"] = [*others, (b"content-type", b"application/json")]
-            return await handle(_JsonRequest(scope, request.receive))
+            return await handle(parsed)
 
         return handle_as_json
+
+    async def _parsed(self, request: Request) -> Request:
+        return _JsonRequest(request.scope, request.receive)
 
 
 class _GeneratingRoute(_JsonRoute):
     """A JSON route whose calls count in metrics and traces."""
 
     generates = True
+
+
+class FormRoute(_GeneratingRoute):
+    """A route that also takes its fields as a form or a query string."""
+
+    async def _parsed(self, request: Request) -> Request:
+        llm, body = request.app.state.llm, await request.body()
+        parse = partial(parse_fields, request, body, llm.payload_limit)
+        parsed = _ParsedRequest(request.scope, request.receive)
+        parsed.fields = await llm.workers.run(request.state.owner, parse, len(body) > LONG_TEXT)
+        return parsed
 
 
 def json_router(*tags: str, generates: bool = False) -> APIRouter:

@@ -14,6 +14,7 @@ from ..errors import NotFoundError, TokenmillError
 from ..protocols import PROTOCOLS
 from ..protocols.anthropic import Messages
 from ..protocols.base import STATUSES, Failure, Operation
+from ..protocols.libretranslate import Translate
 from ..protocols.openai import Chat
 from ..protocols.tgi import Generate
 from ..validation import invalid_request
@@ -39,7 +40,8 @@ def _protocol(scope: Scope) -> type[Operation]:
     path = scope["path"].removeprefix(scope.get("root_path", ""))
     anthropic = path.startswith("/v1/messages") or ANTHROPIC_HEADER in Headers(scope=scope)
     under_v1: type[Operation] = Messages if anthropic else Chat
-    by_path = PROTOCOLS.get(path, under_v1 if path.startswith("/v1/") else Generate)
+    others: type[Operation] = Translate if path == "/languages" else Generate
+    by_path = PROTOCOLS.get(path, under_v1 if path.startswith("/v1/") else others)
     protocol: type[Operation] = scope["state"].get("protocol", by_path)
     return protocol
 

@@ -20,7 +20,7 @@ from ..service.calls import GenerateBody
 from ..service.outputs import Generation
 from ..service.replies import Update, Updates
 from ..workers import LARGE_REPLY
-from .bodies import json_response, json_router
+from .bodies import FormRoute, json_response, json_router
 from .errors import documented, error_body
 
 router = json_router(generates=True)
@@ -107,14 +107,17 @@ def add_route(path: str, kind: type[Operation]) -> None:
     responses = documented(protocol=kind)
     if issubclass(kind, Protocol) and kind.streams:
         responses[200] = _EVENTS | ({"model": kind.event_type} if kind.event_type else {})
-    router.post(
+    router.add_api_route(
         path,
+        endpoint,
+        methods=["POST"],
         name=kind.name,
         description=kind.__doc__,
         tags=[kind.tag],
         response_model=kind.reply_type,
         responses=responses,
-    )(endpoint)
+        route_class_override=FormRoute if kind.takes_forms else None,
+    )
 
 
 for _path, _kind in PROTOCOLS.items():

@@ -12,11 +12,13 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import (
@@ -27,21 +29,36 @@ from ..errors import (
     UnauthorizedError,
 )
 from ..handler import Host
+from ..protocols import PROTOCOLS
 from ..service.lifecycle import Quota, too_late
 from ..settings import Settings
 from ..telemetry.latency import CallRecord
+from .bodies import parse_fields
 from .errors import ANTHROPIC_HEADER, error_response
 
 _SAFE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
 SAGEMAKER_HEADER = "x-amzn-sagemaker-custom-attributes"  # it strips `Authorization`
 _PROBES = frozenset({"/health", "/live", "/ping", "/metrics"})
-_PAGES = re.compile(r"/|/(playground|docs)(/.*)?|/openapi\.json|/api-doc/openapi\.json")
+_PAGES = re.compile(r"/|/(playground|docs)(/.*)?|/openapi\.json|/api-doc/openapi\.json|/languages")
 
 BODIES_IN_FLIGHT = 8  # of the largest size
 SMALL_BODY = 1 << 16  # bytes that are let in whatever else is in flight
+KEYLESS_BODY = 1 << 18  # bytes that are read to find a key, about as many as a socket buffers
 LAST_WORDS = 0.25  # seconds past the deadline, in which a stream can still send its error
 _IMPORT = re.compile(r"/memories/[^/]+/state$")
+
+_SEND_KEY = (
+    "send a valid API key, as `Authorization: Bearer <key>` or `x-api-key: <key>`, "
+    "or through SageMaker as the CustomAttributes `Bearer <key>`"
+)
+_SEND_KEY_FIELD = (
+    "send a valid API key, as `api_key` in well-formed fields, or as `Authorization: Bearer <key>`"
+)
+_SEND_KEY_FIRST = (
+    f"a body of over {KEYLESS_BODY} bytes needs a valid API key before it, as "
+    "`Authorization: Bearer <key>` or as `api_key` in the query string"
+)
 
 
 class Recording:
@@ -98,6 +115,31 @@ def _digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()  # of one length, which then gives nothing away
 
 
+def _header_keys(headers: Headers) -> list[bytes]:
+    """Anthropic's clients may fill both headers, one with a placeholder."""
+    given = headers.get("authorization") or headers.get(SAGEMAKER_HEADER, "")
+    scheme, _, token = given.partition(" ")
+    secrets = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return [each.encode("latin-1") for each in secrets]
+
+
+def _field_keys(request: Request, body: bytes) -> list[bytes]:
+    with suppress(HTTPException, MalformedBodyError):
+        if isinstance(key := parse_fields(request, body, KEYLESS_BODY).get("api_key"), str):
+            return [key.encode()]
+    return []
+
+
+def _again(body: bytes, receive: Receive) -> Receive:
+    """A source that gives a body that has been read, and then whatever follows it."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def next_message() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return next_message
+
+
 class Access:
     """The middleware that checks who is calling, and notes the owner of the key."""
 
@@ -105,37 +147,62 @@ class Access:
         self._app, self._origins = app, settings.cors_allow_origin
         self._keys = [(_digest(key.encode()), name) for key, name in settings.api_keys.items()]
         self._local_only = is_loopback(settings.hostname)
+        self._patience = settings.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             try:
-                self._check(scope)
+                receive = await self._check(Request(scope, receive))
             except (UnauthorizedError, ForbiddenError) as error:
                 return await error_response(scope, error)(scope, receive, send)
         await self._app(scope, receive, send)
 
-    def _check(self, scope: Scope) -> None:
-        headers, path = Headers(scope=scope), scope["path"].removeprefix(scope.get("root_path", ""))
+    async def _check(self, request: Request) -> Receive:
+        """Raise if the caller is refused, or else return the source of the request's body."""
+        scope, receive = request.scope, request.receive
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
         if not self._keys:
-            self._check_site(headers)
+            self._check_site(request.headers)
         elif needs_key(scope["method"], path):
-            scope["state"]["owner"] = self._owner(headers)
+            owner = self._owner(_header_keys(request.headers))
+            takes_forms = path in PROTOCOLS and PROTOCOLS[path].takes_forms
+            if owner is None and takes_forms:
+                owner = self._owner(_field_keys(request, b""))
+            if owner is None and takes_forms:
+                body = await self._keyless_body(request)
+                owner, receive = self._owner(_field_keys(request, body)), _again(body, receive)
+            if owner is None:
+                raise UnauthorizedError(_SEND_KEY_FIELD if takes_forms else _SEND_KEY)
+            scope["state"]["owner"] = owner
+        elif path == "/languages":  # some clients send it a form
+            receive = _again(await self._keyless_body(request), receive)
+        return receive
 
-    def _owner(self, headers: Headers) -> str:
-        """The key's name. Anthropic's clients may fill both headers, one with a placeholder."""
-        given = headers.get("authorization") or headers.get(SAGEMAKER_HEADER, "")
-        scheme, _, token = given.partition(" ")
-        secrets = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        offered = [_digest(each.strip().encode("latin-1")) for each in secrets if each]
+    def _owner(self, secrets: Sequence[bytes]) -> str | None:
+        """The name of the first of these that is a key."""
+        offered = [_digest(each.strip()) for each in secrets if each]
         names = [
             name for each in offered for key, name in self._keys if hmac.compare_digest(key, each)
         ]
-        if not names:
-            raise UnauthorizedError(
-                "send a valid API key, as `Authorization: Bearer <key>` or `x-api-key: <key>`, "
-                "or through SageMaker as the CustomAttributes `Bearer <key>`"
-            )
-        return names[0]
+        return names[0] if names else None
+
+    async def _keyless_body(self, request: Request) -> bytes:
+        """The body of a caller who is not yet known, and so gets few bytes and little time."""
+
+        async def read() -> bytes:
+            body = bytearray()
+            async for chunk in request.stream():
+                if len(body) + len(chunk) > KEYLESS_BODY:
+                    raise UnauthorizedError(_SEND_KEY_FIRST)
+                body += chunk
+            return bytes(body)
+
+        if int(request.headers.get("content-length") or 0) > KEYLESS_BODY:
+            raise UnauthorizedError(_SEND_KEY_FIRST)
+        try:
+            return await asyncio.wait_for(read(), self._patience)
+        except (asyncio.TimeoutError, ClientDisconnect):
+            raise UnauthorizedError("the body did not arrive in time (CLIENT_TIMEOUT)") from None
 
     def _check_site(self, headers: Headers) -> None:
         """Refuse other sites. A page can send to loopback, and by DNS rebinding also read it."""

@@ -93,17 +93,13 @@ def closest(code: str, known: Collection[str], any_script: bool = False) -> str 
     return min(fitting, key=distance, default=None)
 
 
-def plain_codes(known: Collection[str]) -> list[str]:
-    """For each of a model's codes, the shortest that stands for it."""
-
-    def plain(own: str) -> str:
-        parts = _parsed(own)
-        short = [parts.language] if parts.language in _names() else [parts.family, parts.language]
-        short += [f"{parts.language}-{more}" for more in (parts.region, parts.script) if more]
-        short += [own.partition("_")[0]]
-        return next((each for each in short if closest(each, known) == own), own)
-
-    return [*map(plain, known)]
+def plain_code(own: str, known: Collection[str]) -> str:
+    """The shortest code that stands for this one of a model's."""
+    parts = _parsed(own)
+    short = [parts.language] if parts.language in _names() else [parts.family, parts.language]
+    short += [f"{parts.language}-{more}" for more in (parts.region, parts.script) if more]
+    short += [own.partition("_")[0]]
+    return next((each for each in short if closest(each, known) == own), own)
 
 
 @lru_cache(4096)

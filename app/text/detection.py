@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError
@@ -20,6 +21,10 @@ class Detected(NamedTuple):
 
     language: str  # a plain code
     confidence: float  # from 0 to 1
+
+
+def can_detect() -> bool:
+    return find_spec("py3langid") is not None
 
 
 def detect(text: str, among: Collection[str] = ()) -> Detected:

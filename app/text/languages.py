@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .codes import COMMON, closest, is_language, language_name, plain_codes, two_letters
+from .codes import COMMON, closest, is_language, language_name, plain_code, two_letters
 from .detection import detect
 
 __all__ = ["Languages", "Task", "detect", "language_name", "two_letters"]
@@ -117,11 +117,18 @@ class Languages:
 
     def directions(self) -> dict[str, list[str]]:
         """By plain codes, each source with its targets."""
-        targets, pairs = plain_codes(self.targets), self._coded_pairs
-        return {
-            source: [each for each in targets if not self.pairs or (source, each) in pairs]
-            for source in plain_codes(self.sources)
-        }
+        sources, targets = (
+            [plain_code(own, known) for own in known] for known in (self.sources, self.targets)
+        )
+        pairs = self._coded_pairs
+        return {a: [b for b in targets if not pairs or (a, b) in pairs] for a in sources}
+
+    def are_one(self, source: str, target: str) -> bool:
+        """Whether these are the same language to this model, which leaves nothing to translate."""
+        own_source, own_target = self.own_source(source), self.own_target(target)
+        if own_source and own_target:
+            return language_name(own_source) == language_name(own_target)
+        return is_language(source) and closest(target, [source]) is not None
 
     def task_for(self, source: str | None, target: str) -> str | None:
         """The words that ask for a translation, or None if the model lacks that pair."""

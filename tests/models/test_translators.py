@@ -11,7 +11,7 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 
 from tests import oracle, tiny
 from tests.serving import serve
-from tokenmill.text.codes import COMMON, closest, plain_codes
+from tokenmill.text.codes import COMMON, closest, plain_code
 from tokenmill.text.languages import Languages, detect, language_name, two_letters
 
 TEXT = "le chat dort sur le mur."
@@ -135,7 +135,7 @@ def test_a_plain_code_stands_for_each_familys_own(code, nllb, mbart50, m2m100):
 
 @pytest.mark.parametrize("known", [NLLB, MBART50, M2M100["m2m100"], COMMON])
 def test_every_language_has_a_plain_code_that_leads_back_to_it(known):
-    plain = plain_codes(known)
+    plain = [plain_code(own, known) for own in known]
     assert [closest(code, known) for code in plain] == [*known]
     assert {"de", "en", "fa", "ko", "zh"} <= {*plain}
     assert not [code for code in plain if "_" in code]

@@ -71,11 +71,11 @@ def execute_examples(page, operation, folder):
 @pytest.mark.parametrize(
     ("backend", "wanted", "operations"),
     [
-        ("decoder", CHAT | {"Beams"}, 25),
-        ("transformers", CHAT | {"Beams"}, 25),
-        ("seq2seq", ALWAYS | {"Beams"}, 20),
-        ("memory", OPTIONAL, 34),
-        ("neuron", CHAT, 25),
+        ("decoder", CHAT | {"Beams"}, 28),
+        ("transformers", CHAT | {"Beams"}, 28),
+        ("seq2seq", ALWAYS | {"Beams"}, 23),
+        ("memory", OPTIONAL, 37),
+        ("neuron", CHAT, 28),
         ("handler", set(), 12),
     ],
 )

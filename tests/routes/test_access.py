@@ -3,6 +3,7 @@ import pytest
 from tests.serving import body
 
 OPEN = ["/", "/health", "/live", "/ping", "/metrics", "/docs", "/openapi.json", "/playground"]
+OPEN += ["/languages"]
 
 
 @pytest.fixture
@@ -23,7 +24,9 @@ def test_keys_guard_every_route_but_the_open_ones(shared, checkpoint, tmp_path):
         if path not in OPEN or (method, path) == ("post", "/")
     ]
     assert len(guarded) > 15
-    assert {locked.request(*route).status_code for route in guarded} == {401}
+    statuses = {route: locked.request(*route).status_code for route in guarded}
+    others = {route: status for route, status in statuses.items() if status != 401}
+    assert others == {("post", "/translate"): 403, ("post", "/detect"): 403}  # LibreTranslate's
 
 
 def test_the_schema_asks_for_a_key_where_the_server_does(locked):
@@ -31,7 +34,7 @@ def test_the_schema_asks_for_a_key_where_the_server_does(locked):
     for path, operations in schema["paths"].items():
         for method, operation in operations.items():
             asked = bool(operation.get("security", schema["security"]))
-            assert asked == (locked.request(method, path).status_code == 401), (method, path)
+            assert asked == (locked.request(method, path).status_code in (401, 403)), (method, path)
 
 
 @pytest.mark.parametrize(

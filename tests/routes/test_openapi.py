@@ -21,14 +21,15 @@ def test_every_field_is_described_and_every_example_works(checkpoint, shared, tm
         for path, item in schema["paths"].items()
         if "requestBody" in item.get("post", {})
     }
-    assert len(posts) == 17
+    assert len(posts) == 19
     for path, operation in posts.items():
         name = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[
             -1
         ]
         example, address = models[name]["examples"][0], path.format(memory_id="ada")
         assert small.post(address, json=example).status_code == 200, path
-        assert {"401", "429", "503"} <= set(operation["responses"])
+        wrong_key = "403" if "translate" in operation["tags"] else "401"
+        assert {wrong_key, "429", "503"} <= set(operation["responses"])
 
 
 def test_only_what_the_server_can_do_is_listed(shared, small):

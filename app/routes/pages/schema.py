@@ -9,6 +9,7 @@ from ...handler import Host
 from ...protocols import PROTOCOLS
 from ...service.info import Info, ServerInfo
 from ...text.codes import closest
+from ...text.detection import can_detect
 from ..middleware import needs_key
 
 Schema = dict[str, Any]
@@ -109,6 +110,11 @@ def _fit_routes(paths: Schema, info: Info) -> None:
     chats += [path for path in paths if path.startswith("/v1/responses/")]
     for path in () if info.features.chat else [*chats, "/chat_tokenize"]:
         del paths[path]
+    translating = [path for path, kind in PROTOCOLS.items() if kind.needs_languages]
+    for path in () if info.features.languages else [*translating, "/languages"]:
+        del paths[path]
+    if not can_detect():
+        paths.pop("/detect", None)
     for path in [*paths]:
         generic = path in ("/invocations", "/tokenize", "/detokenize")
         task = PROTOCOLS[path].task if path in PROTOCOLS else "generate" if generic else None
@@ -190,10 +196,14 @@ def named_examples(info: Info) -> dict[str, dict[str, Body]]:
             },
         },
     }
-    return {
+    examples = {
         path: {name: {"value": _with_languages(info, body)} for name, body in named.items()}
         for path, named in bodies.items()
     }
+    if info.languages:
+        pair = dict(zip(("source", "target"), _sample_pair(info), strict=True))
+        examples["/translate"] = {"A text": {"value": {"q": "Good morning.", **pair}}}
+    return examples
 
 
 def _with_languages(info: Info, body: Body) -> Body:

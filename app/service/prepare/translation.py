@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...chat import Conversation
 from ...errors import InvalidRequestError
-from ...text.codes import language_name, plain_codes
+from ...text.codes import language_name, plain_code
 from ...text.languages import Languages, Task
 from ..calls import Prompt
 from ..model import Model
@@ -178,6 +178,6 @@ def _unknown(field: str, code: str, known: Collection[str]) -> InvalidRequestErr
 
 def _alike(starts: tuple[str, ...], known: Collection[str]) -> str:
     """A few plain codes, each with the model's own."""
-    both = list(zip(plain_codes(known), known, strict=True))
-    near = [(plain, own) for plain, own in both if own.lower().startswith(starts)] or both
-    return ", ".join(own if own == plain else f"{plain} ({own})" for plain, own in near[:6])
+    near = ([own for own in known if own.lower().startswith(starts)] or list(known))[:6]
+    both = [(plain_code(own, known), own) for own in near]
+    return ", ".join(own if own == plain else f"{plain} ({own})" for plain, own in both)
