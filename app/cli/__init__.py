@@ -50,6 +50,11 @@ EXAMPLES = {
         "tokenmill batch in.xlsx out.jsonl --template 'Summarize: {text}' --export out.xlsx",
         "tokenmill batch photos.csv out.jsonl --picture-column file --template 'Describe this.'",
     ),
+    "translate": (
+        "tokenmill translate report.docx bericht.docx --from en --to de",
+        "tokenmill translate film.srt film.fr.srt --to fr --model-id google-t5/t5-small",
+        "tokenmill translate app.pot de.po --from en --to de --glossary terms.json",
+    ),
     "bench": (
         "tokenmill bench http://127.0.0.1:8080",
         "tokenmill bench http://127.0.0.1:8080 --chat --concurrency 32 --json",
@@ -105,6 +110,14 @@ def _batch(arguments: argparse.Namespace) -> int:
             job.target,
         )
         raise
+
+
+def _translate(arguments: argparse.Namespace) -> int:
+    settings = _settings(arguments)
+    from .translate import TranslationJob, run_translation
+
+    given = {each.name: getattr(arguments, each.name) for each in fields(TranslationJob)}
+    return 1 if asyncio.run(run_translation(settings, TranslationJob(**given))) else 0
 
 
 def _compile(arguments: argparse.Namespace) -> int:
@@ -169,6 +182,21 @@ def _add_batch(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(earlier=False)
 
 
+def _add_translate(parser: argparse.ArgumentParser) -> None:
+    add, formats = parser.add_argument, ("text", "markdown", "html", "srt", "vtt", "po", "docx")
+    add("source", type=Path, metavar="IN", help="text, Markdown, HTML, subtitles, gettext or Word")
+    add("target", type=Path, metavar="OUT", help="the translation, in the same format")
+    add("--from", dest="src_lang", metavar="CODE", help="such as en, or auto; some models need it")
+    add("--to", dest="tgt_lang", metavar="CODE", required=True, help="such as de or pt-BR")
+    add("--format", choices=formats, help="default: by IN's suffix")
+    add("--glossary", type=Path, metavar="FILE", help="a JSON object, or two columns of CSV or TSV")
+    add("--parameters", default="{}", metavar="JSON", help="as for /generate")
+    add("--encoding", help="of IN, such as cp1252; OUT is always in UTF-8")
+    add("--overwrite", action="store_true", help="replace OUT if it exists")
+    add("--fuzzy", action="store_true", help="mark gettext's new translations for review")
+    add_settings(parser)
+
+
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="the server, such as http://127.0.0.1:8080")
@@ -216,6 +244,7 @@ def _parser() -> argparse.ArgumentParser:
         ("serve", "[MODEL]", "serve a model (the default)", _add_model_command, _serve),
         ("chat", "[MODEL]", "chat with a model in the terminal", _add_chat, _chat),
         ("batch", "IN OUT", "run a dataset, with no server", _add_batch, _batch),
+        ("translate", "IN OUT --to CODE", "translate a file", _add_translate, _translate),
         ("bench", "URL", "load an OpenAI-compatible server", _add_bench, _bench),
         ("compile", "[MODEL]", "download and compile ahead of time", _add_model_command, _compile),
     ):

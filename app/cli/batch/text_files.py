@@ -10,6 +10,7 @@ from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from itertools import islice, starmap
+from pathlib import Path
 from typing import Any, TextIO
 
 import chardet
@@ -34,7 +35,7 @@ def open_text(job: BatchJob) -> TextIO:
     opener: Any = gzip.open if job.source.suffix.lower() == ".gz" else open
     try:
         with opener(job.source, "rb") as file:
-            encoding = codecs.lookup(job.encoding or _encoding(job, file)).name
+            encoding = codecs.lookup(job.encoding or encoding_of(job.source, file)).name
         "".encode(encoding)  # some codecs are not for text
     except LookupError as error:
         raise DatasetError(f"--encoding {job.encoding} is unknown") from error
@@ -43,7 +44,7 @@ def open_text(job: BatchJob) -> TextIO:
     return io.TextIOWrapper(opener(job.source, "rb"), encoding, errors, newline="")
 
 
-def _encoding(job: BatchJob, file: io.BufferedReader) -> str:
+def encoding_of(source: Path, file: io.BufferedReader) -> str:
     """chardet's answer, if it is sure. Lines of plain ASCII would only dilute its evidence."""
     lines = iter(partial(file.readline, SAMPLE_WIDTH), b"")
     wide = b"\0" in file.peek(4)[:4]  # no line can be left out of UTF-16
@@ -57,7 +58,7 @@ def _encoding(job: BatchJob, file: io.BufferedReader) -> str:
     )
     if not (best := guesses[0]["encoding"]):
         raise DatasetError(
-            f"{job.source} is not text in a known encoding; give --encoding, or if it is an "
+            f"{source} is not text in a known encoding; give --encoding, or if it is an "
             "archive or a workbook, give it that suffix"
         )
     if best.startswith("utf"):
@@ -70,7 +71,7 @@ def _encoding(job: BatchJob, file: io.BufferedReader) -> str:
     likely += ["utf-8"] * (10 * sum(in_utf8) > len(in_utf8))  # as when two files were joined
     if len({sample.decode(name, "replace") for name in likely}) > 1:
         raise DatasetError(
-            f"{job.source} could be in {' or '.join(likely)}; say which with --encoding, or save "
+            f"{source} could be in {' or '.join(likely)}; say which with --encoding, or save "
             "it as UTF-8"
         )
     return likely[0]

@@ -1,0 +1,123 @@
+"""A file to translate, as its format reads it, and what the formats that are text share."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from babel.core import get_global
+
+from ..text.codes import two_letters
+from ..text.segments import Passage, Segment
+
+MOST_TEXT = 64_000_000  # bytes of a text file, or of a Word file's XML; memory takes many more
+
+Translations = Sequence[Segment | None]  # one for each segment; None leaves it as it is
+Edit = tuple[int, int, str]  # a start, an end, and what goes between them
+
+_LINE_END = re.compile(r"\r\n?|\n")
+# A comment is matched so that what is in it is not.
+_META = re.compile(
+    r"""<!--.*?(?:-->|\Z) | <(?:meta\s[^<>]{0,200}?charset|\?xml\s[^<>]{0,200}?encoding)
+        \s*=\s*["']?(?P<value>[\w:.-]+)""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+_HTML_LANG = re.compile(r"""(\s(?:xml:)?lang\s*=\s*["']?)[\w-]*""", re.IGNORECASE)
+_HTML_DIR = re.compile(r"""(\sdir\s*=\s*["']?)(?:ltr|rtl)""", re.IGNORECASE)
+_HTML_TOP = re.compile(
+    r"(?:\s|<!--(?:(?!-->).)*-->|<[!?](?!--)[^<>]*>)*(?P<html><html\b[^<>]*>)?(?:\s*<head\b[^<>]*>)?",
+    re.IGNORECASE | re.DOTALL,
+)
+_RIGHT_TO_LEFT = ("Adlm", "Arab", "Hebr", "Nkoo", "Rohg", "Syrc", "Thaa")
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """A file's segments, and the way to write the file with their translations."""
+
+    segments: Sequence[Segment]
+    places: Sequence[str]  # of each segment, as a person would look for it
+    write: Callable[[Translations], bytes]
+    warnings: Sequence[str] = ()  # writing may add to them
+
+
+@dataclass(frozen=True, slots=True)
+class Language:
+    """A language as files declare it, whatever a model calls it."""
+
+    code: str
+    script: str
+    region: str
+    tag: str  # as in `pt-BR`, with a script or a region only if that was asked for
+
+    @classmethod
+    def of(cls, given: str) -> "Language":
+        code, likely = two_letters(given), get_global("likely_subtags")
+        rest = re.split("[-_]", given)[1:]
+        script = next((each.title() for each in rest if len(each) == 4), "")
+        region = next((each.upper() for each in rest if len(each) < 4 and each != "XX"), "")
+        keys = (f"{code}_{script}", f"{code}_{region}", code)
+        _, its_script, its_region = next(filter(None, map(likely.get, keys)), "__").split("_")
+        unusual = "" if script in likely.get(code, "") else script
+        tag = "-".join(filter(None, (code, unusual, region)))
+        return cls(code, script or its_script, region or its_region, tag)
+
+    @property
+    def right_to_left(self) -> bool:
+        return self.script in _RIGHT_TO_LEFT
+
+
+def line_numbers(text: str) -> Callable[[int], int]:
+    """A function from a place in the text to the number of its line."""
+    starts = [0, *(found.end() for found in _LINE_END.finditer(text))]
+    return lambda place: bisect_right(starts, place)
+
+
+def line_end(text: str) -> str:
+    return found[0] if (found := _LINE_END.search(text)) else "\n"
+
+
+def edited(text: str, edits: Iterable[Edit]) -> str:
+    pieces, done = [], 0
+    for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
+        pieces += [text[done:start], new]
+        done = end
+    return "".join([*pieces, text[done:]])
+
+
+def spliced(
+    text: str, find: Callable[[str], list[Passage]], encode: Callable[[str], bytes] = str.encode
+) -> Document:
+    """The document of a text in which nothing changes but the passages that are found in it."""
+    passages = find(text)
+
+    def write(translations: Translations) -> bytes:
+        pairs = zip(passages, translations, strict=True)
+        edits = [(p.start, p.end, p.write(new)) for p, new in pairs if new and new != p.segment]
+        return encode(edited(text, edits))
+
+    line = line_numbers(text)
+    places = [f"line {line(each.start)}" for each in passages]
+    return Document([each.segment for each in passages], places, write)
+
+
+def html_encoding(page: str) -> str | None:
+    """The encoding that a page declares. To browsers, Latin-1 is Windows' superset of it."""
+    name = next((found["value"] for found in _META.finditer(page) if found["value"]), None)
+    return "cp1252" if name and name.lower() in ("iso-8859-1", "latin1", "us-ascii") else name
+
+
+def html_bytes(page: str, language: Language) -> bytes:
+    """A page in UTF-8, which says so, and names its language. A fragment has no place for that."""
+    declared = [(*found.span("value"), "utf-8") for found in _META.finditer(page) if found["value"]]
+    top = _HTML_TOP.match(page)
+    assert top
+    if not declared and (top["html"] or re.search("<!doctype|<head", top[0], re.IGNORECASE)):
+        declared.append((top.end(), top.end(), '<meta charset="utf-8"/>'))
+    if top["html"]:
+        tag, has_language = _HTML_LANG.subn(rf"\g<1>{language.tag}", top["html"])
+        tag, has_direction = _HTML_DIR.subn(r"\1rtl" if language.right_to_left else r"\1ltr", tag)
+        added = "" if has_language else f' lang="{language.tag}"'
+        added += ' dir="rtl"' if language.right_to_left and not has_direction else ""
+        declared.append((*top.span("html"), f"{tag[:-1]}{added}>"))
+    return edited(page, declared).encode()
