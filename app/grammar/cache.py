@@ -24,6 +24,7 @@ from ..workers import Workers
 from . import trial
 from .banned import BannedStrings, Spellings
 from .compiler import CompiledGrammar, GrammarCompiler, GrammarSource, refusal, refusing_bad_schemas
+from .required import RequiredNames
 
 # A grammar that passes its trial is compiled again here, so it can cost twice this time.
 TRIAL_SECONDS = 1.0  # of processor time
@@ -76,6 +77,18 @@ class Grammars:
     ) -> BannedStrings:
         return await self._workers.run(
             owner, lambda: BannedStrings(self._spellings(), strings, ends)
+        )
+
+    async def required(
+        self,
+        owner: str,
+        names: Collection[str],
+        ordered: Sequence[str],
+        banned: Collection[str],
+        ends: Collection[int],
+    ) -> RequiredNames:
+        return await self._workers.run(
+            owner, lambda: RequiredNames(self._spellings(), names, ordered, banned, ends)
         )
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -62,10 +62,13 @@ class Bridge:
             ended.cancel()  # the engine may outlive this loop
 
     @contextmanager
-    def running(self, shortcut: Shortcut | None = None) -> Iterator[tuple[Inbox, Submit]]:
-        """Open one call's channel. Whatever is left of its jobs is cancelled on the way out.
+    def running(
+        self, shortcut: Shortcut | None = None, call: Hashable = None
+    ) -> Iterator[tuple[Inbox, Submit]]:
+        """Open a channel. Whatever is left of its jobs is cancelled on the way out.
 
         Events that `shortcut` takes never reach the inbox, which spares a task its waking.
+        Channels that give the same `call` have one call's share of the engine between them.
         """
         inbox: Inbox = asyncio.Queue()
         jobs: list[Job] = []
@@ -80,7 +83,7 @@ class Bridge:
 
         def submit(processors: Mapping[int, OutputProcessor]) -> None:
             new = [
-                Job(processor.request, partial(self._emit, post, place, processor), call=inbox)
+                Job(processor.request, partial(self._emit, post, place, processor), call or inbox)
                 for place, processor in processors.items()
             ]
             jobs[:] = [*(job for job in jobs if not job.over), *new]
@@ -94,12 +97,16 @@ class Bridge:
                 job.cancel()
 
     async def run(
-        self, requests: Sequence[Request], on_start: Callable[[], None] = lambda: None
+        self,
+        requests: Sequence[Request],
+        on_start: Callable[[], None] = lambda: None,
+        call: Hashable = None,
     ) -> list[Finished]:
         """Run jobs that are not streamed, to their ends. `on_start` runs on the engine's thread."""
         inbox: Inbox = asyncio.Queue()
         jobs: dict[int, Job] = {}  # that the engine has
         ends: dict[int, Finished] = {}
+        call = call or inbox
 
         def post(place: int, events: list[Event]) -> None:
             inbox.put_nowait((place, events))
@@ -110,7 +117,7 @@ class Bridge:
                     requests
                 ):
                     new = {
-                        place: Job(each, partial(self._emit_end, post, place, on_start), inbox)
+                        place: Job(each, partial(self._emit_end, post, place, on_start), call)
                         for place, each in enumerate(requests[first : first + JOBS_AHEAD], first)
                     }
                     jobs |= new

@@ -1,116 +1,231 @@
-"""`split`: a call's texts, cut into parts that each become a prompt, and their replies joined."""
+"""`split`: a call's texts, cut into parts that each become a prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-import regex
-
 from ..chat import PICTURE
 from ..errors import ContextLengthError, InvalidRequestError
-from ..telemetry.latency import JobRecord, LatencyStreamer
+from ..formats import html, markdown
+from ..formats import text as plain_text
 from ..text.paragraphs import Prose, Span, trimmed
+from ..text.segments import Passage, Segment, plain
 from ..text.sentences import chunks, sentences
-from ..text.transcript import Part, Piece, fold, parts_of
+from ..translation.cutting import Cut, Cutter
+from ..translation.glossary import Glossary
+from ..translation.sentence import Sentence
 from ..validation import at_most
 from .calls import Call, Prompt
 from .model import Model
-from .outputs import PartDetails
 from .prepare.pictures import INLINE
 from .prepare.prompts import encode, own_text, with_own_text
 from .prepare.resolve import Resolved, check_splittable, unsplittable
 from .prepare.translation import is_translation, task_of
-from .replies import Answer, Reply, Update
 
 MOST_PARTS = 50_000  # in one call
 SENTENCE_TOKENS = 128  # translators are trained on few longer ones, and drop their clauses
 GROWTH = 3  # a part's output may have this many times its tokens, unless a limit was given
 _JOINT_TOKENS = 2  # a text may take more tokens after a prefix, or in a template, than alone
 
-MOST_WARNINGS = 10  # about a document's parts; each part lists its own
-_ONLY_COPIED = "The text has no prose, so it was copied as it is."
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
+_UNREADABLE = (
+    "Some of the text is mostly in letters that the tokenizer lacks, so those words were copied. "
+    "The model may not know its language."
+)
+_PASSAGES = {"markdown": markdown.passages, "html": html.passages}
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """A sentence or a chunk, or in a format with markup a passage of several sentences."""
+
+    start: int
+    end: int
+    cut: Cut
+    write: Callable[[Segment], str] | None = None  # None if the model's output stands as it is
+
+    @classmethod
+    def of(cls, span: Span, sentence: Sentence) -> "Part":
+        write = None if sentence.is_plain else plain_text.written
+        return cls(*span, Cut([[], []], [sentence]), write)
 
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """One text of a call, and where its parts are."""
+    """One text of a call, and its parts."""
 
+    prompt: Prompt
+    opening: str  # a task that each part repeats
     text: str
-    start: int  # where it begins, after any task that each part repeats
-    spans: Sequence[Span]
-    prompts: Sequence[Prompt]  # one for each span
+    start: int  # where the text begins, after that task
+    parts: Sequence[Part]
+    warnings: Sequence[str]
+
+    def framed(self, text: str) -> Prompt:
+        """The prompt in which the model reads one of its sentences."""
+        return with_own_text(self.prompt, self.opening + text)
 
 
 def in_parts(model: Model, call: Call, resolved: Resolved, prompt: Prompt) -> bool:
     """Whether a prompt is to be split. By default a translation is, or it would lose sentences."""
+    return resolved.merged.in_parts or translates(model, call, resolved, prompt)
+
+
+def translates(model: Model, call: Call, resolved: Resolved, prompt: Prompt) -> bool:
+    """Whether a prompt is translated with all that is not prose in it kept."""
     merged = resolved.merged
-    if merged.split:
-        return merged.in_parts
+    asked = bool(merged.format or merged.glossary or call.segments)
+    if merged.split == "none" and not asked:
+        return False
     # Without its special tokens a text has the caller's own, which its parts would lack.
-    return call.dialect.add_special_tokens and is_translation(model, merged, prompt)
+    whole = call.dialect.add_special_tokens or merged.in_parts
+    return (asked and merged.in_parts) or (whole and is_translation(model, merged, prompt))
+
+
+def check_translations(model: Model, call: Call, resolved: Resolved) -> None:
+    """Refuse the parameters that only a translation can heed, where there is none."""
+    if resolved.merged.split == "chunks" and resolved.merged.format in _PASSAGES:
+        raise InvalidRequestError.about('{split} cannot be "chunks" for a {format} with markup')
+    for field in ("format", "glossary"):
+        if getattr(call.parameters, field) and not all(
+            translates(model, call, resolved, prompt) for prompt in call.prompts
+        ):
+            raise InvalidRequestError.about(
+                "{field} is for a text to translate; give {tgt_lang}, or {split} and a {prefix} "
+                "that asks for a translation",
+                field,
+            )
 
 
 def split_documents(model: Model, call: Call, resolved: Resolved) -> list[Document | None]:
     """Each prompt's document, or None for a prompt that runs whole."""
-    wanted = [in_parts(model, call, resolved, prompt) for prompt in call.prompts]
     texts = [own_text(prompt, "split") for prompt in call.prompts]
     if model.vision and any(PICTURE in text or INLINE.search(text) for text in texts):
         raise InvalidRequestError.about("{split} cannot divide a text that has pictures")
     most = model.settings.max_document_characters
     what = "with {split}, the characters of {field}"
     at_most("inputs", sum(map(len, texts)), most, "MAX_DOCUMENT_CHARACTERS", what)
-    documents, left = list[Document | None](), MOST_PARTS
-    for prompt, split in zip(call.prompts, wanted, strict=True):
-        documents.append(document := _split(model, resolved, prompt, left) if split else None)
-        left -= len(document.spans) if document else 1
+    splitter, documents = _Splitter(model, call, resolved), list[Document | None]()
+    for place, prompt in enumerate(call.prompts):
+        wanted = in_parts(model, call, resolved, prompt)
+        documents.append(splitter.document(place) if wanted else None)
     if any(documents):
         check_splittable(resolved.merged)
     return documents
 
 
-def for_part(model: Model, resolved: Resolved, tokens: int) -> Resolved:
-    """The parameters for a part of that many tokens, whose output a default limit must not cut."""
+def for_prompt(
+    model: Model, call: Call, resolved: Resolved, given: Prompt, tokens: int
+) -> Resolved:
+    """The parameters for that many tokens of `given`: all of it, or one of its parts."""
+    if not in_parts(model, call, resolved, given):
+        return resolved
+    if translates(model, call, resolved, given) and model.alphabet.unknown is not None:
+        # The unknown token has no text, so "Änderung" would lose its first letter. Another word
+        # can say the same.
+        masks = [*resolved.constraints.mask_tokens, model.alphabet.unknown]
+        resolved = replace(resolved, constraints=replace(resolved.constraints, mask_tokens=masks))
     if not resolved.default_limit or {"max_new_tokens", "max_length"} & {*model.operator_defaults}:
         return resolved
     return replace(resolved, max_new_tokens=max(resolved.max_new_tokens, GROWTH * tokens))
 
 
-def _split(model: Model, resolved: Resolved, prompt: Prompt, parts: int) -> Document | None:
-    def count(part: str) -> int:
-        return len(model.tokenizer.encode(part, add_special_tokens=False))
+class _Splitter:
+    """The maker of one call's documents."""
 
-    merged, text = resolved.merged, own_text(prompt, "split")
-    task = task_of(model, merged, prompt)
-    opening = task.words if task and not merged.prefix else ""
-    prose, start = Prose(text[len(opening) :]), len(opening)
-    opening = opening and f"{opening.strip()} "
-    if not (merged.split or any(map(str.isalpha, prose.text))):
-        return None
-    if not prose.text.strip():
-        raise InvalidRequestError.about("{inputs} cannot be empty")
-    language = merged.src_lang or model.languages.source or (task and task.source) or "en"
-    frame = with_own_text(prompt, f"{opening}a")
-    if not merged.split:
-        longest = min(_room(model, resolved, frame, None), SENTENCE_TOKENS)
-        spans = list(islice(sentences(prose, language, count, longest), 2))
-        is_bare = spans == [trimmed(prose.text, 0, len(prose.text))]
-        if is_bare or (len(spans) < 2 and unsplittable(merged)):
-            return None  # one sentence keeps its other beams, and streams token by token
-    room, by_chunk = (
-        _room(model, resolved, frame, resolved.prompt.truncate),
-        merged.split == "chunks",
-    )
-    longest = room if by_chunk else min(room, SENTENCE_TOKENS)
-    spans = list(islice(sentences(prose, language, count, longest), parts + 1))
-    if len(spans) > parts:
+    def __init__(self, model: Model, call: Call, resolved: Resolved) -> None:
+        self._model, self._call, self._resolved = model, call, resolved
+        self._merged, self._left = resolved.merged, MOST_PARTS
+        self._glossary = Glossary(resolved.merged.glossary or {})
+
+    def document(self, place: int) -> Document | None:
+        model, merged, prompt = self._model, self._merged, self._call.prompts[place]
+        whole, task = own_text(prompt, "split"), task_of(model, merged, prompt)
+        start = len(task.words) if task and not (merged.prefix or self._call.segments) else 0
+        text, opening = whole[start:], whole[:start] and f"{whole[:start].strip()} "
+        by_default = not (merged.split or merged.format or self._call.segments)
+        if by_default and not any(map(str.isalpha, text)):
+            return None
+        if not text.strip():
+            raise InvalidRequestError.about("{inputs} cannot be empty")
+        language = merged.src_lang or model.languages.source or (task and task.source) or "en"
+        frame, truncate = with_own_text(prompt, f"{opening}a"), self._resolved.prompt.truncate
+        if by_default and self._is_one_sentence(text, language, frame):
+            return None  # which keeps its other beams, and streams token by token
+        room = _room(model, self._resolved, frame, truncate)
+        by_sentence = merged.split in (None, "sentences")
+        cutter = self._cutter(language, min(room, SENTENCE_TOKENS) if by_sentence else None)
+        parts = self._counted(self._parts(place, text, cutter, room))
+        moved = [replace(part, start=start + part.start, end=start + part.end) for part in parts]
+        return Document(prompt, opening, whole, start, moved, [_UNREADABLE] * cutter.met_unreadable)
+
+    def _is_one_sentence(self, text: str, language: str, frame: Prompt) -> bool:
+        longest = min(_room(self._model, self._resolved, frame, None), SENTENCE_TOKENS)
+        spans = list(islice(sentences(Prose(text), language, self._count, longest), 2))
+        if len(spans) < 2 and unsplittable(self._merged) and not self._merged.glossary:
+            return True
+        if spans != [trimmed(text, 0, len(text))]:
+            return False
+        cut = self._cutter(language, None).cut(plain_text.inline(text.strip()))
+        return [each.items for each in cut.sentences] == [[text.strip()]]
+
+    def _parts(self, place: int, text: str, cutter: Cutter, room: int) -> Iterator[Part]:
+        merged, language = self._merged, cutter.language
+        if not translates(self._model, self._call, self._resolved, self._call.prompts[place]):
+            for span, read in self._spans(text, language, room):
+                yield Part.of(span, Sentence.verbatim(read))
+        elif self._call.segments:
+            whole = Passage(0, len(text), self._call.segments[place], plain)
+            yield from _whole([whole], cutter)
+        elif merged.format in _PASSAGES:
+            yield from _whole(_PASSAGES[merged.format](text), cutter)
+        elif cutter.most:
+            for passage in plain_text.passages(text):
+                cut, at = cutter.cut(passage.segment), passage.start
+                for (start, end), sentence in zip(cut.spans(), cut.sentences, strict=True):
+                    yield Part.of(Span(at + start, at + end), sentence)
+        else:
+            spans = self._spans(text, language, room)
+            write = plain_text.written
+            yield from _whole((Passage(*s, plain_text.inline(t), write) for s, t in spans), cutter)
+
+    def _spans(self, text: str, language: str, room: int) -> Iterator[tuple[Span, str]]:
+        """What `split` names, each with its text as the model should read it."""
+        if (split := self._merged.split) == "none":
+            yield trimmed(text, 0, len(text)), text.strip()
+            return
+        prose, longest = Prose(text), room if split == "chunks" else min(room, SENTENCE_TOKENS)
+        spans = sentences(prose, language, self._count, longest)
+        if split == "chunks":
+            listed = list(islice(spans, self._left + 1))
+            _check_count(self._left - len(listed))
+            spans = chunks(listed, lambda span: self._count(prose.read(span)), room)
+        yield from ((span, prose.read(span)) for span in spans)
+
+    def _counted(self, parts: Iterable[Part]) -> Iterator[Part]:
+        for part in parts:
+            self._left -= len(part.cut.sentences)
+            _check_count(self._left)
+            yield part
+
+    def _cutter(self, language: str, most: int | None) -> Cutter:
+        return Cutter(self._model.alphabet, self._glossary, language, self._count, most)
+
+    def _count(self, text: str) -> int:
+        return len(self._model.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _whole(passages: Iterable[Passage], cutter: Cutter) -> Iterator[Part]:
+    """A part for each passage that has prose. Its format must write it all at once."""
+    for passage in passages:
+        if (cut := cutter.cut(passage.segment)).sentences:
+            yield Part(passage.start, passage.end, cut, passage.write)
+
+
+def _check_count(left: int) -> None:
+    if left < 0:
         raise InvalidRequestError.about(
             "{inputs} must have at most {most} sentences; send it in pieces", most=MOST_PARTS
         )
-    if by_chunk:
-        spans = list(chunks(spans, lambda span: count(prose.read(span)), room))
-    prompts = [with_own_text(prompt, opening + prose.read(span)) for span in spans]
-    return Document(text, start, [Span(start + a, start + b) for a, b in spans], prompts)
 
 
 def _room(model: Model, resolved: Resolved, frame: Prompt, truncate: int | None) -> int:
@@ -130,121 +245,3 @@ def _room(model: Model, resolved: Resolved, frame: Prompt, truncate: int | None)
             around=around,
         )
     return room
-
-
-class Joiner:
-    """One document's reply, as far as its parts have come. They end in any order."""
-
-    def __init__(self, call: Call, resolved: Resolved, place: int, document: Document) -> None:
-        self._call, self._resolved, self._place, self._document = call, resolved, place, document
-        # The parts' own clocks feed the metrics. This one times tokens as the caller gets them.
-        self.record = JobRecord(LatencyStreamer(call.record.arrived, lambda *_: None), 0, 0)
-        self._early: dict[int, Reply] = {}
-        self._parts: list[PartDetails] = []
-        self._pieces: list[Piece] = []
-
-    def add(self, number: int, reply: Reply) -> Iterator[Update]:
-        """Take a part's reply, and yield what is now in order."""
-        self._early[number] = reply
-        while len(self._parts) in self._early:
-            part = self._early.pop(len(self._parts))
-            self._append(part)
-            is_last = len(self._parts) == len(self._document.spans)
-            if is_last or self._call.stream:
-                yield self._update(part.answers[0].pieces, self._whole(part) if is_last else None)
-
-    def copied(self) -> Update:
-        """The reply to a document that has no parts, such as code alone: itself, as one token."""
-        text, resolved = self._document.text[self._document.start :], self._resolved
-        end = min(resolved.end_tokens, default=0)
-        piece = Piece(end, text, 0.0, special=False, parts=[Part("text", text)])
-        self._stamp([piece])
-        self.record.warnings = warnings = [*resolved.warnings, _ONLY_COPIED]
-        answer = Answer(0, text, [piece], 0.0, "eos_token")
-        reply = Reply([answer], (), resolved, None, self.record, warnings=warnings)
-        return self._update([piece], reply)
-
-    def _update(self, pieces: Sequence[Piece], whole: Reply | None) -> Update:
-        if whole:
-            pieces[-1].finish_reason = whole.answers[0].finish_reason
-        return Update(self._place, pieces if self._call.stream else (), whole)
-
-    def _append(self, reply: Reply) -> None:
-        (answer,), text, spans = reply.answers, self._document.text, self._document.spans
-        (start, end), output = spans[len(self._parts)], answer.text.strip()
-        is_last = len(self._parts) + 1 == len(spans)
-        _set_between(answer.pieces, self._gap_before(start), text[end:] if is_last else "")
-        warnings = [warning for warning in reply.warnings if warning not in self._resolved.warnings]
-        if not output:
-            warnings.append("The model gave nothing for this part.")
-        self._parts.append(
-            PartDetails(
-                start=start,
-                end=end,
-                source=text[start:end],
-                generated_text=output,
-                finish_reason=answer.finish_reason,
-                warnings=warnings,
-            )
-        )
-        self._note(reply.record)
-        self._stamp(answer.pieces)
-
-    def _gap_before(self, start: int) -> str:
-        """The source's own text before a part. Chinese has none, where English needs a space."""
-        if not self._parts:
-            return self._document.text[self._document.start : start]
-        before = self._parts[-1]
-        unspaced = not before.generated_text or _UNSPACED.match(before.generated_text[-1])
-        return self._document.text[before.end : start] or ("" if unspaced else " ")
-
-    def _note(self, part: JobRecord) -> None:
-        record, clock = self.record, self.record.latency
-        record.prompt_tokens += part.prompt_tokens
-        record.cached_tokens += part.cached_tokens
-        record.max_new_tokens += part.max_new_tokens
-        clock.started = clock.started or part.latency.started
-
-    def _stamp(self, pieces: Sequence[Piece]) -> None:
-        self._pieces += pieces
-        (clock := self.record.latency).put(0, len(pieces))
-        for piece, gap in zip(pieces, clock.gaps_ms[0][-len(pieces) :], strict=True):
-            piece.latency_ms = gap
-
-    def _whole(self, last: Reply) -> Reply:
-        parts, output = self._parts, parts_of(self._pieces)
-        notes = [
-            f"Part {number} of {len(parts)}, at character {part.start}: {warning}"
-            for number, part in enumerate(parts, 1)
-            for warning in part.warnings
-        ]
-        if (more := len(notes) - MOST_WARNINGS) > 0:
-            notes[MOST_WARNINGS:] = [f"{more} more warnings are in `details.parts`."]
-        self.record.warnings = [*self._resolved.warnings, *notes]
-        cut = any(part.finish_reason == "length" for part in parts)
-        reason = "length" if cut else parts[-1].finish_reason
-        text, reasoning = fold(output, "text"), fold(output, "reasoning")
-        answer = Answer(0, text, self._pieces, 0.0, reason, reasoning)
-        return replace(
-            last, answers=[answer], record=self.record, warnings=self.record.warnings, parts=parts
-        )
-
-
-def _set_between(pieces: Sequence[Piece], before: str, after: str) -> None:
-    """Put these in place of the spaces around the pieces' text, which still joins to the reply."""
-    ordinary = [piece for piece in pieces if not piece.special]
-    if not ordinary:  # the end token has to carry the layout
-        ordinary = [pieces[0]]
-        pieces[0].special, pieces[0].text, pieces[0].parts = False, "", ()
-    for order, strip in ((ordinary, str.lstrip), (ordinary[::-1], str.rstrip)):
-        for piece in order:
-            _set_text(piece, strip(piece.text))
-            if piece.text:
-                break
-    _set_text(ordinary[0], before + ordinary[0].text)
-    _set_text(ordinary[-1], ordinary[-1].text + after)
-
-
-def _set_text(piece: Piece, text: str) -> None:
-    others = [part for part in piece.parts if part.kind != "text"]
-    piece.text, piece.parts = text, [*others, Part("text", text)]

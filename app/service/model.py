@@ -17,6 +17,7 @@ from ..machine import collector_paused
 from ..settings import DEFAULT_MODEL, Settings
 from ..text.languages import Languages
 from ..text.tokenizer import Tokenizer
+from ..translation.kept import Alphabet
 from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, sampling_layer, unheeded
 from .parameters import LARGEST
 
@@ -38,6 +39,7 @@ class Model:
     backend_name: str
     backend: Backend[Any]
     tokenizer: Tokenizer
+    alphabet: Alphabet
     chat_format: ChatFormat
     languages: Languages
     end_tokens: frozenset[int]
@@ -148,6 +150,7 @@ def load_model(settings: Settings, checkpoint: Checkpoint | None = None) -> Mode
         name,
         backend,
         tokenizer,
+        Alphabet(tokenizer, ends),
         probe_format(tokenizer, ends),
         languages,
         frozenset(ends),

@@ -126,10 +126,7 @@ class OutputProcessor:
         return warnings
 
     def _unknown_tokens(self, answer: Answer) -> int:
-        unknown = self._model.tokenizer.pretrained.unk_token_id
-        if unknown in self._model.end_tokens or unknown in self._model.tokenizer.frame[0]:
-            return 0  # GPT-2 has one token for all three
-        return sum(piece.id == unknown for piece in answer.pieces)
+        return sum(piece.id == self._model.alphabet.unknown for piece in answer.pieces)
 
     def _cut_warnings(self) -> list[str]:
         """What to say of an output that ended at its limit, where that might go unnoticed."""

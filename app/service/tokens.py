@@ -12,12 +12,11 @@ from typing_extensions import TypedDict
 from ..chat import Conversation
 from ..text.tokenizer import unescaped
 from ..validation import at_most, check_ids
-from .defaults import merge
 from .model import Model
 from .parameters import Parameters
 from .prepare.prompts import prompt_text
 from .prepare.resolve import prompt_options
-from .prepare.translation import direction, require_source
+from .prepare.translation import direction, require_source, with_defaults
 
 MOST_CHARACTERS = 1_000_000
 MOST_TOKENS = 300_000  # more than that many characters of English make
@@ -38,7 +37,7 @@ def token_spans(
     model: Model, prompt: str | Conversation, parameters: Parameters
 ) -> tuple[str, list[TokenSpan]]:
     """The text that the model would read, and its tokens. Nothing is truncated."""
-    merged = merge(parameters, model.default_sources())
+    merged = with_defaults(model, parameters)
     require_source(model, merged)
     whole = prompt_text(model, prompt, prompt_options(model, merged, direction(model, merged)))
     text = whole.text

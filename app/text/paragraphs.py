@@ -20,6 +20,7 @@ _MARKS = regex.compile(
     r"|\(?[A-Z]\))\s++){0,12}"
 )
 _LINE = regex.compile(r"([^\r\n\v\f\x85\u2028\u2029]*+)(?:\r\n|.|$)", regex.DOTALL)
+LINE_BREAK = regex.compile(r"[\r\n\v\f\x85\u2028\u2029][\s>]*")  # within a paragraph
 _CLOSING_HASHES = regex.compile(r"\s#++\s*+$")
 _CELL = regex.compile(r"[^\t]+")
 _BARRED_CELL = regex.compile(r"(?:\\.|[^|])+")
@@ -34,7 +35,7 @@ _PARSER.block.ruler.push(
     "unquoted", lambda state, *_: state.parentType == "blockquote", {"alt": ["blockquote"]}
 )
 # YAML or TOML, which opens with a key or a comment. Two rules with prose between them do not.
-_FRONT_MATTER = regex.compile(
+FRONT_MATTER = regex.compile(
     r"(---|\+\+\+)[ \t]*\n(?=(?:[ \t]*(?:#.*)?\n)*+(?:\[|[\w\"'.-]+[ \t]*[:=]))"
     r"(?:.*\n)*?(?:\1|\.\.\.)[ \t]*(?=\n|\Z)"
 )
@@ -146,7 +147,7 @@ def line_kinds(lines: Sequence[str]) -> list[LineKind]:
     """The kind of each line. The lines have no line breaks."""
     kinds: list[LineKind] = ["prose"] * len(lines)
     source = "\n".join(lines).removeprefix("\ufeff")
-    if front := _FRONT_MATTER.match(source):
+    if front := FRONT_MATTER.match(source):
         count = front[0].count("\n") + 1
         kinds[:count] = ["copied"] * count
         source = "\n" * (count - 1) + source[front.end() :]

@@ -9,7 +9,7 @@ from .paragraphs import Span
 # Each repeat is bounded, or can start only where a word does, so the search takes linear time.
 _TEMPLATES = r"""
     \{%.{0,300}?%\} | \{\#.{0,300}?\#\} | <%.{0,300}?%> | <\?.{0,300}?\?> | <!--.{0,300}?-->
-  | [$\#%]? (?P<braces> \{ (?: [^{}]{1,300}+ | \{ (?: [^{}]{1,300}+ | \{[^{}]{0,300}+\} ){0,9}+ \} ){0,24}+ \} )
+  | [$\#%]? \{ (?: [^{}]{1,300}+ | \{ (?: [^{}]{1,300}+ | \{[^{}]{0,300}+\} ){0,9}+ \} ){0,24}+ \}
   | \[\[ [^\[\]\n]{1,100}+ \]\]
   | \$t?\( [^()\s]{1,100}+ \)
   | (?<!\w) \$ (?: [A-Za-z_]\w*+ \$? | \d (?! [.,]?\w | \ (?:m|b|tr)illion ) )
@@ -38,7 +38,8 @@ _ADDRESSES = rf"""
       | (?: ~ | \.\.? )? / (?=[A-Za-z_.]) {_REST}++
       | (?: [A-Z]: | \\ ) \\ {_REST}++
       | \d{{1,3}} (?:\.\d{{1,3}}){{3}} (?::\d++)? (?!\w)
-      | (?a: (?: [\w-]++ [./] ){{0,20}} (?: [\w-]{{2,}}+ | (?<=/)\w ) \. (?: [a-z]{{2,4}} | [ch] ) \b )
+      | (?a: (?: [\w-]++ [./] ){{0,20}} (?: [\w-]{{2,}}+ | (?<=/)\w )
+             \. (?: [a-z]{{2,4}} | [ch] ) \b )
         (?: (?=/) {_REST}++ )? (?:\(\))? )
 """
 _CODE = rf"""
@@ -50,14 +51,15 @@ _CODE = rf"""
   | \\[nrt]
   | (?<!\S) :[a-z\d_+-]{{2,40}}+: (?!\w)
   | {_START} (?a: --[a-zA-Z][\w-]*+ (?: =[\w.,/-]*\w )? | -[a-zA-Z]\b
-                | (?: \w++ (?:\.|::) ){{0,9}} (?: \w++ \(\) | _*+[^\W_]++ _++ [^\W_]\w*+ | __[a-z]++__ ) (?:\.\w++)*+ )
+                | (?: \w++ (?:\.|::) ){{0,9}}
+                  (?: \w++ \(\) | _*+[^\W_]++ _++ [^\W_]\w*+ | __[a-z]++__ ) (?:\.\w++)*+ )
 """
-_KEPT = regex.compile("|".join([_TEMPLATES, _PRINTF, _CODE, _ADDRESSES]), regex.VERBOSE | regex.S)
+_KEPT = regex.compile(f"(?sx){_TEMPLATES}|{_PRINTF}|{_CODE}|{_ADDRESSES}")
 # These are filled in the order in which they stand.
-_UNNUMBERED = regex.compile(r"%(?![%(<\[]|\d++\$|[A-Z\d_]{3,}%)[^A-Za-z@]*+[A-Za-z@]|\{(?:[:!][^{}]*)?\}")
-_NUMBER = regex.compile(
-    r"%[^a-z(]*(?:\(.*\))?[^a-z]*[hlzjt]*[diuf]|\W*(?:\w*_)?(?:count|num|number|n|total)\b.*", regex.I
+_UNNUMBERED = regex.compile(
+    r"%(?![%(<\[]|\d++\$|[A-Z\d_]{3,}%)[^A-Za-z@]{0,20}+[A-Za-z@]|\{(?:[:!][^{}]{0,99})?\}"
 )
+_STATEMENT = regex.compile(r"\{%|\{\{\s*[#/^]|\{\{\s*else|<[%?/]|<\w")
 
 
 def placeholders(text: str) -> Iterator[Span]:
@@ -70,6 +72,6 @@ def is_unnumbered(kept: str) -> bool:
     return _UNNUMBERED.search(kept) is not None
 
 
-def is_number(kept: str) -> bool:
-    """Whether it will be filled with a number, as far as it says."""
-    return _NUMBER.fullmatch(kept) is not None
+def keeps_order(kept: str) -> bool:
+    """Whether it must not pass others of its kind, as `%s`, `{% endif %}` and `</b>` must not."""
+    return is_unnumbered(kept) or _STATEMENT.match(kept) is not None

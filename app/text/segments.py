@@ -1,9 +1,14 @@
 """Segments: what a format gives to be translated, and what it gets back."""
 
-from collections.abc import Callable, Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Literal
+
+# A pattern for a letter of a script that has spaces between its words.
+LETTER = r"(?:(?![\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=Complex_Context}])[\p{L}\p{M}])"
+WRAP = "\u2000"  # a space that fills the place of a line's wrap, so that offsets stay true
 
 MarkKind = Literal[
     "open",  # with the `close` that matches it, a tag: it goes around the translation of its words
@@ -50,5 +55,33 @@ def tidied(items: Iterable[str | Mark]) -> Segment:
     """The segment of these items, in which no string is empty or follows another."""
     segment: Segment = []
     for is_text, group in groupby(filter(None, items), key=lambda item: isinstance(item, str)):
-        segment += ["".join(map(str, group))] if is_text else group
+        run = list(group)
+        segment += ["".join(map(str, run))] if is_text else run
     return segment
+
+
+def is_word(item: str | Mark) -> bool:
+    return isinstance(item, Mark) and item.kind == "word"
+
+
+def divided(
+    segment: Segment, views: Sequence[str], spans: Iterable[tuple[int, int]]
+) -> list[Segment]:
+    """The items before the first span, in it, before the next, and so on to the end.
+
+    The spans are of the joined `views`, one for each item. A mark whose view is empty, and that
+    stands at a span's edge, is outside it.
+    """
+    edges = [edge for span in spans for edge in span]
+    pieces: list[Segment] = [[] for _ in range(len(edges) + 1)]
+    at = 0
+    for item, view in zip(segment, views, strict=True):
+        place = bisect_right(edges, at)
+        if isinstance(item, Mark):
+            pieces[place - (not view and place % 2 == 1 and edges[place - 1] == at)].append(item)
+        else:
+            cuts = [edge - at for edge in edges[place : bisect_left(edges, at + len(item))]]
+            for number, (start, end) in enumerate(pairwise([0, *cuts, len(item)]), place):
+                pieces[number] += filter(None, [item[start:end]])
+        at += len(view)
+    return pieces

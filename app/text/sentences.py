@@ -8,7 +8,7 @@ import regex
 import sentencex
 
 from .codes import two_letters
-from .paragraphs import Prose, Span, trimmed
+from .paragraphs import LINE_BREAK, Prose, Span, trimmed
 
 TokenCount = Callable[[str], int]
 SpanSize = Callable[[Span], int]  # in tokens
@@ -16,7 +16,7 @@ SpanSize = Callable[[Span], int]  # in tokens
 # sentencex takes quadratic time on Chinese, so it reads this many characters at once.
 _WINDOW = 2000
 _CHARACTERS_A_TOKEN = 8  # no more text than this is tried for one part
-_LINE_BREAK = regex.compile(r"[\r\n\v\f\x85\u2028\u2029][\s>]*")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
 _UNQUOTED = str.maketrans(dict.fromkeys('"“”„«»「」', "_"))
 _NOT_PROSE = regex.compile(r"\P{L}*|<?(?:https?://|www\.)\S+")
 # Arabic abbreviates titles to one letter, which sentencex takes for the end of a sentence.
@@ -32,13 +32,22 @@ _CUTS = (
 
 def sentences(prose: Prose, language: str, count: TokenCount, most: int) -> Iterator[Span]:
     """Each sentence that has words. One of over `most` tokens comes as several clauses."""
-    code = two_letters(language)
     for paragraph in prose.paragraphs:
-        line = _LINE_BREAK.sub(lambda found: " " * len(found[0]), prose.text[slice(*paragraph)])
-        for start, end in pairwise(_boundaries(line, code)):
-            for clause in _clauses(line, trimmed(line, start, end), count, most):
-                if not _NOT_PROSE.fullmatch(line, *clause):
-                    yield Span(paragraph.start + clause.start, paragraph.start + clause.end)
+        line = LINE_BREAK.sub(lambda found: " " * len(found[0]), prose.text[slice(*paragraph)])
+        for start, end in sentences_of_line(line, language, count, most):
+            yield Span(paragraph.start + start, paragraph.start + end)
+
+
+def sentences_of_line(line: str, language: str, count: TokenCount, most: int) -> Iterator[Span]:
+    for start, end in pairwise(_boundaries(line, two_letters(language))):
+        for clause in _clauses(line, trimmed(line, start, end), count, most):
+            if not _NOT_PROSE.fullmatch(line, *clause):
+                yield clause
+
+
+def space_after(sentence: str) -> str:
+    """What goes before the next sentence. Chinese has nothing, where English needs a space."""
+    return "" if not sentence or _UNSPACED.match(sentence[-1]) else " "
 
 
 def chunks(spans: Iterable[Span], size: SpanSize, most: int) -> Iterator[Span]:

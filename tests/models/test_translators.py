@@ -37,7 +37,7 @@ def test_languages_are_marked_as_the_tokenizer_marks_them(shared, translator, ki
     ] == ids
     tokenizer.truncation_side = "left"
     kept = tokenizer(TEXT, truncation=True, max_length=5).input_ids
-    assert client.tokens(TEXT, truncate=5, **GREEDY, **languages) == client.tokens(
+    assert client.text(TEXT, truncate=5, **GREEDY, **languages) == client.text(
         kept, tgt_lang=target, **GREEDY
     )
     assert target in client.refusal(TEXT, src_lang=source, tgt_lang="deutsch")

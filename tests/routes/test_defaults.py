@@ -75,9 +75,9 @@ def test_a_text_without_prose_is_copied(t5):
 
 
 def test_warnings_are_in_the_body_whenever_there_are_any(t5):
-    lossy = f"{TASK}Tea is 茶."
+    lossy = f"{TASK}Мы пьём чай."
     warnings = t5.details(lossy)["warnings"]
-    assert "lacks some characters" in warnings[0]
+    assert "letters that the tokenizer lacks" in warnings[0]
     assert t5.generate(lossy)["warnings"] == t5.frames(lossy)[-1]["warnings"] == warnings
     assert t5.ok("/", {"inputs": lossy})[0]["warnings"] == warnings
     assert t5.generate(f"{TASK}Hello.").keys() == {"generated_text"}

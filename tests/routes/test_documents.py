@@ -194,5 +194,6 @@ def test_what_a_whole_text_loses_is_told(t5):
     assert 'set `split` to "sentences"' in warning
     split = t5.generate(text, split="sentences", details=True, **options)
     assert (split["generated_text"].count("."), split["details"]["warnings"]) == (6, [])
+    options["split"] = "none"
     assert "wrote 1 unknown" in t5.details("Changes are not allowed.", **options)["warnings"][0]
     assert "(ł 茶)" in t5.details("Tea is 茶 in Wrocław.", **options)["warnings"][0]

@@ -91,7 +91,7 @@ def test_what_needs_no_translation_comes_back_as_it_is(t5):
 
 
 def test_warnings_name_their_text(t5):
-    reply = t5.ok("/translate", MORNING | {"q": ["", "We like 雨 and tea."]})
+    reply = t5.ok("/translate", MORNING | {"q": ["", "Мы пьём чай."]})
     assert reply["warnings"][0].startswith("`q.1`: ")
 
 

@@ -38,6 +38,7 @@ class PromptOptions:
     keep_start: bool = False  # when truncating
     chat: ChatOptions = field(default_factory=ChatOptions)
     prefix: str = ""
+    as_chat: bool = False  # a text is a user's message, since the prefix is an instruction
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +109,7 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
     if options.prefix:
         prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix"))
     assert isinstance(prompt, str | Conversation)
-    if isinstance(prompt, str) and not model.backend.text_is_chat:
+    if isinstance(prompt, str) and not (model.backend.text_is_chat or options.as_chat):
         text, given, warnings = inline_pictures(model, model.languages.as_trained(prompt))
         text, pictures = with_pictures(model, text, given, range(len(given)))
         return PromptText(

@@ -8,9 +8,10 @@ from ...chat import ChatOptions, Conversation, check_options, toolbox
 from ...contracts import Beams, Constraints, LogprobKind, Sampling
 from ...errors import InvalidRequestError
 from ...grammar import GrammarSource, grammar_source
+from ...text.placeholders import placeholders
 from ...validation import at_most, check_ids
+from ...workers import LONG_TEXT
 from ..calls import Call
-from ..defaults import merge
 from ..model import Model, token_list
 from ..parameters import Parameters
 from .prompts import PromptOptions
@@ -18,8 +19,9 @@ from .translation import (
     Direction,
     check_languages,
     direction,
+    is_translation,
     require_source,
-    without_beaten_default,
+    with_defaults,
 )
 
 
@@ -63,8 +65,7 @@ class Resolved:
 def resolve(model: Model, call: Call) -> Resolved:
     """Resolve a call's parameters, or raise why no prompt could run with them."""
     own = call.parameters
-    merged = merge(own, model.default_sources(call.dialect.defaults))
-    merged = without_beaten_default(model, own, merged)
+    merged = with_defaults(model, own, call.dialect.defaults)
     check_call(model, call, merged)
     if own.max_new_tokens and (own.min_new_tokens or 0) > own.max_new_tokens:
         raise InvalidRequestError.about(
@@ -77,7 +78,8 @@ def resolve(model: Model, call: Call) -> Resolved:
     details = bool(merged.details or merged.decoder_input_details or returned > 1)
     ends, way = _end_tokens(model, call, merged), direction(model, merged)
     texts = [prompt for prompt in call.prompts if isinstance(prompt, str)]
-    way = way if texts else replace(way, task="")
+    chats = model.languages.by_chat and isinstance(call.prompts[0], Conversation)
+    way = way if texts or chats else replace(way, task="")
     worded = {"src_lang": way.source, "tgt_lang": way.target, "prefix": way.task or merged.prefix}
     merged = merged.model_copy(update=worded)
     if texts and call.dialect.add_special_tokens:
@@ -141,14 +143,15 @@ def prompt_options(
     )
     check_options(model.tokenizer, chat)
     frame = way.frame if add_special_tokens else ((), ())
-    return PromptOptions(frame, truncate, side == "right", chat, way.task or merged.prefix or "")
+    prefix, as_chat = way.task or merged.prefix or "", bool(way.task and model.languages.by_chat)
+    return PromptOptions(frame, truncate, side == "right", chat, prefix, as_chat)
 
 
 def _unheeded(model: Model, call: Call, merged: Parameters) -> list[str]:
     """A warning for each parameter that this call's form of prompt gives nothing to act on."""
     first, names = call.prompts[0], list[str]()
-    text = isinstance(first, str)
-    if not (isinstance(first, Conversation) or (text and model.backend.text_is_chat)):
+    text, asks = isinstance(first, str), model.languages.by_chat and merged.tgt_lang
+    if not (isinstance(first, Conversation) or (text and (model.backend.text_is_chat or asks))):
         names += ["chat_template_kwargs", "continue_final_message", "add_generation_prompt"]
         names += ["separate_reasoning"]
     if model.languages.by_task or model.languages.by_chat:
@@ -157,9 +160,20 @@ def _unheeded(model: Model, call: Call, merged: Parameters) -> list[str]:
         names += ["src_lang", "tgt_lang"] if model.languages.target_tags else ["src_lang"]
     given = [name for name in names if getattr(call.parameters, name)]
     warnings = [f"`{name}` has no effect on a prompt of this form." for name in given]
+    if (
+        (field := unsplittable(merged))
+        and not merged.split
+        and _loses_placeholders(model, call, merged)
+    ):
+        warnings.append(f"With `{field}`, a translation may change the text's placeholders.")
     if merged.clean_up_tokenization_spaces:
         warnings.append("`clean_up_tokenization_spaces` is not supported, so spaces were kept.")
     return warnings
+
+
+def _loses_placeholders(model: Model, call: Call, merged: Parameters) -> bool:
+    texts = [each for each in call.prompts if is_translation(model, merged, each)]
+    return any(isinstance(text, str) and any(placeholders(text[:LONG_TEXT])) for text in texts)
 
 
 def _fields_of(kind: type, merged: Parameters) -> dict[str, Any]:

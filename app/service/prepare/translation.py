@@ -3,17 +3,22 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from ...chat import Conversation
+from ...chat import Conversation, reasoning_variables
 from ...errors import InvalidRequestError
-from ...text.codes import language_name, plain_code
+from ...text.codes import is_language, language_name, plain_code
 from ...text.languages import Languages, Task
 from ..calls import Prompt
+from ..defaults import Layer, merge
 from ..model import Model
 from ..parameters import Parameters
 
 # A translation that has less than this share of its source's tokens has skipped some of it.
 LEAST_SHARE = 0.5
 LEAST_JUDGED = 32  # tokens; in a shorter source, the task's own words count for too much
+_INSTRUCTION = (
+    "Translate this text{} into {}. Reply with the translation alone, and keep its names and "
+    "numbers as they are.\n\n"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +51,24 @@ def direction(model: Model, merged: Parameters) -> Direction:
     return Direction(source, target, task, (before, after), start, first)
 
 
-def without_beaten_default(model: Model, own: Parameters, merged: Parameters) -> Parameters:
+def with_defaults(model: Model, own: Parameters, protocol: Layer | None = None) -> Parameters:
+    """A call's parameters, with the defaults of its protocol, the model and the operator."""
+    operator, *others = model.default_sources(protocol)
+    merged = merge(own, [operator, _chat_defaults(model, own), *others])
+    return _without_beaten_default(model, own, merged)
+
+
+def _chat_defaults(model: Model, own: Parameters) -> Layer:
+    """How a chat model translates: the same each time, and with no reasoning."""
+    if not (model.languages.by_chat and (own.tgt_lang or "tgt_lang" in model.operator_defaults)):
+        return {}
+    template = str(model.tokenizer.pretrained.chat_template)
+    thinks = "enable_thinking" in reasoning_variables(template, model.chat_format.channels)
+    switch = {"enable_thinking": False} if thinks else {}
+    return {"do_sample": False, "separate_reasoning": True, "chat_template_kwargs": switch}
+
+
+def _without_beaten_default(model: Model, own: Parameters, merged: Parameters) -> Parameters:
     """On T5, `prefix` and `tgt_lang` both give the task, so the caller's beats the operator's."""
     if not model.languages.by_task or bool(own.prefix) == bool(own.tgt_lang):
         return merged
@@ -131,6 +153,9 @@ def _target(languages: Languages, merged: Parameters) -> str | None:
 
 def _task(languages: Languages, merged: Parameters) -> str:
     source, target = merged.src_lang, merged.tgt_lang
+    if languages.by_chat and target and languages.own_target(target):
+        origin = f" from {language_name(source)}" if source and is_language(source) else ""
+        return (merged.prefix or "") + _INSTRUCTION.format(origin, language_name(target))
     if not (languages.by_task and target):
         return ""
     if not (words := languages.task_for(source, target)):

@@ -1,0 +1,145 @@
+"""What a translation keeps: placeholders, what the tokenizer lacks, and a glossary's terms."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from unicodedata import category
+
+import regex
+
+from ..text.paragraphs import Span
+from ..text.placeholders import placeholders
+from ..text.segments import LETTER, Mark, Segment, divided, is_word
+from ..text.tokenizer import Tokenizer
+from .glossary import Glossary
+
+# A word, or a sign with what modifies it. In scripts without spaces, each letter is such a sign.
+_RUN = regex.compile(rf"{LETTER}++|\S[\p{{M}}\p{{Emoji_Modifier}}\u200d\U000e0020-\U000e007f]*+")
+_PLAINER = dict(zip("‘’‚“”„«»–—‐‑", '\'\'\'"""""----', strict=True))
+_JOINER = regex.compile(r"[-/:.=,|@#+_]{1,3}")  # as in `%s:%d`
+_ENDING = regex.compile(r"\d++|[a-z]{1,2}+(?!\w)")  # as in `%dms`
+_VIEWS = {"word": "\ufffc", "break": "\n"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kept(Mark):
+    """A word that the model is not to translate. Its `source` is the items that it stands for."""
+
+    term: str = ""  # the glossary's translation, which takes their place
+    lacking: bool = False  # it is kept because the tokenizer cannot spell it
+
+
+class Alphabet:
+    """The characters that a tokenizer has."""
+
+    def __init__(self, tokenizer: Tokenizer, ends: Collection[int] = ()) -> None:
+        unknown = tokenizer.pretrained.unk_token_id
+        # GPT-2 calls its end token so, though it can spell anything.
+        self.unknown: int | None = None if unknown in (*ends, *tokenizer.frame[0]) else unknown
+        self._tokenizer, self._lacks = tokenizer, lru_cache(1 << 14)(self._is_lacking)
+        # Quotation marks and dashes are prose, so the model reads their nearest that it has.
+        self.substitutes = {ord(odd): plain for odd, plain in _PLAINER.items() if self._lacks(odd)}
+
+    def lacking(self, text: str) -> Iterator[Span]:
+        """Each word or sign that would be lost. Half a word would be of no use to the model."""
+        if odd := {each for each in set(text) if each not in _PLAINER and self._lacks(each)}:
+            for run in _RUN.finditer(text):
+                if not odd.isdisjoint(run[0]) and self._lacks(run[0]):
+                    yield Span(*run.span())
+
+    def _is_lacking(self, text: str) -> bool:
+        tokenizer, kind = self._tokenizer, category(text[0])
+        if text.isspace() or kind in ("Cc", "Cf"):
+            return False
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        # SentencePiece reads `²` as `2`, and `™` as `TM`.
+        is_respelled = kind in ("No", "So") and tokenizer.decode(ids).strip() != text
+        return is_respelled or self.unknown in ids
+
+
+def protected(segment: Segment, alphabet: Alphabet, glossary: Glossary) -> Segment:
+    """The segment with a `Kept` mark in the place of all that is to be kept."""
+    views = [item if isinstance(item, str) else _VIEWS.get(item.kind, "") for item in segment]
+    text, found = "".join(views), list(_found(segment, views, alphabet, glossary))
+    if not found:
+        return _merged(segment)
+    spans: dict[int, tuple[int, str, bool]] = {}  # by start: the end, the term, whether lacking
+    first = done = 0
+    for (start, end), term, lacking in sorted(found, key=lambda each: (each[0][0], -each[0][1])):
+        if lacking and spans and spans[first][2] and text[done:start] in ("", " "):
+            spans[first], done = (end, "", True), end
+        elif start >= done or (end > done and not term):
+            first = max(start, done)
+            spans[first], done = (end, term, lacking), end
+    pieces = divided(segment, views, [(start, end) for start, (end, *_) in spans.items()])
+    items = pieces[0]
+    for (_, term, lacking), inner, gap in zip(
+        spans.values(), pieces[1::2], pieces[2::2], strict=True
+    ):
+        # A term may run through tags. They go to one side of it, which keeps their order.
+        marks = [item for item in inner if isinstance(item, Mark)]
+        kept = Kept("word", [item for item in inner if isinstance(item, str)], "", term, lacking)
+        items += [*marks, kept, *gap] if marks and marks[0].kind == "open" else [kept, *marks, *gap]
+    return _merged(items)
+
+
+def restored(items: Iterable[str | Mark], with_terms: bool = True) -> Segment:
+    """The items with what each `Kept` mark stands for."""
+    segment: Segment = []
+    for item in items:
+        if isinstance(item, Kept):
+            segment += [item.term] if item.term and with_terms else item.source
+        else:
+            segment.append(item)
+    return segment
+
+
+def _found(
+    segment: Segment, views: list[str], alphabet: Alphabet, glossary: Glossary
+) -> Iterator[tuple[Span, str, bool]]:
+    """Each span to keep, with its term and whether it is lacking. The first of equal ones wins."""
+    starts = zip(accumulate(map(len, views), initial=0), segment, strict=False)
+    texts = [(at, item) for at, item in starts if isinstance(item, str)]
+    fixed = [Span(at + start, at + end) for at, text in texts for start, end in placeholders(text)]
+
+    def is_within_fixed(place: int) -> bool:
+        after = bisect_left(fixed, (place,))
+        return after > 0 and place < fixed[after - 1].end
+
+    for span, term in glossary.terms("".join(views)):
+        if not any(map(is_within_fixed, span)):
+            yield span, term, False
+    yield from ((span, "", False) for span in fixed)
+    for at, text in texts:
+        for start, end in alphabet.lacking(text):
+            if not is_within_fixed(at + end):
+                yield Span(at + start, at + end), "", True
+
+
+def _merged(segment: Segment) -> Segment:
+    """Words that are written as one become one, so that the model cannot part them."""
+    items: Segment = []
+
+    def is_fixed(item: str | Mark) -> bool:
+        return is_word(item) and not (isinstance(item, Kept) and item.term)
+
+    def grow(more: Segment) -> None:
+        if not isinstance(last := items[-1], Kept):
+            last = items[-1] = Kept("word", [last])
+        last.source.extend(restored(more))
+
+    for at, item in enumerate(segment):
+        if not (items and is_fixed(items[-1])):
+            items.append(item)
+        elif isinstance(item, Mark):
+            grow([item]) if is_fixed(item) else items.append(item)
+        elif _JOINER.fullmatch(item) and any(map(is_fixed, segment[at + 1 : at + 2])):
+            grow([item])
+        elif ending := _ENDING.match(item):
+            grow([ending[0]])
+            items += filter(None, [item[ending.end() :]])
+        else:
+            items.append(item)
+    return items

@@ -1,0 +1,174 @@
+"""A sentence as the model reads it, and the way from the model's output back to a segment."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+import regex
+
+from ..errors import InvalidRequestError
+from ..text.placeholders import keeps_order
+from ..text.segments import LETTER, Mark, Segment, plain, tidied
+from .alignment import Tag
+from .kept import Kept, restored
+
+MOST_MARKS = 200  # in one sentence; each may need a name, and a level of recursion
+
+# Models copy these as they do a product's name, and all translators can spell them.
+_NAMES = [letter + digit for letter in "XYZQWVKJUTSRPNMLGFEDCBAHIO" for digit in "123456789"]
+NAME = regex.compile(r"[A-Z][1-9](?!\d)")
+_SPACES = regex.compile(r"[ \u2000]++")
+_IN_WORD = regex.compile(rf"{LETTER}|\d")
+_ENDING = regex.compile(r"(?r)\s*+\p{Sentence_Terminal}*+[\p{Pe}\p{Pf}\"']*+")
+
+
+@dataclass(slots=True)
+class StandIn:
+    """What a name in the model's text stands for."""
+
+    items: Segment
+    tight: tuple[bool, bool]  # whether a word touched it before, and after, as in `page{n}`
+
+    @property
+    def shown(self) -> str:
+        return repr(plain(self.items)[:80])
+
+
+@dataclass(slots=True)
+class Sentence:
+    """A sentence's items, and the text that the model reads in their place.
+
+    A glossary's term is already translated in that text, so that the model can fit its grammar to
+    it. With `hides_terms` it has a stand-in, which the model cannot translate again.
+    """
+
+    items: Segment
+    hides_terms: bool = False
+    text: str = field(init=False, default="")
+    stand_ins: dict[str, StandIn] = field(init=False, default_factory=dict)
+    terms: Counter[str] = field(init=False, default_factory=Counter)
+    tags: list[Tag] = field(init=False, default_factory=list)
+    spare: Sequence[str] = field(init=False, default=())  # names that a model might go on to use
+
+    def __post_init__(self) -> None:
+        marks = [item for item in self.items if isinstance(item, Mark)]
+        taken = NAME.findall(" ".join(_read(item) for item in self.items)) if marks else ()
+        free = [name for name in _NAMES if name not in taken] if marks else []
+        if len(marks) > min(MOST_MARKS, len(free)):
+            raise InvalidRequestError.about(
+                "a sentence of {inputs} must have at most {most} tags and placeholders",
+                most=MOST_MARKS,
+            )
+        levels = [Tag(None, 0)]  # the tags that are open, within one for the whole sentence
+        for at, item in enumerate(self.items):
+            if isinstance(item, str):
+                self._add(item)
+            elif item.kind == "word":
+                self._add_word(item, free[len(self.stand_ins)], self.items[at + 1 :])
+            elif item.kind == "open":
+                levels.append(Tag(item, len(self.text)))
+            elif item.kind == "close":
+                tag = levels.pop()
+                tag.closing, tag.end = item, len(self.text)
+                levels = levels or [Tag(None, 0)]  # it was opened in an earlier sentence
+                levels[-1].children.append(tag)
+            else:
+                levels[-1].children.append(Tag(item, len(self.text), len(self.text)))
+                self._add(" " * (item.kind == "break"))
+        while len(levels) > 1:  # a later sentence closes these
+            (tag := levels.pop()).end = len(self.text)
+            levels[-1].children.append(tag)
+        self.tags = levels[0].children
+        self.spare = free[len(self.stand_ins) :][:9] if self.stand_ins else ()
+
+    @classmethod
+    def verbatim(cls, text: str) -> "Sentence":
+        """One that is not to be translated, whose spaces may matter."""
+        (sentence := cls([])).text = text
+        return sentence
+
+    def _add(self, text: str) -> None:
+        self.text += _SPACES.sub(" ", text).removeprefix(" " * self.text.endswith(" "))
+
+    def _add_word(self, word: Mark, name: str, following: Segment) -> None:
+        if isinstance(word, Kept) and word.term and not self.hides_terms:
+            self.terms[word.term] += 1
+            self.text += word.term
+            return
+        after = next(filter(None, map(_read, following)), "")
+        before, behind = (bool(_IN_WORD.match(side)) for side in (self.text[-1:], after))
+        self.stand_ins[name] = StandIn(restored([word]), (before, behind))
+        self.text += " " * before + name + " " * behind
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.stand_ins or self.terms or self.tags)
+
+    @property
+    def ordered(self) -> list[str]:
+        """The names that must not pass each other."""
+        return [name for name, each in self.stand_ins.items() if keeps_order(plain(each.items))]
+
+    def is_whole_in(self, output: str) -> bool:
+        """Whether an output has every term, and each stand-in once, in an order that is right."""
+        names = [name for name in NAME.findall(output) if name in (*self.stand_ins, *self.spare)]
+        return (
+            sorted(names) == sorted(self.stand_ins)
+            and [name for name in names if name in self.ordered] == self.ordered
+            and all(output.count(term) >= count for term, count in self.terms.items())
+        )
+
+    def translation(
+        self, output: str, placed: Sequence[tuple[int, Mark]]
+    ) -> tuple[Segment, list[str]]:
+        """An output's segment, with these marks at their offsets, and what had to be mended."""
+        warnings: list[str] = []
+        edits: list[tuple[int, int, Mark | StandIn | None]] = [(at, at, it) for at, it in placed]
+        edits += self._replacements(output, warnings)
+        items, done, is_tight = Segment(), 0, False
+        for start, end, edit in sorted(edits, key=itemgetter(0, 1)):
+            text, done = output[done:start], max(done, end)
+            text = text.lstrip() if is_tight else text
+            is_tight = is_tight and not text
+            if isinstance(edit, StandIn):
+                items += [text.rstrip() if edit.tight[0] else text + " " * (start == end)]
+                items, is_tight = items + edit.items, edit.tight[1]
+            elif edit:
+                items, is_tight = [*items, text, edit], is_tight or edit.kind == "break"
+            else:
+                items.append(text.rstrip())
+        return tidied([*items, output[done:].lstrip() if is_tight else output[done:]]), warnings
+
+    def _replacements(
+        self, output: str, warnings: list[str]
+    ) -> Iterator[tuple[int, int, StandIn | None]]:
+        """What goes where each name is. No output can lose a stand-in, or change their order."""
+        missing, ordered = dict(self.stand_ins), self.ordered
+        in_order = iter(ordered)
+        seen: set[str] = set()
+        for found in NAME.finditer(output):
+            if (name := found[0]) in seen or name in self.spare:
+                yield *found.span(), None
+            elif name in self.stand_ins:
+                seen.add(name)
+                own = next(in_order) if name in ordered else name
+                if own != name:
+                    warnings.append(f"{missing[own].shown} may be in another's place.")
+                yield *found.span(), missing.pop(own)
+        ending = _ENDING.match(output)
+        assert ending  # it can be empty
+        lost = [StandIn(each.items, (False, False)) for each in missing.values()]
+        lost += [StandIn([term], (False, False)) for term in self.terms if term not in output]
+        for each in lost:
+            warnings.append(f"The model left out {each.shown}, which was put at the end.")
+            yield ending.start(), ending.start(), each
+
+
+def _read(item: str | Mark) -> str:
+    """As much of an item as tells which names are taken, and whether a word begins here."""
+    if isinstance(item, str):
+        return item
+    if isinstance(item, Kept) and item.term:
+        return item.term
+    return {"word": "X", "break": " "}.get(item.kind, "")
