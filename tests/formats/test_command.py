@@ -10,7 +10,7 @@ import pytest
 
 from tests.formats.fakes import shouted
 from tokenmill import cli, launcher
-from tokenmill.cli import translate as command
+from tokenmill.cli.translate import outcomes, reading
 from tokenmill.errors import GenerationError
 
 CUE = "1\n00:00:01,000 --> 00:00:02,000\n{}\n\n"
@@ -63,7 +63,7 @@ def model(monkeypatch):
             return [SimpleNamespace(segment=shouted(call.segments[0]), warnings=warnings)]
 
     fake = Model()
-    monkeypatch.setattr(command, "AsyncLLM", lambda _: fake)
+    monkeypatch.setattr(outcomes, "AsyncLLM", lambda _: fake)
     return fake
 
 
@@ -143,7 +143,14 @@ def test_the_output_is_utf8_and_says_so(translate, model, tmp_path, name, conten
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("g.json", '{"tea": "Tee"}'), ("g.csv", "\ufefftea;Tee\r\n;\r\n"), ("g.tsv", "tea\tTee\n")],
+    [
+        ("g.json", '{"tea": "Tee"}'),
+        ("g.csv", "\ufefftea;Tee\r\n;\r\n"),
+        ("g.tsv", "tea\tTee\n"),
+        ("g.csv", "English,Deutsch\ntea,Tee\n"),
+        ("g.txt", "en\tde\ntea\tTee\n"),
+        ("g.csv", "Source,Target\ntea, Tee\n"),
+    ],
 )
 def test_flags_become_parameters(translate, model, tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
@@ -172,14 +179,16 @@ def test_flags_become_parameters(translate, model, tmp_path, name, content):
         ("a.txt", "Tea", ["out", "--fuzzy"], "--fuzzy is only for"),
         ("a.txt", "Tea", ["out", "--parameters", "{"], "--parameters is not valid JSON"),
         ("a.txt", "Tea", ["out", "--parameters", '{"tgt_lang": "fr"}'], "give --to instead"),
-        ("a.txt", "Tea", ["out", "--glossary", "a.txt"], "--glossary: a.txt cannot be read"),
-        ("a.txt", "[1]", ["out", "--glossary", "a.txt"], "--glossary: "),
+        ("a.json", "Tea", ["out", "--glossary", "a.json"], "a.json is not valid JSON"),
+        ("a.json", "[1]", ["out", "--glossary", "a.json"], "--glossary: "),
+        ("a.csv", "a,b\nc,\n", ["out", "--glossary", "a.csv"], "line 2 of a.csv: expected a term"),
+        ("a.csv", "a,b\na,c\n", ["out", "--glossary", "a.csv"], "gives 'a' a second translation"),
     ],
 )
 def test_refused_before_the_model_loads(
     translate, model, tmp_path, caplog, monkeypatch, source, content, rest, message
 ):
-    monkeypatch.setattr(command, "MOST_TEXT", 1000)
+    monkeypatch.setattr(reading, "MOST_TEXT", 1000)
     assert translate(source, content, *rest) == 1
     assert message in caplog.text
     assert (model.loaded, names(tmp_path)) == (False, [source] * (content is not None))
@@ -194,7 +203,8 @@ def test_a_link_to_the_input_is_the_input(translate, model, tmp_path, link):
 
 
 def test_a_missing_library_names_the_extra(translate, monkeypatch, caplog):
-    monkeypatch.delitem(sys.modules, "tokenmill.formats.subtitles", raising=False)
+    for module in ("subtitles", "subtitles.cues"):
+        monkeypatch.delitem(sys.modules, f"tokenmill.formats.{module}", raising=False)
     monkeypatch.setitem(sys.modules, "srt", None)
     assert translate("a.srt", CUE.format("Tea"), "out") == 1
     assert "tokenmill[translate]" in caplog.text

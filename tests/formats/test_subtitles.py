@@ -98,9 +98,9 @@ def test_a_sentence_over_several_cues_is_shared_out():
     assert [*map(shown, document(srt(*cues)).segments)] == [
         "When the rain stops, we will go to the park and play."
     ]
-    german = saying("Wenn der Regen aufhört, gehen wir in den Park und spielen.")
+    german = saying("Wenn der Regen aufhört, gehen wir alle in den Park und spielen.")
     assert translated(srt(*cues), german) == srt(
-        "Wenn der Regen aufhört,", "<i>gehen wir in den Park</i>", "und spielen."
+        "Wenn der Regen aufhört,", "<i>gehen wir alle in den Park</i>", "und spielen."
     )
     assert translated(srt(*cues), saying("Na los.")) == srt("Na", "<i>los.</i>", "los.")
 

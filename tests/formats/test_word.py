@@ -215,7 +215,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_is_named(message, monkeypatch):
-    monkeypatch.setattr(word, "MOST_UNPACKED", 200_000)
-    monkeypatch.setattr(word, "MOST_TEXT", 100_000)
+    monkeypatch.setattr(word.archive, "MOST_UNPACKED", 200_000)
+    monkeypatch.setattr(word.archive, "MOST_TEXT", 100_000)
     with pytest.raises(DatasetError, match=message):
         word.read(FAULTS[message], GERMAN)

@@ -44,8 +44,11 @@ def open_text(job: BatchJob) -> TextIO:
     return io.TextIOWrapper(opener(job.source, "rb"), encoding, errors, newline="")
 
 
-def encoding_of(source: Path, file: io.BufferedReader) -> str:
-    """chardet's answer, if it is sure. Lines of plain ASCII would only dilute its evidence."""
+def encoding_of(source: Path, file: io.BufferedReader, declared: str | None = None) -> str:
+    """chardet's answer, if it is sure. Lines of plain ASCII would only dilute its evidence.
+
+    What a file has `declared` settles only its code page: editors that save as UTF-8 leave it be.
+    """
     lines = iter(partial(file.readline, SAMPLE_WIDTH), b"")
     wide = b"\0" in file.peek(4)[:4]  # no line can be left out of UTF-16
     sample = b"".join(islice((each for each in lines if wide or not each.isascii()), SAMPLE_LINES))
@@ -63,6 +66,8 @@ def encoding_of(source: Path, file: io.BufferedReader) -> str:
         )
     if best.startswith("utf"):
         return best
+    if declared:
+        return declared
     close = [e["encoding"] for e in guesses if e["confidence"] >= CLOSE * guesses[0]["confidence"]]
     likely = [name for name in close if name and name in _WINDOWS] or [best]
     likely += ["cp1252"] * (sum(byte > 0x7F for byte in sample) < FEW and "cp1252" not in likely)
