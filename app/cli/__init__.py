@@ -189,7 +189,7 @@ def _add_translate(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="src_lang", metavar="CODE", help="such as en, or auto; some models need it")
     add("--to", dest="tgt_lang", metavar="CODE", required=True, help="such as de or pt-BR")
     add("--format", choices=formats, help="default: by IN's suffix")
-    add("--glossary", type=Path, metavar="FILE", help="a JSON object, or two columns of CSV or TSV")
+    add("--glossary", type=Path, metavar="FILE", help="terms, in a JSON object or a table")
     add("--parameters", default="{}", metavar="JSON", help="as for /generate")
     add("--encoding", help="of IN, such as cp1252; OUT is always in UTF-8")
     add("--overwrite", action="store_true", help="replace OUT if it exists")

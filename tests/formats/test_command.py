@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import docx
 import pytest
 
+from tests.docs.test_pages import run_commands
 from tests.formats.fakes import shouted
 from tokenmill import cli, launcher
 from tokenmill.cli.translate import outcomes, reading
@@ -88,6 +89,12 @@ def test_a_real_model_translates_a_word_file(translate, tmp_path, caplog, capsys
     assert "1/1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_the_manuals_example(tmp_path):
+    run_commands("docs/translate-files.md", tmp_path)
+    assert (tmp_path / "film.de.srt").read_text().endswith("Das Haus\nist <i>klein</i>.\n")
+
+
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -121,6 +128,8 @@ CATALOG = 'msgid ""\nmsgstr "Content-Type: text/plain; charset={}\\n"\n\nmsgid "
         ("a.txt", "café".encode("utf-16"), [], "\ufeffCAFÉ"),
         ("a.txt", "чай".encode("cp1251"), ["--encoding", "cp1251"], "ЧАЙ"),
         ("a.po", CATALOG.format("KOI8-R").encode("koi8-r"), [], 'msgstr "ЧАЙ"\n'),
+        ("a.html", "<meta charset=latin1><p>Un œuf".encode(), [], "utf-8><p>UN ŒUF"),
+        ("a.po", CATALOG.format("KOI8-R").encode(), [], 'msgstr "ЧАЙ"\n'),
         ("a.po", CATALOG.format("KOI8-R").encode("utf-8-sig"), [], 'msgstr "ЧАЙ"\n'),
         (
             "a.html",
@@ -149,7 +158,8 @@ def test_the_output_is_utf8_and_says_so(translate, model, tmp_path, name, conten
         ("g.tsv", "tea\tTee\n"),
         ("g.csv", "English,Deutsch\ntea,Tee\n"),
         ("g.txt", "en\tde\ntea\tTee\n"),
-        ("g.csv", "Source,Target\ntea, Tee\n"),
+        ("g.csv", "Source, Target\ntea, Tee\n"),
+        ("g.csv", "Our terms\nNote,German,French\n,Tee,tea\nnew,,cup\n"),
     ],
 )
 def test_flags_become_parameters(translate, model, tmp_path, name, content):
@@ -181,8 +191,10 @@ def test_flags_become_parameters(translate, model, tmp_path, name, content):
         ("a.txt", "Tea", ["out", "--parameters", '{"tgt_lang": "fr"}'], "give --to instead"),
         ("a.json", "Tea", ["out", "--glossary", "a.json"], "a.json is not valid JSON"),
         ("a.json", "[1]", ["out", "--glossary", "a.json"], "--glossary: "),
-        ("a.csv", "a,b\nc,\n", ["out", "--glossary", "a.csv"], "line 2 of a.csv: expected a term"),
-        ("a.csv", "a,b\na,c\n", ["out", "--glossary", "a.csv"], "gives 'a' a second translation"),
+        ("a.csv", "a,b\nc,\n", ["out", "--glossary", "a.csv"], "line 2 of a.csv should be"),
+        ("a.csv", "a,b\na,c\n", ["out", "--glossary", "a.csv"], "translates 'a' again"),
+        ("a.csv", b"a,\xe8\n", ["out", "--glossary", "a.csv"], "as CSV in UTF-8"),
+        ("a.csv", "en,de\n", ["out", "--glossary", "a.csv"], "has no term"),
     ],
 )
 def test_refused_before_the_model_loads(

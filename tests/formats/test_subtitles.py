@@ -138,6 +138,7 @@ def test_karaoke_times_still_rise():
         (srt_passages, "Just some prose.", "there is no cue"),
         (srt_passages, "A title\n\n" + srt("a"), "text outside the cues"),
         (srt_passages, srt("a", "b").replace("02,000 --> 00", "02,000 -> 00"), "line 6 should be"),
+        (srt_passages, srt("a") + "2\nb\n", "the cue numbered on line 5 has no times"),
         (srt_passages, vtt("a"), "give --format vtt"),
         (vtt_passages, srt("a"), "give --format srt"),
         (vtt_passages, vtt("a", "b").replace("02.000 -->", "02,000 -->"), "line 8 should be"),

@@ -16,7 +16,7 @@ from tokenmill.formats.files import Language
 
 GERMAN = Language.of("de")
 TYPE = "application/vnd.openxmlformats-officedocument.wordprocessingml.{}+xml"
-BOLD, ITALIC = "<w:b/>", "<w:i/>"
+BOLD, ITALIC, RAISED = "<w:b/>", "<w:i/>", '<w:vertAlign w:val="superscript"/>'
 
 
 def run(text, look=""):
@@ -93,6 +93,9 @@ CASES = {
     "Press [] here": [run("Press "), holding("<w:drawing><wp:inline/></w:drawing>"), run(" here")],
     "Run [ls] now": [run("Run "), run("ls", '<w:rStyle w:val="VerbatimChar"/>'), run(" now")],
     "Sign [   ] here": [run("Sign "), run("   ", "<w:u/>"), run(" here")],
+    "12 m^ of it": [run("12 m"), run("2", RAISED), run(" of it")],
+    "On the 21st day": [run("On the 21"), run("st", RAISED), run(" day")],
+    "Pure H₂O": [run("Pure H"), run("2", RAISED.replace("super", "sub")), run("O")],
     "Seen ^too": [run("Seen "), run("hidden", "<w:vanish/>"), run("too")],
 }
 

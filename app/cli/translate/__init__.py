@@ -79,7 +79,7 @@ def _parameters(job: TranslationJob) -> dict[str, Any]:
         raise DatasetError(f"--parameters is not valid JSON: {error}") from error
     if name := next((name for name in FLAGS if name in given), None):
         raise DatasetError(f"--parameters has `{name}`; give {FLAGS[name]} instead")
-    glossary = read_glossary(job.glossary, job.tgt_lang) if job.glossary else None
+    glossary = read_glossary(job.glossary, job.src_lang, job.tgt_lang) if job.glossary else None
     flags = {"src_lang": job.src_lang, "tgt_lang": job.tgt_lang, "glossary": glossary}
     for name, value in flags.items():
         given |= {} if value is None else checked_layer({name: value}, FLAGS[name])

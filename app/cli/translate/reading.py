@@ -10,7 +10,7 @@ from types import ModuleType
 
 from ... import formats
 from ...errors import DatasetError
-from ...formats.files import MOST_TEXT, Document, Language, spliced
+from ...formats.files import MOST_TEXT, Document, Language, line_numbers, spliced
 from ...formats.html_page import html_bytes, html_encoding
 from ..batch.rows import optional_library
 from ..batch.text_files import encoding_of
@@ -110,5 +110,8 @@ def _decoded(path: Path, data: bytes, asked: str | None, declared: str | None = 
             f"line {line} of {path} is not in {encoding}; give --encoding, or save it as UTF-8"
         ) from error
     if "\0" in text:
-        raise DatasetError(f"{path} is not text in {encoding}; give --encoding or --format")
+        line = line_numbers(text)(text.index("\0"))
+        raise DatasetError(
+            f"line {line} of {path} has a NUL, so it is not text; give --encoding or --format"
+        )
     return text

@@ -18,6 +18,7 @@ from ..files import line_numbers
 LINE_BREAK = regex.compile(r"\r{1,2}\n|[\r\n]")
 _LINE = regex.compile(rf"(?P<text>[^\r\n]*+)(?:{LINE_BREAK.pattern}|\Z)")
 _TIMES = regex.compile(r"\s*+-?\d++[:.,，．。：]\d[\d:.,，．。：]*+\s*+[-–—][- ]*+>")
+_UNTIMED = regex.compile(rf"\n\r?\n(?P<number>\d++)[ \t]*+[\r\n]\s*+(?!{_TIMES.pattern})\S")
 
 _Parsed = tuple[float, float, int]  # the seconds of a cue's start and end, and its number of lines
 
@@ -42,6 +43,9 @@ def srt_cues(text: str) -> Iterator[Cue]:
     example = "00:01:02,500 --> 00:01:04,000"
     if text.strip() and not any(_TIMES.match(line[0]) for line in _LINE.finditer(text)):
         raise DatasetError(f"there is no cue, which has a line such as {example}")
+    if untimed := _UNTIMED.search(text):  # the library would add it to the cue before
+        line = line_numbers(text)(untimed.start("number"))
+        raise DatasetError(f"the cue numbered on line {line} has no times, such as {example}")
     return _cues(text, parse, example)
 
 

@@ -20,19 +20,19 @@ PROPERTIES = tags("pPr rPr sdtPr sdtEndPr smartTagPr customXmlPr")
 _FILLED = (*tags("dataBinding date dropDownList comboBox citation bibliography"), "{*}checkbox")
 
 
-def _property(element: Element, name: str) -> Element:
-    properties = element[0] if len(element[:1]) and element[0].tag in PROPERTIES else None
-    return None if properties is None else properties.find(qn(name))
+def value(element: Element, name: str) -> str | None:
+    """Of a run's or a paragraph's own property, if it has that."""
+    has_properties = len(element[:1]) and element[0].tag in PROPERTIES
+    found = element[0].find(qn(name)) if has_properties else None
+    return None if found is None else str(found.get(VALUE, ""))
 
 
 def is_set(element: Element, name: str) -> bool:
-    found = _property(element, name)
-    return found is not None and found.get(VALUE) not in ("0", "false", "off")
+    return value(element, name) not in (None, "0", "false", "off", "none")
 
 
 def is_code(element: Element, style: str) -> bool:
-    found = _property(element, style)
-    return found is not None and _CODE_STYLE.match(found.get(VALUE, "")) is not None
+    return _CODE_STYLE.match(value(element, style) or "") is not None
 
 
 def is_filled(element: Element) -> bool:

@@ -1,5 +1,6 @@
 """A Word paragraph's runs, as a segment."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,9 +9,12 @@ from itertools import groupby
 from docx.oxml.ns import qn
 
 from ...text.segments import Mark, MarkKind, Segment, plain, tidied
-from .elements import PROPERTIES, Element, R, T, content_of, is_code, is_filled, is_set, tags
+from .elements import PROPERTIES, Element, R, T, content_of, is_code, is_filled, is_set, tags, value
 
 _ASIDE = ("point", "break")
+_INDEX = re.compile(r"[\d,()\[\]*†‡+−–®™-]+")  # a power, or a citation's number
+_LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
+_ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
 _FIELD, _INSTRUCTION = tags("fldChar instrText")
 _HOLDERS = tags("hyperlink ins moveTo sdt smartTag customXml dir bdo")
 _BREAKS = tags("br cr tab ptab")
@@ -34,6 +38,13 @@ class Piece:
         if self.element.tag == qn("w:noBreakHyphen"):
             return "-"
         return (self.element.text or "") if self.element.tag == T else None
+
+    def shifted(self, way: str) -> str:
+        """Its text, if that is a `superscript` or a `subscript`, as asked."""
+        is_text = self.element.tag == T and self.run is not None
+        return (
+            (self.element.text or "") if is_text and value(self.run, "w:vertAlign") == way else ""
+        )
 
     @property
     def field_step(self) -> str | None:
@@ -118,6 +129,8 @@ def _stretches(pieces: Sequence[Piece]) -> Iterator[_Stretch]:
             yield _Stretch(_field(pieces[at:end]))
         elif (text := piece.text) in ("", " "):  # its look would be a tag around no word
             yield _Stretch([text])
+        elif text and (item := _within_word(piece)):
+            yield _Stretch([item])
         elif text and not (text.isspace() and is_set(piece.run, "w:u")):  # a form's blank
             yield _Stretch([text], _look(piece.run), piece.run)
         elif piece.element.tag in _HOLDERS and not is_filled(piece.element):
@@ -129,6 +142,16 @@ def _stretches(pieces: Sequence[Piece]) -> Iterator[_Stretch]:
         else:
             yield _Stretch([_mark([piece])])
         at = end
+
+
+def _within_word(piece: Piece) -> str | Mark | None:
+    """What stands for a raised or lowered part of a word, whose tag would spread to all of it."""
+    raised, lowered = piece.shifted("superscript"), piece.shifted("subscript")
+    if lowered.isdecimal():  # as in H₂O, which a point could not keep in order
+        return lowered.translate(_LOWERED)
+    if _INDEX.fullmatch(raised):
+        return Mark("point", [piece])
+    return raised if raised in _ORDINAL_ENDINGS else None
 
 
 def _field_ends(pieces: Sequence[Piece]) -> dict[int, int]:

@@ -16,7 +16,7 @@ from .paragraphs import Paragraph, Piece, Span
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _EAST_ASIAN = ("Hans", "Hant", "Jpan", "Kore")
-_NOTES = tags("footnoteReference endnoteReference")
+_LOOSE = tags("footnoteReference endnoteReference t")
 # What follows each of these among its siblings, as the schema orders them.
 _AFTER_LANG = ("w:eastAsianLayout", "w:specVanish", "w:oMath", "w:rPrChange")
 _AFTER_BIDI = (
@@ -52,7 +52,7 @@ def rewrite(paragraph: Paragraph, translation: Segment, target: Language) -> Non
 def _is_ordered(item: str | Mark) -> bool:
     """Whether it may be an end of a bookmark, a comment or a field, which must not pass another."""
     pieces = item.source if isinstance(item, Mark) and item.kind == "point" else ()
-    return any(piece.element.tag not in _NOTES for piece in pieces)
+    return any(piece.element.tag not in _LOOSE for piece in pieces)
 
 
 def _emptied(holder: Element) -> Element:
