@@ -10,10 +10,11 @@ from ..text.paragraphs import LINE_BREAK, Prose
 from ..text.placeholders import is_unnumbered, placeholders
 from ..text.segments import WRAP, Mark, MarkKind, Passage, Segment, tidied
 
-_LAYOUT = regex.compile(r"(?<!\s)(\s*[\r\n\t]\s*+| {3,}+)")
+_LAYOUT = regex.compile(r"(?<!\s)(\s*[\r\n\t]\s*+| {3,}+|(?<![.?!:])  )")
 _MARKUP = regex.compile(
     r"""(?P<word> <(?P<kept>code|kbd|samp|tt|var)> [^<>]{0,500}+ </(?P=kept)> )
-    | (?P<break> <br\ ?/?> | (?:\\[nrt])++ )
+    | (?P<break> </? (?:br|p|div|[uo]l|li|h[1-6r]|table|t[rdh]) (?:[\s/][^<>]{0,2000}+)? >
+        | (?:\\[nrt])++ )
     | (?P<open> <(?P<name>\w[\w:-]{0,40}+) (?:\s[^<>]{0,2000}+)? > | !?(?P<name>\[)
         | (?<![\w*]) (?P<name>\*{1,3}+|_{1,2}+|~~) (?=[\w`<\[{%"'“]) )
     | (?P<close> </(?P<name>\w[\w:-]{0,40}+)>

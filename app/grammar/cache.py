@@ -84,11 +84,10 @@ class Grammars:
         owner: str,
         names: Collection[str],
         ordered: Sequence[str],
-        banned: Collection[str],
         ends: Collection[int],
     ) -> RequiredNames:
         return await self._workers.run(
-            owner, lambda: RequiredNames(self._spellings(), names, ordered, banned, ends)
+            owner, lambda: RequiredNames(self._spellings(), names, ordered, ends)
         )
 
     def close(self) -> None:

@@ -31,6 +31,7 @@ _UNREADABLE = (
     "Some of the text is mostly in letters that the tokenizer lacks, so those words were copied. "
     "The model may not know its language."
 )
+_Write = Callable[[Segment], str]
 _PASSAGES = {"markdown": markdown.passages, "html": html.passages}
 
 
@@ -41,11 +42,10 @@ class Part:
     start: int
     end: int
     cut: Cut
-    write: Callable[[Segment], str] | None = None  # None if the model's output stands as it is
+    write: _Write | None  # None if it is no translation, so that the output stands as it is
 
     @classmethod
-    def of(cls, span: Span, sentence: Sentence) -> "Part":
-        write = None if sentence.is_plain else plain_text.written
+    def of(cls, span: Span, sentence: Sentence, write: _Write | None = None) -> "Part":
         return cls(*span, Cut([[], []], [sentence]), write)
 
 
@@ -182,7 +182,7 @@ class _Splitter:
             for passage in plain_text.passages(text):
                 cut, at = cutter.cut(passage.segment), passage.start
                 for (start, end), sentence in zip(cut.spans(), cut.sentences, strict=True):
-                    yield Part.of(Span(at + start, at + end), sentence)
+                    yield Part.of(Span(at + start, at + end), sentence, passage.write)
         else:
             spans = self._spans(text, language, room)
             write = plain_text.written

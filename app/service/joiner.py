@@ -135,8 +135,9 @@ def _rewrite(pieces: Sequence[Piece], text: str) -> None:
     """Make the pieces' texts join to this. Markup goes with the token that follows it."""
     ordinary, at = _ordinary(pieces), 0
     for piece in ordinary[:-1]:
-        found = text.find(piece.text, at, at + _MOST_SKIPPED + len(piece.text))
-        end = at if found < 0 else found + len(piece.text)
+        own = piece.text if text.startswith(piece.text, at) else piece.text.strip()
+        found = text.find(own, at, at + _MOST_SKIPPED + len(own))
+        end = at if found < 0 else found + len(own)
         _set_text(piece, text[at:end])
         at = end
     _set_text(ordinary[-1], text[at:])

@@ -24,7 +24,7 @@ from .replies import Reply, Update, Updates
 from .steps import Steps
 from .translator import Translator
 
-# For the letter that starts a missing stand-in. Without it a model goes on and on around that.
+# The bias for the start of a missing stand-in. A model that only may not end rambles on without it.
 NUDGE = 3.0
 
 _Work = Callable[[], Awaitable[object]]
@@ -87,11 +87,11 @@ class PartRunner:
 
     async def _requiring(self, request: Request, sentence: Sentence) -> Request:
         """The request, with an output that cannot end before it has every stand-in."""
-        names, ends = sentence.stand_ins, request.end_tokens
         rule = await self._steps.grammars.required(
-            request.owner, names, sentence.ordered, sentence.spare, ends
+            request.owner, sentence.stand_ins, sentence.ordered, request.end_tokens
         )
-        bias = dict.fromkeys(rule.openers, NUDGE) | dict(request.constraints.logit_bias)
+        bias = dict.fromkeys(chain(*rule.openers.values()), NUDGE)
+        bias |= request.constraints.logit_bias
         return replace(
             request,
             grammar=Both(rule.start(), request.grammar) if request.grammar else rule.start(),

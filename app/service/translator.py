@@ -1,9 +1,13 @@
-"""The translator of one sentence that has stand-ins, terms or tags."""
+"""The translator of one sentence, which sees to its stand-ins, terms and tags."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+import regex
+
+from ..errors import NoTokenLeftError
 from ..text.paragraphs import Span, trimmed
 from ..text.segments import Mark
 from ..translation.alignment import Alignment
@@ -11,6 +15,7 @@ from ..translation.kept import restored
 from ..translation.sentence import Sentence
 from .replies import Answer, Reply
 
+_WORD = regex.compile(r"\b\p{Ll}{2,}\b")  # names are the same in any language
 MOST_PROBED = 24  # spans of a sentence; any more are placed by their position alone
 
 # Each takes the text of a part. The first may hold the output to a sentence's stand-ins.
@@ -29,22 +34,27 @@ class Translator:
     async def translate(self, sentence: Sentence) -> Reply:
         """The reply, with its segment. A model seldom has to be forced to copy a stand-in."""
         reply = await self.generate(sentence.text, None)
-        if not sentence.is_whole_in(reply.answers[0].text) and _can_be_forced(reply):
-            hidden = Sentence(sentence.items, hides_terms=True)
-            forced = await self.generate(hidden.text, hidden)
-            if forced.answers[0].finish_reason == "eos_token":
-                sentence, reply = hidden, forced
+        if not sentence.is_whole_in(reply.answers[0].text) and _has_ended(reply):
+            hidden = Sentence(sentence.items, forced=True)
+            with suppress(NoTokenLeftError):  # the caller's own rules may leave no way
+                forced = await self.generate(hidden.text, hidden)
+                if _has_ended(forced):
+                    sentence, reply = hidden, forced
         (answer,) = reply.answers
         if not answer.text.strip():
             warning = "The model gave nothing for a sentence, which is left as it was."
             return replace(reply, segment=restored(sentence.items), warnings=[warning])
         placed = await self._placed(sentence, answer) if sentence.tags else []
         segment, mended = sentence.translation(answer.text.strip(), placed)
+        if answer.text.strip() == sentence.text and len(_WORD.findall(sentence.text)) > 2:
+            mended.append("The model gave a sentence back as it was.")
         return replace(reply, segment=segment, warnings=[*reply.warnings, *mended])
 
     async def _placed(self, sentence: Sentence, answer: Answer) -> list[tuple[int, Mark]]:
         start, end = trimmed(answer.text, 0, len(answer.text))
-        alignment = Alignment(sentence.text, sentence.tags, answer.text[start:end])
+        alignment = Alignment(
+            sentence.text, sentence.tags, sentence.stand_ins, answer.text[start:end]
+        )
         probes = list(alignment.probes().items())[:MOST_PROBED]
         pieces = answer.pieces[: -1 if answer.finish_reason == "eos_token" else None]
         texts = [sentence.text, *(text for _, pair in probes for text in pair)]
@@ -56,6 +66,6 @@ class Translator:
         return alignment.placed()
 
 
-def _can_be_forced(reply: Reply) -> bool:
-    """Not if a limit ended it, or if the caller's own grammar might rule a stand-in out."""
-    return reply.answers[0].finish_reason == "eos_token" and not reply.resolved.grammar
+def _has_ended(reply: Reply) -> bool:
+    """By itself. A limit or a stop string would end a forced output too."""
+    return reply.answers[0].finish_reason == "eos_token"

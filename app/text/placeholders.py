@@ -15,10 +15,10 @@ _TEMPLATES = r"""
   | (?<!\w) \$ (?: [A-Za-z_]\w*+ \$? | \d (?! [.,]?\w | \ (?:m|b|tr)illion ) )
   | (?<!\S) : [a-z] [a-z_]++ (?!:)
 """
-# A percent sign after a number is prose, and so is one before a space.
+# A percent sign before a space is prose, and so are nearly all that follow a number.
 _PRINTF = r"""
     %% | %[A-Z][A-Z\d_]{2,60}+% | %\#@\w{1,60}+@
-  | (?: (?<!\d) | (?<=%\d\d?) ) %
+  | (?: (?<!\d) | (?<=%\d\d?) | (?= %(?:\(\w++\)[a-z]|\d*+[sd](?![a-z])) ) ) %
     (?: (?: \([^()\s]{1,100}+\) | <\w{1,100}+> | \d{1,2}\$ | \[\d{1,2}\] )?
         [-+\#0']{0,4}+ (?: \d{1,4}+ | \*(?:\d\$)? )? (?: \.(?: \d{1,4}+ | \*(?:\d\$)? ) )?
         (?: (?:hh?|ll?|[Lzjt]) [diouxXeEfFgGs] | <PRI\w{1,20}+> | [A-Za-z@] )
@@ -38,7 +38,7 @@ _ADDRESSES = rf"""
       | (?: ~ | \.\.? )? / (?=[A-Za-z_.]) {_REST}++
       | (?: [A-Z]: | \\ ) \\ {_REST}++
       | \d{{1,3}} (?:\.\d{{1,3}}){{3}} (?::\d++)? (?!\w)
-      | (?a: (?: [\w-]++ [./] ){{0,20}} (?: [\w-]{{2,}}+ | (?<=/)\w )
+      | (?a: (?: [\w-]++ [./] ){{0,20}} (?: [\w-]{{2,}}+ | (?<=/)\w | \w(?=\.(?:com?|org)) )
              \. (?: [a-z]{{2,4}} | [ch] ) \b )
         (?: (?=/) {_REST}++ )? (?:\(\))? )
 """
@@ -46,6 +46,7 @@ _CODE = rf"""
     (?: :[\w:]{{1,30}}: )? (?<!`) (?P<ticks>`++)
     (?! [^\s`'(\[]{{1,80}}+ ' (?![\w`]) )  # a `quotation' in the old style
     [^`].{{0,1000}}? (?<!`) (?P=ticks) (?!`)
+  | ` [%{{$-] [^\s`']{{0,80}}+ '
   | </? [A-Za-z|] [^<>\s]{{0,200}}+ (?: \s++ [^<>=]{{1,200}}+ = [^<>]{{0,2000}}+ | \s*+/ )? >
   | &(?: [a-zA-Z]\w{{1,30}}+ | \#\w{{1,8}}+ );
   | \\[nrt]
@@ -58,6 +59,9 @@ _KEPT = regex.compile(f"(?sx){_TEMPLATES}|{_PRINTF}|{_CODE}|{_ADDRESSES}")
 # These are filled in the order in which they stand.
 _UNNUMBERED = regex.compile(
     r"%(?![%(<\[]|\d++\$|[A-Z\d_]{3,}%)[^A-Za-z@]{0,20}+[A-Za-z@]|\{(?:[:!][^{}]{0,99})?\}"
+)
+_NUMBER = regex.compile(
+    r"%(?:\(\w++\)|\d\$)?[-+#0'\d.]*+[hlzjt]*+[diuf]|\W++(?:\w*_)?(?i:count|num|number|n|total)\b.*"
 )
 _STATEMENT = regex.compile(r"\{%|\{\{\s*[#/^]|\{\{\s*else|<[%?/]|<\w")
 
@@ -75,3 +79,8 @@ def is_unnumbered(kept: str) -> bool:
 def keeps_order(kept: str) -> bool:
     """Whether it must not pass others of its kind, as `%s`, `{% endif %}` and `</b>` must not."""
     return is_unnumbered(kept) or _STATEMENT.match(kept) is not None
+
+
+def is_number(kept: str) -> bool:
+    """Whether it will be filled with a number, as far as it says."""
+    return _NUMBER.fullmatch(kept) is not None

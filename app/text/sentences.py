@@ -19,8 +19,8 @@ _CHARACTERS_A_TOKEN = 8  # no more text than this is tried for one part
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
 _UNQUOTED = str.maketrans(dict.fromkeys('"“”„«»「」', "_"))
 _NOT_PROSE = regex.compile(r"\P{L}*|<?(?:https?://|www\.)\S+")
-# Arabic abbreviates titles to one letter, which sentencex takes for the end of a sentence.
-_ARABIC_TITLE = regex.compile(r"(?<=(?<![\p{L}\p{M}])\p{Arabic}\.\s*)")
+# sentencex takes these for ends: an Arabic title, which has one letter, and the dot in "3.X".
+_NO_END = regex.compile(r"(?<=(?<![\p{L}\p{M}])\p{Arabic}\.\s*)|(?<=\.)[A-Za-z\d]")
 # Where a sentence that is too long may be cut, the best first.
 _CUTS = (
     regex.compile(r"[;:.!?؛؟](?=\s)|[；：。！？]|\s[–—-](?=\s)"),
@@ -66,7 +66,7 @@ def _boundaries(line: str, language: str) -> list[int]:
     starts, at = [0], 0
     while at < len(line):
         found = [at + start for start in _starts(line[at : at + _WINDOW], language)]
-        starts += [start for start in found if not _ARABIC_TITLE.match(line, start)]
+        starts += [start for start in found if not _NO_END.match(line, start)]
         # The window may have cut its last sentence, which is therefore read again.
         at = found[-1] if found and at + _WINDOW < len(line) else at + _WINDOW
     return [*starts, len(line)]

@@ -17,9 +17,14 @@ from .glossary import Glossary
 
 # A word, or a sign with what modifies it. In scripts without spaces, each letter is such a sign.
 _RUN = regex.compile(rf"{LETTER}++|\S[\p{{M}}\p{{Emoji_Modifier}}\u200d\U000e0020-\U000e007f]*+")
+_EMOJI = regex.compile(r"\p{Emoji_Presentation}|.?\ufe0f")
 _PLAINER = dict(zip("‘’‚“”„«»–—‐‑", '\'\'\'"""""----', strict=True))
 _JOINER = regex.compile(r"[-/:.=,|@#+_]{1,3}")  # as in `%s:%d`
 _ENDING = regex.compile(r"\d++|[a-z]{1,2}+(?!\w)")  # as in `%dms`
+# A word with tags or points within it, in a view that has a control character for each.
+_TAGGED = regex.compile(r"(?<![^\s(\x01])\w++(?:\x01\w{1,4}+\x02\w*+|\x03\w++)++")
+_NO_SIGNS = str.maketrans("\1\2\3", "   ")
+_PROSE = regex.compile(r"\p{Ll}{3}|\p{Lo}")
 _VIEWS = {"word": "\ufffc", "break": "\n"}
 
 
@@ -53,6 +58,8 @@ class Alphabet:
         tokenizer, kind = self._tokenizer, category(text[0])
         if text.isspace() or kind in ("Cc", "Cf"):
             return False
+        if _EMOJI.match(text):  # even a model that can spell one often drops it
+            return True
         ids = tokenizer.encode(text, add_special_tokens=False)
         # SentencePiece reads `²` as `2`, and `™` as `TM`.
         is_respelled = kind in ("No", "So") and tokenizer.decode(ids).strip() != text
@@ -61,6 +68,7 @@ class Alphabet:
 
 def protected(segment: Segment, alphabet: Alphabet, glossary: Glossary) -> Segment:
     """The segment with a `Kept` mark in the place of all that is to be kept."""
+    segment = _with_formulas_kept(segment)
     views = [item if isinstance(item, str) else _VIEWS.get(item.kind, "") for item in segment]
     text, found = "".join(views), list(_found(segment, views, alphabet, glossary))
     if not found:
@@ -94,6 +102,18 @@ def restored(items: Iterable[str | Mark], with_terms: bool = True) -> Segment:
         else:
             segment.append(item)
     return segment
+
+
+def _with_formulas_kept(segment: Segment) -> Segment:
+    """A tag can only be put around whole words, so `H<sub>2</sub>O` is kept with its own."""
+    signs = {"open": "\1", "close": "\2", "point": "\3"}
+    views = [
+        item.translate(_NO_SIGNS) if isinstance(item, str) else signs.get(item.kind, " ")
+        for item in segment
+    ]
+    found = [it.span() for it in _TAGGED.finditer("".join(views)) if not _PROSE.search(it[0])]
+    pieces = enumerate(divided(segment, views, found))
+    return [item for at, piece in pieces for item in ([Kept("word", piece)] if at % 2 else piece)]
 
 
 def _found(

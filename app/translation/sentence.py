@@ -8,7 +8,7 @@ from operator import itemgetter
 import regex
 
 from ..errors import InvalidRequestError
-from ..text.placeholders import keeps_order
+from ..text.placeholders import is_number, keeps_order
 from ..text.segments import LETTER, Mark, Segment, plain, tidied
 from .alignment import Tag
 from .kept import Kept, restored
@@ -16,10 +16,16 @@ from .kept import Kept, restored
 MOST_MARKS = 200  # in one sentence; each may need a name, and a level of recursion
 
 # Models copy these as they do a product's name, and all translators can spell them.
-_NAMES = [letter + digit for letter in "XYZQWVKJUTSRPNMLGFEDCBAHIO" for digit in "123456789"]
-NAME = regex.compile(r"[A-Z][1-9](?!\d)")
+_NAMES = [letter + digit for letter in "XYQZJVWKUTSRPNMLGFEDCBAHIO" for digit in "123456789"]
+# Before a plural, a count must read as one: "X1 errors" would be errors of the kind X1.
+_COUNTS = ("27", "38", "46", "59")
+_PLURAL = regex.compile(r"(?: \p{L}++){0,2}? \p{L}{2,}s\b")
+_NAME = regex.compile(r"(?:[A-Z][1-9]|(?<!\d)\d\d)(?!\d)")
 _SPACES = regex.compile(r"[ \u2000]++")
 _IN_WORD = regex.compile(rf"{LETTER}|\d")
+# An address or a variable has no mark for its end, and German would hyphenate it to a noun.
+_OPEN = regex.compile(r"(?:[/@$:]|www\.)[\w./#?=&%~-]{0,200}+(?<=[\w/])\Z")
+_GOES_ON = regex.compile(r"\A-?(?=\w)")
 _ENDING = regex.compile(r"(?r)\s*+\p{Sentence_Terminal}*+[\p{Pe}\p{Pf}\"']*+")
 
 
@@ -40,11 +46,11 @@ class Sentence:
     """A sentence's items, and the text that the model reads in their place.
 
     A glossary's term is already translated in that text, so that the model can fit its grammar to
-    it. With `hides_terms` it has a stand-in, which the model cannot translate again.
+    it. If the output is to be `forced`, a term has a stand-in too, and each is a name.
     """
 
     items: Segment
-    hides_terms: bool = False
+    forced: bool = False
     text: str = field(init=False, default="")
     stand_ins: dict[str, StandIn] = field(init=False, default_factory=dict)
     terms: Counter[str] = field(init=False, default_factory=Counter)
@@ -53,8 +59,9 @@ class Sentence:
 
     def __post_init__(self) -> None:
         marks = [item for item in self.items if isinstance(item, Mark)]
-        taken = NAME.findall(" ".join(_read(item) for item in self.items)) if marks else ()
-        free = [name for name in _NAMES if name not in taken] if marks else []
+        read = " ".join(map(_read, self.items))
+        free = _free_names(read) if marks else []
+        counts = [] if self.forced else [count for count in _COUNTS if count not in read]
         if len(marks) > min(MOST_MARKS, len(free)):
             raise InvalidRequestError.about(
                 "a sentence of {inputs} must have at most {most} tags and placeholders",
@@ -65,7 +72,9 @@ class Sentence:
             if isinstance(item, str):
                 self._add(item)
             elif item.kind == "word":
-                self._add_word(item, free[len(self.stand_ins)], self.items[at + 1 :])
+                after = "".join(map(_read, self.items[at + 1 :]))
+                is_count = counts and _PLURAL.match(after) and is_number(plain(restored([item])))
+                self._add_word(item, counts if is_count else free, after)
             elif item.kind == "open":
                 levels.append(Tag(item, len(self.text)))
             elif item.kind == "close":
@@ -80,7 +89,7 @@ class Sentence:
             (tag := levels.pop()).end = len(self.text)
             levels[-1].children.append(tag)
         self.tags = levels[0].children
-        self.spare = free[len(self.stand_ins) :][:9] if self.stand_ins else ()
+        self.spare = free[:9] if self.stand_ins else ()
 
     @classmethod
     def verbatim(cls, text: str) -> "Sentence":
@@ -91,19 +100,15 @@ class Sentence:
     def _add(self, text: str) -> None:
         self.text += _SPACES.sub(" ", text).removeprefix(" " * self.text.endswith(" "))
 
-    def _add_word(self, word: Mark, name: str, following: Segment) -> None:
-        if isinstance(word, Kept) and word.term and not self.hides_terms:
+    def _add_word(self, word: Mark, names: list[str], after: str) -> None:
+        if isinstance(word, Kept) and word.term and not self.forced:
             self.terms[word.term] += 1
             self.text += word.term
             return
-        after = next(filter(None, map(_read, following)), "")
+        name = names.pop(0)
         before, behind = (bool(_IN_WORD.match(side)) for side in (self.text[-1:], after))
         self.stand_ins[name] = StandIn(restored([word]), (before, behind))
         self.text += " " * before + name + " " * behind
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.stand_ins or self.terms or self.tags)
 
     @property
     def ordered(self) -> list[str]:
@@ -112,7 +117,7 @@ class Sentence:
 
     def is_whole_in(self, output: str) -> bool:
         """Whether an output has every term, and each stand-in once, in an order that is right."""
-        names = [name for name in NAME.findall(output) if name in (*self.stand_ins, *self.spare)]
+        names = [name for name in _NAME.findall(output) if name in (*self.stand_ins, *self.spare)]
         return (
             sorted(names) == sorted(self.stand_ins)
             and [name for name in names if name in self.ordered] == self.ordered
@@ -123,22 +128,22 @@ class Sentence:
         self, output: str, placed: Sequence[tuple[int, Mark]]
     ) -> tuple[Segment, list[str]]:
         """An output's segment, with these marks at their offsets, and what had to be mended."""
+        if "\n" not in self.text:  # a line break would end a cell or an item of a list
+            output = output.replace("\n", " ").replace("\r", " ")
         warnings: list[str] = []
         edits: list[tuple[int, int, Mark | StandIn | None]] = [(at, at, it) for at, it in placed]
         edits += self._replacements(output, warnings)
-        items, done, is_tight = Segment(), 0, False
+        items, done, last = Segment(), 0, None
         for start, end, edit in sorted(edits, key=itemgetter(0, 1)):
-            text, done = output[done:start], max(done, end)
-            text = text.lstrip() if is_tight else text
-            is_tight = is_tight and not text
+            text, done = _after(last, output[done:start]), max(done, end)
             if isinstance(edit, StandIn):
-                items += [text.rstrip() if edit.tight[0] else text + " " * (start == end)]
-                items, is_tight = items + edit.items, edit.tight[1]
-            elif edit:
-                items, is_tight = [*items, text, edit], is_tight or edit.kind == "break"
+                is_apart = start == end or _IN_WORD.match(text[-1:])
+                items += [text.rstrip() if edit.tight[0] else text + " " * bool(is_apart)]
+                items += edit.items
             else:
-                items.append(text.rstrip())
-        return tidied([*items, output[done:].lstrip() if is_tight else output[done:]]), warnings
+                items += [text, edit] if edit else [text.rstrip()]
+            last = edit if text or isinstance(edit, StandIn) or _is_break(edit) else last
+        return tidied([*items, _after(last, output[done:])]), warnings
 
     def _replacements(
         self, output: str, warnings: list[str]
@@ -147,7 +152,7 @@ class Sentence:
         missing, ordered = dict(self.stand_ins), self.ordered
         in_order = iter(ordered)
         seen: set[str] = set()
-        for found in NAME.finditer(output):
+        for found in _NAME.finditer(output):
             if (name := found[0]) in seen or name in self.spare:
                 yield *found.span(), None
             elif name in self.stand_ins:
@@ -165,10 +170,29 @@ class Sentence:
             yield ending.start(), ending.start(), each
 
 
+def _free_names(text: str) -> list[str]:
+    """Those that a text does not have, and first those whose capital it does not."""
+    taken, capitals = set(_NAME.findall(text)), set(text)
+    return sorted((name for name in _NAMES if name not in taken), key=lambda it: it[0] in capitals)
+
+
+def _after(last: Mark | StandIn | None, text: str) -> str:
+    """The text that follows a mark or a stand-in, of which it must not become a part."""
+    if _is_break(last) or (isinstance(last, StandIn) and last.tight[1]):
+        return text.lstrip()
+    if isinstance(last, StandIn) and _OPEN.search(plain(last.items)[-200:]):
+        return _GOES_ON.sub(" ", text)
+    return text
+
+
+def _is_break(edit: Mark | StandIn | None) -> bool:
+    return isinstance(edit, Mark) and edit.kind == "break"
+
+
 def _read(item: str | Mark) -> str:
     """As much of an item as tells which names are taken, and whether a word begins here."""
     if isinstance(item, str):
         return item
     if isinstance(item, Kept) and item.term:
         return item.term
-    return {"word": "X", "break": " "}.get(item.kind, "")
+    return {"word": "x", "break": " "}.get(item.kind, "")

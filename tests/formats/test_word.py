@@ -81,7 +81,7 @@ CASES = {
         *(run("It is "), run("very", BOLD), run(" "), run("good", BOLD), run(" indeed"))
     ],
     "All of it is bold": [run("All of it is bold", BOLD)],
-    "See <<our >site> now": [run("See "), LINK, run(" now")],
+    "See <our <site>> now": [run("See "), LINK, run(" now")],
     "See <this> now": [run("See "), field("HYPERLINK x", run("this", ITALIC)), run(" now")],
     "Page [3] of it": [run("Page "), field("PAGE", run("3")), run(" of it")],
     "Tea^ is ^hot^ now": [run("Tea"), NOTE, run(" is "), START, run("hot"), END, run(" now")],
@@ -95,7 +95,7 @@ CASES = {
     "Sign [   ] here": [run("Sign "), run("   ", "<w:u/>"), run(" here")],
     "12 m^ of it": [run("12 m"), run("2", RAISED), run(" of it")],
     "On the 21st day": [run("On the 21"), run("st", RAISED), run(" day")],
-    "Pure H₂O": [run("Pure H"), run("2", RAISED.replace("super", "sub")), run("O")],
+    "Pure H<2>O": [run("Pure H"), run("2", RAISED.replace("super", "sub")), run("O")],
     "Seen ^too": [run("Seen "), run("hidden", "<w:vanish/>"), run("too")],
 }
 

@@ -13,7 +13,6 @@ from .elements import PROPERTIES, Element, R, T, content_of, is_code, is_filled,
 
 _ASIDE = ("point", "break")
 _INDEX = re.compile(r"[\d,()\[\]*†‡+−–®™-]+")  # a power, or a citation's number
-_LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 _ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
 _FIELD, _INSTRUCTION = tags("fldChar instrText")
 _HOLDERS = tags("hyperlink ins moveTo sdt smartTag customXml dir bdo")
@@ -39,12 +38,11 @@ class Piece:
             return "-"
         return (self.element.text or "") if self.element.tag == T else None
 
-    def shifted(self, way: str) -> str:
-        """Its text, if that is a `superscript` or a `subscript`, as asked."""
-        is_text = self.element.tag == T and self.run is not None
-        return (
-            (self.element.text or "") if is_text and value(self.run, "w:vertAlign") == way else ""
-        )
+    @property
+    def raised(self) -> str:
+        """Its text, if that is a superscript."""
+        text = self.text
+        return text if text and value(self.run, "w:vertAlign") == "superscript" else ""
 
     @property
     def field_step(self) -> str | None:
@@ -103,12 +101,13 @@ def _pieces(holder: Element) -> Iterator[Piece]:
 
 
 def _segment(pieces: Sequence[Piece]) -> tuple[Segment, Element]:
-    """The items, and a run with the look of most of the text. Any other look is a tag."""
+    """The items, and a run with the plainest look that is common. Any other look is a tag."""
     stretches = _merged(_stretches(pieces))
     lengths = Counter[bytes | None]()
     for each in stretches:
         lengths[each.look] += 0 if each.look is None else 1 + len(plain(each.items).strip())
-    usual = max(lengths, key=lengths.__getitem__, default=None)
+    common = [look for look, n in lengths.most_common() if look and 5 * n >= lengths.total()]
+    usual = min(common, key=len, default=max(lengths, key=lengths.__getitem__, default=None))
     items: Segment = []
     for each in stretches:
         differs = each.look not in (None, usual)
@@ -145,10 +144,8 @@ def _stretches(pieces: Sequence[Piece]) -> Iterator[_Stretch]:
 
 
 def _within_word(piece: Piece) -> str | Mark | None:
-    """What stands for a raised or lowered part of a word, whose tag would spread to all of it."""
-    raised, lowered = piece.shifted("superscript"), piece.shifted("subscript")
-    if lowered.isdecimal():  # as in H₂O, which a point could not keep in order
-        return lowered.translate(_LOWERED)
+    """What stands for a raised part of a word, whose tag would spread to all of it."""
+    raised = piece.raised
     if _INDEX.fullmatch(raised):
         return Mark("point", [piece])
     return raised if raised in _ORDINAL_ENDINGS else None

@@ -38,7 +38,7 @@ class PromptOptions:
     keep_start: bool = False  # when truncating
     chat: ChatOptions = field(default_factory=ChatOptions)
     prefix: str = ""
-    as_chat: bool = False  # a text is a user's message, since the prefix is an instruction
+    cue: str = ""  # after the text, which with the prefix becomes an instruction to a chat model
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,9 +107,9 @@ def with_own_text(prompt: Prompt, text: str) -> str | Conversation:
 def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptText:
     tokenizer, chat, encoder = model.tokenizer, options.chat, model.backend.limits.encoder
     if options.prefix:
-        prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix"))
+        prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix") + options.cue)
     assert isinstance(prompt, str | Conversation)
-    if isinstance(prompt, str) and not (model.backend.text_is_chat or options.as_chat):
+    if isinstance(prompt, str) and not (model.backend.text_is_chat or options.cue):
         text, given, warnings = inline_pictures(model, model.languages.as_trained(prompt))
         text, pictures = with_pictures(model, text, given, range(len(given)))
         return PromptText(

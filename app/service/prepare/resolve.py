@@ -79,7 +79,7 @@ def resolve(model: Model, call: Call) -> Resolved:
     ends, way = _end_tokens(model, call, merged), direction(model, merged)
     texts = [prompt for prompt in call.prompts if isinstance(prompt, str)]
     chats = model.languages.by_chat and isinstance(call.prompts[0], Conversation)
-    way = way if texts or chats else replace(way, task="")
+    way = way if texts or chats else replace(way, task="", cue="")
     worded = {"src_lang": way.source, "tgt_lang": way.target, "prefix": way.task or merged.prefix}
     merged = merged.model_copy(update=worded)
     if texts and call.dialect.add_special_tokens:
@@ -143,8 +143,8 @@ def prompt_options(
     )
     check_options(model.tokenizer, chat)
     frame = way.frame if add_special_tokens else ((), ())
-    prefix, as_chat = way.task or merged.prefix or "", bool(way.task and model.languages.by_chat)
-    return PromptOptions(frame, truncate, side == "right", chat, prefix, as_chat)
+    prefix = way.task or merged.prefix or ""
+    return PromptOptions(frame, truncate, side == "right", chat, prefix, way.cue)
 
 
 def _unheeded(model: Model, call: Call, merged: Parameters) -> list[str]:
@@ -303,6 +303,10 @@ def unsplittable(merged: Parameters) -> str | None:
 
 def check_splittable(merged: Parameters) -> None:
     if field := unsplittable(merged):
+        if merged.format or merged.glossary:
+            raise InvalidRequestError.about(
+                "{field} cannot be combined with {format} or {glossary}", field
+            )
         advice = (
             ", which a translation of several sentences has by default; send one sentence at a "
             'time, or set {split} to "none"'

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...chat import Conversation, reasoning_variables
 from ...errors import InvalidRequestError
-from ...text.codes import is_language, language_name, plain_code
+from ...text.codes import language_name, plain_code
 from ...text.languages import Languages, Task
 from ..calls import Prompt
 from ..defaults import Layer, merge
@@ -15,10 +15,6 @@ from ..parameters import Parameters
 # A translation that has less than this share of its source's tokens has skipped some of it.
 LEAST_SHARE = 0.5
 LEAST_JUDGED = 32  # tokens; in a shorter source, the task's own words count for too much
-_INSTRUCTION = (
-    "Translate this text{} into {}. Reply with the translation alone, and keep its names and "
-    "numbers as they are.\n\n"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +24,7 @@ class Direction:
     source: str | None  # by the model's own code, where it has codes
     target: str | None
     task: str  # the words that go before the source
+    cue: str  # and for a chat model, after it
     frame: tuple[Sequence[int], Sequence[int]]  # around the source
     decoder_start: int | None
     first_token: int | None
@@ -48,7 +45,10 @@ def direction(model: Model, merged: Parameters) -> Direction:
         start, first = (code, None) if start in languages.codes.values() else (start, code)
     elif target in languages.target_tags:
         before = [*before, languages.target_tags[target]]
-    return Direction(source, target, task, (before, after), start, first)
+    cue = ""
+    if languages.by_chat and target:
+        task, cue = _instruction(source, target, merged.prefix or "")
+    return Direction(source, target, task, cue, (before, after), start, first)
 
 
 def with_defaults(model: Model, own: Parameters, protocol: Layer | None = None) -> Parameters:
@@ -153,9 +153,6 @@ def _target(languages: Languages, merged: Parameters) -> str | None:
 
 def _task(languages: Languages, merged: Parameters) -> str:
     source, target = merged.src_lang, merged.tgt_lang
-    if languages.by_chat and target and languages.own_target(target):
-        origin = f" from {language_name(source)}" if source and is_language(source) else ""
-        return (merged.prefix or "") + _INSTRUCTION.format(origin, language_name(target))
     if not (languages.by_task and target):
         return ""
     if not (words := languages.task_for(source, target)):
@@ -171,6 +168,13 @@ def _task(languages: Languages, merged: Parameters) -> str:
             "{tgt_lang} stands for the {prefix} {words!r} on this model; drop one", words=words
         )
     return words
+
+
+def _instruction(source: str | None, target: str, prefix: str) -> tuple[str, str]:
+    """What goes around a text for a chat model. The labels keep it from answering that text."""
+    own, wanted = language_name(source) if source else "", language_name(target)
+    task = f"Translate the following text{own and f' from {own}'} into {wanted}."
+    return f"{prefix}{task} Reply with the translation alone.\n{own or 'Text'}: ", f"\n{wanted}:"
 
 
 def _listed(pairs: Iterable[tuple[str, str]]) -> str:

@@ -1,0 +1,138 @@
+"""Placeholders, `format` and `glossary`, over HTTP."""
+
+import re
+
+import pytest
+
+from tests.serving import joined, user
+
+GERMAN = {"src_lang": "en", "tgt_lang": "de", "max_new_tokens": None}
+MESSAGE = "Hello %(name)s, you have {count} new messages."
+PAGE = (
+    '<p>Press <a href="/a?b=1&amp;c">the <i>red</i> button</a> for <code>%s</code>, %s and %d.</p>'
+)
+
+
+@pytest.fixture
+def t5(shared):
+    return shared("google-t5/t5-small", quantize="none")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (MESSAGE, {}, "Hallo %(name)s, Sie haben {count} neue Nachrichten."),
+        ("The file %s has %d errors.", {}, "Die Datei %s hat %d Fehler."),
+        ("🚀 We live in 東京.", {}, "🚀 Wir leben in 東京."),
+        ("Changes are not allowed.", {}, "Veränderungen sind nicht erlaubt."),
+        (
+            "- Read [the guide](docs/the_house.md) before you run `make tea`.\n",
+            {},
+            "- Lesen Sie [die Anleitung](docs/the_house.md), bevor Sie `make tea` ausführen.\n",
+        ),
+        (
+            "I have **read** the [old book](a 'The title').\n\n```\nThe code.\n```\n",
+            {"format": "markdown"},
+            "Ich habe das [alte Buch](a 'The title') **gelesen**.\n\n```\nThe code.\n```\n",
+        ),
+        (
+            '<p id="cat">It is <em>cold. We</em> drink &lt;b&gt; tea<sup>1</sup> today.</p>',
+            {"format": "html"},
+            '<p id="cat">Es ist <em>kalt. Wir</em> trinken heute &lt;b&gt; Tee<sup>1</sup>.</p>',
+        ),
+        (
+            "The shopping cart is empty.",
+            {"glossary": {"shopping cart": "Einkaufsbeutel"}},
+            "Der Einkaufsbeutel ist leer.",
+        ),
+        ("The door is open.", {"glossary": {"door": "Öffnung"}}, "Der Öffnung ist offen."),
+    ],
+)
+def test_a_real_translator(t5, text, options, expected):
+    assert t5.generate(text, **GERMAN, **options) == {"generated_text": expected}
+    assert joined(t5.frames(text, **GERMAN, **options)) == expected
+
+
+def test_every_way_to_ask_keeps_placeholders(t5):
+    task, expected = "translate English to German: ", t5.text(MESSAGE, **GERMAN)
+    assert t5.text(task + MESSAGE, max_new_tokens=None) == expected
+    assert t5.ok("/v1/completions", {"prompt": task + MESSAGE})["choices"][0]["text"] == expected
+    assert t5.text(MESSAGE, split="chunks", **GERMAN) == expected
+    assert t5.text(MESSAGE, split="none", format="text", **GERMAN) == expected
+    assert "{count}" not in t5.text(MESSAGE, split="none", **GERMAN)
+    asked = {"q": "<b>Good</b> tea.", "source": "en", "target": "de", "format": "html"}
+    reply = t5.ok("/translate", asked | {"glossary": {"tea": "Chai"}})
+    assert reply == {"translatedText": "<b>Gutes</b> Chai."}
+
+
+def test_a_clause_that_the_model_would_drop_is_forced(t5):
+    form = (
+        "We suggest that implementors may also interpret {} as being equivalent to {}, for users "
+        "who wish to avoid a runtime dependency on the {} package."
+    )
+    assert "X2" not in t5.text(form.format("X1", "X2", "X3"), **GERMAN)
+    reply = t5.generate(form.format("`a`", "`b`", "`c`"), **GERMAN)
+    assert "`a` auch als `b`" in reply["generated_text"]
+    assert "warnings" not in reply
+
+
+def test_parts_have_their_places_in_the_source(t5):
+    said = ["It is cold in the whole **town** today, and\n> it rains.", "Fill the cart {n}."]
+    text = "> {} {}\n".format(*said)
+    parts = t5.details(text, glossary={"cart": "Korb"}, **GERMAN)["parts"]
+    assert [text[part["start"] : part["end"]] for part in parts] == said
+    (passage,) = t5.details(text, format="markdown", **GERMAN)["parts"]
+    assert passage["source"] == " ".join(said)
+
+
+def test_what_cannot_be_kept_or_read_is_told(t5):
+    several = t5.generate(MESSAGE, num_return_sequences=2, **GERMAN)
+    assert "may change the text's placeholders" in several["warnings"][0]
+    cut = t5.generate(MESSAGE, **GERMAN | {"max_new_tokens": 2})
+    assert cut["generated_text"].endswith(" %(name)s {count}")
+    assert "left out '{count}'" in cut["warnings"][-1]
+
+
+@pytest.mark.parametrize("search", [{"num_beams": 1}, {"num_beams": 3}, {"temperature": 1.0}])
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+@pytest.mark.parametrize("kind", ["nllb", "mistral"])
+def test_a_random_model_loses_nothing(shared, translator, checkpoint, kind, backend, search):
+    options = {} if backend == "auto" else {"backend": backend}
+    client = shared(translator(kind) if kind == "nllb" else checkpoint(kind), **options)
+    asked = {"src_lang": "fr", "tgt_lang": "de", "format": "html", "glossary": {"for": "FÜR"}}
+    output = client.text(PAGE, **asked, **search)
+    assert [tag for tag in re.findall("<[^>]*>", output) if "code" not in tag] == [
+        tag for tag in re.findall("<[^>]*>", PAGE) if "code" not in tag
+    ]
+    assert re.findall("%[sd]", output) == ["%s", "%s", "%d"]
+    assert ("<code>%s</code>" in output, "FÜR" in output) == (True, True)
+
+
+def test_a_chat_model_is_asked_in_words(real):
+    french = {"src_lang": "en", "tgt_lang": "fr", "max_new_tokens": None}
+    asked = (
+        "Translate the following text from English into French. Reply with the translation "
+        "alone.\nEnglish: The cat is black.\nFrench:"
+    )
+    expected = real.text(user(asked), do_sample=False, max_new_tokens=None)
+    assert real.text("The cat is black.", **french) == expected
+    assert real.text(user("The cat is black."), **french) == expected
+    reply = real.ok("/translate", {"q": "Open <b>{name}</b> now.", "source": "en", "target": "fr"})
+    assert reply["translatedText"].count("<b>{name}</b>") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        ("summarize: Tea.", {"format": "html"}, "`format` is for a text to translate"),
+        ([5, 6], {"glossary": {"a": "b"}}, "`glossary` is for a text to translate"),
+        ("Tea.", GERMAN | {"format": "pdf"}, "format`: should be"),
+        ("Tea.", GERMAN | {"glossary": {" ": "b"}}, "glossary"),
+        ("Tea.", GERMAN | {"format": "html", "split": "chunks"}, '`split` cannot be "chunks"'),
+        ("Tea.", GERMAN | {"format": "html", "num_return_sequences": 2}, "with `format`"),
+        ("a" + "<b>" * 150 + "b" + "</b>" * 150 + "c", GERMAN | {"format": "html"}, "at most 200"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_refusals(t5, text, options, words):
+    assert words in t5.refusal(text, **options)
