@@ -42,6 +42,8 @@ _TOKEN = regex.compile(
 _STATEMENT = regex.compile(
     r"\{[%#]|\{\{[-~\s]*+(?:[#/^!<%]|(?:if|else|end|range|with)\b)|<%(?![=-])|<\?(?!=|php\s+echo)"
 )
+# A comment within a sentence, unless it is a directive, such as `<!--[if IE]>` or `<!-- /ko -->`.
+_REMARK = regex.compile(r"<!--\s*+(?![\[#/<]|ko\s|wp:)[^<>]*+>")
 _ATTRIBUTE = regex.compile(r"""([^\s=/>]++)(?:\s*+=\s*+(?|"([^"]*+)|'([^']*+)|([^\s>]*+)))?""")
 # The digits are counted, since `unescape` raises on a number with thousands.
 _ENTITIES = Escapes(
@@ -121,6 +123,8 @@ def token(source: str) -> Piece:
 def _token(found: "regex.Match[str]") -> Piece:
     name = (found["name"] or "").lower()
     piece = partial(Piece, start=found.start(), end=found.end(), name=name)
+    if _REMARK.match(found[0]):
+        return piece("point")
     if not name:  # a template's statements must stay in their order
         is_word = found["template"] and not _STATEMENT.match(found[0])
         return piece("word", seen=found[0]) if is_word else piece("edge")

@@ -3,6 +3,7 @@
 A job's constraints become arrays once, and are then updated by one token a step.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ from ..kernels.ranking import IN_TORCH, LARGEST_SCORE, Entries, Matrix, Places, 
 from ..kernels.transfers import Transfers, Upload
 
 Mask = NDArray[np.bool_]  # [vocabulary]: whether each token is allowed
+FEW_MASKED = 8  # tokens, which a CPU strikes out sooner than it passes over the vocabulary
 ROOM = 256  # tokens that an array grows by
 
 
@@ -70,6 +72,7 @@ class Rules:
             wanted.frequency_penalty or wanted.presence_penalty
         )
         self._blocking = bool(wanted.no_repeat_ngram_size or wanted.banned_phrases)
+        self.struck = tuple(wanted.mask_tokens) if len(wanted.mask_tokens) <= FEW_MASKED else ()
         self.bans = self._blocking or wanted.min_new_tokens > 0
         self._histories: list[History] = []  # of each row, if n-grams or phrases are blocked
         self._rows: Sequence[Row] = ()  # as of the last `follow`
@@ -196,6 +199,8 @@ class LogitEdits:
             Entries() for _ in range(5)
         )
         self._masks: dict[int, Mask] = {}  # by row
+        self._struck: dict[tuple[int, ...], list[int]] = defaultdict(list)  # rows, by their tokens
+        self._strikes = transfers.local
         for row, position in enumerate(positions):
             self._gather(row, position, vocabulary)
             if grammar := position.grammar:
@@ -217,7 +222,9 @@ class LogitEdits:
             self._bans.add(row, tokens)
         if generated in wanted.forced_tokens:
             self._forced.add(row, np.array([wanted.forced_tokens[generated]], np.int32))
-        if wanted.mask_tokens or (wanted.mask_first_tokens and not generated):
+        if self._strikes and rules.struck and (generated or not wanted.mask_first_tokens):
+            self._struck[rules.struck].append(row)
+        elif wanted.mask_tokens or (wanted.mask_first_tokens and not generated):
             self._masks[row] = rules.allowed(vocabulary, first=not generated)
 
     def _put(self, positions: Sequence[Position], transfers: Transfers) -> None:
@@ -265,6 +272,9 @@ class LogitEdits:
             _mask_by_bits(tensor, *(upload.tensor for upload in self._bits))
         else:
             _mask_by_ceilings(tensor, self._masks)
+        for struck, rows in self._struck.items():
+            for token in struck:
+                scores[rows, token] = -np.inf
 
 
 def _penalize_counts(scores: Tensor, at: Places, by_row: Tensor) -> None:

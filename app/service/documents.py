@@ -13,6 +13,7 @@ from ..text.segments import Passage, Segment, plain
 from ..text.sentences import chunks, sentences
 from ..translation.cutting import Cut, Cutter
 from ..translation.glossary import Glossary
+from ..translation.kept import protected
 from ..translation.sentence import Sentence
 from ..validation import at_most
 from .calls import Call, Prompt
@@ -153,7 +154,8 @@ class _Splitter:
             return None  # which keeps its other beams, and streams token by token
         room = _room(model, self._resolved, frame, truncate)
         by_sentence = merged.split in (None, "sentences")
-        cutter = self._cutter(language, min(room, SENTENCE_TOKENS) if by_sentence else None)
+        most = min(room, SENTENCE_TOKENS) if by_sentence else None
+        cutter = Cutter(model.alphabet, self._glossary, language, self._count, most)
         parts = self._counted(self._parts(place, text, cutter, room))
         moved = [replace(part, start=start + part.start, end=start + part.end) for part in parts]
         return Document(prompt, opening, whole, start, moved, [_UNREADABLE] * cutter.met_unreadable)
@@ -163,10 +165,12 @@ class _Splitter:
         spans = list(islice(sentences(Prose(text), language, self._count, longest), 2))
         if len(spans) < 2 and unsplittable(self._merged) and not self._merged.glossary:
             return True
-        if spans != [trimmed(text, 0, len(text))]:
-            return False
-        cut = self._cutter(language, None).cut(plain_text.inline(text.strip()))
-        return [each.items for each in cut.sentences] == [[text.strip()]]
+        alphabet = self._model.alphabet
+        return (
+            spans == [trimmed(text, 0, len(text))]
+            and protected(plain_text.inline(text), alphabet, self._glossary) == [text]
+            and text.translate(alphabet.substitutes) == text
+        )
 
     def _parts(self, place: int, text: str, cutter: Cutter, room: int) -> Iterator[Part]:
         merged, language = self._merged, cutter.language
@@ -206,9 +210,6 @@ class _Splitter:
             self._left -= len(part.cut.sentences)
             _check_count(self._left)
             yield part
-
-    def _cutter(self, language: str, most: int | None) -> Cutter:
-        return Cutter(self._model.alphabet, self._glossary, language, self._count, most)
 
     def _count(self, text: str) -> int:
         return len(self._model.tokenizer.encode(text, add_special_tokens=False))

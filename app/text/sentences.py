@@ -91,7 +91,8 @@ def _clauses(text: str, sentence: Span, count: TokenCount, most: int) -> Iterato
     start, end = sentence
     while start < end:
         reach = min(end, start + _CHARACTERS_A_TOKEN * most)
-        if reach == end and size(Span(start, end)) <= most:
+        is_short = end - start < most and text[start:end].isascii()  # a token has a letter at least
+        if is_short or (reach == end and size(Span(start, end)) <= most):
             yield Span(start, end)
             return
         # A copy, since `\X` looks back over all the flags before it to pair their letters.

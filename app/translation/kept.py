@@ -106,6 +106,8 @@ def restored(items: Iterable[str | Mark], with_terms: bool = True) -> Segment:
 
 def _with_formulas_kept(segment: Segment) -> Segment:
     """A tag can only be put around whole words, so `H<sub>2</sub>O` is kept with its own."""
+    if len(segment) < 3:
+        return segment
     signs = {"open": "\1", "close": "\2", "point": "\3"}
     views = [
         item.translate(_NO_SIGNS) if isinstance(item, str) else signs.get(item.kind, " ")
