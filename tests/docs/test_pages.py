@@ -144,3 +144,12 @@ def test_the_documents_page(tmp_path):
     run_commands("docs/documents.md", tmp_path)
     _, row = openpyxl.load_workbook(tmp_path / "german.xlsx").active.values
     assert (row[0], row[2]) == ("007", "Guten Morgen. Wir trinken Tee.")
+
+
+@pytest.mark.slow
+def test_the_translation_pages(tmp_path):
+    page = (ROOT / "docs/translation.md").read_text()
+    program, shown = re.findall(r"```(?:python|text)\n(.*?)```", page, re.S)
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == shown
+    run_commands("docs/translate-files.md", tmp_path)
+    assert "<i>klein</i>" in (tmp_path / "film.de.srt").read_text()
