@@ -11,7 +11,8 @@ from html import unescape
 import regex
 from markdown_it.common.html_blocks import block_names
 
-from ..text.segments import Mark, Passage, Segment, tidied
+from ..text.placeholders import ICU_MESSAGE
+from ..text.segments import TRADEMARK, Mark, Passage, Segment, tidied
 from .pieces import Escapes, Piece, core, has_prose, runs
 
 _RAW = {"script", "style", "textarea", "xmp", "iframe", "noembed", "title"}  # these hold no tags
@@ -26,9 +27,10 @@ _ENDED_BY |= {name: {"dt", "dd"} for name in ("dt", "dd")}
 _ENDED_BY |= {name: {"td", "th", "tr"} for name in ("td", "th")}
 
 # None runs past the next of its kind, and a tag always matches, so no search is made twice.
-TEMPLATE = r"""(?sx:
+_TEMPLATES = r"""
     \{\{ (?:(?!\{\{).){0,1000}? \}\}\}? | \{% (?:(?!\{%).){0,1000}? %\}
-  | \{\# (?:(?!\{\#).){0,1000}? \#\} | <% (?:(?!<%).)*? %> | <\?(?:php|=|\s) (?:(?!<\?).)*? \?> )"""
+  | \{\# (?:(?!\{\#).){0,1000}? \#\} | <% (?:(?!<%).)*? %> | <\?(?:php|=|\s) (?:(?!<\?).)*? \?>"""
+TEMPLATE = f"(?sx:{_TEMPLATES}|{ICU_MESSAGE})"
 _TOKEN = regex.compile(
     rf"""(?P<template>{TEMPLATE})
     | <!-- (?: -?> | .*? (?:--!?>|\Z) ) | <!\[CDATA\[ .*? (?:\]\]>|\Z)
@@ -44,6 +46,8 @@ _STATEMENT = regex.compile(
 )
 # A comment within a sentence, unless it is a directive, such as `<!--[if IE]>` or `<!-- /ko -->`.
 _REMARK = regex.compile(r"<!--\s*+(?![\[#/<]|ko\s|wp:)[^<>]*+>")
+# The text of these is the name of a glyph.
+_ICON = regex.compile(r"""<(?:mat-icon\b|[^>]*?["'\s=]material-(?:icons|symbols)\b)""")
 _ATTRIBUTE = regex.compile(r"""([^\s=/>]++)(?:\s*+=\s*+(?|"([^"]*+)|'([^']*+)|([^\s>]*+)))?""")
 # The digits are counted, since `unescape` raises on a number with thousands.
 _ENTITIES = Escapes(
@@ -90,6 +94,8 @@ def _element(text: str, first: Piece, last: Piece) -> Piece:
         return whole("point")
     if (last.kind, last.name) != ("close", first.name) or is_block(first):
         return whole("edge")
+    if _ICON.match(text, first.start, first.end):
+        return whole("point")
     bare = _TOKEN.sub(lambda found: found["template"] or "", text[first.start : last.end])
     return whole("word", seen=_ENTITIES.decoded(bare))
 
@@ -135,7 +141,7 @@ def _token(found: "regex.Match[str]") -> Piece:
     attributes = dict(_ATTRIBUTE.findall(found[0].lower()))
     refuses = attributes.get("translate") == "no"
     refuses |= "notranslate" in attributes.get("class", "").split()
-    return piece("open", kept=refuses or name in _KEPT)
+    return piece("open", kept=refuses or name in _KEPT or bool(_ICON.match(found[0])))
 
 
 def _element_end(tokens: Sequence[Piece], first: int, around: Counter[str]) -> int:
@@ -185,7 +191,7 @@ def _paired(text: str, row: Sequence[Piece]) -> list[Piece]:
 def is_point(name: str, inner: Sequence[Piece]) -> bool:
     """Whether an element is an anchor, an icon or a footnote's number, by its first 8 pieces."""
     if name == "sup" and len(inner) < 8 and not has_prose(inner):
-        return True
+        return not any(TRADEMARK.match(each.seen) for each in inner)
     return len(inner) < 2 and all(each.kind == "point" for each in inner)
 
 

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt, rules_block
 from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 
-from ..text.paragraphs import FRONT_MATTER, trimmed
+from ..text.paragraphs import FRONT_MATTER, table_rule, trimmed
 from ..text.segments import Passage, Segment, tidied
 from . import html
 from .markdown_inline import Place, inline_passages
@@ -146,35 +146,12 @@ def _extension(state: StateBlock, line: int, end: int, silent: bool) -> bool:
     return True
 
 
-def _table(state: StateBlock, line: int, end: int, silent: bool) -> bool:
-    """The rule for tables. The stock one pads short rows, to 65,536 cells for 2 kB of source."""
-    if not rules_block.table(state, line, end, True):
-        return False
-    if silent:
-        return True
-    enders = state.md.block.ruler.getRules("blockquote")
-    parent, state.parentType = state.parentType, "table"
-    for at in range(line, end + 1):
-        if at > line + 1 and (
-            at == end
-            or state.isEmpty(at)
-            or not 0 <= state.sCount[at] - state.blkIndent < 4
-            or any(rule(state, at, end, True) for rule in enders)
-        ):
-            break
-        row = state.push("row", "", 0)
-        row.content = state.src[state.bMarks[at] + state.tShift[at] : state.eMarks[at]]
-        row.map = [at, at + 1]
-    state.line, state.parentType = at, parent
-    return True
-
-
 def _unquoted(state: StateBlock, line: int, end: int, silent: bool) -> bool:
     """The rule that ends a quotation. Looking for lazy lines without a bound is quadratic."""
     return state.parentType == "blockquote" and line - state.line > _MOST_LAZY_LINES
 
 
 _BLOCKS = MarkdownIt("commonmark", {"maxNesting": 40}).enable("table").disable("inline")
-_BLOCKS.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
+_BLOCKS.block.ruler.at("table", table_rule, {"alt": ["paragraph", "reference"]})
 _BLOCKS.block.ruler.after("fence", "extension", _extension, {"alt": ["paragraph", "blockquote"]})
 _BLOCKS.block.ruler.push("unquoted", _unquoted, {"alt": ["blockquote"]})

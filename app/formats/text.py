@@ -1,14 +1,17 @@
-"""Plain text, as a format. Nothing in it is escaped, so it reads back exactly as it was written.
+"""Plain text, as a format. It reads back exactly as it was written.
 
 People put tags, links and emphasis into texts that they call plain. Where those pair up, they are
 marks, which spares the model their syntax.
 """
 
+from functools import partial
+
 import regex
 
 from ..text.paragraphs import LINE_BREAK, Prose
-from ..text.placeholders import is_unnumbered, placeholders
-from ..text.segments import WRAP, Mark, MarkKind, Passage, Segment, tidied
+from ..text.placeholders import ICU_MESSAGE, placeholders
+from ..text.segments import ESCAPE, WRAP, Mark, MarkKind, Passage, Segment, tidied
+from .files import edited
 
 _LAYOUT = regex.compile(r"(?<!\s)(\s*[\r\n\t]\s*+| {3,}+|(?<![.?!:])  )")
 _MARKUP = regex.compile(
@@ -22,16 +25,29 @@ _MARKUP = regex.compile(
         | (?<=[^\s*]) (?P<name>\*{1,3}+|_{1,2}+|~~) (?!\w) )""",
     regex.VERBOSE,
 )
+_TEMPLATE = regex.compile(ICU_MESSAGE + r"|\{\{[^{}]{0,300}+\}\}")  # its lines are no layout
 _DEEPEST = 16
 _WRAPS = regex.compile(f"{WRAP}+")
+_ESCAPED_QUOTE = regex.compile(r"""\\['"]|(?<=\w)''(?=\w)""")  # as Android and Java write them
 
 
 def passages(text: str) -> list[Passage]:
     """Each paragraph, heading, list item and table cell. Its segment has its length."""
+    escapes, read = escaped_quotes(text), text
+    for quote, escape in escapes.items():
+        read = read.replace(escape, ESCAPE + quote)
+    write = partial(_escaping, str.maketrans({**escapes, ESCAPE: ""})) if escapes else written
+    layout = _TEMPLATE.sub(lambda found: "{".ljust(len(found[0]), "x"), text)
     return [
-        Passage(start, end, inline(LINE_BREAK.sub(_padding, text[start:end])), written)
-        for start, end in Prose(text).paragraphs
+        Passage(start, end, inline(_unwrapped(read[start:end], layout[start:end])), write)
+        for start, end in Prose(layout).paragraphs
     ]
+
+
+def escaped_quotes(text: str) -> dict[str, str]:
+    """The quotation marks that a text always escapes, so that its translation must too."""
+    found = set(_ESCAPED_QUOTE.findall(text))
+    return {each[1]: each for each in found if each[1] not in text.replace(each, "")}
 
 
 def segment(message: str) -> Segment:
@@ -48,14 +64,12 @@ def written(translation: Segment) -> str:
 
 def inline(text: str) -> Segment:
     """A text with marks for its markup."""
-    fixed = list(placeholders(text))
-    # Tags and links may move, which the `%s` in an address must not, if there is another.
-    can_move = sum(is_unnumbered(text[start:end]) for start, end in fixed) < 2
+    fixed = placeholders(text)
     hidden = {at for start, end in fixed if text[start] not in "<\\" for at in range(start, end)}
     marks: list[tuple[int, int, MarkKind]] = []
     opened: list[regex.Match[str]] = []
     for found in _MARKUP.finditer(text):
-        if found.start() in hidden or (not can_move and is_unnumbered(found[0])):
+        if found.start() in hidden:
             continue
         name = "[" if found["name"] == "]" else found["name"]
         if found["open"]:
@@ -73,5 +87,10 @@ def inline(text: str) -> Segment:
     return tidied([*items, text[done:]])
 
 
-def _padding(wrap: "regex.Match[str]") -> str:
-    return WRAP * len(wrap[0])
+def _escaping(escapes: dict[int, str], translation: Segment) -> str:
+    return written(translation).translate(escapes)
+
+
+def _unwrapped(text: str, layout: str) -> str:
+    wraps = LINE_BREAK.finditer(layout)
+    return edited(text, ((*each.span(), WRAP * len(each[0])) for each in wraps))

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from ..errors import NotFoundError
 from ..llm import AsyncLLM
 from ..service.calls import Call
-from ..service.parameters import Glossary, Language, Parameters
+from ..service.parameters import Language, Parameters, Terms
 from ..text.codes import language_name
 from ..text.detection import detect
 from ..text.languages import Languages
@@ -65,7 +65,7 @@ class TranslateBody(DetectBody):
     target: Language = Field(description="One of that language's `targets`.")
     format: Literal["text", "html", "markdown"] | None = option("What `q` is; `text` by default.")
     alternatives: int | None = option("Only 0.", strict=False)
-    glossary: Annotated[Glossary | None, BeforeValidator(_from_json)] = option(
+    glossary: Annotated[Terms | None, BeforeValidator(_from_json)] = option(
         "Terms of the source, each with the translation that it must get."
     )
 

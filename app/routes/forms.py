@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
 
-from python_multipart.multipart import Field, File, create_form_parser
+from python_multipart.multipart import Field, File, MultipartState, create_form_parser
 
 from ..errors import MalformedBodyError
 
@@ -39,6 +39,8 @@ def _parts(data: bytes, content_type: str) -> list[tuple[str, str]]:
     headers, off_disk = {"Content-Type": content_type.encode()}, {"MAX_MEMORY_FILE_SIZE": math.inf}
     parser = create_form_parser(headers, add, refuse, config=off_disk)
     parser.write(data)
+    if getattr(parser.parser, "state", None) != MultipartState.END:
+        raise ValueError("it ends before its last boundary")
     parser.finalize()
     return parts
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from ..chat import PICTURE
+from ..chat import PICTURE, Conversation
 from ..errors import ContextLengthError, InvalidRequestError
 from ..formats import html, markdown
 from ..formats import text as plain_text
@@ -37,7 +37,7 @@ _PASSAGES = {"markdown": markdown.passages, "html": html.passages}
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class DocumentPart:
     """A sentence or a chunk, or in a format with markup a passage of several sentences."""
 
     start: int
@@ -46,7 +46,7 @@ class Part:
     write: _Write | None  # None if it is no translation, so that the output stands as it is
 
     @classmethod
-    def of(cls, span: Span, sentence: Sentence, write: _Write | None = None) -> "Part":
+    def of(cls, span: Span, sentence: Sentence, write: _Write | None = None) -> "DocumentPart":
         return cls(*span, Cut([[], []], [sentence]), write)
 
 
@@ -58,7 +58,7 @@ class Document:
     opening: str  # a task that each part repeats
     text: str
     start: int  # where the text begins, after that task
-    parts: Sequence[Part]
+    parts: Sequence[DocumentPart]
     warnings: Sequence[str]
 
     def framed(self, text: str) -> Prompt:
@@ -86,9 +86,12 @@ def check_translations(model: Model, call: Call, resolved: Resolved) -> None:
     """Refuse the parameters that only a translation can heed, where there is none."""
     if resolved.merged.split == "chunks" and resolved.merged.format in _PASSAGES:
         raise InvalidRequestError.about('{split} cannot be "chunks" for a {format} with markup')
+    # A conversation for a model that cannot chat is refused later, for that reason.
+    chats = model.tokenizer.pretrained.chat_template
+    prompts = [each for each in call.prompts if chats or not isinstance(each, Conversation)]
     for field in ("format", "glossary"):
         if getattr(call.parameters, field) and not all(
-            translates(model, call, resolved, prompt) for prompt in call.prompts
+            translates(model, call, resolved, prompt) for prompt in prompts
         ):
             raise InvalidRequestError.about(
                 "{field} is for a text to translate; give {tgt_lang}, or {split} and a {prefix} "
@@ -144,7 +147,7 @@ class _Splitter:
         start = len(task.words) if task and not (merged.prefix or self._call.segments) else 0
         text, opening = whole[start:], whole[:start] and f"{whole[:start].strip()} "
         by_default = not (merged.split or merged.format or self._call.segments)
-        if by_default and not any(map(str.isalpha, text)):
+        if by_default and not any(map(str.isalpha, text)) and self._is_bare(text):
             return None
         if not text.strip():
             raise InvalidRequestError.about("{inputs} cannot be empty")
@@ -155,7 +158,8 @@ class _Splitter:
         room = _room(model, self._resolved, frame, truncate)
         by_sentence = merged.split in (None, "sentences")
         most = min(room, SENTENCE_TOKENS) if by_sentence else None
-        cutter = Cutter(model.alphabet, self._glossary, language, self._count, most)
+        term_room = model.settings.max_document_characters
+        cutter = Cutter(model.alphabet, self._glossary, language, self._count, most, term_room)
         parts = self._counted(self._parts(place, text, cutter, room))
         moved = [replace(part, start=start + part.start, end=start + part.end) for part in parts]
         return Document(prompt, opening, whole, start, moved, [_UNREADABLE] * cutter.met_unreadable)
@@ -165,18 +169,22 @@ class _Splitter:
         spans = list(islice(sentences(Prose(text), language, self._count, longest), 2))
         if len(spans) < 2 and unsplittable(self._merged) and not self._merged.glossary:
             return True
+        return spans == [(0, len(text))] and self._is_bare(text)
+
+    def _is_bare(self, text: str) -> bool:
+        """Whether the model can read it as it is, with nothing to keep."""
         alphabet = self._model.alphabet
         return (
-            spans == [trimmed(text, 0, len(text))]
+            not plain_text.escaped_quotes(text)
             and protected(plain_text.inline(text), alphabet, self._glossary) == [text]
             and text.translate(alphabet.substitutes) == text
         )
 
-    def _parts(self, place: int, text: str, cutter: Cutter, room: int) -> Iterator[Part]:
+    def _parts(self, place: int, text: str, cutter: Cutter, room: int) -> Iterator[DocumentPart]:
         merged, language = self._merged, cutter.language
         if not translates(self._model, self._call, self._resolved, self._call.prompts[place]):
             for span, read in self._spans(text, language, room):
-                yield Part.of(span, Sentence.verbatim(read))
+                yield DocumentPart.of(span, Sentence.verbatim(read))
         elif self._call.segments:
             whole = Passage(0, len(text), self._call.segments[place], plain)
             yield from _whole([whole], cutter)
@@ -186,7 +194,7 @@ class _Splitter:
             for passage in plain_text.passages(text):
                 cut, at = cutter.cut(passage.segment), passage.start
                 for (start, end), sentence in zip(cut.spans(), cut.sentences, strict=True):
-                    yield Part.of(Span(at + start, at + end), sentence, passage.write)
+                    yield DocumentPart.of(Span(at + start, at + end), sentence, passage.write)
         else:
             spans = self._spans(text, language, room)
             write = plain_text.written
@@ -198,28 +206,31 @@ class _Splitter:
             yield trimmed(text, 0, len(text)), text.strip()
             return
         prose, longest = Prose(text), room if split == "chunks" else min(room, SENTENCE_TOKENS)
-        spans = sentences(prose, language, self._count, longest)
+        spans = sentences(prose, language, self._count_with_terms, longest)
         if split == "chunks":
             listed = list(islice(spans, self._left + 1))
             _check_count(self._left - len(listed))
-            spans = chunks(listed, lambda span: self._count(prose.read(span)), room)
+            spans = chunks(listed, lambda span: self._count_with_terms(prose.read(span)), room)
         yield from ((span, prose.read(span)) for span in spans)
 
-    def _counted(self, parts: Iterable[Part]) -> Iterator[Part]:
+    def _counted(self, parts: Iterable[DocumentPart]) -> Iterator[DocumentPart]:
         for part in parts:
             self._left -= len(part.cut.sentences)
             _check_count(self._left)
             yield part
 
+    def _count_with_terms(self, text: str) -> int:
+        return self._count(text) + sum(self._count(term) for _, term in self._glossary.terms(text))
+
     def _count(self, text: str) -> int:
         return len(self._model.tokenizer.encode(text, add_special_tokens=False))
 
 
-def _whole(passages: Iterable[Passage], cutter: Cutter) -> Iterator[Part]:
+def _whole(passages: Iterable[Passage], cutter: Cutter) -> Iterator[DocumentPart]:
     """A part for each passage that has prose. Its format must write it all at once."""
     for passage in passages:
         if (cut := cutter.cut(passage.segment)).sentences:
-            yield Part(passage.start, passage.end, cut, passage.write)
+            yield DocumentPart(passage.start, passage.end, cut, passage.write)
 
 
 def _check_count(left: int) -> None:

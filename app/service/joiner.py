@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..telemetry.latency import JobRecord, LatencyStreamer
 from ..text.segments import Segment
 from ..text.sentences import space_after
 from ..text.transcript import Part, Piece, fold, parts_of
 from .calls import Call
-from .documents import Document
+from .documents import Document, DocumentPart
 from .outputs import PartDetails
 from .prepare.resolve import Resolved
 from .replies import Answer, Reply, Update
@@ -19,6 +20,24 @@ _MOST_SKIPPED = 200  # characters of markup before a token
 _ONLY_COPIED = "The text has no prose, so it was copied as it is."
 
 
+class PartOutput(NamedTuple):
+    """A part's output, with the replies to its sentences and their tokens."""
+
+    replies: Sequence[Reply]
+    pieces: list[Piece]
+    text: str
+    segment: Segment | None
+
+    @classmethod
+    def of(cls, part: DocumentPart, replies: Sequence[Reply]) -> "PartOutput":
+        pieces = [piece for reply in replies for piece in reply.answers[0].pieces]
+        if not part.write:
+            return cls(replies, pieces, replies[0].answers[0].text.strip(), None)
+        segment = part.cut.joined([reply.segment or [] for reply in replies])
+        _rewrite(pieces, text := part.write(segment))
+        return cls(replies, pieces, text, segment)
+
+
 class Joiner:
     """One document's reply, as far as its parts have come. They end in any order."""
 
@@ -26,22 +45,27 @@ class Joiner:
         self._call, self._resolved, self._place, self._document = call, resolved, place, document
         # The parts' own clocks feed the metrics. This one times tokens as the caller gets them.
         self.record = JobRecord(LatencyStreamer(call.record.arrived, lambda *_: None), 0, 0)
-        self._early: dict[int, dict[int, Reply]] = defaultdict(dict)  # by part, then sentence
+        self._replies: dict[int, dict[int, Reply]] = defaultdict(dict)  # by part, then sentence
+        self._early: dict[int, PartOutput] = {}  # by part
         self._parts: list[PartDetails] = []
         self._pieces: list[Piece] = []
         self._segment: Segment | None = call.segments[place] if call.segments else None
 
-    def add(self, number: int, sentence: int, reply: Reply) -> Iterator[Update]:
-        """Take the reply to a sentence of a part, and yield what is now in order."""
-        self._early[number][sentence] = reply
-        parts = self._document.parts
-        while (at := len(self._parts)) < len(parts):
-            if len(self._early[at]) < len(parts[at].cut.sentences):
-                return
-            replies = [each for _, each in sorted(self._early.pop(at).items())]
-            pieces, is_last = self._append(replies), at + 1 == len(parts)
+    def gather(self, number: int, sentence: int, reply: Reply) -> list[Reply]:
+        """Take the reply to a sentence of a part. With its last, give all of that part's."""
+        self._replies[number][sentence] = reply
+        if len(self._replies[number]) < len(self._document.parts[number].cut.sentences):
+            return []
+        return [each for _, each in sorted(self._replies.pop(number).items())]
+
+    def add(self, number: int, part: PartOutput) -> Iterator[Update]:
+        """Take a part, and yield what is now in order."""
+        self._early[number] = part
+        while due := self._early.pop(len(self._parts), None):
+            pieces = self._append(due)
+            is_last = len(self._parts) == len(self._document.parts)
             if is_last or self._call.stream:
-                yield self._update(pieces, self._whole(replies[-1]) if is_last else None)
+                yield self._update(pieces, self._whole(due.replies[-1]) if is_last else None)
 
     def copied(self) -> Update:
         """The reply to a document that has no parts, such as code alone: itself, as one token."""
@@ -62,22 +86,17 @@ class Joiner:
             pieces[-1].finish_reason = whole.answers[0].finish_reason
         return Update(self._place, pieces if self._call.stream else (), whole)
 
-    def _append(self, replies: Sequence[Reply]) -> list[Piece]:
+    def _append(self, written: PartOutput) -> list[Piece]:
         text, parts = self._document.text, self._document.parts
-        part, answers = parts[len(self._parts)], [reply.answers[0] for reply in replies]
-        pieces = [piece for answer in answers for piece in answer.pieces]
-        output = answers[0].text.strip()
-        if part.write:
-            segment = part.cut.joined([reply.segment or [] for reply in replies])
-            _rewrite(pieces, output := part.write(segment))
-            self._segment = self._segment and segment
+        part, (replies, pieces, output, segment) = parts[len(self._parts)], written
+        self._segment = self._segment and segment
         is_last = len(self._parts) + 1 == len(parts)
         _set_between(pieces, self._gap_before(part.start), text[part.end :] if is_last else "")
         shared = self._resolved.warnings
         warnings = [each for reply in replies for each in reply.warnings if each not in shared]
         if not output:
             warnings.append("The model gave nothing for this part.")
-        reasons = [answer.finish_reason for answer in answers]
+        reasons = [reply.answers[0].finish_reason for reply in replies]
         self._parts.append(
             PartDetails(
                 start=part.start,

@@ -33,7 +33,7 @@ MemoryId = Annotated[
 Truncation = Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
 Language = Annotated[str, Field(min_length=1, max_length=32)]
 Term = Annotated[str, Field(max_length=256, pattern=r"\S")]
-Glossary = Annotated[dict[Term, Term], Field(fail_fast=True)]
+Terms = Annotated[dict[Term, Term], Field(fail_fast=True, max_length=10_000)]
 BannedStrings = Annotated[Items[StopString], Field(max_length=1024)]
 UpdateRule = Literal["associative", "ema", "surprise", "none"]
 
@@ -124,8 +124,8 @@ class CommonParameters(BaseModel):
     format: Literal["text", "markdown", "html"] | None = option(
         "What a text to translate is. Its markup goes around the translation of its words."
     )
-    glossary: Glossary | None = option(
-        "Terms of the source, each with the translation that it must get.", max_length=10_000
+    glossary: Terms | None = option(
+        "Terms of the source, each with the translation that it must get."
     )
     banned_strings: BannedStrings | None = option(
         "Texts that never appear in the output, however they are tokenized."

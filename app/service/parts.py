@@ -11,10 +11,11 @@ from ..errors import ContextLengthError
 from ..grammar import Both
 from ..telemetry.latency import CallRecord
 from ..translation.sentence import Sentence
+from ..workers import LONG_TEXT
 from .calls import Call, Prompt
 from .documents import Document, for_prompt
 from .hooks import Hook
-from .joiner import Joiner
+from .joiner import Joiner, PartOutput
 from .prepare.prompts import EncodedPrompt
 from .prepare.requests import check_reply_size
 from .prepare.resolve import Resolved
@@ -74,8 +75,11 @@ class PartRunner:
             reply = await Translator(generate, partial(self._score, document)).translate(sentence)
         else:
             reply = await generate(sentence.text, None)
-        for update in joiner.add(number, index, reply):
-            self._updates.put(update)
+        if replies := joiner.gather(number, index, reply):
+            write, heavy = partial(PartOutput.of, part, replies), part.end - part.start > LONG_TEXT
+            output = await self._steps.workers.run(self._call.owner, write, heavy)
+            for update in joiner.add(number, output):
+                self._updates.put(update)
 
     async def _generate(self, document: Document, text: str, required: Sentence | None) -> Reply:
         # A part's latencies count from now, not from the call's arrival.

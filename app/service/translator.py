@@ -5,17 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-import regex
-
 from ..errors import NoTokenLeftError
 from ..text.paragraphs import Span, trimmed
+from ..text.placeholders import unnumbered
 from ..text.segments import Mark
 from ..translation.alignment import Alignment
 from ..translation.kept import restored
 from ..translation.sentence import Sentence
 from .replies import Answer, Reply
 
-_WORD = regex.compile(r"\b\p{Ll}{2,}\b")  # names are the same in any language
 MOST_PROBED = 24  # spans of a sentence; any more are placed by their position alone
 
 # Each takes the text of a part. The first may hold the output to a sentence's stand-ins.
@@ -32,10 +30,19 @@ class Translator:
     score: Score
 
     async def translate(self, sentence: Sentence) -> Reply:
-        """The reply, with its segment. A model seldom has to be forced to copy a stand-in."""
+        """The reply, with its segment."""
+        reply = await self._translate(sentence)
+        # A link may have moved, and taken the `%s` of its address past another.
+        slots = unnumbered(restored(sentence.items))
+        if any(slots) and unnumbered(reply.segment or []) != slots:
+            return await self._translate(replace(sentence, pinned=True))
+        return reply
+
+    async def _translate(self, sentence: Sentence) -> Reply:
+        """A model seldom has to be forced to copy a stand-in, so it first runs freely."""
         reply = await self.generate(sentence.text, None)
         if not sentence.is_whole_in(reply.answers[0].text) and _has_ended(reply):
-            hidden = Sentence(sentence.items, forced=True)
+            hidden = replace(sentence, forced=True)
             with suppress(NoTokenLeftError):  # the caller's own rules may leave no way
                 forced = await self.generate(hidden.text, hidden)
                 if _has_ended(forced):
@@ -46,7 +53,7 @@ class Translator:
             return replace(reply, segment=restored(sentence.items), warnings=[warning])
         placed = await self._placed(sentence, answer) if sentence.tags else []
         segment, mended = sentence.translation(answer.text.strip(), placed)
-        if answer.text.strip() == sentence.text and len(_WORD.findall(sentence.text)) > 2:
+        if sentence.is_echoed_in(answer.text):
             mended.append("The model gave a sentence back as it was.")
         return replace(reply, segment=segment, warnings=[*reply.warnings, *mended])
 

@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .codes import COMMON, closest, is_language, language_name, plain_code, two_letters
-from .detection import detect
-
-__all__ = ["Languages", "Task", "detect", "language_name", "two_letters"]
 
 # NLLB's eng_Latn and mBART's en_XX mark a source, and start a translation.
 _CODE = re.compile(r"([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")

@@ -10,7 +10,8 @@ from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
 import regex
-from markdown_it import MarkdownIt
+from markdown_it import MarkdownIt, rules_block
+from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 
 # Indentation, then any quote marks, headings, bullets, check boxes and numbers of list items.
@@ -29,7 +30,32 @@ _SHORTEST_WRAPPED, _NARROWEST_PAGE = 30, 60  # characters in a line
 
 LineKind = Literal["prose", "copied", "heading", "table row"]
 
+
+def table_rule(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+    """The rule for tables. The stock one pads short rows, to 65,536 cells for 2 kB of source."""
+    if not rules_block.table(state, line, end, True):
+        return False
+    if silent:
+        return True
+    enders = state.md.block.ruler.getRules("blockquote")
+    parent, state.parentType = state.parentType, "table"
+    for at in range(line, end + 1):
+        if at > line + 1 and (
+            at == end
+            or state.isEmpty(at)
+            or not 0 <= state.sCount[at] - state.blkIndent < 4
+            or any(rule(state, at, end, True) for rule in enders)
+        ):
+            break
+        row = state.push("row", "", 0)
+        row.content = state.src[state.bMarks[at] + state.tShift[at] : state.eMarks[at]]
+        row.map = [at, at + 1]
+    state.line, state.parentType = at, parent
+    return True
+
+
 _PARSER = MarkdownIt("commonmark", {"inline_definitions": True}).enable("table").disable("inline")
+_PARSER.block.ruler.at("table", table_rule, {"alt": ["paragraph", "reference"]})
 # A quotation ends with its marks. Looking for lazy lines beyond them takes quadratic time.
 _PARSER.block.ruler.push(
     "unquoted", lambda state, *_: state.parentType == "blockquote", {"alt": ["blockquote"]}
@@ -159,7 +185,7 @@ def line_kinds(lines: Sequence[str]) -> list[LineKind]:
 
 
 def _kinds(token: Token, span: range, lines: Sequence[str]) -> Iterator[tuple[int, LineKind]]:
-    if token.type == "tr_open":
+    if token.type == "row":
         yield span[0], "table row"
     elif token.type == "heading_open":
         yield span[-1], "heading" if token.markup.startswith("#") else "copied"  # its underline

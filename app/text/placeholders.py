@@ -5,13 +5,18 @@ from collections.abc import Iterator
 import regex
 
 from .paragraphs import Span
+from .segments import Mark, Segment
 
 # Each repeat is bounded, or can start only where a word does, so the search takes linear time.
+ICU_MESSAGE = r"""(?x:
+    \{ \s*+ \w{1,100}+ \s*+ , \s*+ (?:plural|select|selectordinal) \s*+ ,
+    (?: [^{}]{1,300}+ | \{ (?: [^{}]{1,300}+ | \{[^{}]{0,300}+\} ){0,9}+ \} ){0,24}+ \} )"""
 _TEMPLATES = r"""
     \{%.{0,300}?%\} | \{\#.{0,300}?\#\} | <%.{0,300}?%> | <\?.{0,300}?\?> | <!--.{0,300}?-->
   | [$\#%]? \{ (?: [^{}]{1,300}+ | \{ (?: [^{}]{1,300}+ | \{[^{}]{0,300}+\} ){0,9}+ \} ){0,24}+ \}
   | \[\[ [^\[\]\n]{1,100}+ \]\]
   | \$t?\( [^()\s]{1,100}+ \)
+  | \\\( (?: [^()]{1,100}+ | \([^()]{0,100}+\) ){1,9}+ \)
   | (?<!\w) \$ (?: [A-Za-z_]\w*+ \$? | \d (?! [.,]?\w | \ (?:m|b|tr)illion ) )
   | (?<!\S) : [a-z] [a-z_]++ (?!:)
 """
@@ -31,16 +36,17 @@ _REST = r"""
           | \([^\s()]{0,200}+\) | \[[^\s\[\]]{0,200}+\] ) | _ )
 """
 _START = r"(?<![A-Za-z\d_.+@/\\-])"
+_W = "A-Za-z0-9_"  # names are in ASCII, and in Chinese no space ends them
+_PER = r"(?:hour|day|night|week|month|year) (?![\w/-]|\.\w)"  # as in a price
 _ADDRESSES = rf"""
     {_START}
     (?: (?: [a-zA-Z][a-zA-Z\d+.-]{{1,20}}+:// | mailto: | tel: | www\. ) {_REST}++
-      | (?a: [\w.+-]{{0,64}}+ @ ) [\p{{Latin}}\d_-]++ (?a: [./][\w-]++ )*+
-      | (?: ~ | \.\.? )? / (?=[A-Za-z_.]) {_REST}++
+      | [{_W}.+-]{{0,64}}+ @ [\p{{Latin}}\d_-]++ (?: [./][{_W}-]++ )*+
+      | (?: ~ | \.\.? )? / (?=[A-Za-z_.]) (?!{_PER}) {_REST}++
       | (?: [A-Z]: | \\ ) \\ {_REST}++
-      | \d{{1,3}} (?:\.\d{{1,3}}){{3}} (?::\d++)? (?!\w)
-      | (?a: (?: [\w-]++ [./] ){{0,20}} (?: [\w-]{{2,}}+ | (?<=/)\w | \w(?=\.(?:com?|org)) )
-             \. (?: [a-z]{{2,4}} | [ch] ) \b )
-        (?: (?=/) {_REST}++ )? (?:\(\))? )
+      | \d{{1,3}} (?:\.\d{{1,3}}){{3}} (?::\d++)? (?![{_W}])
+      | (?: [{_W}-]++ [./] ){{0,20}} (?: [{_W}-]{{2,}}+ | (?<=/)[{_W}] | [{_W}](?=\.(?:com?|org)) )
+        \. (?: [a-z]{{2,4}} | [ch] ) (?![{_W}]) (?: (?=/) {_REST}++ )? (?:\(\))? )
 """
 _CODE = rf"""
     (?: :[\w:]{{1,30}}: )? (?<!`) (?P<ticks>`++)
@@ -51,15 +57,18 @@ _CODE = rf"""
   | &(?: [a-zA-Z]\w{{1,30}}+ | \#\w{{1,8}}+ );
   | \\[nrt]
   | (?<!\S) :[a-z\d_+-]{{2,40}}+: (?!\w)
-  | {_START} (?a: --[a-zA-Z][\w-]*+ (?: =[\w.,/-]*\w )? | -[a-zA-Z]\b
-                | (?: \w++ (?:\.|::) ){{0,9}}
-                  (?: \w++ \(\) | _*+[^\W_]++ _++ [^\W_]\w*+ | __[a-z]++__ ) (?:\.\w++)*+ )
+  | {_START}
+    (?: --[a-zA-Z][{_W}-]*+ (?: =[{_W}.,/-]*[{_W}] )? | -[a-zA-Z](?![{_W}\p{{Latin}}])
+      | (?: [{_W}]++ (?:\.|::) ){{0,9}}
+        (?: [{_W}]++ \(\) | _*+[A-Za-z0-9]++ _++ [A-Za-z0-9][{_W}]*+ | __[a-z]++__ )
+        (?:\.[{_W}]++)*+ )
 """
 _KEPT = regex.compile(f"(?sx){_TEMPLATES}|{_PRINTF}|{_CODE}|{_ADDRESSES}")
 # These are filled in the order in which they stand.
 _UNNUMBERED = regex.compile(
     r"%(?![%(<\[]|\d++\$|[A-Z\d_]{3,}%)[^A-Za-z@]{0,20}+[A-Za-z@]|\{(?:[:!][^{}]{0,99})?\}"
 )
+_IN_MARKUP = regex.compile(r"%[sd@](?![\dA-Fa-f])|\{\}")  # not the escapes of a URL
 _NUMBER = regex.compile(
     r"%(?:\(\w++\)|\d\$)?[-+#0'\d.]*+[hlzjt]*+[diuf]|\W++(?:\w*_)?(?i:count|num|number|n|total)\b.*"
 )
@@ -71,14 +80,20 @@ def placeholders(text: str) -> Iterator[Span]:
     return (Span(*found.span()) for found in _KEPT.finditer(text))
 
 
-def is_unnumbered(kept: str) -> bool:
-    """Whether it has a placeholder such as `%s` or `{}`, which must not pass another."""
-    return _UNNUMBERED.search(kept) is not None
+def unnumbered(segment: Segment) -> list[Mark | None]:
+    """For each `%s` or `{}` of a segment, in order: the mark that has it, or None in its text."""
+    found: list[Mark | None] = []
+    for item in segment:
+        if isinstance(item, str):
+            found += [None for a, b in placeholders(item) if _UNNUMBERED.search(item, a, b)]
+        elif _IN_MARKUP.search(str(item.source)):
+            found.append(item)
+    return found
 
 
 def keeps_order(kept: str) -> bool:
     """Whether it must not pass others of its kind, as `%s`, `{% endif %}` and `</b>` must not."""
-    return is_unnumbered(kept) or _STATEMENT.match(kept) is not None
+    return bool(_UNNUMBERED.search(kept) or _STATEMENT.match(kept))
 
 
 def is_number(kept: str) -> bool:

@@ -1,5 +1,6 @@
 """Segments: what a format gives to be translated, and what it gets back."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any, Literal
 
 # A pattern for a letter of a script that has spaces between its words.
 LETTER = r"(?:(?![\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=Complex_Context}])[\p{L}\p{M}])"
+TRADEMARK = re.compile("[™℠®]|TM")  # as a superscript, it is a part of its name
 WRAP = "\u2000"  # a space that fills the place of a line's wrap, so that offsets stay true
+ESCAPE = "\u2061"  # likewise, an invisible sign for the backslash before a quotation mark
 
 MarkKind = Literal[
     "open",  # with the `close` that matches it, a tag: it goes around the translation of its words

@@ -1,11 +1,13 @@
 """The cutting of a segment into its sentences, and the joining of their translations."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import regex
 
+from ..errors import InvalidRequestError
 from ..text.paragraphs import Span, trimmed
 from ..text.segments import Mark, Segment, divided, plain, tidied
 from ..text.sentences import TokenCount, sentences_of_line, space_after
@@ -14,6 +16,7 @@ from .kept import Alphabet, Kept, protected, restored
 from .sentence import Sentence
 
 _SPACES = dict.fromkeys(map(ord, "\t\n\v\f\r\x85\u2028\u2029"), " ")
+_BLANKS = _SPACES | dict.fromkeys(map(ord, "\u034f\u200b\u200c"), " ")  # mail is padded with these
 _RUNS_ON = regex.compile(r"(?<=[\p{L}\d,] *)\n(?= *\p{Ll})")
 _NAME_LETTERS = 3  # so few are no sign of another language
 _LINE = regex.compile(r"[^\n]+")
@@ -54,10 +57,16 @@ class Cutter:
     language: str
     count: TokenCount
     most: int | None  # tokens in a sentence; None leaves each segment whole
+    term_room: float = math.inf  # characters that the glossary may still put into the text
     met_unreadable: bool = False  # whether the tokenizer lacked most of the letters of one
 
     def cut(self, segment: Segment) -> Cut:
         items = protected(segment, self.alphabet, self.glossary)
+        self.term_room -= sum(len(item.term) for item in items if isinstance(item, Kept))
+        if self.term_room < 0:
+            raise InvalidRequestError.about(
+                "with the terms of {glossary} in it, {inputs} is over MAX_DOCUMENT_CHARACTERS"
+            )
         lacking = restored(item for item in items if isinstance(item, Kept) and item.lacking)
         self.met_unreadable |= _letters(lacking) > max(_letters(items), _NAME_LETTERS)
         table = self.alphabet.substitutes | (_SPACES if self.most else {})
@@ -86,7 +95,7 @@ class Cutter:
 def _view(item: str | Mark) -> str:
     """What the search for sentences reads. An emoji is a space, so one at an end stays there."""
     if isinstance(item, str):
-        return item.translate(_SPACES)
+        return item.translate(_BLANKS)
     if isinstance(item, Kept) and item.lacking and not any(map(str.isalnum, plain(item.source))):
         return " "
     if isinstance(item, Kept) and item.term:

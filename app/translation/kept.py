@@ -11,18 +11,26 @@ import regex
 
 from ..text.paragraphs import Span
 from ..text.placeholders import placeholders
-from ..text.segments import LETTER, Mark, Segment, divided, is_word
+from ..text.segments import LETTER, TRADEMARK, Mark, Segment, divided, is_word
 from ..text.tokenizer import Tokenizer
 from .glossary import Glossary
 
 # A word, or a sign with what modifies it. In scripts without spaces, each letter is such a sign.
-_RUN = regex.compile(rf"{LETTER}++|\S[\p{{M}}\p{{Emoji_Modifier}}\u200d\U000e0020-\U000e007f]*+")
+# `m²`, `H₂O` and `Acme™` are words, but a longer word does not own its footnote's number.
+_RUN = regex.compile(
+    rf"(?:{LETTER}{{1,2}}+\p{{No}}++)++{LETTER}*+|{LETTER}++(?:\d*+[™℠®])?"
+    r"|\S[\p{M}\p{Emoji_Modifier}\u200d\U000e0020-\U000e007f]*+"
+)
+_RESPELLED = regex.compile(r"[\p{No}\p{So}]")  # SentencePiece reads `²` as `2`, and `™` as `TM`
 _EMOJI = regex.compile(r"\p{Emoji_Presentation}|.?\ufe0f")
 _PLAINER = dict(zip("‘’‚“”„«»–—‐‑", '\'\'\'"""""----', strict=True))
 _JOINER = regex.compile(r"[-/:.=,|@#+_]{1,3}")  # as in `%s:%d`
 _ENDING = regex.compile(r"\d++|[a-z]{1,2}+(?!\w)")  # as in `%dms`
 # A word with tags or points within it, in a view that has a control character for each.
-_TAGGED = regex.compile(r"(?<![^\s(\x01])\w++(?:\x01\w{1,4}+\x02\w*+|\x03\w++)++")
+_TAGGED = regex.compile(
+    rf"(?<!\w)\w++\x01(?P<brand>{TRADEMARK.pattern})\x02"
+    r"|(?<![^\s(\x01])\w++(?:\x01\w{1,4}+\x02\w*+|\x03\w++)++"
+)
 _NO_SIGNS = str.maketrans("\1\2\3", "   ")
 _PROSE = regex.compile(r"\p{Ll}{3}|\p{Lo}")
 _VIEWS = {"word": "\ufffc", "break": "\n"}
@@ -55,15 +63,15 @@ class Alphabet:
                     yield Span(*run.span())
 
     def _is_lacking(self, text: str) -> bool:
-        tokenizer, kind = self._tokenizer, category(text[0])
-        if text.isspace() or kind in ("Cc", "Cf"):
+        tokenizer = self._tokenizer
+        if text.isspace() or category(text[0]) in ("Cc", "Cf"):
             return False
         if _EMOJI.match(text):  # even a model that can spell one often drops it
             return True
         ids = tokenizer.encode(text, add_special_tokens=False)
-        # SentencePiece reads `²` as `2`, and `™` as `TM`.
-        is_respelled = kind in ("No", "So") and tokenizer.decode(ids).strip() != text
-        return is_respelled or self.unknown in ids
+        return self.unknown in ids or bool(
+            _RESPELLED.search(text) and tokenizer.decode(ids).strip() != text
+        )
 
 
 def protected(segment: Segment, alphabet: Alphabet, glossary: Glossary) -> Segment:
@@ -74,9 +82,14 @@ def protected(segment: Segment, alphabet: Alphabet, glossary: Glossary) -> Segme
     if not found:
         return _merged(segment)
     spans: dict[int, tuple[int, str, bool]] = {}  # by start: the end, the term, whether lacking
+    starts = accumulate(map(len, views), initial=0)
+    marked = {at for at, item in zip(starts, segment, strict=False) if isinstance(item, Mark)}
     first = done = 0
     for (start, end), term, lacking in sorted(found, key=lambda each: (each[0][0], -each[0][1])):
-        if lacking and spans and spans[first][2] and text[done:start] in ("", " "):
+        is_next = (
+            start - done < 2 and not text[done:start].strip(" ") and not {done, start} & marked
+        )
+        if lacking and spans and spans[first][2] and is_next:
             spans[first], done = (end, "", True), end
         elif start >= done or (end > done and not term):
             first = max(start, done)
@@ -113,7 +126,8 @@ def _with_formulas_kept(segment: Segment) -> Segment:
         item.translate(_NO_SIGNS) if isinstance(item, str) else signs.get(item.kind, " ")
         for item in segment
     ]
-    found = [it.span() for it in _TAGGED.finditer("".join(views)) if not _PROSE.search(it[0])]
+    words = _TAGGED.finditer("".join(views))
+    found = [it.span() for it in words if it["brand"] or not _PROSE.search(it[0])]
     pieces = enumerate(divided(segment, views, found))
     return [item for at, piece in pieces for item in ([Kept("word", piece)] if at % 2 else piece)]
 

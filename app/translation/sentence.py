@@ -9,7 +9,7 @@ import regex
 
 from ..errors import InvalidRequestError
 from ..text.placeholders import is_number, keeps_order
-from ..text.segments import LETTER, Mark, Segment, plain, tidied
+from ..text.segments import ESCAPE, LETTER, Mark, Segment, plain, tidied
 from .alignment import Tag
 from .kept import Kept, restored
 
@@ -21,7 +21,11 @@ _NAMES = [letter + digit for letter in "XYQZJVWKUTSRPNMLGFEDCBAHIO" for digit in
 _COUNTS = ("27", "38", "46", "59")
 _PLURAL = regex.compile(r"(?: \p{L}++){0,2}? \p{L}{2,}s\b")
 _NAME = regex.compile(r"(?:[A-Z][1-9]|(?<!\d)\d\d)(?!\d)")
+_WORD = regex.compile(r"\b\p{Ll}{2,}\b")
 _SPACES = regex.compile(r"[ \u2000]++")
+# Two words with only tags between them, which a style sheet parts: `<b>500</b><i>Users</i>`.
+_SEAM = regex.compile(rf"\d{LETTER}|{LETTER}\d|\p{{Ll}}\p{{Lu}}")
+_BOUND = regex.compile(r"(?<![\w%])[\w%]++[\xa0\u202f](?=([\w%]++|\S))")  # by a no-break space
 _IN_WORD = regex.compile(rf"{LETTER}|\d")
 # An address or a variable has no mark for its end, and German would hyphenate it to a noun.
 _OPEN = regex.compile(r"(?:[/@$:]|www\.)[\w./#?=&%~-]{0,200}+(?<=[\w/])\Z")
@@ -35,6 +39,7 @@ class StandIn:
 
     items: Segment
     tight: tuple[bool, bool]  # whether a word touched it before, and after, as in `page{n}`
+    ordered: bool = False  # whether it must not pass others that are
 
     @property
     def shown(self) -> str:
@@ -46,11 +51,13 @@ class Sentence:
     """A sentence's items, and the text that the model reads in their place.
 
     A glossary's term is already translated in that text, so that the model can fit its grammar to
-    it. If the output is to be `forced`, a term has a stand-in too, and each is a name.
+    it. If the output is to be `forced`, a term has a stand-in too, and each is a name. If it is
+    `pinned`, so has each tag, and all keep their order.
     """
 
     items: Segment
     forced: bool = False
+    pinned: bool = False
     text: str = field(init=False, default="")
     stand_ins: dict[str, StandIn] = field(init=False, default_factory=dict)
     terms: Counter[str] = field(init=False, default_factory=Counter)
@@ -71,7 +78,7 @@ class Sentence:
         for at, item in enumerate(self.items):
             if isinstance(item, str):
                 self._add(item)
-            elif item.kind == "word":
+            elif item.kind == "word" or self.pinned:
                 after = "".join(map(_read, self.items[at + 1 :]))
                 is_count = counts and _PLURAL.match(after) and is_number(plain(restored([item])))
                 self._add_word(item, counts if is_count else free, after)
@@ -98,7 +105,9 @@ class Sentence:
         return sentence
 
     def _add(self, text: str) -> None:
-        self.text += _SPACES.sub(" ", text).removeprefix(" " * self.text.endswith(" "))
+        text = _SPACES.sub(" ", text.replace(ESCAPE, ""))
+        self.text += " " * bool(_SEAM.fullmatch(self.text[-1:] + text[:1]))
+        self.text += text.removeprefix(" " * self.text.endswith(" "))
 
     def _add_word(self, word: Mark, names: list[str], after: str) -> None:
         if isinstance(word, Kept) and word.term and not self.forced:
@@ -107,13 +116,19 @@ class Sentence:
             return
         name = names.pop(0)
         before, behind = (bool(_IN_WORD.match(side)) for side in (self.text[-1:], after))
-        self.stand_ins[name] = StandIn(restored([word]), (before, behind))
+        items = restored([word])
+        ordered = self.pinned or keeps_order(plain(items))
+        self.stand_ins[name] = StandIn(items, (before, behind), ordered)
         self.text += " " * before + name + " " * behind
 
     @property
     def ordered(self) -> list[str]:
         """The names that must not pass each other."""
-        return [name for name, each in self.stand_ins.items() if keeps_order(plain(each.items))]
+        return [name for name, each in self.stand_ins.items() if each.ordered]
+
+    def is_echoed_in(self, output: str) -> bool:
+        """Whether the model gave it back. Names and labels may be the same in any language."""
+        return output.strip() == self.text and len(_WORD.findall(self.text)) > 2
 
     def is_whole_in(self, output: str) -> bool:
         """Whether an output has every term, and each stand-in once, in an order that is right."""
@@ -122,6 +137,7 @@ class Sentence:
             sorted(names) == sorted(self.stand_ins)
             and [name for name in names if name in self.ordered] == self.ordered
             and all(output.count(term) >= count for term, count in self.terms.items())
+            and not (self.terms and self.is_echoed_in(output))  # a term made it look translated
         )
 
     def translation(
@@ -130,6 +146,8 @@ class Sentence:
         """An output's segment, with these marks at their offsets, and what had to be mended."""
         if "\n" not in self.text:  # a line break would end a cell or an item of a list
             output = output.replace("\n", " ").replace("\r", " ")
+        for found in _BOUND.finditer(self.text):  # tokenizers read it as a plain space
+            output = output.replace(f"{found[0][:-1]} {found[1]}", found[0] + found[1])
         warnings: list[str] = []
         edits: list[tuple[int, int, Mark | StandIn | None]] = [(at, at, it) for at, it in placed]
         edits += self._replacements(output, warnings)
@@ -164,7 +182,8 @@ class Sentence:
         ending = _ENDING.match(output)
         assert ending  # it can be empty
         lost = [StandIn(each.items, (False, False)) for each in missing.values()]
-        lost += [StandIn([term], (False, False)) for term in self.terms if term not in output]
+        lacking = self.terms - Counter({term: output.count(term) for term in self.terms})
+        lost += [StandIn([term], (False, False)) for term in lacking.elements()]
         for each in lost:
             warnings.append(f"The model left out {each.shown}, which was put at the end.")
             yield ending.start(), ending.start(), each

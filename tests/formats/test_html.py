@@ -27,6 +27,8 @@ def translated(page, translate=shouted):
         ("Run <code>ls <b>-l</b></code> or<br>not", ["Run [ls -l] or|not"]),
         ('Known<sup><a href="#1">1</a></sup> <a id=x></a>fact', ["Known^ ^fact"]),
         ("A <!-- note -->whole one<!-- /ko -->Next", ["A ^whole one", "Next"]),
+        ('Go <i class="x material-icons">home</i> now<mat-icon>add</mat-icon>', ["Go ^ now"]),
+        ("Buy Acme<sup>&reg;</sup>", ["Buy Acme<®>"]),
         ("Fish &amp; chips&nbsp;&#33;", ["Fish & chips\xa0!"]),
         ("Write &amp;nbsp; at ab.com/?b&amp;c", ["Write [&nbsp;] at [ab.com/?b&c]"]),
         ("Hi {{ a < b }}{% if c %}, you{% endif %}", ["Hi [{{ a < b }}]", ", you"]),

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.formats.fakes import mirrored, saying, shouted, shown, through
+from tests.formats.fakes import saying, shouted, shown, through
 from tokenmill.errors import DatasetError
-from tokenmill.formats.files import spliced
-from tokenmill.formats.subtitles import srt_passages, vtt_passages
+from tokenmill.formats.files import Language, spliced
+from tokenmill.formats.subtitles import srt_passages, vtt_bytes, vtt_passages
 
 
 def srt(*cues, pause=0):
@@ -127,9 +127,23 @@ def test_text_never_becomes_markup():
     assert shown(again).replace("\u2060", "") == words
 
 
-def test_karaoke_times_still_rise():
-    text = vtt("a<00:00.500>b<00:01.000>c")
-    assert translated(text, mirrored) == vtt("C<00:00.500>B<00:01.000>A")
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("uno dos tres", "uno<00:00.500> dos<00:01.000> tres"),
+        ("a b c d e f", "a b<00:00.500> c d<00:01.000> e f"),
+        ("uno", "uno<00:00.500><00:01.000>"),
+    ],
+)
+def test_karaoke_times_are_spread_over_the_translation(words, expected):
+    assert translated(vtt("one<00:00.500> two<00:01.000> six"), saying(words)) == vtt(expected)
+
+
+def test_the_header_gets_the_new_language():
+    text = "WEBVTT\r\nLanguage: {}\r\n\r\n00:00.000 --> 00:01.000\r\nLanguage: en\r\n"
+    assert vtt_bytes(text.format("en"), Language.of("pt-BR")).decode() == text.format("pt-BR")
+    bare = text.replace("Language: {}\r\n", "")
+    assert vtt_bytes(bare, Language.of("de")).decode() == bare
 
 
 @pytest.mark.parametrize(

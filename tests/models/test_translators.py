@@ -11,8 +11,9 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 
 from tests import oracle, tiny
 from tests.serving import serve
-from tokenmill.text.codes import COMMON, closest, plain_code
-from tokenmill.text.languages import Languages, detect, language_name, two_letters
+from tokenmill.text.codes import COMMON, closest, language_name, plain_code, two_letters
+from tokenmill.text.detection import detect
+from tokenmill.text.languages import Languages
 
 TEXT = "le chat dort sur le mur."
 GREEDY = {"num_beams": 1, "max_new_tokens": 6}
@@ -91,7 +92,7 @@ def test_a_translator_splits_by_default(shared, translator, kind):
     client, said = shared(translator(kind), quantize="none"), [TEXT, "the tea is red."]
     source, target = tiny.LANGUAGES.get(kind, ("en", "deu"))
     options, text = GREEDY | {"src_lang": source, "tgt_lang": target}, "\n\n".join(said)
-    expected = "\n\n".join(client.text(each, **options).strip() for each in said)
+    expected = "\n\n".join(client.text(each, **options).strip() or each for each in said)
     assert client.text(text, **options) == expected
     assert "parts" not in client.details(text, split="none", **options)
     if kind == "marian":

@@ -123,6 +123,14 @@ def test_bad_fields_are_refused_by_name(t5, fields, said):
         ({"content": b"q=a&" * 1001}, "cannot be read"),
         ({"files": {"q": ("letter.txt", b"a")}}, "`q` must be text, not a file"),
         ({"content": b"a", "headers": {"content-type": "multipart/form-data"}}, "cannot be read"),
+        (
+            {
+                "content": b'--b\r\nContent-Disposition: form-data; name="q"\r\n\r\nTea',
+                "headers": {"content-type": "multipart/form-data; boundary=b"},
+            },
+            "ends before its last boundary",
+        ),
+        ({"json": {"q": "a", "glossary": dict.fromkeys(range(10_001), "b")}}, "at most 10000"),
     ],
 )
 def test_bad_bodies_are_refused(t5, locked, sent, said):

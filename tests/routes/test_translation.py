@@ -23,6 +23,8 @@ def t5(shared):
     [
         (MESSAGE, {}, "Hallo %(name)s, Sie haben {count} neue Nachrichten."),
         ("The file %s has %d errors.", {}, "Die Datei %s hat %d Fehler."),
+        ("Name: ", {}, "Name: "),
+        (r"Don\'t delete this file.", {}, "Löschen Sie diese Datei nicht."),
         ("🚀 We live in 東京.", {}, "🚀 Wir leben in 東京."),
         ("Changes are not allowed.", {}, "Veränderungen sind nicht erlaubt."),
         (
@@ -51,6 +53,40 @@ def t5(shared):
 def test_a_real_translator(t5, text, options, expected):
     assert t5.generate(text, **GERMAN, **options) == {"generated_text": expected}
     assert joined(t5.frames(text, **GERMAN, **options)) == expected
+
+
+@pytest.mark.parametrize("escape", ["\\'", "''"])
+def test_a_text_that_escapes_its_apostrophes_gets_them_escaped(t5, escape):
+    text = "Don't open the application for {0}."
+    french = t5.text(text, **GERMAN | {"tgt_lang": "fr"})
+    assert "l'application" in french
+    escaped = t5.text(text.replace("'", escape), **GERMAN | {"tgt_lang": "fr"})
+    assert escaped == french.replace("'", escape)
+
+
+@pytest.mark.parametrize("text", ["{0} / {1}", "{}: {}%", "👍"])
+def test_placeholders_alone_are_copied(t5, text):
+    assert t5.text(text, **GERMAN) == text
+
+
+@pytest.mark.parametrize(
+    ("kind", "link"),
+    [("html", '<a href="{}">{}</a>'), ("text", '<a href="{}">{}</a>'), ("markdown", "[{1}]({0})")],
+)
+def test_a_link_does_not_take_its_placeholder_past_another(t5, kind, link):
+    def filled(address):
+        text = f"You must {link.format(address, 'confirm')} the account %s."
+        output = t5.text(text, format=kind, **GERMAN)
+        return output % ("URL", "NAME") if address == "%s" else output % "NAME"
+
+    assert re.search("Konto NAME.*URL", filled("URL"))  # the verb would go last
+    assert re.search(r'(href="|\]\()URL.*NAME', filled("%s"))
+
+
+def test_a_chunk_has_room_for_its_terms(t5):
+    options = GERMAN | {"split": "chunks", "truncate": 40, "glossary": {"cat": "Hauskatzenjunges"}}
+    reply = t5.generate("The cat sleeps. " * 6, **options)
+    assert (reply["generated_text"].count("Hauskatzenjunges"), "warnings" in reply) == (6, False)
 
 
 def test_every_way_to_ask_keeps_placeholders(t5):
@@ -125,6 +161,8 @@ def test_a_chat_model_is_asked_in_words(real):
     ("text", "options", "words"),
     [
         ("summarize: Tea.", {"format": "html"}, "`format` is for a text to translate"),
+        (user("Tea."), GERMAN | {"format": "html"}, "chat template"),
+        ("a " * 3000, GERMAN | {"glossary": {"a": "b" * 200}}, "MAX_DOCUMENT_CHARACTERS"),
         ([5, 6], {"glossary": {"a": "b"}}, "`glossary` is for a text to translate"),
         ("Tea.", GERMAN | {"format": "pdf"}, "format`: should be"),
         ("Tea.", GERMAN | {"glossary": {" ": "b"}}, "glossary"),

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.formats.fakes import shown
+from tokenmill.formats import html, markdown
 from tokenmill.formats import text as plain_text
 from tokenmill.text.placeholders import is_number, keeps_order, placeholders
 
@@ -21,11 +22,11 @@ KEPT = [
         "max_size",
         "os.getcwd()",
     ),
-    *("<file>", '<a href="b c">', "&nbsp;", ":smile:"),
+    *("<file>", '<a href="b c">', "&nbsp;", ":smile:", r"\(user.name)", r"\(f(x))"),
 ]
 PROSE = [
     "It is 50% off, or 20 % of it, or 5%discount.",
-    "It costs $25, or $3 million.",
+    "It costs $25, or $3 million, or 5 /month.",
     "Use it, e.g. at 9 a.m. in the U.S. and/or at home.",
     "If a < b and c > d, it is well-known: stop.",
     "He said `hello' and `goodbye'.",
@@ -37,6 +38,20 @@ PROSE = [
 def test_a_placeholder_is_found_whole(kept, form):
     text = form.format(kept)
     assert [text[start:end] for start, end in placeholders(text)] == [kept]
+
+
+def test_a_name_ends_where_a_script_without_spaces_goes_on():
+    text = "设置max_size以限制，在启动之前调用init()函数，打开main.py文件"
+    assert [text[a:b] for a, b in placeholders(text)] == ["max_size", "init()", "main.py"]
+
+
+@pytest.mark.parametrize("module", [plain_text, markdown, html])
+@pytest.mark.parametrize(
+    "kept", ["{n, plural,\n  one {<b>#</b> cat}\n  other {**#** cats}\n}", "{{ a\n  .b }}"]
+)
+def test_a_template_is_not_divided_by_its_lines_or_markup(module, kept):
+    (passage,) = module.passages(f"Feed {kept} now.")
+    assert shown(passage.segment) in (f"Feed {kept} now.", f"Feed [{kept}] now.")
 
 
 @pytest.mark.parametrize("text", PROSE)
@@ -58,7 +73,7 @@ def test_what_keeps_its_order_and_what_is_a_number():
         ("Copy *.txt and *.md to [a] or 2 * 3", "Copy *.txt and *.md to [a] or 2 * 3"),
         ("Keep `**a**` as <b>it <i>is</b></i>", "Keep `**a**` as <it <i>is></i>"),
         ("Usage:\n  -a     all\\nEnd<br/>", "Usage:|-a|all|End|"),
-        ('Ask <a href="%s">me</a> for %s', 'Ask <a href="%s">me</a> for %s'),
+        ('Ask <a href="%s">me</a> for %s', "Ask <me> for %s"),
     ],
 )
 def test_markup_in_a_plain_text_is_marked_where_it_pairs_up(message, expected):

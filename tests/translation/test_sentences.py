@@ -34,7 +34,14 @@ def written_back(sentence, output):
         ("The XML has %d new errors in %d file", ["The XML has 27 new errors in Y1 file"]),
         ("Run `a. B` on page{n} now.", ["Run X1 on page X2 now."]),
         ("🚀 Go to Wrocław or Нижний Новгород 🎉", ["Go to X1 or X2"]),
-        ("It is “x²” in a cafe\u0301.", ["It is “x X1” in a cafe\u0301."]),
+        ("It is “x²” in a cafe\u0301.", ["It is “X1” in a cafe\u0301."]),
+        (
+            "Buy H₂O from Acme™\tFill 20 m²\tAs known² now",
+            ["Buy X1 from X2", "Fill 20 X1", "As known X1 now"],
+        ),
+        ("Vote <b>👍</b> <i>👎</i> or <b>日本</b><i>中文</i>.", ["Vote X1 X2 or X3 X4."]),
+        ("Pay with Acme<sup>TM</sup>", ["Pay with X1"]),
+        ("<b>500</b><i>users</i><b>Sign</b> up\u200c\xa0\u200c", ["500 users Sign up"]),
         ("Usage:\n  it reads a\n  file\tNext", ["Usage:", "it reads a file", "Next"]),
         ("My Shopping <b>cart</b> is no cartoon.", ["My Warenkorb is no cartoon."]),
         ("Ask IT for it at a.org/cart or a.js", ["Ask EDV for it at X1 or B"]),
@@ -55,8 +62,10 @@ def test_what_the_model_reads(cutter, message, read):
         ("Give %s to %d.", "X2 bekommt X1.", "%s bekommt %d.", "in another's place"),
         ("Give {a} to {b}.", "Gib X1 an X1 oder X3.", "Gib {a} an oder {b}.", "left out '{b}'"),
         ("Fill the cart!", "Füll den Wagen!", "Füll den Wagen Korb!", "left out 'Korb'"),
+        ("A cart is a cart.", "Korb ist.", "Korb ist Korb.", "left out 'Korb'"),
         ("The www.a.org page", "Die X1-Seite", "Die www.a.org Seite", None),
         ("The `a` page{n}", "Die X1-Seite X2", "Die `a`-Seite{n}", None),
+        ("Save 5\xa0% on 10\xa0GB", "10 GB für 5 %", "10\xa0GB für 5\xa0%", None),
         ("Ask <b>Ada</b>, now", "Frag jetzt\nAda", "Frag jetzt <b>Ada</b>", None),
         (
             "It reads a long\nfile at once",
@@ -72,6 +81,11 @@ def test_what_becomes_of_an_output(cutter, message, output, expected, warned):
     assert plain_text.written(segment) == expected
     assert sentence.is_whole_in(output) == (not warnings) == (not warned)
     assert not warned or warned in warnings[0]
+
+
+def test_a_term_in_a_sentence_that_came_back_as_it_was_does_not_count(cutter):
+    long, short = cutter.cut(["The cart shows your orders. Cart"]).sentences
+    assert [each.is_whole_in(each.text) for each in (long, short)] == [False, True]
 
 
 def test_a_point_stays_on_its_side_of_a_word(cutter):

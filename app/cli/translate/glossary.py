@@ -10,7 +10,7 @@ from typing import Any
 from babel import Locale, UnknownLocaleError
 
 from ...errors import DatasetError
-from ...text.codes import is_language, two_letters
+from ...text.codes import is_language, language_name, two_letters
 from ...validation import check_json
 from ..batch.readers import open_dataset
 from ..batch.rows import BatchJob
@@ -41,7 +41,7 @@ def _terms(path: Path, source: str | None, target: str) -> dict[str, str]:
         if len(cells) != 2:
             raise DatasetError(
                 f"line {line} of {path} should be a term and its translation, or a "
-                f"header that names the two languages; got {cells!r:.80}"
+                f"header with the source's language and {language_name(target)}; got {cells!r:.80}"
             )
         if terms.setdefault(cells[0], cells[1]) != cells[1]:
             raise DatasetError(f"line {line} of {path} translates {cells[0]!r} again")

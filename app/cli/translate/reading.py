@@ -59,7 +59,8 @@ def _text_reader(name: str, data: bytes, job: TranslationJob) -> Callable[[], Do
         return partial(gettext.read, text, source, target, job.fuzzy)
     declared = html_encoding(opening) if name == "html" else None
     text = _decoded(job.source, data, job.encoding, declared)
-    encode = partial(html_bytes, language=target) if name == "html" else str.encode
+    labelled = _module("subtitles").vtt_bytes if name == "vtt" else html_bytes
+    encode = partial(labelled, language=target) if name in ("html", "vtt") else str.encode
     mark = codecs.BOM_UTF8 if data.startswith(_MARKS) else b""
     module, function = _PASSAGES.get(name, (name, "passages"))
     passages = getattr(_module(module), function)

@@ -2,12 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, filterfalse, groupby, pairwise, zip_longest
 
 import regex
 
 from ...text.segments import Mark, Passage, Segment, plain, tidied
-from ..files import line_end
+from ..files import Language, line_end
 from .cues import Cue, srt_cues, vtt_cues
 from .turns import SRT, VTT, Syntax, Turn, turns_of
 
@@ -15,6 +15,7 @@ LINE_WIDTH = 42  # characters, as broadcasters allow
 MOST_JOINED, LONGEST_PAUSE = 4, 1.0  # cues that one sentence runs over, and seconds between two
 
 _CLOCK = regex.compile(r"<\d")  # the time at which a karaoke's word is sung
+_LANGUAGE = regex.compile(r"\A\s*+(?:.*\S.*\n)+?Language: *\K[\w-]+")
 _ENDED = regex.compile(r"\p{Sentence_Terminal}[\p{Pe}\p{Pf}\"']*$")
 _RUNS_ON = regex.compile(r"[\p{L}\d,]$")
 _PAUSES = ",.;:?!…،؟、。，！？"
@@ -28,6 +29,11 @@ def srt_passages(text: str) -> list[Passage]:
 def vtt_passages(text: str) -> list[Passage]:
     """Likewise, of WebVTT."""
     return _passages(text, vtt_cues(text), VTT)
+
+
+def vtt_bytes(text: str, language: Language) -> bytes:
+    """The file, with the new language if its header states one."""
+    return _LANGUAGE.sub(language.tag, text).encode()
 
 
 def _passages(text: str, cues: Iterable[Cue], syntax: Syntax) -> list[Passage]:
@@ -56,9 +62,9 @@ def _sentences(turns: Sequence[Turn]) -> Iterator[Sequence[Turn]]:
 
 
 def _passage(text: str, turns: Sequence[Turn], syntax: Syntax, newline: str) -> Passage:
-    segment = tidied([item for turn in turns for item in (" ", *turn.segment)][1:])
+    items = [item for turn in turns for item in (" ", *turn.segment)][1:]
+    segment = tidied(filterfalse(_is_clock, items))
     between = [text[one.end : other.start] for one, other in pairwise(turns)]
-    clocks = [item for item in segment if isinstance(item, Mark) and _CLOCK.match(item.source)]
     widths = [len(plain(turn.segment)) for turn in turns]
 
     def wrapped(share: str, turn: Turn, width: int) -> str:
@@ -66,19 +72,33 @@ def _passage(text: str, turns: Sequence[Turn], syntax: Syntax, newline: str) -> 
         return newline.join(_shares(share, [1] * max(turn.lines, 1 + outgrown), syntax))
 
     def write(translation: Segment) -> str:
-        in_order = iter(clocks)  # times must rise, wherever their words went
         written = "".join(
-            syntax.write(regex.sub(r"[\r\n]+", " ", item))
-            if isinstance(item, str)
-            else (next(in_order) if _CLOCK.match(item.source) else item).source
+            syntax.write(regex.sub(r"[\r\n]+", " ", item)) if isinstance(item, str) else item.source
             for item in translation
         ).strip()
-        shares = _shares(written, widths, syntax)
+        shares = _shares(_timed(written, items, syntax), widths, syntax)
         shares += shares[-1:] * (len(turns) - len(shares))  # too few words: the last stay on screen
         cues = map(wrapped, shares, turns, widths)
         return "".join(cue + gap for cue, gap in zip(cues, [*between, ""], strict=True))
 
     return Passage(turns[0].start, turns[-1].end, segment, write)
+
+
+def _is_clock(item: str | Mark) -> bool:
+    return isinstance(item, Mark) and _CLOCK.match(item.source) is not None
+
+
+def _timed(written: str, source: Segment, syntax: Syntax) -> str:
+    """A translation with its source's clocks, which divide the text's time and follow no word."""
+    runs = [list(run) for _, run in groupby(source, _is_clock)]  # text first, then in turns
+    clocks = ["".join(it.source for it in run if isinstance(it, Mark)) for run in runs[1::2]]
+    shares = _shares(written, [len(plain(run)) + 1 for run in runs[::2]], syntax)
+    pieces, done = [], 0
+    for share, clock in zip_longest(shares, clocks, fillvalue=""):
+        end = written.index(share, done) + len(share)
+        pieces += [written[done:end], clock]
+        done = end
+    return "".join(pieces)
 
 
 def _shares(written: str, weights: Sequence[int], syntax: Syntax) -> list[str]:

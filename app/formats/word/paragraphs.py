@@ -12,7 +12,7 @@ from ...text.segments import Mark, MarkKind, Segment, plain, tidied
 from .elements import PROPERTIES, Element, R, T, content_of, is_code, is_filled, is_set, tags, value
 
 _ASIDE = ("point", "break")
-_INDEX = re.compile(r"[\d,()\[\]*†‡+−–®™-]+")  # a power, or a citation's number
+_INDEX = re.compile(r"[\d,()\[\]*†‡+−–-]+")  # a power, or a citation's number
 _ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
 _FIELD, _INSTRUCTION = tags("fldChar instrText")
 _HOLDERS = tags("hyperlink ins moveTo sdt smartTag customXml dir bdo")
