@@ -98,11 +98,12 @@ def test_int8_translations_match_float32(shared, model, least, record_property):
 
     sentences = dict.fromkeys(re.findall(r"[A-Z][a-z]+ [a-zA-Z ,]{50,140}\.", prose(*topics)))
     inputs = [f"translate English to German: {sentence}" for sentence in sentences][:192]
+    as_it_stands = {"split": "none", "max_new_tokens": 128}  # so that only the weights are judged
     ours, exact = (
         [
             reply["generated_text"]
             for first in range(0, len(inputs), 48)
-            for reply in client.generate(inputs[first : first + 48], max_new_tokens=128)
+            for reply in client.generate(inputs[first : first + 48], **as_it_stands)
         ]
         for client in (shared(model), shared(model, quantize="none"))
     )

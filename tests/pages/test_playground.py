@@ -313,10 +313,11 @@ def test_a_document_stands_beside_its_translation_with_its_warnings(page, shared
     visit(page, shared("google-t5/t5-small"))
     press(page, "Document")
     fill(page, prefix="translate English to German: ")
-    say(page, "Good morning.\n\nTea is 茶 in Chinese.")
+    say(page, "Good morning.\n\nTea is 茶 in Chinese.\n\nDer Hund ist sehr klein.")
     rows = page.locator(".parts li")
     expect(rows.first.locator(".text")).to_have_text(["Good morning.", "Guten Morgen."])
-    expect(rows.last.locator(".warning").first).to_contain_text("茶")
+    expect(rows.nth(1).locator(".text").last).to_contain_text("Tee ist 茶")
+    expect(rows.last.locator(".warning").first).to_contain_text("back as it was")
 
 
 def test_a_server_of_encoders_offers_nothing_that_would_fail(page, beside):
