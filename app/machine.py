@@ -53,11 +53,13 @@ def collector_paused() -> Iterator[None]:
     """For large imports, whose objects all stay, so that looking through them is a waste."""
     if was_enabled := gc.isenabled():
         gc.disable()
+    modules = len(sys.modules)
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # this makes them old, without a look at any
-            gc.freeze()
+        # The count walks through every frozen object, so it is taken only after an import.
+        if len(sys.modules) > modules and not gc.get_freeze_count():
+            gc.freeze()  # this makes them old, without a look at any
             gc.unfreeze()
         if was_enabled:
             gc.enable()
