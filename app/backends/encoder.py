@@ -16,6 +16,7 @@ from torch import Tensor
 from ..contracts import Floats, Lease, Limits, Move, Outcome, Request, Row
 from ..errors import StartupError, UnsupportedModelError
 from ..models.balance import Balancer
+from ..models.blocks import Stack
 from ..models.encoder import EncoderNetwork, HostedEncoder, StackEncoder
 from ..models.families import Family, encoder_family_of, text_config
 from ..models.loader import Loader
@@ -141,14 +142,16 @@ class EncoderBackend(Backend[TextLease]):
         leftovers = [*family.leftovers, "lm_head.weight"]
         require_room(load.needed_bytes(leftovers), kernels.device, "QUANTIZE=int8")
         assert family.encoder
-        stack = family.encoder(config, load, self.limits.context)
+        built = family.encoder(config, load, self.limits.context)
         if classifies and family.classifier:
             self.pooler = family.classifier(config, weights)
         else:
             self.pooler = pooler_of(recipe, config, weights)
         load.finish(leftovers)
-        stack = balancer.balanced(stack, samples) if balancer else stack
-        self.network = StackEncoder(kernels, stack, self.limits.cells)
+        if isinstance(built, Stack):
+            stack = balancer.balanced(built, samples) if balancer else built
+            built = StackEncoder(kernels, stack, self.limits.cells)
+        self.network = built
 
     def _load_hosted(self, recipe: Recipe, classifies: bool) -> None:
         from ..models.pretrained import load_pretrained

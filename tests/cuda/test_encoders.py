@@ -10,7 +10,8 @@ from tokenmill.backends import encoder
 
 pytestmark = pytest.mark.gpu
 TEXTS = models.TEXTS[1:4]  # the longest has tall tiles, and the others have short ones
-VARIANTS = [*models.OURS, *models.CAUSAL] if ON_A_GPU else ["mpnet", "modernbert", "qwen3"]
+PRETENDED = ["mpnet", "modernbert", "deberta", "qwen3"]
+VARIANTS = [*models.OURS, *models.CAUSAL] if ON_A_GPU else PRETENDED
 ON_CARD = {"device": "cuda", "dtype": "float32"}
 
 

@@ -34,6 +34,9 @@ _GEMMA = _CAUSAL | {"sliding_window": 8, "sliding_window_pattern": 2, "query_pre
 _MODERN = _SIZES | {"local_attention": 8, "global_attn_every_n_layers": 2}
 _MODERN |= {"cls_token_id": 0, "sep_token_id": 2}
 _BIASED = {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "classifier_bias": True}
+_DEBERTA = _SIZES | {"relative_attention": True, "share_att_key": True, "position_buckets": 16}
+_DEBERTA |= {"pos_att_type": ["p2c", "c2p"], "norm_rel_ebd": "layer_norm"}
+_DEBERTA |= {"position_biased_input": False, "pooler_hidden_size": 48}
 
 OURS = {
     "bert": ("bert", _SIZES),
@@ -42,6 +45,7 @@ OURS = {
     "camembert": ("camembert", _SIZES),
     "distilbert": ("distilbert", {"dim": 48, "hidden_dim": 70, "n_layers": 2, "n_heads": 4}),
     "mpnet": ("mpnet", _SIZES),
+    "deberta": ("deberta-v2", _DEBERTA),
     "modernbert": ("modernbert", _MODERN),
     "modernbert-biased": ("modernbert", _MODERN | _BIASED | {"classifier_pooling": "mean"}),
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import UnsupportedModelError
 from ..blocks import Stack
+from ..encoder import EncoderNetwork
 from ..loader import Loader, require_model_type
 from ..network import Network
 from ..pooling import Pooler
@@ -26,7 +27,8 @@ class Family:
     # The most positions that the model can take, given those wanted; None if they are relative.
     positions: Callable[[Any, int | None], int | None] = lambda c, _: c.max_position_embeddings
     encoder_decoder: bool = False
-    encoder: Callable[[Any, Loader, int], Stack] | None = None  # to embed or to rerank
+    # To embed or to rerank.
+    encoder: Callable[[Any, Loader, int], Stack | EncoderNetwork] | None = None
     classifier: Callable[[Any, Weights], Pooler] | None = None  # of `…ForSequenceClassification`
     vision: type[Vision] | None = None  # for those of its checkpoints that have eyes
     float16_overflows: bool = False
