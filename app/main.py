@@ -15,7 +15,17 @@ from .errors import StartupError
 from .handler import HandlerHost, Host
 from .launcher import load_settings
 from .llm import AsyncLLM
-from .routes import generation, handler, languages, memories, operations, pages, responses, tokens
+from .routes import (
+    episodes,
+    generation,
+    handler,
+    languages,
+    memories,
+    operations,
+    pages,
+    responses,
+    tokens,
+)
 from .routes.errors import handle_errors
 from .routes.middleware import Access, Recording, RequestLimits, is_loopback
 from .routes.pages.schema import fit_schema
@@ -67,7 +77,7 @@ def create_app(settings: Settings | None = None, listens_on: str | None = None) 
     app.state.llm, routers = llm, [handler.router]
     if isinstance(llm, AsyncLLM):
         routers = [generation.router, languages.router, responses.router, tokens.router]
-        routers += [memories.router, memories.episode_router, operations.model_router]
+        routers += [memories.router, episodes.router, operations.model_router]
     for router in (*routers, operations.router, pages.router):
         app.include_router(router)
     fit_schema(app, llm)

@@ -28,6 +28,7 @@ DEFAULT_EMBEDDER = (
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2,"
     "sentence-transformers/all-MiniLM-L6-v2"
 )
+DEFAULT_JUDGE = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli"
 DEFAULT_PAYLOAD_LIMIT = 32 << 20
 MOST_TEXTS = 1 << 16  # a body with more is refused before its texts are validated
 Count = Annotated[int, Field(ge=1)]
@@ -125,11 +126,18 @@ class Settings(BaseSettings):
     memory_embedder: str = _setting(
         DEFAULT_EMBEDDER, "Sentence encoders for recall by meaning: hub ids, folders or none."
     )
+    memory_judge: str = _setting(
+        DEFAULT_JUDGE,
+        "Entailment model that tells facts, corrections and wishes: a hub id, a folder or none.",
+    )
     memory_reranker: str = _setting(
         "none", "Cross-encoder that orders the best episodes again: a hub id, a folder or none."
     )
     memory_min_relevance: float = _setting(
         0.14, "How relevant an episode must be, by the encoder, to be recalled.", ge=-1, le=1
+    )
+    memory_from_user: bool = _setting(
+        False, "Give a request with a `user`, and no `memory_id`, the memory `user:` and that name."
     )
     max_memories: Count = _setting(10_000, "Memories for each API key's name.")
     max_episodes: Count = _setting(50_000, "Episodes in a memory.")

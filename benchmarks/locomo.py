@@ -18,7 +18,6 @@ import httpx
 from benchmarks.memory import add, generate, memory_server
 from benchmarks.trials import Figures, report
 from benchmarks.workloads import DECODER, prose
-from tokenmill.memory.store.words import split_episodes
 
 RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 LEARNED, SCORED = 150, 60  # turns
@@ -28,22 +27,24 @@ conversations: list[Any] = []
 
 def _found(**settings: Any) -> str:
     hits, seconds = [], []
-    with memory_server(DECODER, generation_defaults="{}", **settings) as client:
+    with memory_server(DECODER, **settings) as client:
         for name, conversation in enumerate(conversations):
             add(client, str(name), [turn["text"] for turn in conversation["turns"]])
-            pieces = {turn["id"]: split_episodes(turn["text"]) for turn in conversation["turns"]}
+            turns = {turn["id"]: " ".join(turn["text"].split()) for turn in conversation["turns"]}
             for each in conversation["questions"]:
                 asked = {"query": each["question"], "limit": 10}
                 reply = client.get(f"/memories/{name}/episodes", params=asked).raise_for_status()
-                evidence = {piece for turn in each["evidence"] for piece in pieces.get(turn, ())}
-                hits.append([episode["text"] in evidence for episode in reply.json()["episodes"]])
+                found = [" ".join(episode["text"].split()) for episode in reply.json()["episodes"]]
+                # A sentence that other turns have too, such as "Thanks!", proves nothing.
+                sources = [{turn for turn in turns if text in turns[turn]} for text in found]
+                hits.append([bool(own) and own <= {*each["evidence"]} for own in sources])
                 seconds.append(reply.elapsed.total_seconds())
     first, tenth = (mean(any(each[:count]) for each in hits) for count in (3, 10))
     return f"{first:.1%} and {tenth:.1%}, in {1000 * mean(seconds):.0f} ms"
 
 
 def recall() -> Figures:
-    yield "Evidence in the first 3 and 10", _found(), "60% and 77%"
+    yield "Evidence in the first 3 and 10", _found(), "66% and 82%"
 
 
 def words() -> Figures:
@@ -82,7 +83,11 @@ def _passages(turns: list[str]) -> list[str]:
 def perplexity() -> Figures:
     manual = [prose("execmodel", "types")[start:][:1000] for start in range(0, 6000, 1000)]
     rows: dict[str, list[float]] = {}
-    with memory_server(DECODER, memory_episodes=False) as client:
+    slots_alone = {
+        "memory_episodes": False,
+        "generation_defaults": '{"update_rule": "associative"}',
+    }
+    with memory_server(DECODER, **slots_alone) as client:
         for number, conversation in enumerate(conversations):
             name, turns = str(number), [turn["text"] for turn in conversation["turns"]]
             add(client, name, turns[:LEARNED])

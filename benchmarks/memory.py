@@ -18,12 +18,10 @@ from benchmarks.server import server_process
 from benchmarks.trials import Figures, interleaved, report, time_workload
 from benchmarks.workloads import DECODER, LARGER_DECODER, WORKLOADS, prose
 
-LEARNING = '{"update_rule": "associative", "do_sample": false}'
-
 
 @contextmanager
 def memory_server(model: str, folder: str | None = None, **settings: Any) -> Iterator[httpx.Client]:
-    settings = {"backend": "memory", "generation_defaults": LEARNING} | settings
+    settings = {"backend": "memory"} | settings
     with (
         tempfile.TemporaryDirectory() as fresh,
         server_process(model, data_dir=folder or fresh, **settings) as server,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -78,15 +79,17 @@ class EncoderBackend(Backend[TextLease]):
         recipe: Recipe,
         length: int | None,
         samples: Sequence[Sequence[int]] = (),
+        depth: float | None = None,
     ) -> None:
         """`length` is the most tokens that a text is to have, if the model has the positions.
 
-        `samples` are the tokens of a few short texts, on which the layers are balanced.
+        `samples` are the tokens of a few short texts, on which the layers are balanced. With a
+        `depth`, a vector is the mean hidden state after that share of the layers, and no head runs.
         """
         super().__init__(checkpoint, settings)
         config, self._device = text_config(checkpoint.config), choose_device(settings)[0]
-        kind, classifies = self._device.type, _classifies(checkpoint, recipe)
-        if not (classifies or recipe.modules):
+        kind, classifies = self._device.type, not depth and _classifies(checkpoint, recipe)
+        if not (classifies or recipe.modules or depth):
             logger.warning("%s has no modules.json, so it is pooled by the mean", checkpoint.name)
         try:
             family = own_family(checkpoint, recipe, settings)
@@ -106,6 +109,9 @@ class EncoderBackend(Backend[TextLease]):
             self._load_family(family, recipe, classifies, [x[:length] for x in samples if x])
         else:
             self._load_hosted(recipe, classifies)
+        self._stages = math.ceil(self.network.stages * (depth or 1))
+        if depth:
+            self.pooler = Pooler(["mean"])
         self._work = STEP_WORK[kind]
         if kind == "cpu":
             in_floats = settings.quantize == "none" or not family
@@ -123,7 +129,7 @@ class EncoderBackend(Backend[TextLease]):
         """That of a text long enough to compile the GPU kernels that short ones do not use."""
         texts = [Request([0] * min(WARM_UP_TOKENS, self.limits.context), 0)]
         try:
-            return self.pooler(self.network.run(texts, None, range(self.network.stages)), texts)[0]
+            return self.pooler(self.network.run(texts, None, range(self._stages)), texts)[0]
         except (RuntimeError, TypeError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise StartupError(f"{self.checkpoint.name} cannot read a text: {reason}") from error
@@ -183,7 +189,7 @@ class EncoderBackend(Backend[TextLease]):
         del ballast
 
     def admit(self, request: Request, rows: Sequence[Row]) -> TextLease:
-        return TextLease(request, self.network.stages)
+        return TextLease(request, self._stages)
 
     @torch.inference_mode()
     def run(self, leases: Sequence[TextLease]) -> list[Outcome]:
@@ -200,10 +206,10 @@ class EncoderBackend(Backend[TextLease]):
         texts = [lease.request for lease in leases]
         lengths = [len(text.prompt) for text in texts]
         affordable = round(network.stages * self._work / (network.weights * sum(lengths)))
-        last = min(network.stages, first + max(1, affordable))
+        last = min(self._stages, first + max(1, affordable))
         earlier = [lease.hidden for lease in leases if lease.hidden is not None]
         hidden = network.run(texts, torch.cat(earlier) if first else None, range(first, last))
-        if last == network.stages:
+        if last == self._stages:
             vectors = self.pooler(hidden, texts)
             return zip(leases, (Outcome(vector=each) for each in vectors), strict=True)
         for lease, own in zip(leases, hidden.clone().split(lengths), strict=True):

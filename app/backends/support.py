@@ -65,7 +65,7 @@ def is_encoder(checkpoint: Checkpoint | None, settings: Settings) -> bool:
     return task_of(checkpoint.folder) != "generate"
 
 
-def _require_encoder(preview: Preview, settings: Settings) -> None:
+def _require_encoder(preview: Preview, settings: Settings, with_head: bool = True) -> None:
     """Refuse what cannot run of an embedding model or a reranker, before it is downloaded."""
     from ..models.pooling import pooler_of
     from ..models.sources import Weights
@@ -81,7 +81,8 @@ def _require_encoder(preview: Preview, settings: Settings) -> None:
         raise StartupError(
             f"{preview.name} brings its own code; read it, then set TRUST_REMOTE_CODE=true"
         )
-    if task_of(checkpoint.folder) == "rerank" and not recipe.modules and config.num_labels != 1:
+    scores = with_head and task_of(checkpoint.folder) == "rerank"
+    if scores and not recipe.modules and config.num_labels != 1:
         raise refusal(checkpoint, f"a classifier with {config.num_labels} labels, and no reranker")
     if recipe.modules and recipe.modules[0].kind != "LogitScore":  # which needs the model's head
         pooler_of(recipe, text_config(config), Weights({}))
@@ -95,12 +96,18 @@ def _require_encoder(preview: Preview, settings: Settings) -> None:
     require_room_for(preview, settings)
 
 
-def require_task(preview: Preview, task: Task, settings: Settings) -> None:
+def require_task(preview: Preview, task: Task | None, settings: Settings) -> None:
+    """With no task, only the model's hidden states are wanted, so any encoder will do."""
     if not preview.checkpoint or preview.is_gguf:
         raise StartupError(
             f"{preview.name} is a GGUF file; name the model's safetensors repository"
         )
-    if (found := task_of(preview.checkpoint.folder)) in SETTINGS and found != task:
+    found = task_of(preview.checkpoint.folder)
+    if task is None:
+        if found not in SETTINGS:
+            raise StartupError(f"{preview.name} is no text encoder")
+        return _require_encoder(preview, settings, with_head=False)
+    if found in SETTINGS and found != task:
         raise StartupError(f"{preview.name} is no {KINDS[task]}; it belongs in {SETTINGS[found]}")
     if found != task:  # named for embedding, any bare text model will do
         classes = preview.checkpoint.config.architectures or ["Model"]

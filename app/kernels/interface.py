@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..contracts import Ints
+from . import disentangled
 from .low_bit import Layout
 from .matrices import Matrix, Table
 from .ranking import Ranking
@@ -330,6 +331,12 @@ class Kernels(ABC):
         if values.shape[1]:
             self.store(turned[:, queries:], values, cache, batch, windowed)
         return turned[:, :queries]
+
+    def attend_disentangled(
+        self, qkv: Tensor, lengths: Sequence[int], distances: disentangled.Distances
+    ) -> Tensor:
+        """DeBERTa's attention. It runs at once, and so is for use between captured passes."""
+        return disentangled.attend(qkv, lengths, distances)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         return self.linear(hidden, head)

@@ -25,7 +25,7 @@ from ..workers import Workers
 
 if TYPE_CHECKING:  # they import torch, which must wait until a server's port is open
     from ..memory.manager import MemoryManager
-    from ..memory.recall.search import RecallModels
+    from ..memory.models import MemoryModels
     from ..models.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -97,8 +97,8 @@ class Models:
         )
         return model.backend
 
-    def _load_recall(self) -> RecallModels:
-        from ..memory.recall.search import load_recall_models
+    def _load_recall(self) -> MemoryModels:
+        from ..memory.models import load_memory_models
 
         self._settings.check_memories_are_guarded()
-        return load_recall_models(self._settings, self.encoders)
+        return load_memory_models(self._settings, self.encoders)

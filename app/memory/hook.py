@@ -1,40 +1,38 @@
 """The memory's hook: it recalls before a prompt runs, and learns from it afterwards."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime, timezone
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 import torch
 
-from ..chat import IN_PLACE, Conversation, Message
+from ..chat import Conversation, Message
 from ..contracts import Completion, Request, Slots, Token
-from ..errors import ContextLengthError, GenerationError, InvalidRequestError
+from ..errors import GenerationError, InvalidRequestError
 from ..models.memory import State, is_sound
 from ..service.calls import Call, Prompt
 from ..service.hooks import Hook
-from ..service.model import Model
 from ..service.outputs import MemoryDetails
-from ..service.prepare.pictures import INLINE
 from ..service.prepare.prompts import EncodedPrompt, encode
-from ..service.prepare.resolve import Resolved
+from ..service.prepare.resolve import Resolved, resolve
 from ..service.replies import Reply
+from .judge import Sentence
 from .memories import Memories, NewText
+from .recall import Purpose
+from .recall.encoders import QUERY_CHARACTERS
+from .recall.search import Scan
+from .reminder import last_said, outdated, with_episodes
 from .store import Address, Snapshot
 from .store.episodes import Episode
 
 MATRIX_RULES = ("ema", "surprise")
 LONGEST_UNREAD = 32_000  # characters that are kept of a text, even where `truncate` reads fewer
 SHORTEST_EPISODE = 4  # tokens, by which the number of episodes that can fit is bounded
-
-Topics = Sequence[Sequence[Episode]]  # the best first, and the best of each first
-
-LINE = 'The user said{date}: "{text}"'
-CLOSING = "Answer the user's question using this information."
-LINE_TOKENS = 4  # at the least, besides an episode's own
+# The defaults of a chat turn that has recalled something. Sampling would garble a recalled name.
+ANSWERING = {"do_sample": False, "max_new_tokens": 256}
 
 
 class MemoryHook(Hook):
@@ -59,34 +57,47 @@ class MemoryHook(Hook):
         self._slots: Slots | None = None
         self._new_text: NewText | None = None  # if the call writes
         self._recalled: list[list[Episode]] = []  # for each prompt
+        self._outdated: set[int] = set()
 
     async def prepare(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
         memories, address = self._memories, self.address
         if address and not self._recalled:
             self._snapshot = await self._query(partial(memories.store.read, address))
-            slot_groups = self._snapshot.learned.slot_groups if self._snapshot else ()
-            self._slots = await memories.slot_maker.slots(address.owner, slot_groups)
+        said, sentences = await self._read(prompt, encoded)
         if address and self._rule != "none":
-            self._new_text = await self._arithmetic(partial(self._text_to_keep, prompt, encoded))
-            check = partial(
-                memories.store.check_room, address, self._snapshot, self._new_text.episodes
-            )
-            await self._query(check)
-        encoded = await self._with_episodes(prompt, encoded)
+            keep = partial(self._text_to_keep, prompt, encoded, said, sentences)
+            self._new_text, texts = await self._arithmetic(keep), [x.text for x in sentences]
+            await self._query(partial(memories.store.check_room, address, self._snapshot, texts))
+        encoded = await self._with_episodes(prompt, encoded, sentences)
         if self._reads_matrix:
             encoded = await self._arithmetic(partial(self._with_vector, encoded))
+        # A wish hides nothing until it is written. An answer needs no slots, and they cut it short.
+        if self._answers(prompt) or any(each.kind == "wish" for each in sentences):
+            return encoded
+        self._slots = self._slots or await self._read_slots()
         return replace(encoded, slots=self._slots)
+
+    def adjusted(self, resolved: Resolved) -> Resolved:
+        call, model = self._call, self._model
+        # Several sequences are asked for in order to differ.
+        if len(call.prompts) * resolved.sequences > 1 or not self._answers(call.prompts[0]):
+            return resolved
+        defaults = {**model.backend_defaults, **ANSWERING}
+        if call.dialect.defaults is not None:
+            defaults = {**call.dialect.defaults, "do_sample": False}
+        return resolve(model, replace(call, dialect=replace(call.dialect, defaults=defaults)))
 
     async def finish(self, place: int, request: Request, best: Completion, reply: Reply) -> Reply:
         """Store the turn before its reply is sent, so that a reply proves that it is durable."""
         memories, address, recalled = self._memories, self.address, self._recalled[place]
+        hidden = []
         if self._new_text and address:
             # The write comes last, so that a caller who hangs up before it leaves no trace.
             change = await memories.change(address.owner, [self._new_text], request.variant)
             if self.needs_hidden_states:
                 state = await self._arithmetic(partial(self._learned, request, best.tokens))
                 change = replace(change, state=state)
-            await self._query(partial(memories.store.write, address, self._snapshot, change))
+            hidden = await memories.write(address, self._snapshot, [self._new_text], change)
         if recalled and not self.needs_hidden_states:  # a new vector voids the cache anyway
             await self._prefetch(self._call.prompts[place], request, reply)
         details = MemoryDetails(
@@ -94,33 +105,65 @@ class MemoryHook(Hook):
             update_rule=self._rule,
             written=bool(self._new_text),
             episodes=[each.text for each in recalled],
+            outdated=[each.text for each in recalled if each.id in self._outdated],
+            hidden=hidden,
         )
         return replace(reply, memory=details)
 
-    def _text_to_keep(self, prompt: Prompt, encoded: EncodedPrompt) -> NewText:
-        with_slots, tokenizer = self._rule == "associative", self._model.tokenizer
+    def _answers(self, prompt: Prompt) -> bool:
+        """Whether the prompt that was prepared last is a chat with recalled facts."""
+        return bool(self._recalled[-1]) and isinstance(prompt, Conversation)
+
+    async def _read(self, prompt: Prompt, encoded: EncodedPrompt) -> tuple[str, list[Sentence]]:
+        """The caller's text and its sentences, as far as the memory has a use for them."""
+        said, tokenizer = last_said(prompt), self._model.tokenizer
+        if self._rule == "none":
+            said = said[-QUERY_CHARACTERS:] if self._snapshot else ""
+        elif truncate := self._resolved.prompt.truncate:  # bounds the work on a text of any length
+            kept = await self._arithmetic(partial(tokenizer.decode, encoded.ids))
+            said = said[-min(max(LONGEST_UNREAD, len(kept)), tokenizer.longest_piece * truncate) :]
+        return said, (await self._memories.read(self._call.owner, [said]))[0] if said else []
+
+    def _text_to_keep(
+        self, prompt: Prompt, encoded: EncodedPrompt, said: str, sentences: Sequence[Sentence]
+    ) -> NewText:
+        with_slots = self._rule == "associative"
         if not isinstance(prompt, str | Conversation):
             return NewText([], encoded.ids if with_slots else [])
-        said = last_said(prompt)
-        if truncate := self._resolved.prompt.truncate:  # bounds the work on a text of any length
-            most = max(LONGEST_UNREAD, len(tokenizer.decode(encoded.ids)))
-            said = said[-min(most, tokenizer.longest_piece * truncate) :]
-        return self._memories.new_text(said, with_slots)
+        return self._memories.new_text(said, sentences, with_slots)
 
-    async def _with_episodes(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
-        recall, settings, memory = self._memories.recall, self._model.settings, self._snapshot
-        budget = settings.memory_recall_tokens * settings.memory_episodes
-        recalled: list[Episode] = []
-        if budget and memory and memory.row.episodes and (said := last_said(prompt)).strip():
-            most = min(budget // SHORTEST_EPISODE, 1000)
-            found = await recall.find(self._call.owner, memory.row.key, said, most)
-            topics = await self._arithmetic(partial(recall.search.topics, found))
-            encoded, recalled = await self._arithmetic(
-                partial(with_episodes, self._model, self._resolved, prompt, encoded, topics)
-            )
-            encoded = replace(encoded, warnings=[*encoded.warnings, *found.warnings])
+    async def _with_episodes(
+        self, prompt: Prompt, encoded: EncodedPrompt, sentences: Sequence[Sentence]
+    ) -> EncodedPrompt:
+        memories, memory, owner = self._memories, self._snapshot, self._call.owner
+        budget, purpose = self._model.settings.memory_recall_tokens, _purpose(sentences)
+        if not (memory and memory.row.episodes and purpose and budget):
+            self._recalled.append([])
+            return encoded
+        scan = await memories.reviewer.scan(owner, memory.row.key)
+        said, most = _query_of(prompt, sentences), min(budget // SHORTEST_EPISODE, 1000)
+        withheld = await self._wished_away(scan, sentences)
+        found = await memories.recall.recollect(owner, scan, said, purpose, most, withheld)
+        fit = partial(with_episodes, self._model, self._resolved, prompt, encoded, found)
+        encoded, recalled = await self._arithmetic(partial(fit, asks=purpose != "statement"))
         self._recalled.append(recalled)
-        return encoded
+        self._outdated |= outdated(found.corrections)
+        return replace(encoded, warnings=[*encoded.warnings, *scan.warnings])
+
+    async def _wished_away(self, scan: Scan, sentences: Sequence[Sentence]) -> set[int]:
+        """What the turn's wishes are going to hide, for a turn that also asks something."""
+        named, number = set[int](), int(scan.outline.ids.max(initial=0)) + 1
+        for wish in (each for each in sentences if each.kind == "wish"):
+            episode = Episode(number, wish.text, time.time(), "wish", number)
+            named |= await self._memories.reviewer.named(self._call.owner, scan, episode, wish)
+        return named
+
+    async def _read_slots(self) -> Slots | None:
+        if not (self._snapshot and (groups := self._snapshot.learned.slot_groups)):
+            return None
+        silenced = await self._query(partial(self._memories.store.silenced, self._snapshot.row.key))
+        heard = [each for each in groups if not (silenced and each.is_from(silenced))]
+        return await self._memories.slot_maker.slots(self._call.owner, heard)
 
     @property
     def _reads_matrix(self) -> bool:
@@ -165,104 +208,18 @@ class MemoryHook(Hook):
                 self._memories.bridge.prefetch(warming)
 
 
-def last_said(prompt: Prompt) -> str:
-    if isinstance(prompt, Conversation):
-        return next((m.text for m in reversed(prompt.messages) if m.role == "user"), "")
-    return INLINE.sub(r"\1 ", prompt) if isinstance(prompt, str) else ""
+def _purpose(sentences: Sequence[Sentence]) -> Purpose | None:
+    """Why a turn would recall. One that only wishes to forget has no reason to."""
+    kinds = {each.kind for each in sentences}
+    if any(each.asks and each.kind != "wish" for each in sentences):
+        return "question"
+    if "request" in kinds:
+        return "request"
+    return "statement" if kinds and "wish" not in kinds else None
 
 
-def with_episodes(
-    model: Model, resolved: Resolved, prompt: Prompt, plain: EncodedPrompt, topics: Topics
-) -> tuple[EncodedPrompt, list[Episode]]:
-    """The prompt with the best episodes that fit beside it and its output, and those episodes."""
-    limits, options = model.backend.limits, replace(resolved.prompt, truncate=None)
-    room = min(limits.context, limits.cells) - len(plain) - 1
-    spare = room - resolved.width * (resolved.merged.max_new_tokens or (room + 1) // 2)
-    budget = min(model.settings.memory_recall_tokens, spare)
-    longest = min(len(plain) + budget, resolved.prompt.truncate or limits.input_tokens)
-    topics, escape = _unknown(prompt, topics), model.tokenizer.escape
-    costs: dict[Episode, int] = {}  # of the chosen ones
-    left = longest - len(plain)
-    for topic in topics:
-        for episode in dict.fromkeys(
-            [max(topic, key=_newness), *topic]
-        ):  # never the old fact alone
-            cost = len(model.tokenizer.encode(escape(episode.text), False))
-            cost += LINE_TOKENS if isinstance(prompt, Conversation) else 1
-            if cost > left:
-                break
-            costs[episode], left = cost, left - cost
-    while costs:  # the dates and the template's own tokens are not counted yet
-        shown = [[replace(x, text=escape(x.text)) for x in topic if x in costs] for topic in topics]
-        try:
-            encoded = encode(model, _reminded(prompt, shown), options)
-            excess = len(encoded) - longest
-        except ContextLengthError:
-            excess = 1
-        if excess <= 0:
-            return encoded, [episode for topic in topics for episode in topic if episode in costs]
-        while costs and excess > 0:
-            excess -= costs.popitem()[1]
-    return plain, []
-
-
-def _unknown(prompt: Prompt, topics: Topics) -> Topics:
-    """The topics without what the prompt has already, unless that may correct what it lacks."""
+def _query_of(prompt: Prompt, sentences: Sequence[Sentence]) -> str:
+    """What is searched for. "Where does she live?" needs the user's turn before it as well."""
     messages = prompt.messages if isinstance(prompt, Conversation) else ()
-    known = " ".join(" ".join([each.text for each in messages] or [last_said(prompt)]).split())
-    said, kept = " ".join(last_said(prompt).split()), []
-    for topic in topics:
-        if unknown := [each for each in topic if each.text not in known]:
-            newest = max(topic, key=_newness)
-            kept.append(unknown + [newest] * (newest not in unknown and newest.text not in said))
-    return kept
-
-
-def _reminded(prompt: Prompt, topics: Topics) -> Prompt:
-    """The prompt with a system message of episodes before its last user turn.
-
-    Small models hardly use what is in the user's own turn. Further up, the episodes would keep
-    the turns after them out of the prefix cache.
-    """
-    if not isinstance(prompt, Conversation):
-        return f"{_plain_lines(topics)}\n{prompt}"
-    messages, note = [*prompt.messages], _note(topics)
-    last = max(place for place, message in enumerate(messages) if message.role == "user")
-    if last and (before := messages[last - 1]).role in ("system", "developer"):
-        messages[last - 1] = replace(before, content=f"{before.content}\n\n{note}")
-    else:
-        messages.insert(last, Message("system", note, {IN_PLACE: True}))
-    return Conversation(messages)
-
-
-def _note(topics: Topics) -> str:
-    """A line for each topic and day. A date is given where it differs from the one before.
-
-    Like episodes may all be true, so none is called outdated. But small models believe what comes
-    first or last, so the newest stands in both places, in case it is a correction.
-    """
-    lines, shown = [], None
-    for topic in filter(None, topics):
-        newest, *older = sorted(topic, key=_newness, reverse=True)
-        for day, episodes in groupby([newest, *older, newest] if older else [newest], _day):
-            date, shown = "" if day == shown else f" ({day})", day
-            lines.append(LINE.format(date=date, text=" ".join(each.text for each in episodes)))
-    return "\n".join([*lines, CLOSING])
-
-
-def _plain_lines(topics: Topics) -> str:
-    """A text goes on from its end, so here the best topic and its newest episode come last."""
-    lines, day = [], None
-    for episode in (each for topic in reversed(topics) for each in sorted(topic, key=_newness)):
-        if day != (day := _day(episode)):
-            lines.append(f"[{day}]")
-        lines.append(episode.text)
-    return "\n".join(lines)
-
-
-def _newness(episode: Episode) -> int:
-    return episode.id
-
-
-def _day(episode: Episode) -> str:
-    return datetime.fromtimestamp(episode.created, timezone.utc).date().isoformat()
+    turns = [each.text for each in messages if each.role == "user"] or [last_said(prompt)]
+    return " ".join(turns[-2 if sentences[0].leans else -1 :])

@@ -5,6 +5,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,14 +20,17 @@ from ..service.bridge import Bridge
 from ..service.calls import Call
 from ..service.hooks import Hook
 from ..service.model import Model
+from ..service.outputs import EpisodeKind
 from ..service.prepare.resolve import Resolved
 from ..service.stored import ResponseStore
 from .hook import MemoryHook
+from .judge import Sentence, common_kind
 from .memories import Memories, NewText
-from .recall.search import Found, RecallModels
+from .models import MemoryModels
 from .store import Address
 from .store.archive import dump_archive, load_archive, refusal
 from .store.episodes import Episode
+from .store.words import split_episodes
 
 Result = TypeVar("Result")
 EPISODES_AT_ONCE = 128  # in one transaction of `add`, so that other callers' turns pass between
@@ -36,9 +40,9 @@ class MemoryManager(Memories):
     """One model's memories, with a lock for each, and the operations that take it."""
 
     def __init__(
-        self, model: Model, bridge: Bridge, recall_models: RecallModels, responses: ResponseStore
+        self, model: Model, bridge: Bridge, models: MemoryModels, responses: ResponseStore
     ) -> None:
-        super().__init__(model, bridge, recall_models)
+        super().__init__(model, bridge, models)
         self._responses = responses
         self._locks: dict[Address, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._users: Counter[Address] = Counter()
@@ -68,12 +72,18 @@ class MemoryManager(Memories):
             if not self._users[address]:
                 del self._users[address], self._locks[address]
 
-    async def search(self, address: Address, text: str, limit: int) -> Found:
+    async def search(
+        self, address: Address, text: str, limit: int, hidden: bool
+    ) -> tuple[list[Episode], list[str]]:
+        """The episodes that bear on a text, among the hidden ones or the others, and warnings."""
         row = await self.threads.queries.run(address.owner, partial(self.store.row, address))
-        return await self.recall.find(address.owner, row.key, text, limit)
+        scan = await self.reviewer.scan(address.owner, row.key)
+        return await self.recall.listed(address.owner, scan, text, limit, hidden), scan.warnings
 
-    async def add(self, address: Address, texts: Sequence[str], rule: str | None = None) -> Any:
-        """Keep each text as a turn would, and return the memory's row.
+    async def add(
+        self, address: Address, texts: Sequence[str], rule: str | None = None
+    ) -> tuple[Any, list[str]]:
+        """Keep each text as a turn would. Returns the memory's row, and the facts that were hidden.
 
         If that is cut short, the first texts are kept.
         """
@@ -85,16 +95,32 @@ class MemoryManager(Memories):
             )
         query = partial(self.threads.queries.run, address.owner)
         read = partial(store.read, address, with_learned=False)
+        owner, hidden = address.owner, list[str]()
         async with self.locked(address):
-            turns = await self.threads.bulk.run(
-                address.owner, partial(self._turns, texts, with_slots)
-            )
-            episodes = [episode for turn in turns for episode in turn.episodes]
+            split, first_learned = await self.threads.bulk.run(owner, partial(self._survey, texts))
+            episodes = [episode for own in split for episode in own]
             await query(partial(store.check_room, address, await query(read), episodes))
-            for some in _portions(turns):
-                change = await self.change(address.owner, some)
-                await query(partial(store.write, address, await query(read), change))
-            return await query(partial(store.row, address))
+            portions = [*_portions(split)]
+            for places in portions:
+                readings = await self.read(owner, [texts[place] for place in places])
+                slots = [with_slots and place >= first_learned for place in places]
+                lazy = map(self.new_text, texts[places.start : places.stop], readings, slots)
+                turns = await self.threads.arithmetic.run(owner, partial(list[NewText], lazy))
+                change, thorough = await self.change(owner, turns), places in portions[-2:]
+                hidden += await self.write(address, await query(read), turns, change, thorough)
+            return await query(partial(store.row, address)), hidden
+
+    async def amend(
+        self,
+        address: Address,
+        number: int,
+        kind: EpisodeKind | None,
+        hidden: bool | None,
+        current: bool,
+    ) -> Episode:
+        async with self.locked(address):
+            amend = partial(self.store.amend, address, number, kind, hidden, current)
+            return await self.threads.queries.run(address.owner, amend)
 
     async def erase_episode(self, address: Address, number: int) -> None:
         async with self.locked(address):
@@ -102,16 +128,19 @@ class MemoryManager(Memories):
             await self.threads.queries.run(address.owner, partial(self._erasing, address, erase))
 
     async def put_back(
-        self, address: Address, number: int, text: str, created: float, rule: str | None = None
+        self, address: Address, episode: Episode, kind: EpisodeKind | None, rule: str | None = None
     ) -> None:
-        """Keep an erased episode again, with its id and its time, and so in its old place."""
+        """Keep an erased episode again, in its old place. With no `kind`, it is judged anew."""
         if not self.model.settings.memory_episodes:
             raise InvalidRequestError("MEMORY_EPISODES is false, so no episode can be put back")
+        if not kind:
+            (sentences,) = await self.read(address.owner, [episode.text])
+            kind = common_kind(sentences)
         with_slots = (rule or self.rule) == "associative"
-        new = NewText([text], self.slot_maker.tokens(text) if with_slots else [])
+        new = self.new_text(episode.text, [Sentence(episode.text, kind)], with_slots)
         async with self.locked(address):
             change = await self.change(address.owner, [new])
-            write = partial(self.store.put_back, address, Episode(number, text, created), change)
+            write = partial(self.store.put_back, address, replace(episode, kind=kind), change)
             await self.threads.queries.run(address.owner, write)
 
     async def delete(self, address: Address) -> None:
@@ -139,7 +168,7 @@ class MemoryManager(Memories):
 
         async with self.locked(address):
             key = await self.threads.bulk.run(address.owner, work, on_cancel=cancelled.set)
-        self.recall.catch_up(address.owner, key)
+        self.reviewer.catch_up(address.owner, key)
 
     def _erasing(self, address: Address, remove: Callable[[], Result]) -> Result:
         """Remove stored text, and then what may hold it: its responses, and its owner's prefixes.
@@ -160,19 +189,20 @@ class MemoryManager(Memories):
             for each in filter(None, (backend.draft_model, backend)):
                 each.erase_prefixes(address.owner)
 
-    def _turns(self, texts: Sequence[str], with_slots: bool) -> list[NewText]:
-        """Only the last texts get slots, since theirs would push out the others'."""
-        turns, room = [], self.model.settings.memory_slots
-        for text in reversed(texts):
-            turns.append(new := self.new_text(text, with_slots and room > 0))
-            room -= max(0, len(new.tokens) - 1)
-        return turns[::-1]
+    def _survey(self, texts: Sequence[str]) -> tuple[list[list[str]], int]:
+        """Each text's sentences, and the first text whose slots the later ones' leave room for."""
+        settings, first = self.model.settings, len(texts)
+        room = settings.memory_slots
+        while first and room > 0:
+            first -= 1
+            room -= max(0, len(self.slot_maker.tokens(texts[first])) - 1)
+        return [split_episodes(each) if settings.memory_episodes else [] for each in texts], first
 
 
-def _portions(turns: Sequence[NewText]) -> Iterator[Sequence[NewText]]:
+def _portions(split: Sequence[Sequence[str]]) -> Iterator[range]:
     start = episodes = 0
-    for end, turn in enumerate(turns, 1):
-        episodes += len(turn.episodes)
-        if episodes >= EPISODES_AT_ONCE or end == len(turns):
-            yield turns[start:end]
+    for end, own in enumerate(split, 1):
+        episodes += len(own)
+        if episodes >= EPISODES_AT_ONCE or end == len(split):
+            yield range(start, end)
             start, episodes = end, 0

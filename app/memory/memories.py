@@ -4,22 +4,26 @@ import logging
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from ..errors import UnavailableError
 from ..models.memory import has_own_memory
 from ..service.bridge import Bridge
 from ..service.model import Model
+from .judge import Judge, Sentence
+from .models import MemoryModels
 from .recall import Recall
-from .recall.search import EpisodeSearch, RecallModels
+from .recall.search import EpisodeSearch
+from .review import Reviewer, needs_review
 from .slots import SlotMaker
-from .store import Change, Store
+from .store import Address, Change, Snapshot, Store
 from .store.archive import largest_archive
 from .store.bulk import clean_up
 from .store.database import Database
 from .store.episodes import digest
+from .store.keeping import NewEpisode
 from .store.learned import Learner
-from .store.words import split_episodes
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
@@ -29,14 +33,14 @@ logger = logging.getLogger(__name__)
 class NewText:
     """What a memory takes from one turn."""
 
-    episodes: Sequence[str]
+    sentences: Sequence[Sentence]
     tokens: Sequence[int]  # for slots
 
 
 class Memories:
     """The parts that a hook and the manager work with. It takes no lock."""
 
-    def __init__(self, model: Model, bridge: Bridge, recall_models: RecallModels) -> None:
+    def __init__(self, model: Model, bridge: Bridge, models: MemoryModels) -> None:
         settings, matrix = model.settings, model.backend.memory
         assert matrix
         self.model, self.bridge, self.matrix = model, bridge, matrix
@@ -51,8 +55,10 @@ class Memories:
         self.largest_export = largest_archive(learner, *limits)
         self.threads = threads = Threads()
         self.slot_maker = SlotMaker(model, bridge, threads)
-        search = EpisodeSearch(database, *recall_models, settings.memory_min_relevance)
-        self.recall = Recall(search, threads)
+        search = EpisodeSearch(database, models.embedder)
+        self.recall = Recall(search, models.reranker, settings.memory_min_relevance, threads)
+        self.judge = Judge(models.judge, threads.arithmetic)
+        self.reviewer = Reviewer(self.recall, self.judge, threads)
         with suppress(UnavailableError), database.making_room():  # the next deletion tries again
             clean_up(database)
         logger.info("Memories are stored in %s", database.name)
@@ -61,6 +67,8 @@ class Memories:
     async def start(self) -> None:
         if embedder := self.recall.search.embedder:
             await embedder.calibrate()
+        if self.model.settings.memory_episodes:
+            await self.judge.fit()
 
     @property
     def recalls_by(self) -> Literal["meaning", "words"] | None:
@@ -68,23 +76,57 @@ class Memories:
             return "meaning"
         return "words" if self.model.settings.memory_episodes else None
 
-    def new_text(self, text: str, with_slots: bool) -> NewText:
-        episodes = split_episodes(text) if self.model.settings.memory_episodes else []
-        return NewText(episodes, self.slot_maker.tokens(text) if with_slots else [])
+    async def read(self, owner: str, texts: Sequence[str]) -> list[list[Sentence]]:
+        if not self.model.settings.memory_episodes:
+            return [[] for _ in texts]
+        return await self.judge.read(texts, owner)
+
+    def new_text(self, text: str, sentences: Sequence[Sentence], with_slots: bool) -> NewText:
+        """Slots leave out wishes and questions, which may quote what is hidden later."""
+        learned = [each.text for each in sentences if each.kind not in ("wish", "question")]
+        text = text if len(learned) == len(sentences) else " ".join(learned)
+        return NewText(sentences, self.slot_maker.tokens(text) if with_slots else [])
 
     async def change(
         self, owner: str, turns: Sequence[NewText], adapter: Hashable = None
     ) -> Change:
         """What these turns would add to a memory. Nothing is stored yet."""
-        texts, encoded = [text for turn in turns for text in turn.episodes], None
-        if texts and (embedder := self.recall.search.embedder):
-            encoded = await embedder.encode(texts, owner, self.threads.arithmetic)
-        learned = [(x.tokens, b"".join(map(digest, x.episodes))) for x in turns if x.tokens]
+
+        def episodes() -> list[NewEpisode]:
+            return [
+                NewEpisode(each.text, each.kind, not place, each.leans, needs_review(each))
+                for turn in turns
+                for place, each in enumerate(turn.sentences)
+            ]
+
+        new, encoded = await self.threads.arithmetic.run(owner, episodes), None
+        if new and (embedder := self.recall.search.embedder):
+            encoded = await embedder.encode([x.text for x in new], owner, self.threads.arithmetic)
+        learned = [
+            (turn.tokens, b"".join(digest(x.text) for x in turn.sentences if x.kind != "wish"))
+            for turn in turns
+            if turn.tokens
+        ]
         groups = await self.slot_maker.slot_groups(owner, learned, adapter) if learned else ()
-        return Change(texts, encoded, slot_groups=groups, turns=len(turns))
+        return Change(new, encoded, slot_groups=groups, turns=len(turns))
+
+    async def write(
+        self,
+        address: Address,
+        read: Snapshot | None,
+        turns: Sequence[NewText],
+        change: Change,
+        thorough: bool = True,
+    ) -> list[str]:
+        """Store the change that these turns make, and review it. Returns the facts that it hid."""
+        write = partial(self.store.write, address, read, change)
+        key, kept = await self.threads.queries.run(address.owner, write)
+        sentences = [each for turn in turns for each in turn.sentences]
+        new = [(episode, sentences[place]) for place, episode in kept.items()]
+        return await self.reviewer.review(address.owner, key, new, thorough)
 
     def close(self) -> None:
-        self.recall.close()
+        self.reviewer.close()
         self.threads.close()
         self.store.database.close()
 

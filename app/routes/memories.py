@@ -1,17 +1,16 @@
-"""The routes on the memories of the caller's API key, and on their single episodes."""
+"""The routes on the memories of the caller's API key."""
 
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, Field
 
-from ..errors import InvalidRequestError
 from ..llm import AsyncLLM
 from ..service.parameters import MemoryId
-from .bodies import LlmDependency, json_router
+from .bodies import LlmDependency
 from .errors import documented
 
 if TYPE_CHECKING:
@@ -24,20 +23,6 @@ router = APIRouter(prefix="/memories", tags=["memories"], responses=documented()
 
 Result = TypeVar("Result")
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
-
-
-episode_router = json_router("memories")
-
-EPISODES = "/memories/{memory_id}/episodes"
-MOST_LISTED = 1000  # in a page, and in all the pages of a search
-LARGEST_ID = 2**53
-_EXAMPLE = "My dog is called Waffles."
-Text = Annotated[str, StringConstraints(pattern=r"\S", max_length=32_000)]
-EpisodeId = Annotated[int, Path(ge=0, le=LARGEST_ID, description="Its id.", examples=[1])]
-Rule = Annotated[
-    Literal["associative", "none"] | None,
-    Field(description="`associative` also learns the text. Default: the server's rule."),
-]
 
 
 class MemorySummary(BaseModel):
@@ -64,7 +49,8 @@ class MemoryContents(MemorySummary):
     memory_norm: float = Field(description="Frobenius norm of this model's matrix.")
     momentum_norm: float = Field(description="Frobenius norm of its momentum.")
     slots: int = Field(description="Tokens that `associative` has learned with this model.")
-    episodes: list[str] = Field(description="The newest, newest first.")
+    episodes: list[str] = Field(description="The newest that are not hidden, newest first.")
+    hidden: list[str] = Field(description="The newest that are hidden, newest first.")
 
 
 async def _memories(llm: LlmDependency) -> MemoryManager:
@@ -145,7 +131,7 @@ async def inspect_memory(
     """What a memory holds."""
 
     def contents() -> MemoryContents:
-        memory, episodes = memories.store.inspect(address, limit)
+        memory, episodes, hidden = memories.store.inspect(address, limit)
         state = memory.learned.state or memories.matrix.initial
         return MemoryContents(
             **summary(memory.row),
@@ -153,6 +139,7 @@ async def inspect_memory(
             momentum_norm=float(state.momentum.norm()),
             slots=min(memory.learned.slots, memories.store.max_slots),
             episodes=[each.text for each in episodes],
+            hidden=[each.text for each in hidden],
         )
 
     return await caller.query(contents)
@@ -189,115 +176,3 @@ async def import_memory(
 ) -> None:
     """Create or replace a memory from an exported file, which is checked first."""
     await caller.call(partial(memories.replace, address, await request.body()))
-
-
-class ListedEpisode(BaseModel):
-    """A piece of what the caller said, of up to 400 characters."""
-
-    id: int = Field(description="Higher is newer. None is ever given to another text.")
-    text: str = Field(description="As it was said, on one line.")
-    created: datetime = Field(description="When it was last said.")
-
-
-class EpisodePage(BaseModel):
-    """One page of a memory's episodes."""
-
-    episodes: list[ListedEpisode] = Field(description="Newest first; with `query`, best first.")
-    next: int | None = Field(description="The next page's `after`; null on the last page.")
-    warnings: list[str] = Field(description="What kept a search from being complete.")
-
-
-class NewEpisodes(BaseModel):
-    """Texts to keep."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        json_schema_extra={"examples": [{"texts": [_EXAMPLE]}]},
-    )
-
-    texts: list[Text] = Field(min_length=1, max_length=10_000, description="Oldest first.")
-    update_rule: Rule = None
-
-
-class ErasedEpisode(BaseModel):
-    """An episode as it was listed, without its id."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        json_schema_extra={"examples": [{"text": _EXAMPLE, "created": "2026-03-02T09:00:00Z"}]},
-    )
-
-    text: str = Field(pattern=r"\S", max_length=400, description="As it was listed.")
-    created: AwareDatetime = Field(
-        ge=datetime(1970, 1, 1, tzinfo=timezone.utc),
-        lt=datetime(6000, 1, 1, tzinfo=timezone.utc),  # as an export's times must be
-        description="When it was last said.",
-    )
-    update_rule: Rule = None
-
-
-@episode_router.get(EPISODES, responses=documented())
-async def list_episodes(
-    address: AddressDependency,
-    caller: CallerDependency,
-    memories: MemoriesDependency,
-    query: Annotated[str, Query(max_length=4000, description="Search for this.")] = "",
-    limit: Annotated[int, Query(ge=1, le=MOST_LISTED, description="Most in a page.")] = 100,
-    after: Annotated[
-        int | None, Query(ge=0, le=LARGEST_ID, description="The last page's `next`.")
-    ] = None,
-) -> EpisodePage:
-    """A memory's episodes, or those that recall finds for a text."""
-    warnings = []
-    if query.strip():
-        most = limit + 1 if after is None else MOST_LISTED
-        found = await caller.call(partial(memories.search, address, query, most))
-        episodes, warnings = [match.episode for match in found.matches], found.warnings
-        if after is not None:
-            if after not in (ids := [each.id for each in episodes]):
-                raise InvalidRequestError.about("{after} is not among this query's episodes")
-            episodes = episodes[ids.index(after) + 1 :]
-    else:
-        episodes = await caller.query(partial(memories.store.newest, address, limit + 1, after))
-    page = [
-        ListedEpisode(id=x.id, text=x.text, created=datetime.fromtimestamp(x.created, timezone.utc))
-        for x in episodes[:limit]
-    ]
-    following = page[-1].id if len(episodes) > limit else None
-    return EpisodePage(episodes=page, next=following, warnings=warnings)
-
-
-@episode_router.post(EPISODES, responses=documented())
-async def add_episodes(
-    body: NewEpisodes,
-    address: AddressDependency,
-    caller: CallerDependency,
-    memories: MemoriesDependency,
-) -> MemorySummary:
-    """Keep each text as a turn would, without generating. A new memory is made."""
-    row = await caller.call(partial(memories.add, address, body.texts, body.update_rule))
-    return MemorySummary(**summary(row))
-
-
-@episode_router.delete(EPISODES + "/{episode}", status_code=204, responses=documented())
-async def erase_episode(
-    episode: EpisodeId,
-    address: AddressDependency,
-    caller: CallerDependency,
-    memories: MemoriesDependency,
-) -> None:
-    """Erase one episode, with the slots that were learned from its turn."""
-    await caller.call(partial(memories.erase_episode, address, episode))
-
-
-@episode_router.put(EPISODES + "/{episode}", status_code=204, responses=documented())
-async def put_episode_back(
-    body: ErasedEpisode,
-    episode: EpisodeId,
-    address: AddressDependency,
-    caller: CallerDependency,
-    memories: MemoriesDependency,
-) -> None:
-    """Undo an erasure. The episode has its old id and time, so it is no newer than it was."""
-    erased = episode, body.text, body.created.timestamp()
-    await caller.call(partial(memories.put_back, address, *erased, body.update_rule))

@@ -66,6 +66,7 @@ class Call:
     dialect: Dialect = field(default_factory=Dialect)
     record: CallRecord = field(default_factory=CallRecord)
     owner: str = ""  # the API key's name; owners share no cached prefix and no stored data
+    user: str = ""  # the person for whom the caller asks, as OpenAI's `user` names one
     segments: Sequence[Segment] = ()  # the prompts with their marks, where a file's format has any
 
 

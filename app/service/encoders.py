@@ -97,6 +97,10 @@ class Encoders:
         """Load the model that `setting` names. `length` replaces its own limit on a text."""
         return self._open(name, task, setting, self._beside, length)
 
+    def load_layers(self, name: str, setting: str, length: int, depth: float) -> Encoder:
+        """Load any encoder to give its mean hidden state after that share of its layers."""
+        return self._open(name, "embed", setting, self._beside, length, depth)
+
     @contextmanager
     def room_kept(self) -> Iterator[None]:
         """Keep a KV pool that is made meanwhile out of the memory that the encoders work in."""
@@ -113,15 +117,22 @@ class Encoders:
         return settings if keeps else settings.model_copy(update={"quantize": "none"})
 
     def _open(
-        self, name: str, task: Task, setting: str, own: Settings, length: int | None = None
+        self,
+        name: str,
+        task: Task,
+        setting: str,
+        own: Settings,
+        length: int | None = None,
+        depth: float | None = None,
     ) -> Encoder:
         from ..backends.support import require_task
         from ..models.checkpoint import open_checkpoint
 
-        found, check = self._found.pop(name, None), partial(require_task, task=task, settings=own)
+        found = self._found.pop(name, None)
+        check = partial(require_task, task=None if depth else task, settings=own)
         with _said_of(setting):
             checkpoint = open_checkpoint(name, None, own.trust_remote_code, found, check)
-            return self._load(checkpoint, task, own, (), length)
+            return self._load(checkpoint, task, own, (), length, depth)
 
     def _load(
         self,
@@ -130,6 +141,7 @@ class Encoders:
         settings: Settings,
         names: Sequence[str],
         length: int | None,
+        depth: float | None = None,
     ) -> Encoder:
         from ..backends.encoder import EncoderBackend
 
@@ -141,7 +153,7 @@ class Encoders:
         settings = settings.model_copy(update={"max_text_tokens": length} if length else {})
         length = length or (stated if stated < 1e9 else None)
         samples = pretrained(SAMPLES)["input_ids"]
-        backend = EncoderBackend(checkpoint, settings, recipe, length, samples)
+        backend = EncoderBackend(checkpoint, settings, recipe, length, samples, depth)
         limit, pairs = backend.limits.context, task == "rerank"
         reader = TextReader(pretrained, recipe, limit, pairs, settings.auto_truncate)
         key, names = str(len(self.loaded)), names or [checkpoint.name]

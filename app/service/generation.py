@@ -50,6 +50,7 @@ class Generator(Steps):
         call = updates.call
         async with self._hook(call, resolved) as hook:
             prompts = await self.encode(call, resolved, hook)
+            resolved = hook.adjusted(resolved)
             most, context = self.model.settings.max_reply_tokens, self.model.backend.limits.context
             resolved = within_reply_limit(call, resolved, prompts, most, context)
             rules, resolved = await self.rules(call, resolved, prompts)

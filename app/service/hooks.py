@@ -19,6 +19,10 @@ class Hook:
         """Return what the model is to read. It is called for each prompt in turn."""
         return encoded
 
+    def adjusted(self, resolved: Resolved) -> Resolved:
+        """Return the parameters that the prompts are to run with, now that all are prepared."""
+        return resolved
+
     async def finish(self, place: int, request: Request, best: Completion, reply: Reply) -> Reply:
         """Return what the caller is to get for the prompt at `place`."""
         return reply

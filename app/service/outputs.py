@@ -1,7 +1,7 @@
 """What `LLM` returns and `/generate` sends: TGI's reply, with our additions."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -62,6 +62,11 @@ class ScoredSequence(ChatParts):
     finish_reason: FinishReason = Field(description="Why it ended.")
 
 
+# A question asks about the caller, and a request is for anything else. A wish asks that something
+# be forgotten. Exports keep a kind by its place here.
+EpisodeKind = Literal["fact", "question", "request", "remark", "wish"]
+
+
 class MemoryDetails(BaseModel):
     """What the memory did for this prompt."""
 
@@ -69,6 +74,8 @@ class MemoryDetails(BaseModel):
     update_rule: str = Field(description="The rule that was applied.")
     written: bool = Field(description="Whether this turn was stored.")
     episodes: list[str] = Field(description="What was recalled into the prompt, best first.")
+    outdated: list[str] = Field(description="Those of `episodes` that the prompt calls outdated.")
+    hidden: list[str] = Field(description="The facts that this turn's wish to forget has hidden.")
 
 
 class PartDetails(BaseModel):

@@ -25,9 +25,10 @@ def _fits_a_path(name: str) -> str:
     return name
 
 
+LONGEST_MEMORY_ID = 128
 MemoryId = Annotated[
     str,
-    Field(min_length=1, max_length=128, json_schema_extra={"pattern": _MEMORY_ID}),
+    Field(min_length=1, max_length=LONGEST_MEMORY_ID, json_schema_extra={"pattern": _MEMORY_ID}),
     AfterValidator(_fits_a_path),
 ]
 Truncation = Literal["longest_first", "only_first", "only_second", "do_not_truncate"]

@@ -39,7 +39,7 @@ def sentences(prose: Prose, language: str, count: TokenCount, most: int) -> Iter
 
 
 def sentences_of_line(line: str, language: str, count: TokenCount, most: int) -> Iterator[Span]:
-    for start, end in pairwise(_boundaries(line, two_letters(language))):
+    for start, end in pairwise(boundaries(line, two_letters(language))):
         for clause in _clauses(line, trimmed(line, start, end), count, most):
             if not _NOT_PROSE.fullmatch(line, *clause):
                 yield clause
@@ -61,7 +61,7 @@ def chunks(spans: Iterable[Span], size: SpanSize, most: int) -> Iterator[Span]:
         yield Span(start, ends[first - 1])
 
 
-def _boundaries(line: str, language: str) -> list[int]:
+def boundaries(line: str, language: str) -> list[int]:
     """Where each sentence starts, and then where the last one ends."""
     starts, at = [0], 0
     while at < len(line):

@@ -32,7 +32,8 @@ def client(start):
 
 def test_without_memory_it_is_the_decoder_and_without_an_id_nothing_is_written(client, small):
     assert client.tokens("a", use_memory=False, memory_id="a", temperature=0) == small.tokens("a")
-    report = {"memory_id": None, "update_rule": "none", "written": False, "episodes": []}
+    report = {"memory_id": None, "update_rule": "none", "written": False}
+    report |= {"episodes": [], "outdated": [], "hidden": []}
     assert client.details(FACT)["memory"] == report
     assert not client.details(FACT, memory_id="a", update_rule="none")["memory"]["written"]
     assert "needs a `memory_id`" in client.refusal("a", update_rule="ema")

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..disentangled import Distances
 from ..interface import (
     Activation,
     ActivationName,
@@ -35,7 +36,7 @@ from ..low_bit import LAYOUTS, Layout, LowBit, gains_of
 from ..matrices import Matrix, Table
 from ..ranking import Ranking
 from ..recurrent import Convolution, Recurrence, States
-from . import rows
+from . import disentangled, rows
 from .attention import attend, attention_scratch_bytes, cell_bytes, store_cell
 from .experts import choices_width, choose, combine, dispatch, gather_pairs, plan_width, sort_pairs
 from .formats import FASTEST, FLOAT32, FORMATS, INT8, WeightFormat, low_bit_name
@@ -110,6 +111,11 @@ class CpuKernels(Kernels):
 
     def pack_updates(self, adapters: Sequence[Sequence[LoraUpdate]], outputs: int) -> LowRank:
         return pack_updates(adapters)
+
+    def attend_disentangled(
+        self, qkv: Tensor, lengths: Sequence[int], distances: Distances
+    ) -> Tensor:
+        return disentangled.attend(qkv, lengths, distances)
 
     def ranking(self, vocabulary: int) -> Ranking:
         return CpuRanking(self._threads) if vocabulary >= LANES else Ranking()

@@ -1,95 +1,87 @@
 """Recall: which of a memory's episodes bear on a text, by their words and by their meaning.
 
-This is its side on the event loop. It runs searches, and encodes the episodes that have no vector
-yet, which come from an import, an older store or another encoder.
+This is its side on the event loop, which waits for the models and for the store's threads.
 """
 
-import asyncio
-import logging
-import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from functools import partial
+from typing import Literal
 
-from ...errors import GenerationError, UnavailableError
-from ..store import episodes, vectors
-from ..store.bulk import ERASING
+import numpy as np
+
+from ...service.embedding import Encoder
+from ...service.prepare.texts import Reading
 from ..store.episodes import Episode
-from ..store.schema import memories
 from ..threads import Threads
-from .meaning import Embedder
-from .search import EpisodeSearch, Found
+from .encoders import QUERY_CHARACTERS
+from .search import EpisodeSearch, Found, Recollection, Scan
 
-logger = logging.getLogger(__name__)
+RERANKED = 20
+# Times MEMORY_MIN_RELEVANCE. Only the memory can answer a question about the caller, so its best
+# guess is let through. A statement needs no answer, and any two about oneself are rather alike.
+BARS = {"question": 0.25, "request": 1.0, "statement": 3.0}
 
-PATIENCE = 10  # seconds from the start of a memory's encoding, for which searches wait for it
-AT_ONCE = 64
+Purpose = Literal["question", "request", "statement"]
 
 
 class Recall:
     """The searches of one store."""
 
-    def __init__(self, search: EpisodeSearch, threads: Threads) -> None:
-        self.search, self._threads = search, threads
-        self._encoding: dict[int, tuple[asyncio.Task[None], float]] = {}  # with a deadline, by key
+    def __init__(
+        self, search: EpisodeSearch, reranker: Encoder | None, least: float, threads: Threads
+    ) -> None:
+        """`least` is the relevance that an episode needs."""
+        self.search, self._reranker, self._least = search, reranker, least
+        self._query = threads.queries.run
 
-    async def find(self, owner: str, key: int, said: str, limit: int) -> Found:
-        search, queries = self.search, partial(self._threads.queries.run, owner)
-        scanning, embedder = partial(search.scan, key, said, limit), search.embedder
-        if embedder:
-            query, scan = await asyncio.gather(embedder.query(said, owner), queries(scanning))
-        else:
-            query, scan = None, await queries(scanning)
-        if scan.unencoded:
-            task, deadline = self.catch_up(owner, key)
-            await asyncio.wait([task], timeout=max(0, deadline - time.monotonic()))
-            scan = await queries(scanning)
-        found = await queries(partial(search.find, scan, query, limit))
-        return replace(found, matches=await search.reranked(owner, said, found.matches))
+    async def scan(self, owner: str, key: int) -> Scan:
+        return await self._query(owner, partial(self.search.scan, key))
 
-    def catch_up(self, owner: str, key: int) -> tuple[asyncio.Task[None], float]:
-        """Start to encode a memory's episodes, unless that is under way."""
-        if key not in self._encoding:
-            task = asyncio.create_task(self._encode_missing(owner, key))
-            task.add_done_callback(lambda _: self._encoding.pop(key))
-            self._encoding[key] = task, time.monotonic() + PATIENCE
-        return self._encoding[key]
+    async def find(self, owner: str, scan: Scan, said: str) -> Found:
+        embedder = self.search.embedder
+        query = await embedder.query(said, owner) if embedder else None
+        return await self._query(owner, partial(self.search.find, scan, said, query))
 
-    def close(self) -> None:
-        for task, _ in self._encoding.values():
-            task.cancel()
+    async def read(self, owner: str, key: int, ids: Sequence[int]) -> list[Episode]:
+        return await self._query(owner, partial(self.search.read, key, ids))
 
-    async def _encode_missing(self, owner: str, key: int) -> None:
-        if not (embedder := self.search.embedder):
-            return
-        bulk = partial(self._threads.bulk.run, owner)
-        try:
-            missing = await bulk(partial(self._missing, embedder, key))
-            for start in range(0, len(missing), AT_ONCE):
-                found = await bulk(partial(self._read, key, missing[start : start + AT_ONCE]))
-                texts = [each.text for each in found]
-                encoded = await embedder.encode(texts, owner, self._threads.arithmetic)
-                await bulk(partial(self._write, key, found, encoded))
-        except (UnavailableError, GenerationError) as error:
-            logger.warning("Encoding episodes stopped, and goes on at their next search: %s", error)
+    async def listed(
+        self, owner: str, scan: Scan, said: str, limit: int, hidden: bool
+    ) -> list[Episode]:
+        """The results of a search, best first, with any that only ask at the end."""
+        found, least = await self.find(owner, scan, said), BARS["question"] * self._least
+        ids = await self._query(owner, partial(self.search.listed, found, least, hidden))
+        ids = await self._reranked(owner, scan.key, said, ids)
+        return await self.read(owner, scan.key, ids[:limit])
 
-    def _missing(self, embedder: Embedder, key: int) -> list[int]:
-        with self.search.database.transaction() as connection:
-            encoded, _ = vectors.read(connection, key, embedder.fingerprint)
-            return sorted({*episodes.all_ids(connection, key)} - {*encoded.tolist()}, reverse=True)
+    async def recollect(
+        self,
+        owner: str,
+        scan: Scan,
+        said: str,
+        purpose: Purpose,
+        most: int,
+        withheld: Collection[int],
+    ) -> Recollection:
+        """What a prompt should get: up to `most` facts with their corrections, none `withheld`."""
+        found = await self.find(owner, scan, said)
+        choose = partial(self.search.chosen, found, BARS[purpose] * self._least, withheld)
+        if not (ids := await self._query(owner, choose)):
+            return Recollection([], [])
+        ids = await self._reranked(owner, scan.key, said, ids)
+        return await self._query(
+            owner, partial(self.search.recollect, scan.key, ids[:most], withheld)
+        )
 
-    def _read(self, key: int, numbers: Sequence[int]) -> list[Episode]:
-        with self.search.database.transaction() as connection:
-            return episodes.by_id(connection, key, numbers)
-
-    def _write(self, key: int, found: Sequence[Episode], encoded: vectors.Encoded) -> None:
-        numbers = [each.id for each in found]
-        with self.search.database.transaction(write=True) as connection:
-            # With the memory's row locked, an episode that was erased meanwhile gets no vector.
-            lock = memories.update().filter_by(key=key).values(key=key)
-            if connection.scalar(lock.returning(memories.c.owner)) in (None, ERASING):
-                return
-            left = {each.id for each in episodes.by_id(connection, key, numbers)}
-            places = [place for place, each in enumerate(found) if each.id in left]
-            kept = encoded._replace(codes=encoded.codes[places])
-            vectors.write(connection, key, [found[place].id for place in places], kept)
+    async def _reranked(self, owner: str, key: int, said: str, ids: list[int]) -> list[int]:
+        """The best facts in a new order, by the reranker's ranking and the search's together."""
+        best = await self.read(owner, key, ids[:RERANKED]) if self._reranker else []
+        best = [each for each in best if each.kind in ("fact", "remark")]
+        if not self._reranker or len(best) < 2:
+            return ids
+        query, texts = said[-QUERY_CHARACTERS:], [each.text for each in best]
+        scores, _ = await self._reranker.score(query, texts, Reading(truncate=True), owner)
+        places = np.argsort(np.argsort(-scores[:, 0], kind="stable"))
+        votes = 1 / (2 + places) + 1 / (2.5 + np.arange(len(best)))
+        first = [best[place].id for place in np.argsort(-votes, kind="stable")]
+        return [*dict.fromkeys([*first, *ids])]

@@ -25,7 +25,7 @@ class Coder:
             use: encoder.reader.prompt_for(EmbedOptions(), use) for use in ("query", "document")
         }
         pooling = " ".join(encoder.backend.pooler.modes)
-        self.kind = f"{_fingerprint(encoder)} {pooling} {self._prompts['document']}"
+        self.kind = f"{fingerprint(encoder)} {pooling} {self._prompts['document']}"
         # A turn's text is a query first, and then an episode.
         self._recent: LRUCache[tuple[str, str, str], Codes] = LRUCache(RECENT_TEXTS)
 
@@ -47,7 +47,7 @@ class Coder:
         return len(tokens) + 2 * int(tokens.count(tokenizer.unk_token))
 
 
-def _fingerprint(encoder: Encoder) -> str:
+def fingerprint(encoder: Encoder) -> str:
     """A hash of the start of each weight. Stored codes are made again if it changes."""
     digest, modules = hashlib.sha256(), encoder.reader.recipe.modules
     for weights in (encoder.backend.checkpoint.open_weights(), *map(weights_of, modules)):

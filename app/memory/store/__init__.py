@@ -11,13 +11,16 @@ from sqlalchemy.exc import IntegrityError
 
 from ...errors import ConflictError, InvalidRequestError, NotFoundError
 from ...models.memory import State
-from . import bulk, episodes, learned, schema, vectors
+from ...service.outputs import EpisodeKind
+from . import bulk, corrections, episodes, keeping, learned
 from .archive import Archive
 from .database import Database
 from .episodes import Episode
+from .keeping import NewEpisode
 from .learned import Learned, Learner, SlotGroup
 from .schema import memories
 from .vectors import Encoded
+from .words import indexed_terms
 
 
 class Address(NamedTuple):
@@ -39,11 +42,18 @@ class Snapshot:
 class Change:
     """What one or more turns add to a memory."""
 
-    texts: Sequence[str] = ()  # episodes, oldest first
+    episodes: Sequence[NewEpisode] = ()  # oldest first
     encoded: Encoded | None = None  # a vector for each of them
     state: State | None = None
     slot_groups: Sequence[SlotGroup] = ()
     turns: int = 1
+
+
+class Written(NamedTuple):
+    """What a change came to."""
+
+    key: int  # of its memory
+    episodes: dict[int, Episode]  # by their places in the change; a repeated one is there once
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +90,13 @@ class Store:
             if read is None:
                 self._check_count(connection, address)
                 self._check_episodes(len(new))
-            elif added := len(new) - episodes.count_known(connection, read.row.key, new):
-                self._check_episodes(read.row.episodes + added)
+                return
+            known = episodes.with_texts(connection, read.row.key, texts)
+        if added := new - {episodes.digest(each.text) for each in known}:
+            self._check_episodes(read.row.episodes + len(added))
 
-    def write(self, address: Address, read: Snapshot | None, change: Change) -> None:
+    def write(self, address: Address, read: Snapshot | None, change: Change) -> Written:
         """Commit a change, unless another has been made since the memory was `read`."""
-        new = [episodes.indexed(text) for text in change.texts]
         with self.database.transaction(write=True) as connection:
             if read is None:
                 self._check_count(connection, address)
@@ -104,49 +115,89 @@ class Store:
                 learned.add_slot_groups(
                     connection, key, self.learner, change.slot_groups, self.max_slots
                 )
-            if new:
-                self._keep(connection, key, new, change.encoded)
+            if not change.episodes:
+                return Written(key, {})
+            before = _existing(connection, address)
+            kept = keeping.keep(connection, before, change.episodes, change.encoded)
+            if (count := _existing(connection, address).episodes) > before.episodes:
+                self._check_episodes(count)
+            return Written(key, kept)
+
+    def silenced(self, key: int) -> set[bytes]:
+        with self.database.transaction() as connection:
+            return episodes.silenced(connection, key)
 
     def page(self, owner: str, after: str, limit: int) -> Sequence[Any]:
         query = select(memories).where(memories.c.owner == owner, memories.c.name > after)
         with self.database.transaction() as connection:
             return connection.execute(query.order_by(memories.c.name).limit(limit)).all()
 
-    def inspect(self, address: Address, most_episodes: int) -> tuple[Snapshot, list[Episode]]:
-        """A memory, and its episodes from the newest on."""
+    def inspect(self, address: Address, most: int) -> tuple[Snapshot, list[Episode], list[Episode]]:
+        """A memory, its newest episodes that are not hidden, and its newest that are."""
         with self.database.transaction() as connection:
-            row = _existing(connection, address)
-            snapshot = Snapshot(row, learned.read(connection, row.key, self.learner))
-            return snapshot, episodes.newest(connection, row.key, most_episodes)
+            key = (row := _existing(connection, address)).key
+            shown, hidden = (episodes.newest(connection, key, most, None, x) for x in (False, True))
+            return Snapshot(row, learned.read(connection, key, self.learner)), shown, hidden
 
-    def newest(self, address: Address, limit: int, before: int | None = None) -> list[Episode]:
+    def newest(
+        self, address: Address, limit: int, before: int | None = None, hidden: bool | None = None
+    ) -> list[Episode]:
         with self.database.transaction() as connection:
-            return episodes.newest(connection, _existing(connection, address).key, limit, before)
+            key = _existing(connection, address).key
+            return episodes.newest(connection, key, limit, before, hidden)
+
+    def replacements(self, address: Address, ids: Sequence[int]) -> dict[int, int]:
+        """For each of these episodes that is outdated, the newest one that replaces it."""
+        with self.database.transaction() as connection:
+            found = corrections.of(connection, _existing(connection, address).key, ids)
+        return {each.earlier: each.later for each in found if each.certain}
+
+    def amend(
+        self,
+        address: Address,
+        number: int,
+        kind: EpisodeKind | None,
+        hidden: bool | None,
+        current: bool,
+    ) -> Episode:
+        """Overrule what was judged of an episode. If it is `current`, nothing corrects it."""
+        with self.database.transaction(write=True) as connection:
+            key = _touch(connection, address).key
+            changes = {"kind": kind, "hidden": hidden, "pending": False if kind else None}
+            if given := {name: value for name, value in changes.items() if value is not None}:
+                episodes.update(connection, key, [number], **given)
+            if current:
+                corrections.drop(connection, key, [number])
+            if not (found := episodes.by_id(connection, key, [number])):
+                raise _no_episode()
+            return found[0]
 
     def erase_episode(self, address: Address, number: int) -> None:
         """Erase an episode, with its words, its vectors and the slots that were learned from it."""
         with self.database.making_room():
             with self.database.transaction(write=True) as connection:
                 key = _touch(connection, address).key
-                if not (removed := _remove(connection, key, schema.episodes.c.number == number)):
-                    raise NotFoundError("this memory has no episode with this id")
-                learned.unlearn(connection, key, removed[number].digest)
+                if not (removed := keeping.remove(connection, key, [number])):
+                    raise _no_episode()
+                learned.unlearn(connection, key, episodes.digest(removed[0].text))
             bulk.clean_up(self.database)  # a killed import may have the same text
             self.database.erase_traces()
 
     def put_back(self, address: Address, episode: Episode, change: Change) -> None:
         """Undo an erasure. `change` has the episode's vector and slots."""
-        new = episodes.indexed(episode.text)
+        terms = indexed_terms(episode.text)
         with self.database.transaction(write=True) as connection:
             row = _touch(connection, address)
             if episode.id > row.last_episode:
                 raise NotFoundError("this memory never had an episode with this id")
-            if episodes.count_known(connection, row.key, [new.digest]):
+            same = episodes.with_texts(connection, row.key, [episode.text])
+            again = episode.kind == "fact" and episode.context in {each.context for each in same}
+            if again or episode.id in {each.id for each in same}:
                 return  # it is back already, or was said again
             if episodes.by_id(connection, row.key, [episode.id]):
                 raise InvalidRequestError("another episode has this id")
             self._check_episodes(row.episodes + 1)
-            _insert(connection, row.key, {episode.id: new}, episode.created, change.encoded)
+            keeping.insert(connection, row.key, [(episode, terms)], change.encoded)
             if change.slot_groups:
                 learned.add_slot_groups(
                     connection, row.key, self.learner, change.slot_groups, self.max_slots
@@ -158,7 +209,8 @@ class Store:
             learners = dict.fromkeys([self.learner, *learned.learners(connection, row.key)])
             states = {each: learned.read(connection, row.key, each) for each in learners}
             kept = episodes.newest(connection, row.key)[::-1]
-            return Archive(kept, states, row.model, row.revision, row.last_episode)
+            links = corrections.every(connection, row.key)
+            return Archive(kept, states, row.model, row.revision, row.last_episode, links)
 
     def replace(
         self, address: Address, archive: Archive, check: Callable[[], None] = lambda: None
@@ -169,7 +221,7 @@ class Store:
         try:
             with self.database.claim(place.name):
                 key, after = self._begin_import(address, place, archive)
-                bulk.fill(self.database, key, archive.episodes, after, check)
+                bulk.fill(self.database, key, archive, after, check)
                 self._finish_import(address, place, after)
         finally:  # the old memory goes, or else what there is of the new
             with self.database.making_room():
@@ -216,7 +268,7 @@ class Store:
         return {"model": self.model, "revision": revision, "updated": time.time(), **shape}
 
     def _create(self, connection: Connection, address: Address, turns: int) -> int:
-        empty = {"episodes": 0, "terms": 0, "last_episode": 0}
+        empty = {"episodes": 0, "last_episode": 0}
         row = memories.insert().values(**address._asdict(), **self._stamp(turns), **empty)
         with _conflicts():
             key: int = connection.execute(row.returning(memories.c.key)).scalar_one()
@@ -224,25 +276,6 @@ class Store:
         if last := episodes.last_spent_id(connection, *address):
             connection.execute(memories.update().filter_by(key=key).values(last_episode=last))
         return key
-
-    def _keep(
-        self,
-        connection: Connection,
-        key: int,
-        said: Sequence[episodes.Indexed],
-        encoded: Encoded | None,
-    ) -> None:
-        """Add episodes. One that is there already becomes the newest, under a new number."""
-        places = sorted({each.digest: place for place, each in enumerate(said)}.values())
-        new = [said[place] for place in places]
-        known = _remove(connection, key, schema.episodes.c.digest.in_([x.digest for x in new]))
-        numbering = memories.update().values(last_episode=memories.c.last_episode + len(new))
-        row = connection.execute(numbering.filter_by(key=key).returning(memories)).one()
-        if len(new) > len(known):
-            self._check_episodes(row.episodes + len(new))
-        numbered = dict(enumerate(new, row.last_episode - len(new) + 1))
-        encoded = encoded._replace(codes=encoded.codes[places]) if encoded else None
-        _insert(connection, key, numbered, row.updated, encoded)
 
     def _check_count(self, connection: Connection, address: Address) -> None:
         others = and_(memories.c.owner == address.owner, memories.c.name != address.name)
@@ -260,34 +293,6 @@ class Store:
                 '{memory_id}, or read this one with {update_rule} "none"',
                 most=self.max_episodes,
             )
-
-
-def _insert(
-    connection: Connection,
-    key: int,
-    new: dict[int, episodes.Indexed],
-    created: float,
-    encoded: Encoded | None,
-) -> None:
-    episodes.add(connection, key, new, created)
-    if encoded:
-        vectors.write(connection, key, [*new], encoded)
-    more = {
-        "episodes": memories.c.episodes + len(new),
-        "terms": memories.c.terms + sum(each.uses.total() for each in new.values()),
-    }
-    connection.execute(memories.update().filter_by(key=key).values(more))
-
-
-def _remove(connection: Connection, key: int, which: Any) -> dict[int, episodes.Indexed]:
-    if removed := episodes.remove(connection, key, which):
-        vectors.erase(connection, key, [*removed])
-        less = {
-            "episodes": memories.c.episodes - len(removed),
-            "terms": memories.c.terms - sum(each.uses.total() for each in removed.values()),
-        }
-        connection.execute(memories.update().filter_by(key=key).values(less))
-    return removed
 
 
 def _retire(connection: Connection, address: Address) -> bool:
@@ -326,6 +331,10 @@ def _conflicts() -> Iterator[None]:
 
 def _conflict() -> ConflictError:
     return ConflictError("another process changed this memory meanwhile; send the request again")
+
+
+def _no_episode() -> NotFoundError:
+    return NotFoundError("this memory has no episode with this id")
 
 
 def _not_found() -> NotFoundError:

@@ -4,8 +4,8 @@ import json
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -15,15 +15,20 @@ from safetensors.numpy import load, save
 
 from ...errors import InvalidRequestError
 from ...models.memory import LARGEST_ENTRY, State, is_sound
+from ...service.outputs import EpisodeKind
+from .corrections import Correction
 from .episodes import Episode
 from .learned import DIGEST_BYTES, Learned, Learner, SlotGroup
 from .words import EPISODE_CHARACTERS
 
-FORMAT, VERSION = "tokenmill-memory", 2
+FORMAT, VERSION = "tokenmill-memory", 3
 HEADER_BYTES = 1 << 16
 OTHER_MODELS_BYTES = 64 << 20  # that an import may bring, besides twice this model's own
 MOST_GROUPS = 20_000  # of one model
+MOST_CORRECTIONS = 8  # for each episode
 LATEST_TIME = 2.0**37  # within the years that a date can have
+
+KINDS = get_args(EpisodeKind)
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -37,6 +42,7 @@ class Archive:
     model: str
     turns: int
     last_episode: int = 0  # the highest id that it gave, which an import does not give again
+    corrections: Sequence[Correction] = ()
 
 
 def dump_archive(archive: Archive) -> bytes:
@@ -44,6 +50,7 @@ def dump_archive(archive: Archive) -> bytes:
     arrays: Arrays = {
         "episodes": np.frombuffer(texts, np.uint8),
         "created": np.array([each.created for each in archive.episodes], np.float64),
+        **_marks_of(archive),
     }
     for place, own in enumerate(archive.learned.values()):
         arrays |= {_prefix(place) + name: array for name, array in _arrays_of(own).items()}
@@ -62,9 +69,8 @@ def load_archive(data: bytes, most_episodes: int = 1 << 20) -> Archive:
             raise ValueError("the header is too long")
         arrays, about = load(data), from_json(data[8 : 8 + header])["__metadata__"]
         _require(about["format"] == FORMAT, "it is another kind of file")
-        _require(
-            about["version"] in ("1", "2"), f"only versions up to {VERSION} can be read; upgrade"
-        )
+        known = about["version"] in map(str, range(1, VERSION + 1))
+        _require(known, f"only versions up to {VERSION} can be read; upgrade")
         texts = _texts(arrays["episodes"].tobytes(), most_episodes)
         if about["version"] == "1":
             learners = [Learner(about["fingerprint"], *arrays["memory"].shape)]
@@ -72,10 +78,12 @@ def load_archive(data: bytes, most_episodes: int = 1 << 20) -> Archive:
         else:
             learners = [*map(Learner.parse, about["learners"].split())]
             times = [*map(float, arrays["created"][: len(texts) + 1])]
-        episodes = [Episode(n, *each) for n, each in enumerate(zip(texts, times, strict=True), 1)]
+        said = enumerate(zip(texts, times, strict=True), 1)
+        episodes = [Episode(number, *each, pending=True) for number, each in said]
         learned = {each: _learned(each, arrays, _prefix(at)) for at, each in enumerate(learners)}
         counts = int(about["turns"]), int(about.get("last_episode", 0))
         archive = Archive(episodes, learned, about["model"][:200], *counts)
+        archive = _marked(archive, arrays) if int(about["version"]) >= 3 else archive
     except InvalidRequestError:
         raise
     except Exception as error:
@@ -89,7 +97,7 @@ def load_archive(data: bytes, most_episodes: int = 1 << 20) -> Archive:
 def largest_archive(learner: Learner, most_episodes: int, most_slots: int) -> int:
     """The bytes that an export can have. In JSON a character takes up to 6."""
     own = 8 * learner.rows * learner.width + 2 * most_slots * (learner.width + 32)
-    episodes = most_episodes * (6 * EPISODE_CHARACTERS + 12)
+    episodes = most_episodes * (6 * EPISODE_CHARACTERS + 32 + 12 * MOST_CORRECTIONS)
     return 8 + HEADER_BYTES + 2 * own + OTHER_MODELS_BYTES + episodes
 
 
@@ -111,12 +119,52 @@ def _arrays_of(own: Learned) -> Arrays:
     return arrays
 
 
+def _marks_of(archive: Archive) -> Arrays:
+    """What each episode is, and which corrects which. An episode goes by its place, from 1."""
+    places = {each.id: place for place, each in enumerate(archive.episodes, 1)}
+    messages = {each.message or each.id: places[each.id] for each in reversed(archive.episodes)}
+    marks = [
+        (KINDS.index(x.kind), messages[x.message or x.id], places.get(x.context or 0, 0), *flags)
+        for x in archive.episodes
+        for flags in [(x.pending, x.hidden)]
+    ]
+    links = [(places[x.earlier], places[x.later], x.certain) for x in archive.corrections]
+    return {
+        "marks": np.array(marks, np.int32).reshape(-1, 5),
+        "corrections": np.array(links, np.int32).reshape(-1, 3),
+    }
+
+
+def _marked(archive: Archive, arrays: Arrays) -> Archive:
+    count = len(archive.episodes)
+    marks = _taken(arrays, "marks", np.int32, count, 5)
+    most = min(len(arrays["corrections"]), MOST_CORRECTIONS * count)
+    links = _taken(arrays, "corrections", np.int32, most, 3)
+    sound = (marks >= 0) & (marks <= (len(KINDS) - 1, count, count, 1, 1))
+    _require(bool(sound.all()), "its `marks` are out of range")
+    earlier, later, _ = links.T
+    sound = (earlier > 0) & (earlier < later) & (later <= count)
+    _require(bool(sound.all()), "its `corrections` name episodes that cannot be")
+    episodes = [
+        Episode(x.id, x.text, x.created, KINDS[kind], message, context or None, *map(bool, flags))
+        for x, (kind, message, context, *flags) in zip(
+            archive.episodes, marks.tolist(), strict=True
+        )
+    ]
+    unique = {(one, other): Correction(one, other, bool(x)) for one, other, x in links.tolist()}
+    return replace(archive, episodes=episodes, corrections=[*unique.values()])
+
+
+def _taken(arrays: Arrays, name: str, dtype: type, *shape: int) -> NDArray[Any]:
+    array = arrays[name]
+    wanted, got = f"{np.dtype(dtype)} {[*shape]}", f"{array.dtype} {[*array.shape]}"
+    _require(got == wanted, f"`{name}` must be {wanted}, got {got}")
+    return array
+
+
 def _learned(learner: Learner, arrays: Arrays, prefix: str) -> Learned:
     def take(name: str, dtype: type, *shape: int) -> NDArray[Any]:
-        array = arrays[prefix + name]
-        wanted, got = f"{np.dtype(dtype)} {[*shape]}", f"{array.dtype} {[*array.shape]}"
-        _require(got == wanted, f"`{prefix}{name}` must be {wanted}, got {got}")
-        return array
+        return _taken(arrays, prefix + name, dtype, *shape)
 
     _require(bool(re.fullmatch(r"\w{1,64}", learner.fingerprint)), "it has no model's fingerprint")
     _require(min(learner.rows, learner.width) > 0, "its matrix is empty")

@@ -8,16 +8,19 @@ An import holds a claim on its hidden name, by which any process can tell whethe
 
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from sqlalchemy import Connection, Table, and_, select
 
 from ...errors import ConflictError
+from .archive import Archive
 from .database import Database
-from .episodes import ROWS_AT_ONCE, Episode, Index, digest
-from .schema import episodes, matrices, memories, postings, slot_groups, vectors
+from .episodes import ROWS_AT_ONCE, as_row
+from .postings import Index
+from .schema import corrections, episodes, matrices, memories, postings, slot_groups, vectors
 
 # No API key's name is one of these, since a name ends at the first colon.
 IMPORTING, ERASING = ":importing", ":erasing"
@@ -32,15 +35,21 @@ def hidden(owner: str) -> dict[str, str]:
 
 
 def fill(
-    database: Database, key: int, kept: Sequence[Episode], after: int, check: Callable[[], None]
+    database: Database, key: int, archive: Archive, after: int, check: Callable[[], None]
 ) -> None:
     """Write a hidden memory's episodes, with their index, under the ids that follow `after`.
 
     `check` raises to give that up.
     """
-    unique = list({digest(episode.text): episode for episode in kept}.items())
-    last = after + len(unique)
-    mine, length = and_(memories.c.key == key, memories.c.owner == IMPORTING), 0
+    ids = {each.id: number for number, each in enumerate(archive.episodes, after + 1)}
+    messages = {each.message or each.id: ids[each.id] for each in reversed(archive.episodes)}
+    kept = [
+        replace(
+            x, id=ids[x.id], message=messages[x.message or x.id], context=ids.get(x.context or 0)
+        )
+        for x in archive.episodes
+    ]
+    mine = and_(memories.c.key == key, memories.c.owner == IMPORTING)
 
     def touch(connection: Connection, **totals: int) -> None:
         update = memories.update().where(mine).values(updated=time.time(), **totals)
@@ -55,21 +64,21 @@ def fill(
                 connection.execute(table.insert(), some)
             time.sleep(PAUSE_SECONDS)
 
+    insert(episodes, (as_row(key, each) for each in kept))
     insert(
-        episodes,
+        corrections,
         (
-            {"memory": key, "number": number, "digest": hashed, "created": each.created}
-            | {"text": each.text.encode()}
-            for number, (hashed, each) in enumerate(unique, after + 1)
+            {"memory": key, "earlier": ids[earlier], "later": ids[later], "certain": certain}
+            for earlier, later, certain in archive.corrections
         ),
     )
     index = Index(key)
-    for number, (_, episode) in enumerate(unique, after + 1):
-        length += index.add(number, episode.text)
-        if index.full or number == last:
+    for episode in kept:
+        index.add(episode.id, episode.text)
+        if index.full or episode is kept[-1]:
             insert(postings, index.drain())
     with database.transaction(write=True) as connection:
-        touch(connection, episodes=len(unique), last_episode=last, terms=length)
+        touch(connection, episodes=len(kept), last_episode=after + len(kept))
 
 
 def set_aside(connection: Connection, where: Any) -> Any:
@@ -86,6 +95,7 @@ def erase(database: Database, key: int) -> None:
         (slot_groups, slot_groups.c.number, 4),
         (vectors, vectors.c.block, 40),
         (postings, postings.c.term, ROWS_AT_ONCE),
+        (corrections, corrections.c.earlier, ROWS_AT_ONCE),
         (episodes, episodes.c.number, ROWS_AT_ONCE),
     ):
         mine, last = table.c.memory == key, True

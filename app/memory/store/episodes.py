@@ -1,4 +1,4 @@
-"""One memory's episodes in the store: their texts, their ids, and their index of words.
+"""One memory's episodes in the store: their texts, their ids, and what each one is.
 
 An id from an old list must never name another fact. So a memory that takes the place of a deleted
 or replaced one goes on counting from the ids that its address has *spent*. Names share buckets of
@@ -7,25 +7,24 @@ those, so that the table is bounded and keeps no name. Sharing costs only a high
 
 import hashlib
 import zlib
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select, text
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import Connection, String, case, cast, func, select, text
 
+from ...service.outputs import EpisodeKind
+from . import corrections
 from .learned import DIGEST_BYTES
-from .schema import episodes, postings, spent
-from .words import terms
+from .postings import Numbers, joined, parsed
+from .schema import episodes, spent
 
 ROWS_AT_ONCE = 2000  # in one statement
-# Postings are written in the index's order, which touches far fewer pages. These bound the memory
-# that the sorting takes.
-MOST_TERMS, MOST_POSTINGS = 100_000, 2_000_000
-
 BUCKETS = 1 << 16  # for each owner; a change needs a migration
 
+_AS_THEY_ARE = ("created", "kind", "message", "context", "pending", "hidden")  # as in `Episode`
 _RAISE = text(
     f"INSERT INTO {spent.name} (owner, bucket, last_episode) VALUES (:owner, :bucket, :last) "
     "ON CONFLICT (owner, bucket) DO UPDATE SET last_episode = :last "
@@ -35,25 +34,28 @@ _RAISE = text(
 
 @dataclass(frozen=True, slots=True)
 class Episode:
-    """A piece of what a caller said."""
+    """A sentence that a caller said, or one clause of it."""
 
     id: int  # higher is newer
     text: str
     created: float  # seconds since 1970
+    kind: EpisodeKind = "fact"
+    message: int = 0  # the same for those that were said together; 0 if it was said alone
+    context: int | None = None  # the id of a fact without which this one makes no sense
+    pending: bool = False  # its review, which finds what it hides or corrects, is still to come
+    hidden: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Indexed:
-    """A new episode with its digest and its counts of terms."""
+class Outline(NamedTuple):
+    """All of a memory's episodes without their texts, oldest first."""
 
-    text: str
-    digest: bytes
-    uses: Counter[str]
-
-
-def indexed(text: str) -> Indexed:
-    """Find an episode's terms. That is slow, so it is done before the store is locked."""
-    return Indexed(text, digest(text), Counter(terms(text)))
+    ids: Numbers
+    messages: Numbers
+    contexts: Numbers  # 0 for none
+    facts: NDArray[np.bool_]
+    asking: NDArray[np.bool_]  # questions, requests and wishes
+    hidden: NDArray[np.bool_]
+    pending: NDArray[np.bool_]
 
 
 def digest(text: str) -> bytes:
@@ -62,104 +64,75 @@ def digest(text: str) -> bytes:
     return hashlib.blake2b(plain, digest_size=DIGEST_BYTES).digest()
 
 
-def add(connection: Connection, memory: int, new: dict[int, Indexed], now: float) -> None:
-    """Add episodes by number. None of them may be there already."""
-    texts = [
-        {"memory": memory, "number": number, "created": now}
-        | {"digest": each.digest, "text": each.text.encode()}
-        for number, each in new.items()
-    ]
-    entries = [
-        {"memory": memory, "term": term, "episode": number, "uses": uses, "length": length}
-        for number, each in new.items()
-        for length in [each.uses.total()]
-        for term, uses in each.uses.items()
-    ]
-    for table, rows in ((episodes, texts), (postings, entries)):
-        if rows:
-            connection.execute(table.insert(), rows)
+def as_row(memory: int, episode: Episode) -> dict[str, Any]:
+    own = {name: getattr(episode, name) for name in _AS_THEY_ARE}
+    own |= {"text": episode.text.encode(), "digest": digest(episode.text)}
+    return own | {"memory": memory, "number": episode.id, "message": episode.message or episode.id}
 
 
-def remove(connection: Connection, memory: int, which: Any) -> dict[int, Indexed]:
-    """Remove the episodes that meet a condition, and return them by number."""
-    removal = episodes.delete().where(episodes.c.memory == memory, which)
-    rows = connection.execute(removal.returning(episodes.c.number, episodes.c.text)).all()
-    removed = {number: indexed(text.decode()) for number, text in rows}
-    for number, old in removed.items():
-        own = postings.delete().filter_by(memory=memory, episode=number)
-        connection.execute(own.where(postings.c.term.in_(old.uses)))
-    return removed
+def update(connection: Connection, memory: int, ids: Collection[int], **values: Any) -> None:
+    for some in _in_portions(ids):
+        chosen = episodes.update().filter_by(memory=memory).where(episodes.c.number.in_(some))
+        connection.execute(chosen.values(values))
 
 
-def count_known(connection: Connection, memory: int, digests: Collection[bytes]) -> int:
-    known, wanted = 0, [*digests]
-    for start in range(0, len(wanted), 1000):  # a statement takes only so many values
-        some = episodes.c.digest.in_(wanted[start : start + 1000])
-        known += (
-            connection.scalar(select(func.count()).where(episodes.c.memory == memory, some)) or 0
-        )
-    return known
+def outline(connection: Connection, memory: int) -> Outline:
+    own = episodes.c
+    marks = (own.kind == "fact", own.kind.not_in(("fact", "remark")), own.hidden, own.pending)
+    flags = sum(case((mark, 1 << bit), else_=0) for bit, mark in enumerate(marks))
+    numbers = (own.number, own.message, func.coalesce(own.context, 0), flags)
+    first, *others = (cast(each, String) for each in numbers)
+    row = sum((" " + each for each in others), first)
+    table = parsed(connection.scalar(select(joined(row)).where(own.memory == memory)))
+    ids, messages, contexts, bits = table.reshape(-1, 4)[np.argsort(table[::4])].T
+    return Outline(ids, messages, contexts, *(bits & (1 << bit) > 0 for bit in range(len(marks))))
+
+
+def silenced(connection: Connection, memory: int) -> set[bytes]:
+    """The digests of what no slot may recite: hidden episodes, outdated ones, and wishes."""
+    own = episodes.c
+    unwanted = own.hidden | (own.kind == "wish") | own.number.in_(corrections.outdated(memory))
+    return {*connection.scalars(select(own.digest).where(own.memory == memory, unwanted))}
+
+
+def with_texts(connection: Connection, memory: int, texts: Collection[str]) -> list[Episode]:
+    portions = _in_portions({*map(digest, texts)})
+    return [x for some in portions for x in where(connection, memory, episodes.c.digest.in_(some))]
 
 
 def newest(
-    connection: Connection, memory: int, limit: int | None = None, before: int | None = None
+    connection: Connection,
+    memory: int,
+    limit: int | None = None,
+    before: int | None = None,
+    hidden: bool | None = None,
 ) -> list[Episode]:
-    older = [] if before is None else [episodes.c.number < before]
-    return _select(connection, memory, limit, *older)
+    conditions = [] if before is None else [episodes.c.number < before]
+    conditions += [] if hidden is None else [episodes.c.hidden == hidden]
+    return where(connection, memory, *conditions, limit=limit)
 
 
 def by_id(connection: Connection, memory: int, ids: Sequence[int]) -> list[Episode]:
     """Those of these episodes that exist, in the order given."""
-    found = {
-        each.id: each for each in _select(connection, memory, None, episodes.c.number.in_(ids))
-    }
+    chosen = (episodes.c.number.in_(some) for some in _in_portions(ids))
+    found = {each.id: each for some in chosen for each in where(connection, memory, some)}
     return [found[number] for number in ids if number in found]
 
 
-def all_ids(connection: Connection, memory: int) -> Sequence[int]:
-    return connection.scalars(select(episodes.c.number).where(episodes.c.memory == memory)).all()
-
-
-def _select(connection: Connection, memory: int, limit: int | None, *where: Any) -> list[Episode]:
-    query = select(episodes.c.number, episodes.c.text, episodes.c.created)
-    query = query.where(episodes.c.memory == memory, *where).order_by(episodes.c.number.desc())
+def where(
+    connection: Connection, memory: int, *conditions: Any, limit: int | None = None
+) -> list[Episode]:
+    """The episodes that meet these conditions, newest first."""
+    query = select(episodes.c.number, episodes.c.text, *(episodes.c[x] for x in _AS_THEY_ARE))
+    query = query.where(episodes.c.memory == memory, *conditions).order_by(episodes.c.number.desc())
     rows = connection.execute(query.limit(limit))
-    return [Episode(number, text.decode(), created) for number, text, created in rows]
+    return [Episode(number, text.decode(), *rest) for number, text, *rest in rows]
 
 
-class Index:
-    """The postings of some episodes, held compactly until they are written."""
-
-    def __init__(self, key: int) -> None:
-        self._key, self._size = key, 0
-        # By term, a flat run of (episode, uses, length).
-        self._entries: dict[str, array[int]] = defaultdict(lambda: array("q"))
-
-    @property
-    def full(self) -> bool:
-        return len(self._entries) >= MOST_TERMS or self._size >= MOST_POSTINGS
-
-    def add(self, number: int, text: str) -> int:
-        """Index an episode, and return its length in terms."""
-        counts = Counter(terms(text))
-        length = counts.total()
-        for term, uses in counts.items():
-            self._entries[term].extend((number, uses, length))
-        self._size += len(counts)
-        return length
-
-    def drain(self) -> Iterator[dict[str, Any]]:
-        self._size = 0
-        for term in sorted(self._entries):
-            run = self._entries.pop(term)
-            for number, uses, length in zip(run[::3], run[1::3], run[2::3], strict=True):
-                yield {
-                    "memory": self._key,
-                    "term": term,
-                    "episode": number,
-                    "uses": uses,
-                    "length": length,
-                }
+def _in_portions(values: Collection[Any]) -> list[list[Any]]:
+    """A statement takes only so many values."""
+    listed = [*values]
+    return [listed[start : start + ROWS_AT_ONCE] for start in range(0, len(listed), ROWS_AT_ONCE)]
 
 
 def last_spent_id(connection: Connection, owner: str, name: str) -> int:

@@ -1,6 +1,6 @@
 """What one model has learned in a memory, and its place in the store: a matrix, and slots."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +39,10 @@ class SlotGroup:
     keys: NDArray[np.int8]  # [slots, hidden]
     tokens: Ints
     digests: bytes  # of the text's episodes, one after another; erasing any erases the group
+
+    def is_from(self, digests: Collection[bytes]) -> bool:
+        starts = range(0, len(self.digests), DIGEST_BYTES)
+        return any(self.digests[start : start + DIGEST_BYTES] in digests for start in starts)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from safetensors.torch import load
-from sqlalchemy import Connection, inspect, select, text
+from sqlalchemy import Connection, func, inspect, select, text
 
 from ...errors import StartupError
 from ...models.memory import State
 from . import learned, schema
-from .episodes import ROWS_AT_ONCE, Index
+from .episodes import ROWS_AT_ONCE
+from .postings import Index
 from .schema import episodes, memories, postings, versions
 
 logger = logging.getLogger(__name__)
 
 
 def _to_version_2(connection: Connection) -> None:
-    """Learned state moves to tables of its own, episodes get times, and questions are indexed."""
+    """Learned state moves to tables of its own, and episodes get times."""
     schema.metadata.create_all(connection)
     for change in (
         "tokenmill_memories ADD COLUMN last_episode BIGINT NOT NULL DEFAULT 0",
@@ -37,23 +38,11 @@ def _to_version_2(connection: Connection) -> None:
         connection.execute(
             episodes.update().where(episodes.c.memory == key).values(created=updated)
         )
-        _index_again(connection, key)
+    last = select(func.max(episodes.c.number)).where(episodes.c.memory == memories.c.key)
+    counted = func.coalesce(last.scalar_subquery(), 0)
+    connection.execute(memories.update().values(last_episode=counted))
     for column in ("state", "fingerprint"):
         connection.exec_driver_sql(f"ALTER TABLE tokenmill_memories DROP COLUMN {column}")
-
-
-def _index_again(connection: Connection, key: int) -> None:
-    connection.execute(postings.delete().where(postings.c.memory == key))
-    query = select(episodes.c.number, episodes.c.text).where(episodes.c.memory == key)
-    rows = connection.execute(query.order_by(episodes.c.number)).all()
-    index, length, last = Index(key), 0, rows[-1].number if rows else 0
-    for number, data in rows:
-        length += index.add(number, data.decode())
-        entries = index.drain() if index.full or number == last else iter(())
-        while some := list(islice(entries, ROWS_AT_ONCE)):
-            connection.execute(postings.insert(), some)
-    totals = {"terms": length, "last_episode": last}
-    connection.execute(memories.update().where(memories.c.key == key).values(totals))
 
 
 def _to_version_3(connection: Connection) -> None:
@@ -61,8 +50,34 @@ def _to_version_3(connection: Connection) -> None:
     schema.spent.create(connection, checkfirst=True)
 
 
+def _to_version_4(connection: Connection) -> None:
+    """Episodes get kinds, once they are reviewed, and may repeat. The index has no counts."""
+    run, kept = connection.exec_driver_sql, "memory, number, digest, text, created"
+    run("DROP TABLE tokenmill_postings")
+    run("ALTER TABLE tokenmill_memories DROP COLUMN terms")
+    run("ALTER TABLE tokenmill_episodes RENAME TO tokenmill_old_episodes")
+    schema.metadata.create_all(connection)
+    run(
+        f"INSERT INTO tokenmill_episodes ({kept}, kind, message, pending, hidden) "
+        f"SELECT {kept}, 'fact', number, TRUE, FALSE FROM tokenmill_old_episodes"
+    )
+    run("DROP TABLE tokenmill_old_episodes")
+    for key in connection.scalars(select(memories.c.key).order_by(memories.c.key)).all():
+        _index_again(connection, key)
+
+
+def _index_again(connection: Connection, key: int) -> None:
+    query = select(episodes.c.number, episodes.c.text).where(episodes.c.memory == key)
+    rows, index = connection.execute(query.order_by(episodes.c.number)).all(), Index(key)
+    for number, data in rows:
+        index.add(number, data.decode())
+        entries = index.drain() if index.full or number == rows[-1].number else iter(())
+        while some := list(islice(entries, ROWS_AT_ONCE)):
+            connection.execute(postings.insert(), some)
+
+
 # Each takes a store from one version to the next, starting at 1. Only ever append.
-MIGRATIONS: Sequence[Callable[[Connection], None]] = (_to_version_2, _to_version_3)
+MIGRATIONS: Sequence[Callable[[Connection], None]] = (_to_version_2, _to_version_3, _to_version_4)
 
 
 def migrate(connection: Connection) -> None:

@@ -2,8 +2,10 @@
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     Double,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -26,7 +28,6 @@ memories = Table(
     Column("hidden_size", Integer, nullable=False),
     Column("revision", BigInteger, nullable=False),  # counts turns
     Column("episodes", Integer, nullable=False),
-    Column("terms", BigInteger, nullable=False),  # over all episodes, for BM25's mean length
     Column("updated", Double, nullable=False),
     Column("last_episode", BigInteger, nullable=False),  # so that no number is given twice
     UniqueConstraint("owner", "name"),
@@ -47,7 +48,21 @@ episodes = Table(
     Column("digest", LargeBinary, nullable=False),
     Column("text", LargeBinary, nullable=False),  # UTF-8, since PostgreSQL's text has no NUL
     Column("created", Double, nullable=False),
-    UniqueConstraint("memory", "digest"),
+    # The rest is as in `Episode`.
+    Column("kind", String, nullable=False),
+    Column("message", BigInteger, nullable=False),
+    Column("context", BigInteger),
+    Column("pending", Boolean, nullable=False),
+    Column("hidden", Boolean, nullable=False),
+    Index("tokenmill_episodes_by_digest", "memory", "digest"),
+)
+corrections = Table(
+    "tokenmill_corrections",
+    metadata,
+    Column("memory", BigInteger, primary_key=True),
+    Column("earlier", BigInteger, primary_key=True),
+    Column("later", BigInteger, primary_key=True),
+    Column("certain", Boolean, nullable=False),
 )
 postings = Table(
     "tokenmill_postings",
@@ -55,8 +70,6 @@ postings = Table(
     Column("memory", BigInteger, primary_key=True),
     Column("term", String, primary_key=True),
     Column("episode", BigInteger, primary_key=True),
-    Column("uses", Integer, nullable=False),
-    Column("length", Integer, nullable=False),  # of the episode, in terms
     sqlite_with_rowid=False,
 )
 vectors = Table(

@@ -6,20 +6,24 @@ Stores keep these terms, so a change to them needs a migration that indexes the 
 import textwrap
 import unicodedata
 from functools import lru_cache
+from itertools import pairwise
 
 import regex
 import snowballstemmer
 
+from ...text.sentences import boundaries
+
 EPISODE_CHARACTERS = 400
 TERM_CHARACTERS = 40
 
-_SENTENCE_END = regex.compile(r"(?<=[.!?؟।])\s+|(?<=[。！？])|\n+")
+LEAD = "^"  # before an episode's first term, in one more term of the index
+
+_ORDINAL = regex.compile(r"(?<=\b\d\d?\.\s+)")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
 _WORD = regex.compile(rf"(?V1)([{_UNSPACED}]+)|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+")
 _HAN = regex.compile(r"\p{Han}")
 _ACCENT = regex.compile(r"[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f]")
 _ARABIC_ARTICLE = regex.compile(r"^(?:[وبفك]?ال|لل)(?=..)")
-_QUESTION_WORD = regex.compile(r"(?i)(?:what|who|whose|where|when|why|how|which)\b")
 _COMMON = frozenset(
     regex.findall(
         r"\S+",
@@ -36,20 +40,18 @@ _COMMON = frozenset(
 )
 
 
-def _sentences(text: str) -> list[str]:
-    return [stripped for part in _SENTENCE_END.split(text) if (stripped := part.strip())]
-
-
 def split_episodes(text: str) -> list[str]:
-    """Cut a text into episodes: whole sentences where they fit, one line each, and none twice."""
-    found: list[str] = []
-    for sentence in _sentences(text):
-        for part in textwrap.wrap(sentence, EPISODE_CHARACTERS):
-            if found and len(found[-1]) + len(part) < EPISODE_CHARACTERS:
-                found[-1] += ("" if found[-1][-1] in "。！？" else " ") + part
-            else:
-                found.append(part)
-    return list(dict.fromkeys(found))
+    """Cut a text into its lines and their sentences. A long sentence comes in several pieces."""
+    sentences = (each for line in text.splitlines() for each in _sentences(line))
+    return [piece for each in sentences for piece in textwrap.wrap(each, EPISODE_CHARACTERS)]
+
+
+def _sentences(line: str) -> list[str]:
+    """The language is not known. English rules serve for most, but cut a date such as "3. Mai"."""
+    starts = boundaries(line, "en")
+    if ordinals := {start for start in starts if _ORDINAL.match(line, start)}:
+        starts = sorted({*starts} - (ordinals - {*boundaries(line, "de")}))
+    return [line[start:end].strip() for start, end in pairwise(starts)]
 
 
 def _words(text: str) -> list[str]:
@@ -74,19 +76,6 @@ def terms(text: str) -> list[str]:
     return [_stem(word) for word in _words(text) if word not in _COMMON]
 
 
-def looks_like_questions(episode: str) -> bool:
-    """Whether each sentence ends with a question mark, or breaks off like "My name is"."""
-    return all(_has_question_mark(each) or _breaks_off(each) for each in _sentences(episode))
-
-
-def is_open_question(episode: str) -> bool:
-    """A guess, for want of an encoder, whether such an episode tells nothing."""
-    return all(_QUESTION_WORD.match(each) or _breaks_off(each) for each in _sentences(episode))
-
-
-def _has_question_mark(sentence: str) -> bool:
-    return sentence.rstrip("\"'”»)!").endswith(("?", "？", "؟"))
-
-
-def _breaks_off(sentence: str) -> bool:
-    return sentence.split()[-1].lower() in ("is", "are", "was", "were", "the", "called")
+def indexed_terms(text: str) -> set[str]:
+    found = terms(text)
+    return {*found, *(LEAD + first for first in found[:1])}

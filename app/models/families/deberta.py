@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...contracts import Request
 from ...errors import UnsupportedModelError
+from ...kernels.disentangled import Distances
 from ...kernels.interface import Activation, Batch, Linear, Norm
 from ...kernels.transfers import Transfers
 from ..blocks import FeedForward, PostNorm, parts_of
@@ -57,7 +58,7 @@ class _Layer:
 class DebertaEncoder:
     """An `EncoderNetwork` with a stage for each layer.
 
-    The kernels have no attention of this kind, so that runs on torch, for each text by itself.
+    Its attention cannot be captured, so a layer is two passes with the attention between them.
     """
 
     def __init__(self, config: Any, load: Loader, context: int) -> None:
@@ -99,11 +100,10 @@ class DebertaEncoder:
         distances = load.table("encoder.rel_embeddings.weight", 2 * config.position_buckets, width)
         distances = self._normed(distances, load.layer_norm("encoder.LayerNorm", width, epsilon))
         batch = self._batch(len(distances))
-        self._distances = [
-            self._projected(stage, distances, batch)[:2].transpose(2, 3).contiguous()
-            for stage in range(self.stages)
-        ]
-        self._buckets = _buckets(config, context).to(kernels.device)
+        buckets, self._distances = _buckets(config, context).to(kernels.device), []
+        for stage in range(self.stages):
+            vectors = self._projected(stage, distances, batch)[:, :2].permute(1, 2, 0, 3)
+            self._distances.append(Distances(vectors.contiguous(), buckets))
 
     def run(self, texts: Sequence[Request], hidden: Tensor | None, stages: range) -> Tensor:
         lengths, kernels = [len(text.prompt) for text in texts], self._kernels
@@ -114,9 +114,9 @@ class DebertaEncoder:
         batch = self._batch(len(hidden))
         for stage in stages:
             hidden = hidden.clone()  # the next part's result takes its place
-            each = self._projected(stage, hidden, batch).split(lengths, dim=2)
-            mixed = torch.cat([self._attend(own, self._distances[stage]) for own in each])
-            both = torch.cat([mixed.to(kernels.dtype), hidden], dim=1)
+            qkv = self._projected(stage, hidden, batch)
+            mixed = kernels.attend_disentangled(qkv, lengths, self._distances[stage])
+            both = torch.cat([mixed.flatten(1).to(kernels.dtype), hidden], dim=1)
             hidden = self._parts[2 * stage + 1](both, batch)
         return hidden
 
@@ -129,22 +129,9 @@ class DebertaEncoder:
         return batch
 
     def _projected(self, stage: int, x: Tensor, batch: Batch) -> Tensor:
-        """Queries, keys and values: float32 [3, heads, rows, head size]."""
+        """Queries, keys and values: float32 [rows, 3, heads, head size]."""
         qkv = self._parts[2 * stage](x, batch)
-        return qkv.float().view(len(x), 3, self._heads, -1).permute(1, 2, 0, 3)
-
-    def _attend(self, qkv: Tensor, distances: Tensor) -> Tensor:
-        """One text's attention. `distances` is [queries and keys, heads, head size, buckets]."""
-        queries, keys, values = qkv.contiguous()
-        heads, length, size = queries.shape
-        buckets = self._buckets[:length, :length]  # by query and key
-        first, last = int(buckets[0, -1]), int(buckets[-1, 0])
-        by_query, by_key = distances[..., first : last + 1]
-        places = (buckets - first).expand(heads, -1, -1)
-        scores = queries @ keys.mT + (queries @ by_key).gather(2, places)
-        scores += (keys @ by_query).mT.gather(1, places)
-        weights = (scores / math.sqrt(3 * size)).softmax(2)
-        return (weights @ values).transpose(0, 1).reshape(length, -1)
+        return qkv.float().view(len(x), 3, self._heads, -1)
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:
         assert norm.bias is not None
@@ -160,7 +147,7 @@ def _buckets(config: Any, context: int) -> Tensor:
     behind = torch.arange(context)[:, None] - torch.arange(context)
     far = torch.log(behind.abs().clamp(min=near) / near) / math.log((reach - 1) / near)
     far = behind.sign() * (near + (far * (near - 1)).ceil().long())
-    return (count + torch.where(behind.abs() <= near, behind, far)).clamp(0, 2 * count - 1)
+    return torch.clamp(count + torch.where(behind.abs() <= near, behind, far), 0, 2 * count - 1)
 
 
 def classifier(config: Any, weights: Weights) -> Pooler:

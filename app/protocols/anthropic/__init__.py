@@ -146,6 +146,8 @@ def _chat_body(body: MessagesBody, tools: list[Any], variables: dict[str, Any]) 
         "parallel_tool_calls": choice and not choice.disable_parallel_tool_use,
         "chat_template_kwargs": variables | (body.chat_template_kwargs or {}),
     }
+    if isinstance(metadata := (body.model_extra or {}).get("metadata"), dict):
+        values["user"] = metadata.get("user_id")
     if body.max_tokens == 0:  # caching a prompt takes a step, whose token nobody must keep
         values |= {"max_tokens": 1, "update_rule": "none"}
     if form := (config and config.format) or body.output_format:

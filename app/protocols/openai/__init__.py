@@ -167,7 +167,8 @@ def chat_call(body: ChatBody, adapter: str | None = None) -> Call:
         "chat_template_kwargs": variables | (body.chat_template_kwargs or {}),
     }
     parameters, dialect = _parameters(body, limit, values), _dialect(body, None, True)
-    return Call([conversation(body.messages)], parameters, bool(body.stream), dialect)
+    prompts = [conversation(body.messages)]
+    return Call(prompts, parameters, bool(body.stream), dialect, user=_user(body))
 
 
 def _completion_call(body: CompletionBody, adapter: str | None) -> Call:
@@ -186,7 +187,14 @@ def _completion_call(body: CompletionBody, adapter: str | None) -> Call:
     limit = 1 if body.echo and body.max_tokens == 0 else body.max_tokens
     dialect = _dialect(body, 16, body.add_special_tokens is not False)
     prompts, _ = to_prompts(body.prompt)
-    return Call(prompts, _parameters(body, limit, values), bool(body.stream), dialect)
+    parameters = _parameters(body, limit, values)
+    return Call(prompts, parameters, bool(body.stream), dialect, user=_user(body))
+
+
+def _user(body: Options) -> str:
+    extra = body.model_extra or {}
+    named = (extra.get(name) for name in ("user", "safety_identifier"))
+    return next((str(each) for each in named if each is not None and each != ""), "")
 
 
 def _refuse(field: str, given: object) -> None:

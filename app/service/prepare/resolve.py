@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
+from urllib.parse import quote
 
 from ...chat import ChatOptions, Conversation, check_options, toolbox
 from ...contracts import Beams, Constraints, LogprobKind, Sampling
@@ -13,7 +14,7 @@ from ...validation import at_most, check_ids
 from ...workers import LONG_TEXT
 from ..calls import Call
 from ..model import Model, token_list
-from ..parameters import Parameters
+from ..parameters import LONGEST_MEMORY_ID, Parameters
 from .prompts import PromptOptions
 from .translation import (
     Direction,
@@ -64,7 +65,7 @@ class Resolved:
 
 def resolve(model: Model, call: Call) -> Resolved:
     """Resolve a call's parameters, or raise why no prompt could run with them."""
-    own = call.parameters
+    own, of_user = _with_users_memory(model, call)
     merged = with_defaults(model, own, call.dialect.defaults)
     check_call(model, call, merged)
     if own.max_new_tokens and (own.min_new_tokens or 0) > own.max_new_tokens:
@@ -119,8 +120,31 @@ def resolve(model: Model, call: Call) -> Resolved:
         prompt_logprobs=bool(merged.decoder_input_details),
         details=details,
         echoes=call.dialect.echoes if merged.return_full_text is None else merged.return_full_text,
-        warnings=[*model.warnings, *call.dialect.warnings, *_unheeded(model, call, merged)],
+        warnings=[
+            *model.warnings,
+            *call.dialect.warnings,
+            *of_user,
+            *_unheeded(model, call, merged),
+        ],
     )
+
+
+def _with_users_memory(model: Model, call: Call) -> tuple[Parameters, list[str]]:
+    """The call's parameters with the memory that its `user` names, or a warning that it names none.
+
+    Many clients send one `user` for everybody, so only the operator can say that it is a person.
+    """
+    own = call.parameters
+    if not (call.user and model.backend.memory) or own.memory_id or own.use_memory is False:
+        return own, []
+    if not model.settings.memory_from_user:
+        shared = model.operator_defaults.get("memory_id")
+        outcome = "the server's shared memory was used" if shared else "nothing was remembered"
+        advice = "Send `memory_id`, or start the server with MEMORY_FROM_USER=true"
+        return own, [f"`user` names no memory, so {outcome}. {advice}."]
+    if len(name := f"user:{quote(call.user[:LONGEST_MEMORY_ID], '@+:|')}") > LONGEST_MEMORY_ID:
+        raise InvalidRequestError.about("{user} is too long to name a memory; send {memory_id}")
+    return own.model_copy(update={"memory_id": name}), []
 
 
 def prompt_options(

@@ -1,0 +1,242 @@
+"""The review of new episodes: which earlier facts a wish hides, and which a statement corrects.
+
+It follows their writing, and an episode that is sure to need it is `pending` until then. A search
+first catches up with what a kill left pending, and with the episodes of an import, an older store
+or another encoder.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from sqlalchemy import Connection
+
+from ..errors import GenerationError, NotFoundError, UnavailableError
+from .judge import LIKELY, POSSIBLE, SURE, Judge, Sentence, common_kind
+from .recall import Recall
+from .recall.search import Found, Scan
+from .store import corrections, episodes, vectors
+from .store.bulk import ERASING
+from .store.corrections import Correction
+from .store.episodes import Episode
+from .store.keeping import LOOK_BACK, antecedent
+from .store.schema import memories
+from .threads import Threads
+
+logger = logging.getLogger(__name__)
+
+PATIENCE = 10  # seconds from the start of a memory's catching up, for which searches wait for it
+AT_ONCE = 128  # episodes, while catching up
+# The nearest facts are put to the judge. A wish gets twice as many, and more if it names half.
+CANDIDATES, MOST_NAMED = 4, 64
+# A statement that announces no change is put to the judge only with facts of this relevance.
+ALIKE = 0.15
+
+Read = tuple[Episode, Sentence]
+
+
+def needs_review(sentence: Sentence) -> bool:
+    return sentence.kind == "wish" or (sentence.kind == "fact" and sentence.changes > POSSIBLE)
+
+
+class Reviewer:
+    """The reviews in one store."""
+
+    def __init__(self, recall: Recall, judge: Judge, threads: Threads) -> None:
+        self._recall, self._judge, self._threads = recall, judge, threads
+        self._database, self._query = recall.search.database, threads.queries.run
+        self._behind: dict[int, tuple[asyncio.Task[None], float]] = {}  # with a deadline, by key
+
+    async def scan(self, owner: str, key: int) -> Scan:
+        """A memory's scan, with all of its episodes read unless that takes too long."""
+        if len((scan := await self._recall.scan(owner, key)).unread):
+            task, deadline = self.catch_up(owner, key)
+            await asyncio.wait([task], timeout=max(0, deadline - time.monotonic()))
+            scan = await self._recall.scan(owner, key)
+        return scan
+
+    def catch_up(self, owner: str, key: int) -> tuple[asyncio.Task[None], float]:
+        """Start to read a memory's unread episodes, unless that is under way."""
+        if key not in self._behind:
+            task = asyncio.create_task(self._read_unread(owner, key))
+            task.add_done_callback(lambda _: self._behind.pop(key))
+            self._behind[key] = task, time.monotonic() + PATIENCE
+        return self._behind[key]
+
+    def close(self) -> None:
+        for task, _ in self._behind.values():
+            task.cancel()
+
+    async def review(self, owner: str, key: int, new: Sequence[Read], thorough: bool) -> list[str]:
+        """Review stored episodes, oldest first. Returns the facts that were hidden.
+
+        Unless it is `thorough`, it looks for no correction that does not announce itself.
+        """
+        hidden, scan, thorough = list[str](), None, thorough and self._judge.reads_pairs
+        for episode, sentence in new:
+            if not (needs_review(sentence) or (thorough and sentence.kind == "fact")):
+                continue
+            scan = scan or await self._recall.scan(owner, key)
+            named, links = set[int](), list[Correction]()
+            if sentence.kind == "wish":
+                named = await self.named(owner, scan, episode, sentence)
+                hidden += [each.text for each in await self._recall.read(owner, key, sorted(named))]
+                scan.outline.hidden[np.isin(scan.outline.ids, [*named])] = True
+            elif self._judge.reads_pairs:
+                links = await self._corrected(owner, scan, episode, sentence)
+            if named or links or episode.pending:
+                await self._query(owner, partial(self._settle, key, episode, named, links))
+        return hidden
+
+    async def named(self, owner: str, scan: Scan, episode: Episode, wish: Sentence) -> set[int]:
+        """The facts that a wish hides: with what leans on them, and in all of their versions."""
+        outline, text, ids = scan.outline, wish.text, list[int]()
+        earlier = outline.facts & ~outline.hidden & (outline.ids < episode.id)
+        if wish.everything:
+            return {*outline.ids[earlier].tolist()}
+        if wish.leans:
+            before = await self._before(owner, scan, episode)
+            fact = antecedent(before, episode)
+            same = [each for each in before if each.message == episode.message]
+            if any(each.kind == "wish" for each in same):  # which has said what is meant
+                return set()
+            if same:
+                text = f"{same[-1].text} {text}"  # "My debt is private. Wipe it."
+                if fact and fact.message == episode.message:
+                    ids = [fact.id, fact.context or fact.id]
+            if fact and not ids:
+                ids = outline.ids[outline.messages == fact.message].tolist()
+        if text != wish.text or not ids:
+            found = await self._recall.find(owner, scan, text)
+            ids = await self._judged_named(owner, found, earlier, text, sure=bool(ids)) or ids
+        chosen = np.isin(outline.ids, await self._query(owner, partial(self._versions, scan, ids)))
+        chosen |= np.isin(outline.contexts, outline.ids[chosen])
+        return {*outline.ids[chosen & earlier].tolist()}
+
+    async def _judged_named(
+        self, owner: str, found: Found, among: np.ndarray, wish: str, sure: bool
+    ) -> list[int]:
+        """Hiding can be undone, so a wish that clearly names nothing gets its likeliest fact."""
+        search = self._recall.search
+        if not self._judge.reads_pairs:
+            best = found.relevance[among].max(initial=0)
+            nearest = among & search.reaches(found, ALIKE) & (found.relevance >= best)
+            return found.in_order(nearest, found.relevance)
+        nearest, scores = found.in_order(among, found.relevance)[:MOST_NAMED], dict[int, float]()
+        for start in range(0, len(nearest), 2 * CANDIDATES):
+            facts = await self._in_context(owner, found.scan, nearest[start:][: 2 * CANDIDATES])
+            judged = await self._judge.named([*facts.values()], wish, owner)
+            scores |= zip(facts, judged, strict=True)
+            if sum(each > LIKELY for each in judged) < CANDIDATES:
+                break
+        least = LIKELY if sure else min(LIKELY, max([POSSIBLE, *scores.values()]))
+        return [number for number, score in scores.items() if score >= least]
+
+    async def _corrected(
+        self, owner: str, scan: Scan, episode: Episode, sentence: Sentence
+    ) -> list[Correction]:
+        outline = scan.outline
+        text = (await self._in_context(owner, scan, [episode.id])).get(episode.id, sentence.text)
+        found = await self._recall.find(owner, scan, text)
+        among = found.facts & (outline.ids < episode.id)
+        if not (announced := needs_review(sentence)):
+            among &= self._recall.search.reaches(found, ALIKE) & (
+                outline.messages != episode.message
+            )
+        nearest = found.in_order(among, found.relevance)[: CANDIDATES if announced else 2]
+        facts = await self._in_context(owner, scan, nearest)
+        later = sentence.text if episode.context in facts else text
+        scores = await self._judge.replaced([*facts.values()], later, owner)
+        # A change that is announced has something that it replaces, so the likeliest needs less.
+        bar = min(SURE, max([SURE - min(sentence.changes, 1) / 3, *scores]))
+        return [
+            Correction(number, episode.id, score >= bar)
+            for number, score in zip(facts, scores, strict=True)
+            if score > POSSIBLE
+        ]
+
+    async def _in_context(self, owner: str, scan: Scan, ids: Sequence[int]) -> dict[int, str]:
+        """These episodes' texts, each after that of its context."""
+        own = await self._recall.read(owner, scan.key, ids) if ids else []
+        wanted = [each.context for each in own if each.context]
+        contexts = await self._recall.read(owner, scan.key, wanted) if wanted else []
+        before = {each.id: f"{each.text} " for each in contexts}
+        return {each.id: before.get(each.context or 0, "") + each.text for each in own}
+
+    async def _before(self, owner: str, scan: Scan, episode: Episode) -> list[Episode]:
+        ids = scan.outline.ids[scan.outline.ids < episode.id][-LOOK_BACK:]
+        return await self._recall.read(owner, scan.key, ids.tolist())
+
+    async def _read_unread(self, owner: str, key: int) -> None:
+        try:
+            scan = await self._recall.scan(owner, key)
+            await self._encode(owner, key, np.setdiff1d(scan.unread, scan.encoded)[::-1].tolist())
+            pending = scan.outline.ids[scan.outline.pending].tolist()
+            for start in range(0, len(pending), AT_ONCE):
+                some = await self._recall.read(owner, key, pending[start : start + AT_ONCE])
+                await self._judge_stored(owner, key, some, start + 2 * AT_ONCE >= len(pending))
+        except NotFoundError:
+            pass  # the memory was deleted meanwhile
+        except (UnavailableError, GenerationError) as error:
+            logger.warning("Reading episodes stopped, and goes on at their next search: %s", error)
+
+    async def _encode(self, owner: str, key: int, ids: Sequence[int]) -> None:
+        def write(found: Sequence[Episode], encoded: vectors.Encoded) -> None:
+            with self._locked(key) as connection:  # one that was erased meanwhile gets no vector
+                left = {each.id for each in episodes.by_id(connection, key, [x.id for x in found])}
+                places = [place for place, each in enumerate(found) if each.id in left]
+                kept = encoded._replace(codes=encoded.codes[places])
+                vectors.write(connection, key, [found[place].id for place in places], kept)
+
+        if embedder := self._recall.search.embedder:
+            for start in range(0, len(ids), AT_ONCE):
+                found = await self._recall.read(owner, key, ids[start : start + AT_ONCE])
+                texts = [each.text for each in found]
+                encoded = await embedder.encode(texts, owner, self._threads.arithmetic)
+                await self._threads.bulk.run(owner, partial(write, found, encoded))
+
+    async def _judge_stored(
+        self, owner: str, key: int, stored: Sequence[Episode], thorough: bool
+    ) -> None:
+        stored = [each for each in stored if each.pending]
+        readings = await self._judge.read([each.text for each in stored], owner)
+        judged, new = list[Episode](), list[Read]()
+        for episode, own in zip(stored, readings, strict=True):
+            pending = any(map(needs_review, own))
+            judged.append(replace(episode, kind=common_kind(own), pending=pending))
+            new += [(judged[-1], sentence) for sentence in own]
+
+        def write() -> None:
+            with self._locked(key) as connection:
+                for kind, pending in {(each.kind, each.pending) for each in judged}:
+                    ids = [x.id for x in judged if (x.kind, x.pending) == (kind, pending)]
+                    episodes.update(connection, key, ids, kind=kind, pending=pending)
+
+        await self._threads.bulk.run(owner, write)
+        await self.review(owner, key, new, thorough)
+
+    def _versions(self, scan: Scan, ids: Sequence[int]) -> list[int]:
+        with self._database.transaction() as connection:
+            return [*corrections.versions(connection, scan.key, ids)]
+
+    def _settle(
+        self, key: int, episode: Episode, named: set[int], links: Sequence[Correction]
+    ) -> None:
+        with self._locked(key) as connection:
+            episodes.update(connection, key, named, hidden=True)
+            corrections.add(connection, key, links)
+            episodes.update(connection, key, [episode.id], pending=False)
+
+    @contextmanager
+    def _locked(self, key: int) -> Iterator[Connection]:
+        """A transaction that holds a memory's row, so that the memory cannot be erased under it."""
+        with self._database.transaction(write=True) as connection:
+            lock = memories.update().filter_by(key=key).values(key=key)
+            if connection.scalar(lock.returning(memories.c.owner)) in (None, ERASING):
+                raise NotFoundError("this memory was deleted meanwhile")
+            yield connection
