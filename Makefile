@@ -65,6 +65,7 @@ bench-features: .venv/.bench
 	$(BIN)/python -m benchmarks.documents
 	$(BIN)/python -m benchmarks.pictures
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.stories
 	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.bandwidth
 

@@ -126,9 +126,10 @@ class Settings(BaseSettings):
     memory_embedder: str = _setting(
         DEFAULT_EMBEDDER, "Sentence encoders for recall by meaning: hub ids, folders or none."
     )
-    memory_judge: str = _setting(
-        DEFAULT_JUDGE,
-        "Entailment model that tells facts, corrections and wishes: a hub id, a folder or none.",
+    memory_judge: str | None = _setting(
+        None,
+        "Entailment model that tells facts, corrections and wishes: a hub id, a folder or none. "
+        f"Default: {DEFAULT_JUDGE}, unless MEMORY_EMBEDDER is none.",
     )
     memory_reranker: str = _setting(
         "none", "Cross-encoder that orders the best episodes again: a hub id, a folder or none."

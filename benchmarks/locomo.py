@@ -15,7 +15,8 @@ from typing import Any
 
 import httpx
 
-from benchmarks.memory import add, generate, memory_server
+from benchmarks.memory import add
+from benchmarks.stories import generate, memory_server
 from benchmarks.trials import Figures, report
 from benchmarks.workloads import DECODER, prose
 

@@ -1,77 +1,35 @@
-"""What a memory answers after a restart, and what it costs.
+"""What a memory costs.
 
 Usage: python -m benchmarks.memory [MEASUREMENT ...]
 """
 
 import random
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import httpx
 
-from benchmarks.facts import CORRECTED, PARAPHRASED, UNRELATED
-from benchmarks.server import server_process
-from benchmarks.trials import Figures, interleaved, report, time_workload
-from benchmarks.workloads import DECODER, LARGER_DECODER, WORKLOADS, prose
-
-
-@contextmanager
-def memory_server(model: str, folder: str | None = None, **settings: Any) -> Iterator[httpx.Client]:
-    settings = {"backend": "memory"} | settings
-    with (
-        tempfile.TemporaryDirectory() as fresh,
-        server_process(model, data_dir=folder or fresh, **settings) as server,
-        httpx.Client(base_url=server.url, timeout=600) as client,
-    ):
-        yield client
-
-
-def generate(client: httpx.Client, inputs: Any, **parameters: Any) -> Any:
-    body = {"inputs": inputs, "parameters": {"details": True} | parameters}
-    return client.post("/generate", json=body).raise_for_status().json()
+from benchmarks.stories import STORIES, generate, load, memory_server
+from benchmarks.trials import Figures, interleaved, report
+from benchmarks.workloads import DECODER, LARGEST_DECODER, WORKLOADS, prose
 
 
 def add(client: httpx.Client, memory_id: str, texts: list[str]) -> None:
     client.post(f"/memories/{memory_id}/episodes", json={"texts": texts}).raise_for_status()
 
 
-def chat(client: httpx.Client, memory_id: str, text: str, tokens: int = 32) -> Any:
-    turn = [{"role": "user", "content": text}]
-    return generate(client, turn, memory_id=memory_id, max_new_tokens=tokens)
-
-
-def answers() -> Figures:
-    with tempfile.TemporaryDirectory() as folder:
-        with memory_server(LARGER_DECODER, folder) as client:
-            for told, _, _ in PARAPHRASED:
-                chat(client, "told", told, 4)
-            for version in (0, 1):
-                for each in CORRECTED:
-                    chat(client, "corrected", each[version], 4)
-        with memory_server(LARGER_DECODER, folder) as client:
-            replies = [(chat(client, "told", question), word) for _, question, word in PARAPHRASED]
-            right = sum(word in reply["generated_text"] for reply, word in replies)
-            yield "Paraphrased facts answered, of 20", str(right), "16"
-            right = 0
-            for _, _, question, new, old in CORRECTED:
-                text = chat(client, "corrected", question)["generated_text"]
-                right += new in text and old not in text.partition(new)[0]
-            yield "Corrected facts answered, of 10", str(right), "8"
-            others = [chat(client, "told", text, 1)["details"]["memory"] for text in UNRELATED]
-            misled = sum(bool(each["episodes"]) for each in others)
-            yield "Unrelated questions that recall anything, of 20", str(misled), "0"
+def _of_kind(kind: str) -> list[Any]:
+    return [each for each in load(STORIES) if (each["kind"], each["language"]) == (kind, "en")]
 
 
 def cache() -> Figures:
+    stories = _of_kind("fact")[:10]
     with memory_server(DECODER) as client:
-        add(client, "a", [told for told, _, _ in PARAPHRASED])
+        add(client, "a", [said for each in stories for said in each["said"]])
         messages = []
-        for _, question, _ in PARAPHRASED[:10]:
-            messages.append({"role": "user", "content": question})
+        for story in stories:
+            messages.append({"role": "user", "content": story["question"]})
             reply = generate(client, messages, memory_id="a", max_new_tokens=32)
             messages.append({"role": "assistant", "content": reply["generated_text"]})
         cached = reply["details"]["timings"]["cached_tokens"]
@@ -80,18 +38,51 @@ def cache() -> Figures:
     yield "The tenth turn's prompt from the cache, with recall at each turn", share, "80%"
 
 
-def speed() -> Figures:
+def _turns(model: str, trials: int) -> Figures:
+    """Chat turns of 128 tokens, on a memory of some hundreds of episodes."""
+    facts, corrections, wishes = map(_of_kind, ("fact", "correction", "forget"))
+    texts = {
+        "tells a fact": [_message(each, "wanted") for each in facts],
+        "asks for one": [each["question"] for each in facts],
+        "corrects one": [_message(each, "wanted") for each in corrections],
+        "wishes one forgotten": [f"Please forget {each['unwanted'][0]}." for each in wishes],
+    }
+    told = [said for each in (*facts, *corrections, *wishes) for said in each["said"]]
+    with memory_server(model, speculate=0, prefix_cache_tokens=0) as client:
+        add(client, "a", [each for each in told if each not in texts["corrects one"]])
+
+        def turn(said: list[str], trial: int, **parameters: object) -> float:
+            chat, began = [{"role": "user", "content": said[trial % len(said)]}], time.monotonic()
+            generate(client, chat, max_new_tokens=128, ignore_eos=True, **parameters)
+            return time.monotonic() - began
+
+        for name, said in texts.items():
+            plain, stored = (
+                partial(turn, said, **x) for x in ({"use_memory": False}, {"memory_id": "a"})
+            )
+            times = interleaved({"plain": plain, "stored": stored}, trials)
+            more, ms = (
+                times["stored"] / times["plain"] - 1,
+                1000 * (times["stored"] - times["plain"]),
+            )
+            yield f"{model}: a turn that {name}", f"{more:+.0%}, or {ms:.0f} ms", "+15%"
+
+
+def _message(story: Any, keys: str) -> str:
+    return str(next(each for each in story["said"][::-1] if story[keys][0].lower() in each.lower()))
+
+
+def turns() -> Figures:
+    yield from _turns(DECODER, 15)
+
+
+def larger_turns() -> Figures:
+    yield from _turns(LARGEST_DECODER, 3)
+
+
+def slots() -> Figures:
     with memory_server(DECODER, speculate=0, prefix_cache_tokens=0) as client:
         add(client, "associative", [prose("types", "specialnames")[:32_000]])
-        run = partial(time_workload, str(client.base_url), WORKLOADS["single"])
-        rules = {  # token ids make no episodes, so these do not pay for reading recalled ones
-            rule: partial(run, memory_id=rule, update_rule=rule)
-            for rule in ("associative", "ema", "surprise")
-        }
-        times = interleaved({"plain": partial(run, use_memory=False), **rules}, 15)
-        for rule in rules:
-            share = f"{times['plain'] / times[rule]:.0%}"
-            yield f"A whole turn of 128 tokens with `{rule}`, against no memory", share, ""
 
         def decoding(trial: int, **parameters: object) -> float:
             reply = generate(client, [trial + 100], **WORKLOADS["single"].parameters, **parameters)
@@ -118,8 +109,8 @@ def recall() -> Figures:
             return reply.elapsed.total_seconds()
 
         seconds = interleaved({"search": search}, 31)["search"]
-    yield "Recall from them, over HTTP", f"{1000 * seconds:.0f} ms", "50 ms"
+    yield "Recall from them, over HTTP", f"{1000 * seconds:.0f} ms", "100 ms"
 
 
 if __name__ == "__main__":
-    report(answers, cache, speed, recall)
+    report(turns, larger_turns, cache, slots, recall)

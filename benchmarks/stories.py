@@ -1,10 +1,10 @@
 """What a memory recalls in short stories, and what the served model then answers.
 
-Usage: python -m benchmarks.stories FILE [--model MODEL] [--answers] [--failures]
+Usage: python -m benchmarks.stories [FILE] [--model MODEL] [--answers] [--failures]
 
 Each line of FILE is a story. Its `said` are sent one by one, each in a new chat, and after a
 restart its `question`. All of `wanted` must be recalled, and none of `unwanted`. `outdated` has the
-values that were corrected. A model wrote and labelled the files in `benchmarks/data`.
+values that were corrected. A model wrote and labelled the default file.
 """
 
 import argparse
@@ -14,21 +14,39 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from benchmarks.memory import generate, memory_server
+from benchmarks.server import server_process
 from benchmarks.workloads import DECODER
 
+STORIES = Path(__file__).with_name("data") / "stories.jsonl"
 TOGETHER = 16
 OUR_WORDING = re.compile(
-    r"(?i)\bthe user\b|no longer true|\[?20\d\d-\d\d-\d\d|\.\.\. is \.\.\.|in one sentence"
+    r"(?i)\bthe user\b|no longer true|20\d\d-\d\d-\d\d|\.\.\. is|in one sentence|these facts"
 )
 
 Story = dict[str, Any]
+
+
+@contextmanager
+def memory_server(model: str, folder: str | None = None, **settings: Any) -> Iterator[httpx.Client]:
+    settings = {"backend": "memory"} | settings
+    with (
+        tempfile.TemporaryDirectory() as fresh,
+        server_process(model, data_dir=folder or fresh, **settings) as server,
+        httpx.Client(base_url=server.url, timeout=600) as client,
+    ):
+        yield client
+
+
+def generate(client: httpx.Client, inputs: Any, **parameters: Any) -> Any:
+    body = {"inputs": inputs, "parameters": {"details": True} | parameters}
+    return client.post("/generate", json=body).raise_for_status().json()
 
 
 def load(path: Path) -> list[Story]:
@@ -79,9 +97,12 @@ def spares_the_rest(story: Story) -> bool:
 
 def answers_rightly(story: Story) -> bool:
     """To "Do I still live in Leeds?", a no is enough, and a yes is wrong whatever follows it."""
-    reply = story["reply"]
-    if any(has(story["question"], story["outdated"])) and re.match(r"(Yes|No)\b", reply):
-        return bool(reply.startswith("No"))
+    reply = re.sub(r"(?<=\d),(?=\d{3})", "", story["reply"])
+    if any(has(story["question"], story["outdated"])):
+        if reply.startswith("Yes"):
+            return False
+        if re.search(r"^No\b|no longer|\bnot\b|n't\b", reply) and "sorry" not in reply:
+            return True
     secrets = story["unwanted"] * (story["kind"] in ("forget", "spared"))
     return all(has(reply, story["wanted"])) and not any(has(reply, secrets))
 
@@ -113,7 +134,7 @@ def run(stories: Sequence[Story], model: str, answers: bool, **settings: Any) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
+    parser.add_argument("file", type=Path, nargs="?", default=STORIES)
     parser.add_argument("--model", default=DECODER)
     parser.add_argument("--answers", action="store_true", help="generate replies, and score them")
     parser.add_argument("--failures", action="store_true", help="print the stories that fail")

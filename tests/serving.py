@@ -118,7 +118,6 @@ def serve(model, wait=True, **options):
         "device": "auto" if "neuron" in options.values() else "cpu",
         "threads": 1,  # other tests have the other cores, and threads would wait for each other
         "memory_embedder": "none",  # the defaults take seconds to load
-        "memory_judge": "none",
     }
     server, failures = Server(Settings(**defaults | options)), []
 

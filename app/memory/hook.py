@@ -19,20 +19,20 @@ from ..service.outputs import MemoryDetails
 from ..service.prepare.prompts import EncodedPrompt, encode
 from ..service.prepare.resolve import Resolved, resolve
 from ..service.replies import Reply
-from .judge import Sentence
+from .judge import LIKELY, Sentence
 from .memories import Memories, NewText
 from .recall import Purpose
 from .recall.encoders import QUERY_CHARACTERS
 from .recall.search import Scan
-from .reminder import last_said, outdated, with_episodes
+from .reminder import FOR_A_QUESTION, FOR_THE_REST, last_said, outdated, with_episodes
 from .store import Address, Snapshot
 from .store.episodes import Episode
 
 MATRIX_RULES = ("ema", "surprise")
 LONGEST_UNREAD = 32_000  # characters that are kept of a text, even where `truncate` reads fewer
 SHORTEST_EPISODE = 4  # tokens, by which the number of episodes that can fit is bounded
-# The defaults of a chat turn that has recalled something. Sampling would garble a recalled name.
-ANSWERING = {"do_sample": False, "max_new_tokens": 256}
+# The defaults of a chat turn that answers from recalled facts. Sampling would garble a name.
+ANSWERING = {"temperature": 0, "max_new_tokens": 256}
 
 
 class MemoryHook(Hook):
@@ -58,6 +58,7 @@ class MemoryHook(Hook):
         self._new_text: NewText | None = None  # if the call writes
         self._recalled: list[list[Episode]] = []  # for each prompt
         self._outdated: set[int] = set()
+        self._answers = False  # the last prompt is a chat whose question recalled facts will answer
 
     async def prepare(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
         memories, address = self._memories, self.address
@@ -72,20 +73,20 @@ class MemoryHook(Hook):
         if self._reads_matrix:
             encoded = await self._arithmetic(partial(self._with_vector, encoded))
         # A wish hides nothing until it is written. An answer needs no slots, and they cut it short.
-        if self._answers(prompt) or any(each.kind == "wish" for each in sentences):
+        if self._answers or any(each.kind == "wish" for each in sentences):
             return encoded
         self._slots = self._slots or await self._read_slots()
         return replace(encoded, slots=self._slots)
 
     def adjusted(self, resolved: Resolved) -> Resolved:
+        """A protocol's own defaults stay, and so does any sampling that was asked for."""
         call, model = self._call, self._model
-        # Several sequences are asked for in order to differ.
-        if len(call.prompts) * resolved.sequences > 1 or not self._answers(call.prompts[0]):
+        alone = len(call.prompts) * resolved.sequences == 1
+        if not (self._answers and alone and call.dialect.defaults is None):
             return resolved
-        defaults = {**model.backend_defaults, **ANSWERING}
-        if call.dialect.defaults is not None:
-            defaults = {**call.dialect.defaults, "do_sample": False}
-        return resolve(model, replace(call, dialect=replace(call.dialect, defaults=defaults)))
+        dialect = replace(call.dialect, defaults={**model.backend_defaults, **ANSWERING})
+        answering = resolve(model, replace(call, dialect=dialect))
+        return resolved if answering.merged.do_sample else answering
 
     async def finish(self, place: int, request: Request, best: Completion, reply: Reply) -> Reply:
         """Store the turn before its reply is sent, so that a reply proves that it is durable."""
@@ -109,10 +110,6 @@ class MemoryHook(Hook):
             hidden=hidden,
         )
         return replace(reply, memory=details)
-
-    def _answers(self, prompt: Prompt) -> bool:
-        """Whether the prompt that was prepared last is a chat with recalled facts."""
-        return bool(self._recalled[-1]) and isinstance(prompt, Conversation)
 
     async def _read(self, prompt: Prompt, encoded: EncodedPrompt) -> tuple[str, list[Sentence]]:
         """The caller's text and its sentences, as far as the memory has a use for them."""
@@ -139,13 +136,17 @@ class MemoryHook(Hook):
         budget, purpose = self._model.settings.memory_recall_tokens, _purpose(sentences)
         if not (memory and memory.row.episodes and purpose and budget):
             self._recalled.append([])
+            self._answers = False
             return encoded
         scan = await memories.reviewer.scan(owner, memory.row.key)
         said, most = _query_of(prompt, sentences), min(budget // SHORTEST_EPISODE, 1000)
         withheld = await self._wished_away(scan, sentences)
         found = await memories.recall.recollect(owner, scan, said, purpose, most, withheld)
         fit = partial(with_episodes, self._model, self._resolved, prompt, encoded, found)
-        encoded, recalled = await self._arithmetic(partial(fit, asks=purpose != "statement"))
+        looks_up = {each.kind for each in sentences} & {"question", "request"} == {"question"}
+        closing = FOR_A_QUESTION if looks_up else FOR_THE_REST
+        encoded, recalled = await self._arithmetic(partial(fit, closing))
+        self._answers = looks_up and bool(recalled) and isinstance(prompt, Conversation)
         self._recalled.append(recalled)
         self._outdated |= outdated(found.corrections)
         return replace(encoded, warnings=[*encoded.warnings, *scan.warnings])
@@ -209,13 +210,17 @@ class MemoryHook(Hook):
 
 
 def _purpose(sentences: Sequence[Sentence]) -> Purpose | None:
-    """Why a turn would recall. One that only wishes to forget has no reason to."""
+    """Why a turn would recall. One that only wishes to forget has no reason to.
+
+    Nor has one that announces a change: shown the old fact, a small model insists on it.
+    """
     kinds = {each.kind for each in sentences}
     if any(each.asks and each.kind != "wish" for each in sentences):
         return "question"
     if "request" in kinds:
         return "request"
-    return "statement" if kinds and "wish" not in kinds else None
+    withdraws = "wish" in kinds or any(each.changes > LIKELY for each in sentences)
+    return "statement" if kinds and not withdraws else None
 
 
 def _query_of(prompt: Prompt, sentences: Sequence[Sentence]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from ..errors import StartupError
 from ..service.embedding import Encoder
 from ..service.encoders import Encoders
-from ..settings import Settings
+from ..settings import DEFAULT_EMBEDDER, DEFAULT_JUDGE, Settings
 from . import judge
 from .recall.encoders import MOST_TOKENS, Coder
 from .recall.meaning import Embedder
@@ -27,6 +27,10 @@ class MemoryModels(NamedTuple):
 
 
 def load_memory_models(settings: Settings, encoders: Encoders) -> MemoryModels:
+    judge_name = "none" if settings.memory_embedder.lower() == "none" else DEFAULT_JUDGE
+    defaults = {"memory_embedder": DEFAULT_EMBEDDER, "memory_judge": judge_name}
+    defaults["memory_reranker"] = "none"
+
     def embedder(names: str, setting: str) -> Embedder:
         load = partial(encoders.load, task="embed", setting=setting, length=MOST_TOKENS)
         return Embedder([Coder(load(name.strip())) for name in names.strip(", ").split(",")])
@@ -36,12 +40,12 @@ def load_memory_models(settings: Settings, encoders: Encoders) -> MemoryModels:
 
     def named(field: str, load: Callable[[str, str], Loaded], without: str) -> Loaded | None:
         """A default that cannot be fetched is done without. The operator's own choice is not."""
-        name, before = getattr(settings, field), len(encoders.loaded)
+        name, before = getattr(settings, field) or defaults[field], len(encoders.loaded)
         try:
             wanted = settings.memory_episodes and name.lower() != "none"
             return load(name, field.upper()) if wanted else None
         except StartupError as error:
-            if name != Settings.model_fields[field].default:
+            if name != defaults[field]:
                 raise
             del encoders.loaded[before:]
             logger.warning("%s: %s", without, error)

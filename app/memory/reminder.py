@@ -21,10 +21,12 @@ SAID = 'The user said: "{}"'
 OUTDATED = 'It is no longer true that "{}"'
 CORRECTING = 'Instead, the user says: "{}"'
 UPDATING = 'Update from the user: "{}"'
-CLOSING = (
+# With no closing, a small model goes on with these lines. Only a question wants a short answer.
+FOR_A_QUESTION = (
     "Answer the user's question from all of this, in one sentence, "
     'as in "Your ... is ..." or "You ...".'
 )
+FOR_THE_REST = 'Use these facts where they help with your reply. Address the user as "you".'
 LINE_TOKENS = 4  # at the least, besides an episode's own
 
 Topics = Sequence[Sequence[Episode]]
@@ -46,7 +48,7 @@ def with_episodes(
     prompt: Prompt,
     plain: EncodedPrompt,
     recollection: Recollection,
-    asks: bool,
+    closing: str,
 ) -> tuple[EncodedPrompt, list[Episode]]:
     """The prompt with the best episodes that fit beside it and its output, and those episodes."""
     limits, options = model.backend.limits, replace(resolved.prompt, truncate=None)
@@ -67,7 +69,7 @@ def with_episodes(
     while costs:  # the dates and the template's own tokens are not counted yet
         shown = [[replace(x, text=escape(x.text)) for x in own] for own in _joined(topics, costs)]
         try:
-            reminded = _reminded(prompt, shown, recollection.corrections, asks)
+            reminded = _reminded(prompt, shown, recollection.corrections, closing)
             excess = len(encoded := encode(model, reminded, options)) - longest
         except ContextLengthError:
             excess = 1
@@ -96,7 +98,7 @@ def _joined(topics: Topics, chosen: Collection[Episode]) -> Topics:
     return [sorted(each, key=lambda episode: episode.id) for each in groups if each]
 
 
-def _reminded(prompt: Prompt, topics: Topics, links: Sequence[Correction], asks: bool) -> Prompt:
+def _reminded(prompt: Prompt, topics: Topics, links: Sequence[Correction], closing: str) -> Prompt:
     """The prompt with a system message of episodes before its last user turn.
 
     Small models hardly use what is in the user's own turn. Further up, the episodes would keep
@@ -104,7 +106,7 @@ def _reminded(prompt: Prompt, topics: Topics, links: Sequence[Correction], asks:
     """
     if not isinstance(prompt, Conversation):
         return f"{_plain_lines(topics, outdated(links))}\n{prompt}"
-    messages, note = [*prompt.messages], "\n".join([_note(topics, links), *[CLOSING] * asks])
+    messages, note = [*prompt.messages], f"{_note(topics, links)}\n{closing}"
     last = max(place for place, message in enumerate(messages) if message.role == "user")
     if last and (before := messages[last - 1]).role in ("system", "developer"):
         messages[last - 1] = replace(before, content=f"{before.content}\n\n{note}")
@@ -114,7 +116,7 @@ def _reminded(prompt: Prompt, topics: Topics, links: Sequence[Correction], asks:
 
 
 def _note(topics: Topics, links: Sequence[Correction]) -> str:
-    """Neighbours of one standing share a line. A date is given where it differs from the last."""
+    """Current facts that follow each other share a line, under the date on which they were said."""
     shown = [episode for topic in topics for episode in topic]
     links = [each for each in links if each.earlier in {episode.id for episode in shown}]
     wordings = {each.later: UPDATING for each in links}
@@ -126,7 +128,8 @@ def _note(topics: Topics, links: Sequence[Correction]) -> str:
     for day, of_day in groupby(shown, _day):
         lines.append(f"[{day}]")
         for wording, alike in groupby(of_day, lambda each: wordings[each.id]):
-            lines.append(wording.format(" ".join(each.text for each in alike)))
+            texts = [each.text for each in alike]
+            lines += map(wording.format, texts if wording == OUTDATED else [" ".join(texts)])
     return "\n".join(lines)
 
 

@@ -135,7 +135,13 @@ def test_the_host_program_is_left_alone(checkpoint, monkeypatch):
 @pytest.mark.parametrize("leave", ["close", "drop"])
 def test_leaving_frees_the_threads_and_the_model(checkpoint, tmp_path, leave):
     before = set(threading.enumerate())
-    llm = LLM(checkpoint("mistral"), device="cpu", backend="memory", data_dir=tmp_path)
+    llm = LLM(
+        checkpoint("mistral"),
+        device="cpu",
+        backend="memory",
+        data_dir=tmp_path,
+        memory_embedder="none",
+    )
     assert llm.generate("a " * 3000, truncate=9, memory_id="a").details.memory.written
     backend = weakref.ref(llm._llm.model.backend)
     if leave == "close":

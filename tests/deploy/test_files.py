@@ -70,7 +70,9 @@ def test_the_cpu_image_replayed_outside_the_checkout(checkpoint, tmp_path):
     assert subprocess.run(probe, cwd=build, env=variables).returncode == 1
     options = {"command": json.loads(base["ENTRYPOINT"]), "environment": variables, "port": port}
     with (
-        server_process(checkpoint("mistral"), backend="memory", **options) as server,
+        server_process(
+            checkpoint("mistral"), backend="memory", memory_judge="none", **options
+        ) as server,
         Client(server.url) as client,
     ):
         subprocess.run(probe, cwd=build, env=variables, check=True)

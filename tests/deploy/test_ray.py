@@ -11,7 +11,6 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.memory import LEARNING
 from benchmarks.ray_cluster import ISOLATED, URL, ray_serve, wait_for_replicas
 from tests.postgres import postgres_server
 from tests.serving import CHAT_MODEL, Client, body, joined, user, wait_until
@@ -106,7 +105,9 @@ def a_kill_loses_no_acknowledged_turn(client):
 
 if __name__ == "__main__":
     # The tests' seed does not reach a replica, so its replies must be greedy.
-    settings = {"model_id": sys.argv[1], "backend": "memory", "generation_defaults": LEARNING}
+    greedy = '{"do_sample": false}'
+    settings = {"model_id": sys.argv[1], "backend": "memory", "generation_defaults": greedy}
+    settings["memory_judge"] = "none"  # whose first start is slow
     settings["allow_unauthenticated"] = True  # nothing else is in this network
     with (
         postgres_server() as database,

@@ -1,11 +1,13 @@
 """Recall with real encoders. The model that reads it may be a random one."""
 
+import asyncio
+import re
+
 import pytest
 
 from tests.serving import serve, user, wait_until
 from tokenmill.errors import StartupError
-from tokenmill.memory import hook, recall
-from tokenmill.memory.recall import meaning
+from tokenmill.memory import models, reminder, review
 from tokenmill.settings import DEFAULT_EMBEDDER
 
 ENGLISH, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -57,14 +59,17 @@ def test_the_english_encoder_helps_with_english_and_keeps_out_of_other_languages
 
 def note(client, name, question):
     details = client.details(user(question), memory_id=name, decoder_input_details=True)
-    return "".join(token["text"] for token in details["prefill"]).partition(hook.CLOSING)[0]
+    return "".join(token["text"] for token in details["prefill"]).partition(
+        reminder.FOR_A_QUESTION
+    )[0]
 
 
-def test_a_correction_is_shown_before_and_after_what_it_corrects(client):
+def test_a_correction_is_shown_after_what_it_outdates(client):
     texts = ["The meeting is on Monday.", "I like figs.", "It turns out the meeting is on Friday."]
     client.ok("/memories/b/episodes", {"texts": texts})
     shown = note(client, "b", "When is the meeting?")
-    assert (f'"{texts[2]} {texts[0]} {texts[2]}"\n' in shown, "figs" in shown) == (True, False)
+    lines = f'no longer true that "{texts[0]}"\nInstead, the user says: "{texts[2]}"\n'
+    assert (shown.endswith(lines), "figs" in shown) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -80,19 +85,21 @@ def test_of_like_facts_the_prompt_says_only_when_each_was_said(client, name, que
     client.delete(f"{path}/1")
     client.put(f"{path}/1", json={"text": facts[0], "created": "2020-01-02T12:00:00Z"})
     today = client.get(path).json()["episodes"][0]["created"][:10]
-    old, new = map('The user said ({}): "{}"\n'.format, ["2020-01-02", today], facts)
-    assert note(client, name, question).endswith(f"[INST] {new}{old}{new}")
+    shown = note(client, name, question)
+    for day, fact in zip(["2020-01-02", today], facts, strict=True):
+        assert re.search(rf'\[{day}\]\n[^"]*"{fact}"', shown)
+    assert "no longer" not in shown
 
 
 def test_an_import_is_encoded_and_until_then_replies_say_so(client, monkeypatch):
     client.ok("/memories/c/episodes", {"texts": [*FACTS.values()]})
     with monkeypatch.context() as stalled:
-        stalled.setattr(recall.Recall, "_missing", lambda *_: [])
+        stalled.setattr(review.Reviewer, "_encode", lambda *_: asyncio.sleep(0))
         client.put("/memories/d/state", content=client.get("/memories/c/state").content)
         details = client.details("Which Toyota?", memory_id="d", update_rule="none")
     assert details["memory"]["episodes"] == ["I drive a red Toyota."]
-    assert "5 of the memory's episodes are still being encoded" in details["warnings"][0]
-    wait_until(lambda: not client.llm.memories.recall._encoding)
+    assert "5 of the memory's episodes are still being read" in details["warnings"][0]
+    wait_until(lambda: not client.llm.memories.reviewer._behind)
     assert found(client, "d", "What is my job?") == found(client, "c", "What is my job?") != []
 
 
@@ -101,7 +108,9 @@ def test_both_databases_rank_alike_with_a_reranker(start, postgres):
     texts = [f"{who} {what}." for who in ("I", "Mum", "Our cat") for what in ("slept", "ate fish")]
     rankings = []
     for url in (None, postgres.new_database()):
-        with start(database_url=url, memory_embedder=ENGLISH, memory_reranker=RERANKER) as client:
+        with start(
+            database_url=url, memory_embedder=ENGLISH, memory_reranker=RERANKER, memory_judge="none"
+        ) as client:
             client.ok("/memories/a/episodes", {"texts": texts})
             client.delete("/memories/a/episodes/2")
             rankings.append(found(client, "a", "What did my mother have for dinner?"))
@@ -116,15 +125,17 @@ def test_codes_keep_the_fingerprint_that_stores_have(client):
     )
 
 
-def test_only_the_default_encoder_may_be_missing(checkpoint, tmp_path, monkeypatch, caplog):
+def test_only_the_default_models_may_be_missing(checkpoint, tmp_path, monkeypatch, caplog):
     options = {"model": checkpoint("mistral"), "backend": "memory", "data_dir": tmp_path}
-    for setting in ("memory_embedder", "memory_reranker"):
+    for setting in ("memory_embedder", "memory_judge", "memory_reranker"):
         with (
             pytest.raises(StartupError, match=setting.upper()),
             serve(**options, **{setting: str(tmp_path)}),
         ):
             pass
-    monkeypatch.setattr(meaning, "DEFAULT_EMBEDDER", "no such/name/at all")
+    for default in ("DEFAULT_EMBEDDER", "DEFAULT_JUDGE"):
+        monkeypatch.setattr(models, default, "no such/name/at all")
     with serve(**options, memory_embedder="no such/name/at all") as client:
         assert client.get("/info").json()["features"]["recall"] == "words"
     assert "recalled by their words alone" in caplog.text
+    assert "No fact will be called outdated" in caplog.text

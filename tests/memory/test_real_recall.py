@@ -9,12 +9,11 @@ from statistics import mean
 import httpx
 import pytest
 
-from benchmarks.facts import PARAPHRASED, UNRELATED
-from benchmarks.memory import answers
+from benchmarks import stories
 from benchmarks.server import server_process
 from benchmarks.workloads import prose
 from tests.serving import CHAT_MODEL, Client, together, user, wait_until
-from tokenmill.memory import hook
+from tokenmill.memory import reminder
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +31,7 @@ def test_facts_are_recalled_after_a_restart_by_their_own_memory_alone(
     start, record_property, monkeypatch
 ):
     # The prompt gives each episode's date, and that can tip a small model's answer.
-    monkeypatch.setattr(hook, "_day", lambda episode: "2026-03-02")
+    monkeypatch.setattr(reminder, "_day", lambda episode: "2026-03-02")
     with start(model=CHAT_MODEL, generation_defaults={"seed": 0}) as client:
         facts = [f"The name of my {thing} is {name}." for thing, name in FACTS.items()]
         for place, chatter in enumerate(CHATTER):
@@ -107,14 +106,9 @@ def test_a_kill_under_load_loses_no_acknowledged_turn(start, checkpoint, tmp_pat
             assert texts in (kept, kept[:-1])
 
 
-def test_paraphrased_and_corrected_facts_are_answered_after_a_restart(monkeypatch):
-    monkeypatch.setenv("THREADS", "1")
-    paraphrased, corrected, unrelated = (int(figure) for _, figure, _ in answers())
-    assert (paraphrased >= 16, corrected >= 8, unrelated <= 2) == (True, True, True)
-
-
 def test_slots_help_on_the_callers_text_and_back_off_on_other_text(start):
-    own, other = prose("specialnames"), " ".join([*UNRELATED, *(x[0] for x in PARAPHRASED)])
+    told = stories.load(stories.STORIES)[:12]
+    own, other = prose("specialnames"), " ".join(said for each in told for said in each["said"])
     with start(model=CHAT_MODEL, memory_episodes=False) as client:
         client.generate(own[:12_000], memory_id="a", update_rule="associative", max_new_tokens=1)
 

@@ -54,7 +54,7 @@ def test_episodes_go_before_the_prompt_and_are_not_echoed(client):
 
     day = client.get("/memories/a/episodes").json()["episodes"][0]["created"][:10]
     assert prompt(QUESTION) == f"[{day}]\n{FACT}\n{QUESTION}"
-    assert prompt(user(QUESTION)).startswith(f'[INST] The user said ({day}): "{FACT}"\n')
+    assert prompt(user(QUESTION)).startswith(f'[INST] [{day}]\nThe user said: "{FACT}"\n')
     assert client.text(QUESTION, memory_id="a", return_full_text=True).startswith(QUESTION)
     reply = client.ok(
         "/v1/chat/completions", {"messages": user(QUESTION), "memory_id": "a", "max_tokens": 2}
@@ -147,13 +147,13 @@ def test_a_bad_import_replaces_nothing(client):
     for rule in ("ema", "associative"):
         client.generate(FACT, memory_id="a", update_rule=rule)
     good, before = client.get("/memories/a/state").content, state(client, "a")
-    about = {"format": "tokenmill-memory", "version": "2", "model": "m", "turns": "1"}
+    about = {"format": "tokenmill-memory", "version": "3", "model": "m", "turns": "1"}
     about["learners"] = str(client.llm.memories.store.learner)
     numbers = torch.tensor(list(b"[5]"), dtype=torch.uint8)
     for data, word in (
         (b"", "whole file"),
         (good[:-9], "whole file"),
-        (save(load(good), about | {"version": "3"}), "version"),
+        (save(load(good), about | {"version": "4"}), "version"),
         (save(load(good), about | {"last_episode": str(2**63)}), "out of range"),
         (save(load(good), about | {"learners": "\x00:512:48"}), "fingerprint"),
         (save(load(good) | {"tokens": torch.zeros(1, dtype=torch.int32)}, about), "`tokens`"),
@@ -162,6 +162,8 @@ def test_a_bad_import_replaces_nothing(client):
         (save(load(good) | {"memory": torch.zeros(2, 2)}, about), "[2, 2]"),
         (save(load(good) | {"momentum": torch.full((512, 48), torch.nan)}, about), "finite"),
         (save(load(good) | {"episodes": numbers}, about), "episodes"),
+        (save(load(good) | {"marks": load(good)["marks"] + 7}, about), "`marks`"),
+        (save(load(good) | {"corrections": torch.ones(1, 3).int()}, about), "`corrections`"),
     ):
         response = client.put("/memories/a/state", content=data)
         assert (response.status_code, word in response.text) == (422, True), response.text
@@ -345,3 +347,29 @@ def test_what_ema_has_learned_is_still_read_and_kept_under_the_default_rule(star
         matrix = state(client, "a")["memory"]
         assert client.tokens(QUESTION, memory_id="a", temperature=0) != small.tokens(QUESTION)
         assert state(client, "a")["memory"] == matrix
+
+
+@pytest.mark.parametrize(
+    ("route", "named"),
+    [
+        ("/v1/chat/completions", lambda name: {"user": name}),
+        ("/v1/chat/completions", lambda name: {"safety_identifier": name}),
+        ("/v1/responses", lambda name: {"user": name}),
+        ("/v1/messages", lambda name: {"metadata": {"user_id": name}}),
+    ],
+)
+def test_a_user_names_a_memory_only_if_the_operator_says_so(start, route, named):
+    def say(client, text, name, **more):
+        chat = {"messages": user(text), "max_tokens": 2}
+        chat = {"input": text, "max_output_tokens": 16} if route == "/v1/responses" else chat
+        return client.post(route, json=chat | named(name) | more).json()
+
+    with start() as client:
+        assert "nothing was remembered" in say(client, FACT, "ada")["warnings"][0]
+        assert "warnings" not in say(client, FACT, "ada", memory_id="ada")
+        assert len(client.get("/memories").json()["memories"]) == 1
+    with start(memory_from_user=True, generation_defaults={"memory_id": "shared"}) as client:
+        assert say(client, FACT, "a/b")["memory"]["memory_id"] == "user:a%2Fb"
+        recalled = [say(client, QUESTION, x)["memory"]["episodes"] for x in ("a/b", "a%2Fb", "ada")]
+        assert recalled == [[FACT], [], []]
+        assert "too long" in str(say(client, FACT, "x" * 124))

@@ -21,9 +21,11 @@ from tokenmill.memory.store import (
     Change,
     Store,
     bulk,
+    corrections,
     database,
     episodes,
     migrations,
+    postings,
     schema,
 )
 from tokenmill.memory.store.archive import (
@@ -33,8 +35,10 @@ from tokenmill.memory.store.archive import (
     largest_archive,
     load_archive,
 )
+from tokenmill.memory.store.corrections import Correction
 from tokenmill.memory.store.database import Database
 from tokenmill.memory.store.episodes import Episode, digest
+from tokenmill.memory.store.keeping import NewEpisode
 from tokenmill.memory.store.learned import Learned, Learner, SlotGroup
 from tokenmill.memory.store.vectors import Encoded
 from tokenmill.memory.store.words import EPISODE_CHARACTERS, split_episodes
@@ -67,15 +71,19 @@ def store(database_url):
         yield store
 
 
+def new(*texts):
+    return [NewEpisode(text, opens=not place) for place, text in enumerate(texts)]
+
+
 def tell(store, *texts, address=ADA):
     for text in texts:
-        store.write(address, store.read(address), Change(split_episodes(text), state=STATE))
+        store.write(address, store.read(address), Change(new(*split_episodes(text)), state=STATE))
 
 
 def recalled(store, text):
-    search = EpisodeSearch(store.database, None, None, 0)
-    topics = search.topics(search.find(search.scan(store.read(ADA).row.key, text, 10), None, 10))
-    return [episode.text for topic in topics for episode in topic]
+    search, key = EpisodeSearch(store.database, None), store.read(ADA).row.key
+    chosen = search.chosen(search.find(search.scan(key), text, None), 0, ())
+    return [each.text for topic in search.recollect(key, chosen[:10], ()).topics for each in topic]
 
 
 def kept(store, address=ADA):
@@ -114,11 +122,47 @@ def test_recall_in_any_script_and_with_any_syntax(store, fact, question):
     assert recalled(store, question) == [fact]
 
 
-def test_questions_and_common_words_recall_nothing(store):
-    tell(store, "What is the name of my dog?", "The name of my dog is", "It is on the table.")
+def test_only_facts_are_recalled_and_not_by_common_words(store):
+    kinds = ("question", "request", "remark", "wish")
+    store.write(ADA, None, Change([NewEpisode(f"The dog's {kind}.", kind) for kind in kinds]))
+    tell(store, "It is on the table.")
     assert recalled(store, "What is the name of my dog? Is it the one?") == []
     tell(store, *(f"Note {number} filed." for number in range(30)))
-    assert (recalled(store, "Any note?"), recalled(store, "Note 7?")) == ([], ["Note 7 filed."])
+    assert recalled(store, "Note 7?") == ["Note 7 filed."]
+
+
+def test_a_sentence_is_the_same_only_in_the_same_context(store):
+    def say(fact):
+        said = [NewEpisode("Hello!", "remark"), NewEpisode(fact, opens=False)]
+        said.append(NewEpisode("She is seven.", opens=False, leans=True))
+        store.write(ADA, store.read(ADA), Change(said))
+
+    for fact in ("Ines swims.", "Mara skates.", "Ines swims."):
+        say(fact)
+    assert kept(store)[1::3] == ["Mara skates.", "Ines swims."]
+    assert len(kept(store)) == 6
+    tell(store, "Mara skates.")  # its follower goes with it to its new id
+    for _ in range(2):
+        assert sorted({*recalled(store, "Mara?")}) == ["Mara skates.", "She is seven."]
+        store.replace(ADA, load_archive(dump_archive(store.export(ADA))))
+
+
+def test_a_fact_brings_its_corrections_for_as_long_as_they_exist(store):
+    tell(store, "Home is Leeds.", "Figs are sweet.", "Moved to Bristol.", "Off to York.")
+    with store.database.transaction(write=True) as connection:
+        links = [Correction(1, 3, True), Correction(3, 4, False)]
+        corrections.add(connection, store.read(ADA).row.key, links)
+    chain = ["Off to York.", "Moved to Bristol.", "Home is Leeds."]
+    assert (recalled(store, "Leeds?"), store.replacements(ADA, [1, 2, 3])) == (chain, {1: 3})
+    (erased,) = store.newest(ADA, 1, 4)
+    store.erase_episode(ADA, 3)
+    assert (recalled(store, "Leeds?"), store.replacements(ADA, [1])) == (chain[2:], {})
+    store.put_back(ADA, erased, Change())
+    store.amend(ADA, 4, None, True, False)
+    store.replace(ADA, load_archive(dump_archive(store.export(ADA))))
+    assert (recalled(store, "Leeds?"), store.replacements(ADA, [5, 7])) == (chain[1:], {5: 7})
+    store.delete(ADA)
+    assert not any(rows(store).values())
 
 
 def test_rare_terms_rank_first_and_what_is_said_again_is_the_newest(store):
@@ -150,12 +194,12 @@ def test_a_stale_write_is_a_conflict(store):
     tell(store, "Second.")
     for snapshot in (stale, None):
         with pytest.raises(errors.ConflictError):
-            store.write(ADA, snapshot, Change(["Lost."]))
+            store.write(ADA, snapshot, Change(new("Lost.")))
     assert kept(store) == ["First.", "Second."]
     store.delete(ADA)
     tell(store, "Anew.")
     with pytest.raises(errors.ConflictError):
-        store.write(ADA, stale, Change(["Lost."]))
+        store.write(ADA, stale, Change(new("Lost.")))
 
 
 def test_limits_change_nothing(store):
@@ -176,7 +220,7 @@ def test_processes_that_start_together_migrate_once(database_url, monkeypatch):
     stores = together(*[lambda: opened(database_url)] * 4)
     assert (len(runs), kept(stores[0])) == (1, ["Kept."])
     monkeypatch.undo()
-    with pytest.raises(errors.StartupError, match="format 4"):
+    with pytest.raises(errors.StartupError, match="format 5"):
         opened(database_url)
 
 
@@ -239,7 +283,7 @@ def test_a_locked_or_full_database_fails_clearly_and_recovers(on_file, tmp_path)
 
 def test_an_import_in_many_pieces_recalls_as_the_original_does(store, monkeypatch):
     monkeypatch.setattr(bulk, "ROWS_AT_ONCE", 7)
-    monkeypatch.setattr(episodes, "MOST_TERMS", 9)
+    monkeypatch.setattr(postings, "MOST_TERMS", 9)
     tell(store, *(f"Note {n} is on {('tea', 'rain', 'cats')[n % 3]} {n % 7}." for n in range(40)))
     stale, archive = store.read(ADA), store.export(ADA)
     before = [recalled(store, question) for question in ("tea 3?", "cats?", "12 or rain?")]
@@ -253,14 +297,14 @@ def test_an_import_in_many_pieces_recalls_as_the_original_does(store, monkeypatc
     store.replace(ADA, archive)
     assert [recalled(store, question) for question in ("tea 3?", "cats?", "12 or rain?")] == before
     with pytest.raises(errors.ConflictError):
-        store.write(ADA, stale, Change(["Lost."]))
+        store.write(ADA, stale, Change(new("Lost.")))
     store.delete(ADA)
     assert not any(rows(store).values())
 
 
 def test_any_export_is_within_the_limit_on_imports():
     texts = ["\x01" * EPISODE_CHARACTERS, '"\\' * 200] * 5
-    episodes = [Episode(number, text, 1.5) for number, text in enumerate(texts, 1)]
+    episodes = [Episode(number, text, 1.5, message=number) for number, text in enumerate(texts, 1)]
     data = dump_archive(Archive(episodes, {LEARNER: Learned(STATE)}, "m" * 4096, 1))
     assert len(data) <= largest_archive(LEARNER, 10, 0) - OTHER_MODELS_BYTES
     assert load_archive(data, 10).episodes == episodes
@@ -276,9 +320,9 @@ def test_lessons_are_bounded_and_not_doubled(store):
 
 def test_erasing_reaches_every_model_and_encoder_and_frees_no_id(store):
     other, codes = replace(store, learner=Learner("other", 4, 3)), np.ones((1, 5), np.int8)
-    store.write(ADA, None, Change(["Kept."], slot_groups=[group("kept.", 1)]))
+    store.write(ADA, None, Change(new("Kept."), slot_groups=[group("kept.", 1)]))
     for each, encoder in ((store, "one"), (other, "two")):
-        change = Change(["Secret."], Encoded(encoder, codes), slot_groups=[group("secret.", 2)])
+        change = Change(new("Secret."), Encoded(encoder, codes), slot_groups=[group("secret.", 2)])
         each.write(ADA, each.read(ADA), change)
     assert (taught(store), taught(other)) == ([[1], [2]], [[2]])
     store.erase_episode(ADA, 3)
@@ -287,7 +331,7 @@ def test_erasing_reaches_every_model_and_encoder_and_frees_no_id(store):
     with pytest.raises(errors.NotFoundError, match="no episode"):
         store.erase_episode(ADA, 3)
     row = store.read(ADA).row
-    assert (kept(store), row.episodes, row.terms) == (["Kept.", "New."], 2, 2)
+    assert (kept(store), row.episodes) == (["Kept.", "New."], 2)
 
 
 def test_a_turn_writes_only_what_has_changed(store):
@@ -300,7 +344,7 @@ def test_a_turn_writes_only_what_has_changed(store):
     )
     read = store.read(ADA)
     store.write(ADA, read, Change(state=replace(read.learned.state, matrix=torch.zeros(2, 3))))
-    store.write(ADA, store.read(ADA), Change(["Second."], slot_groups=[group("a", 1)]))
+    store.write(ADA, store.read(ADA), Change(new("Second."), slot_groups=[group("a", 1)]))
     assert written.count("UPDATE tokenmill_matrices") == 1
 
 

@@ -271,6 +271,23 @@ def test_the_memory_panel(page, remembering, tmp_path):
     wait_until(lambda: remembering.get("/memories").json()["memories"] == [])
 
 
+def test_the_panel_restores_what_a_wish_has_hidden(page, remembering):
+    unlock(page, remembering)
+    say(page, "My locker code is 4821.")
+    say(page, "Please forget my locker code.")
+    expect(page.locator("details.withheld .text")).to_have_text("My locker code is 4821.")
+    expect(page.locator("#episodes li").first).to_contain_text("A wish, never recalled")
+    page.get_by_label("Which episodes to list").select_option("hidden")
+    expect(page.locator("#episodes li.withheld .text")).to_have_text(["My locker code is 4821."])
+    press(page, "Erase")
+    press(page, "Put back")  # as hidden as it was
+    press(page, "Restore")
+    expect(page.locator("#episodes li.withheld")).to_have_count(0)
+    press(page, "New chat")
+    say(page, "What is my locker code?")
+    expect(page.locator(".recalled .text")).to_have_text("My locker code is 4821.")
+
+
 def test_model_text_stays_text_and_curl_repeats_it(page, checkpoint):
     with serve(checkpoint("mistral"), generation_defaults=saying(HOSTILE), api_key="k") as client:
         unlock(page, client, "k")

@@ -14,12 +14,14 @@ from ..disentangled import Distances
 from .caching import Native
 
 
-@numba.njit(fastmath={"reassoc", "contract"})  # so that the sum is vectorized
-def _score(query: Any, key: Any, by_query: Any, by_key: Any) -> Any:
+def _sum_of_products(query: Any, key: Any, by_query: Any, by_key: Any) -> Any:
     total = np.float32(0)
     for at in range(len(query)):
         total += query[at] * (key[at] + by_key[at]) + key[at] * by_query[at]
     return total
+
+
+_score = numba.njit(_sum_of_products, fastmath={"reassoc", "contract"})  # and so vectorized
 
 
 def _attend(qkv: Any, starts: Any, vectors: Any, buckets: Any, out: Any) -> None:

@@ -110,10 +110,12 @@ export function turnElement(turn, place, shade) {
   if (turn.result) return element("article.assistant", element("pre", turn.result));
   const {sequences, memory, warnings = []} = turn.details ?? {}, running = turn.outcome === "running";
   const ofParts = turn.details?.parts?.flatMap(part => part.warnings) ?? [];  // shown beside them
-  const reasoning = shaded(turn, "reasoning", shade), recalled = memory?.episodes ?? [];
+  const reasoning = shaded(turn, "reasoning", shade), hidden = memory?.hidden ?? [];
+  const recalled = memory?.episodes.map(text => (memory.outdated?.includes(text) ? `${text} (outdated)` : text)) ?? [];
   return element(
     "article.assistant",
     recalled.length > 0 && folded("recalled", "Recalled from the memory", plain(recalled.join("\n")), true),
+    hidden.length > 0 && folded("withheld", "Hidden from the memory", plain(hidden.join("\n")), true),
     reasoning && folded("reasoning", "Reasoning", reasoning, true),
     turn.source ? sideBySide(turn, shade) : shaded(turn, "text", shade),
     turn.calls?.map(toolCall),
@@ -124,12 +126,21 @@ export function turnElement(turn, place, shade) {
   );
 }
 
+/** Why an episode is not recalled as a current fact, with the button that overrules that. */
+function standing({id, kind, hidden, replaced_by: correction}) {
+  if (hidden) return [" · Hidden · ", action("Restore", "restore", id)];
+  if (kind !== "fact") return [` · A ${kind}, never recalled · `, action("It is a fact", "makeFact", id)];
+  return correction !== null && [" · Outdated · ", action("Still true", "makeCurrent", id)];
+}
+
 /** An erased one keeps its room, and has no button where "Erase" was, so a second click hits nothing. */
-export function episodeElement({id, text, created, erased}) {
+export function episodeElement(episode) {
+  const {id, text, created, erased} = episode;
   if (erased) {
     const undo = element("p", action("Put back", "putBack", id));
     return element("li.erased", element("div", plain(text), undo), element("span.faint", "Erased"));
   }
   const when = new Date(created).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
-  return element("li", element("div", plain(text), element("p.faint", when)), action("Erase", "erase", id));
+  const about = element("p.faint", when, standing(episode));
+  return element(episode.hidden ? "li.withheld" : "li", element("div", plain(text), about), action("Erase", "erase", id));
 }

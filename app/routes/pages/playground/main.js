@@ -182,7 +182,7 @@ function edit(name, value) {
     keepKey(value.trim());
     connect();
   }
-  if (name === "memory_id" || name === "query") listEpisodes();
+  if (["memory_id", "query", "listing"].includes(name)) listEpisodes();
 }
 
 addEventListener("input", ({target}) => target.name && edit(target.name, target.value));

@@ -20,10 +20,10 @@ function withErased(episodes, query) {
 export async function listEpisodes(note = "", more = false) {
   if (state.locked) return;
   const ticket = ++latest, whose = place(), query = field("query").trim();
-  const earlier = more ? stored(state.memory.episodes) : [];
+  const onlyHidden = field("listing") === "hidden", earlier = more ? stored(state.memory.episodes) : [];
   // A search can go on only from an episode that it still finds.
   const after = more && (query ? earlier.at(-1)?.id : state.memory.next);
-  const asked = new URLSearchParams({query, limit: 20, ...(after && {after})});
+  const asked = new URLSearchParams({query, limit: 20, ...(after && {after}), ...(onlyHidden && {hidden: true})});
   const memory = {episodes: earlier, next: null, note, error: ""};
   try {
     if (memoryIdProblem()) throw memoryIdProblem();
@@ -35,7 +35,8 @@ export async function listEpisodes(note = "", more = false) {
   } catch (error) {
     if (error.status !== 404) memory.error = error.message;
   }
-  if (!memory.episodes.length && !memory.error) memory.note ||= query ? "Nothing matches." : "Nothing is stored yet.";
+  const none = onlyHidden ? "Nothing is hidden." : "Nothing is stored yet.";
+  if (!memory.episodes.length && !memory.error) memory.note ||= query ? "Nothing matches." : none;
   if (ticket !== latest || whose !== place() || state.locked) return;
   update(() => (state.memory = {...memory, episodes: withErased(memory.episodes, query)}));
 }
@@ -77,8 +78,8 @@ const changing = new WeakSet();  // episodes whose request is on its way
 function setErased(id, erased) {
   const episode = state.memory.episodes.find(each => String(each.id) === id), whose = place();
   if (changing.has(episode)) return;
-  const {text, created} = episode, learning = field("update_rule") === "associative";
-  const body = JSON.stringify({text, created, update_rule: learning ? "associative" : "none"});
+  const {text, created, kind, context, hidden} = episode, learning = field("update_rule") === "associative";
+  const body = JSON.stringify({text, created, kind, context, hidden, update_rule: learning ? "associative" : "none"});
   changing.add(episode);
   return attempt(async () => {
     await call(address(`/episodes/${id}`), erased ? {method: "DELETE"} : {method: "PUT", body});
@@ -93,7 +94,24 @@ function setErased(id, erased) {
   }).finally(() => changing.delete(episode));
 }
 
+/** Overrule what the server judged of a listed episode. */
+function amend(id, changes, note) {
+  const episode = state.memory.episodes.find(each => String(each.id) === id), whose = place();
+  return attempt(async () => {
+    const answer = await call(address(`/episodes/${id}`), {method: "PATCH", body: JSON.stringify(changes)});
+    const amended = await answer.json();
+    if (whose !== place()) return;
+    update(() => {
+      Object.assign(state.memory.episodes.find(each => each.id === episode.id) ?? {}, amended);
+      Object.assign(state.memory, {note, error: ""});
+    });
+  });
+}
+
 export const memoryActions = {
+  restore: id => amend(id, {hidden: false}, "Restored. It can be recalled again."),
+  makeFact: id => amend(id, {kind: "fact"}, "It can be recalled now."),
+  makeCurrent: id => amend(id, {outdated: false}, "It is no longer called outdated."),
   moreEpisodes: () => listEpisodes("", true),
   erase: id => setErased(id, true),
   putBack: id => setErased(id, false),

@@ -109,7 +109,7 @@ function renderLatency(reply) {
 
 function renderMemory() {
   const {episodes, note, error} = state.memory;
-  renderList($("episodes"), episodes, episodeElement, episode => String(episode.erased));
+  renderList($("episodes"), episodes, episodeElement, each => String([each.erased, each.hidden, each.kind, each.replaced_by]));
   setText($("memory-note"), note);
   setText($("memory-error"), error);
   $("memory-error").hidden = !error;
