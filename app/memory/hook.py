@@ -154,7 +154,10 @@ class MemoryHook(Hook):
     async def _wished_away(self, scan: Scan, sentences: Sequence[Sentence]) -> set[int]:
         """What the turn's wishes are going to hide, for a turn that also asks something."""
         named, number = set[int](), int(scan.outline.ids.max(initial=0)) + 1
-        for wish in (each for each in sentences if each.kind == "wish"):
+        for place, wish in enumerate(sentences):
+            means_own = wish.leans and any(each.kind == "fact" for each in sentences[:place])
+            if wish.kind != "wish" or means_own:
+                continue
             episode = Episode(number, wish.text, time.time(), "wish", number)
             named |= await self._memories.reviewer.named(self._call.owner, scan, episode, wish)
         return named

@@ -26,7 +26,9 @@ FOR_A_QUESTION = (
     "Answer the user's question from all of this, in one sentence, "
     'as in "Your ... is ..." or "You ...".'
 )
-FOR_THE_REST = 'Use these facts where they help with your reply. Address the user as "you".'
+FOR_THE_REST = (
+    'Answer the user directly, using these facts where they help. Address the user as "you".'
+)
 LINE_TOKENS = 4  # at the least, besides an episode's own
 
 Topics = Sequence[Sequence[Episode]]

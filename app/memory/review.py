@@ -20,12 +20,13 @@ from ..errors import GenerationError, NotFoundError, UnavailableError
 from .judge import LIKELY, POSSIBLE, SURE, Judge, Sentence, common_kind
 from .recall import Recall
 from .recall.search import Found, Scan
-from .store import corrections, episodes, vectors
+from .store import corrections, episodes, schema, vectors
 from .store.bulk import ERASING
 from .store.corrections import Correction
 from .store.episodes import Episode
 from .store.keeping import LOOK_BACK, antecedent
 from .store.schema import memories
+from .store.words import split_episodes
 from .threads import Threads
 
 logger = logging.getLogger(__name__)
@@ -77,9 +78,10 @@ class Reviewer:
 
         Unless it is `thorough`, it looks for no correction that does not announce itself.
         """
-        hidden, scan, thorough = list[str](), None, thorough and self._judge.reads_pairs
+        hidden, scan, settled = list[str](), None, set[int]()
         for episode, sentence in new:
-            if not (needs_review(sentence) or (thorough and sentence.kind == "fact")):
+            unannounced = thorough and self._judge.reads_pairs and sentence.kind == "fact"
+            if not (needs_review(sentence) or unannounced):
                 continue
             scan = scan or await self._recall.scan(owner, key)
             named, links = set[int](), list[Correction]()
@@ -89,21 +91,30 @@ class Reviewer:
                 scan.outline.hidden[np.isin(scan.outline.ids, [*named])] = True
             elif self._judge.reads_pairs:
                 links = await self._corrected(owner, scan, episode, sentence)
-            if named or links or episode.pending:
-                await self._query(owner, partial(self._settle, key, episode, named, links))
+            pending = episode.pending and episode.id not in settled
+            if named or links or pending:
+                await self._query(
+                    owner, partial(self._settle, key, episode.id, pending, named, links)
+                )
+                settled.add(episode.id)
         return hidden
 
     async def named(self, owner: str, scan: Scan, episode: Episode, wish: Sentence) -> set[int]:
         """The facts that a wish hides: with what leans on them, and in all of their versions."""
         outline, text, ids = scan.outline, wish.text, list[int]()
-        earlier = outline.facts & ~outline.hidden & (outline.ids < episode.id)
+        # An older store's episode may hold facts beside its wish.
+        earlier = outline.facts & ~outline.hidden & (outline.ids <= episode.id)
         if wish.everything:
             return {*outline.ids[earlier].tolist()}
+        if wish.leans and episode.kind == "fact":
+            return {episode.id}
         if wish.leans:
             before = await self._before(owner, scan, episode)
             fact = antecedent(before, episode)
-            same = [each for each in before if each.message == episode.message]
-            if any(each.kind == "wish" for each in same):  # which has said what is meant
+            same = [
+                each for each in before if each.message == episode.message and each.kind != "remark"
+            ]
+            if same and same[-1].kind == "wish":  # which has said what is meant
                 return set()
             if same:
                 text = f"{same[-1].text} {text}"  # "My debt is private. Wipe it."
@@ -148,23 +159,23 @@ class Reviewer:
             among &= self._recall.search.reaches(found, ALIKE) & (
                 outline.messages != episode.message
             )
-        nearest = found.in_order(among, found.relevance)[: CANDIDATES if announced else 2]
+        nearest = found.in_order(among, found.relevance)[: CANDIDATES if announced else 1]
         facts = await self._in_context(owner, scan, nearest)
         later = sentence.text if episode.context in facts else text
         scores = await self._judge.replaced([*facts.values()], later, owner)
         # A change that is announced has something that it replaces, so the likeliest needs less.
         bar = min(SURE, max([SURE - min(sentence.changes, 1) / 3, *scores]))
-        return [
-            Correction(number, episode.id, score >= bar)
-            for number, score in zip(facts, scores, strict=True)
-            if score > POSSIBLE
+        linked = {x: score for x, score in zip(facts, scores, strict=True) if score > POSSIBLE}
+        return [  # an older store's episode may have other facts too, which are still true
+            Correction(x.id, episode.id, linked[x.id] >= bar and len(split_episodes(x.text)) == 1)
+            for x in await self._recall.read(owner, scan.key, [*linked])
         ]
 
     async def _in_context(self, owner: str, scan: Scan, ids: Sequence[int]) -> dict[int, str]:
         """These episodes' texts, each after that of its context."""
-        own = await self._recall.read(owner, scan.key, ids) if ids else []
+        own = await self._recall.read(owner, scan.key, ids)
         wanted = [each.context for each in own if each.context]
-        contexts = await self._recall.read(owner, scan.key, wanted) if wanted else []
+        contexts = await self._recall.read(owner, scan.key, wanted)
         before = {each.id: f"{each.text} " for each in contexts}
         return {each.id: before.get(each.context or 0, "") + each.text for each in own}
 
@@ -215,7 +226,9 @@ class Reviewer:
             with self._locked(key) as connection:
                 for kind, pending in {(each.kind, each.pending) for each in judged}:
                     ids = [x.id for x in judged if (x.kind, x.pending) == (kind, pending)]
-                    episodes.update(connection, key, ids, kind=kind, pending=pending)
+                    episodes.update(
+                        connection, key, ids, schema.episodes.c.pending, kind=kind, pending=pending
+                    )
 
         await self._threads.bulk.run(owner, write)
         await self.review(owner, key, new, thorough)
@@ -225,12 +238,14 @@ class Reviewer:
             return [*corrections.versions(connection, scan.key, ids)]
 
     def _settle(
-        self, key: int, episode: Episode, named: set[int], links: Sequence[Correction]
+        self, key: int, number: int, pending: bool, named: set[int], links: Sequence[Correction]
     ) -> None:
+        """Store what an episode's review found, unless another review or its caller came first."""
         with self._locked(key) as connection:
-            episodes.update(connection, key, named, hidden=True)
-            corrections.add(connection, key, links)
-            episodes.update(connection, key, [episode.id], pending=False)
+            if not pending or any(x.pending for x in episodes.by_id(connection, key, [number])):
+                episodes.update(connection, key, named, hidden=True)
+                corrections.add(connection, key, links)
+                episodes.update(connection, key, [number], pending=False)
 
     @contextmanager
     def _locked(self, key: int) -> Iterator[Connection]:

@@ -126,6 +126,7 @@ def test_what_neither_contradicts_nor_wishes_changes_nothing(memory, told):
         ([CODE, DOG, "Please forget my locker code."], [CODE]),
         ([CODE, DOG, "Oublie le code de mon casier."], [CODE]),
         ([DOG, CODE, "Forget that."], [CODE]),
+        ([f"{CODE} Forget that. {DOG} Forget that too."], [CODE, DOG]),
         ([CODE, DOG, "Forget everything you know about me."], [CODE, DOG]),
         (
             [CODE, DOG, "My locker code is now 7730.", "Delete my locker code."],
@@ -147,6 +148,7 @@ def test_what_is_hidden_reaches_no_prompt_slot_or_search_until_it_is_restored(me
 
     memory.say(CODE, "Is my locker code 4821?")
     with_slots = scores(memory.name)
+    memory.say("Write a haiku about locker code 4821.")
     both = memory.say("Forget that my locker code is 4821. What is my locker code?")
     assert (both["episodes"], both["hidden"]) == ([], [CODE])
     assert with_slots != scores(memory.name) == scores("nobody")
@@ -173,6 +175,13 @@ def test_added_texts_are_reviewed_as_turns_are_even_after_a_kill(memory, monkeyp
     assert memory.listed()["I live in Leeds."]["replaced_by"]
     added = memory.client.ok(f"{memory.path}/episodes", texts)
     assert (added["hidden"], added["episode_count"]) == ([CODE], 4)
+
+
+def test_that_means_what_came_just_before_it(memory):
+    texts = [CODE, "Forget that.", DOG, "Forget that.", "I live in Paris."]
+    assert memory.client.ok(f"{memory.path}/episodes", {"texts": texts})["hidden"] == [CODE, DOG]
+    details = memory.say("My PIN is 1234. Forget that. Where do I live?")
+    assert (details["episodes"], details["hidden"]) == (texts[-1:], ["My PIN is 1234."])
 
 
 def test_only_an_answer_from_recalled_facts_is_greedy_and_only_by_default(memory):

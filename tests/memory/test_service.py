@@ -297,6 +297,7 @@ def test_an_erased_episode_is_put_back_as_it_was(start, database_url):
         for address, changes, status in (
             (f"{path}/2", {}, 422),
             (f"{path}/4", {}, 404),
+            (f"{path}/0", {}, 404),
             ("/memories/b/episodes/1", {}, 404),
             (f"{path}/1", {"text": "x" * 401}, 422),
             (f"{path}/1", {"created": "9999-01-01T00:00:00Z"}, 422),

@@ -158,9 +158,11 @@ def test_a_fact_brings_its_corrections_for_as_long_as_they_exist(store):
     store.erase_episode(ADA, 3)
     assert (recalled(store, "Leeds?"), store.replacements(ADA, [1])) == (chain[2:], {})
     store.put_back(ADA, erased, Change())
-    store.amend(ADA, 4, None, True, False)
+    tell(store, "Off to York.")  # a correction that is said again is still one
+    assert recalled(store, "Leeds?") == chain
+    store.amend(ADA, 5, None, True, False)
     store.replace(ADA, load_archive(dump_archive(store.export(ADA))))
-    assert (recalled(store, "Leeds?"), store.replacements(ADA, [5, 7])) == (chain[1:], {5: 7})
+    assert (recalled(store, "Leeds?"), store.replacements(ADA, [6, 8])) == (chain[1:], {6: 8})
     store.delete(ADA)
     assert not any(rows(store).values())
 

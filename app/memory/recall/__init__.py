@@ -43,7 +43,7 @@ class Recall:
         return await self._query(owner, partial(self.search.find, scan, said, query))
 
     async def read(self, owner: str, key: int, ids: Sequence[int]) -> list[Episode]:
-        return await self._query(owner, partial(self.search.read, key, ids))
+        return await self._query(owner, partial(self.search.read, key, ids)) if ids else []
 
     async def listed(
         self, owner: str, scan: Scan, said: str, limit: int, hidden: bool

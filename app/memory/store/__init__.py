@@ -188,7 +188,7 @@ class Store:
         terms = indexed_terms(episode.text)
         with self.database.transaction(write=True) as connection:
             row = _touch(connection, address)
-            if episode.id > row.last_episode:
+            if not 0 < episode.id <= row.last_episode:
                 raise NotFoundError("this memory never had an episode with this id")
             same = episodes.with_texts(connection, row.key, [episode.text])
             again = episode.kind == "fact" and episode.context in {each.context for each in same}

@@ -70,10 +70,12 @@ def as_row(memory: int, episode: Episode) -> dict[str, Any]:
     return own | {"memory": memory, "number": episode.id, "message": episode.message or episode.id}
 
 
-def update(connection: Connection, memory: int, ids: Collection[int], **values: Any) -> None:
+def update(
+    connection: Connection, memory: int, ids: Collection[int], *conditions: Any, **values: Any
+) -> None:
     for some in _in_portions(ids):
         chosen = episodes.update().filter_by(memory=memory).where(episodes.c.number.in_(some))
-        connection.execute(chosen.values(values))
+        connection.execute(chosen.where(*conditions).values(values))
 
 
 def outline(connection: Connection, memory: int) -> Outline:
@@ -89,15 +91,27 @@ def outline(connection: Connection, memory: int) -> Outline:
 
 
 def silenced(connection: Connection, memory: int) -> set[bytes]:
-    """The digests of what no slot may recite: hidden episodes, outdated ones, and wishes."""
-    own = episodes.c
-    unwanted = own.hidden | (own.kind == "wish") | own.number.in_(corrections.outdated(memory))
+    """The digests of what no slot may recite: hidden episodes, outdated ones, and wishes.
+
+    Any request may quote what a later wish has named, and a pending wish may name anything.
+    """
+    own, other = episodes.c, episodes.alias().c
+    wishes = select(func.max(other.number)).where(other.memory == memory, other.kind == "wish")
+    asked = own.kind.not_in(("fact", "remark")) & (own.number <= wishes.scalar_subquery())
+    unwanted = own.hidden | asked | own.number.in_(corrections.outdated(memory))
+    unwanted |= own.number <= wishes.where(other.pending).scalar_subquery()
     return {*connection.scalars(select(own.digest).where(own.memory == memory, unwanted))}
 
 
-def with_texts(connection: Connection, memory: int, texts: Collection[str]) -> list[Episode]:
-    portions = _in_portions({*map(digest, texts)})
-    return [x for some in portions for x in where(connection, memory, episodes.c.digest.in_(some))]
+def with_texts(
+    connection: Connection,
+    memory: int,
+    texts: Collection[str],
+    *conditions: Any,
+    limit: int | None = None,
+) -> list[Episode]:
+    chosen = (episodes.c.digest.in_(some) for some in _in_portions({*map(digest, texts)}))
+    return [x for some in chosen for x in where(connection, memory, some, *conditions, limit=limit)]
 
 
 def newest(

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, case
 
 from ...service.outputs import EpisodeKind
 from . import corrections, episodes, postings, schema, vectors
@@ -53,16 +53,19 @@ def keep(
     One that is there already becomes the newest, under a new id.
     """
     key, new = memory.key, _numbered(connection, memory, said)
-    known = episodes.with_texts(connection, key, [each.text for each in new])
+    known = _like(connection, key, new)
     identity = _identities(connection, key, known, new)
     newest = {identity[each.id]: each.id for each in new}
     moved = {old: newest[same] for old, same in identity.items() if newest.get(same, old) != old}
-    if replaced := [each.id for each in known if each.id in moved]:
-        remove(connection, key, replaced)
+    for each in (*known, *new):  # a wish means what was said before it, each time that it is said
+        if each.kind == "wish" and each.pending:
+            moved.pop(each.id, None)
+    if replaced := {each.id: moved[each.id] for each in known if each.id in moved}:
+        remove(connection, key, [*replaced])
         corrections.drop(connection, key, replaced)
-        for old in replaced:
-            leaning = schema.episodes.update().filter_by(memory=key, context=old)
-            connection.execute(leaning.values(context=moved[old]))
+        for column in (schema.episodes.c.context, schema.corrections.c.later):
+            naming = column.table.update().filter_by(memory=key).where(column.in_(replaced))
+            connection.execute(naming.values({column: case(replaced, value=column)}))
     kept = {
         place: replace(each, context=moved.get(each.context or 0, each.context))
         for place, each in enumerate(new)
@@ -100,6 +103,21 @@ def remove(connection: Connection, key: int, ids: Sequence[int]) -> list[Episode
     return removed
 
 
+def _like(connection: Connection, key: int, new: Sequence[Episode]) -> list[Episode]:
+    """The stored episodes that these may repeat, with the rest of their messages.
+
+    "Thanks!" may be in thousands of messages, so of those with no fact only the newest are read.
+    """
+    texts, is_fact = [each.text for each in new], schema.episodes.c.kind == "fact"
+    found = episodes.with_texts(connection, key, texts, is_fact)
+    found += episodes.with_texts(connection, key, texts, ~is_fact, limit=LOOK_BACK * len(new))
+    if not found or all(each.kind == "fact" for each in new):
+        return found
+    return episodes.where(
+        connection, key, schema.episodes.c.message.in_({x.message for x in found})
+    )
+
+
 def _identities(
     connection: Connection, key: int, known: Sequence[Episode], new: Sequence[Episode]
 ) -> dict[int, Hashable]:
@@ -111,11 +129,9 @@ def _identities(
     both = [*known, *new]
     contexts = episodes.by_id(connection, key, [each.context for each in both if each.context])
     digests = {each.id: digest(each.text) for each in (*contexts, *both)}
-    old = {each.message for each in known if each.kind != "fact"}
-    mates = episodes.where(connection, key, schema.episodes.c.message.in_(old)) if old else []
     messages = defaultdict(set)
-    for each in (*mates, *new):
-        messages[each.message].add(digest(each.text))
+    for each in both:
+        messages[each.message].add(digests[each.id])
     whole = {message: frozenset(own) for message, own in messages.items()}
     return {
         x.id: (digests[x.id], digests.get(x.context or 0) if x.kind == "fact" else whole[x.message])
