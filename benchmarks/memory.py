@@ -49,7 +49,11 @@ def _turns(model: str, trials: int) -> Figures:
     }
     told = [said for each in (*facts, *corrections, *wishes) for said in each["said"]]
     with memory_server(model, speculate=0, prefix_cache_tokens=0) as client:
-        add(client, "a", [x for x in told if x not in (*texts["corrects one"], *texts["tells a fact"])])
+        add(
+            client,
+            "a",
+            [x for x in told if x not in (*texts["corrects one"], *texts["tells a fact"])],
+        )
 
         def turn(said: list[str], trial: int, **parameters: object) -> float:
             chat, began = [{"role": "user", "content": said[trial % len(said)]}], time.monotonic()

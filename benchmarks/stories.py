@@ -109,9 +109,6 @@ def answers_rightly(story: Story) -> bool:
 
 def checks(story: Story, answers: bool) -> Iterator[tuple[str, bool]]:
     yield "Recalled rightly", recalls_rightly(story)
-    yield f"Recalled rightly: {story['kind']}", recalls_rightly(story)
-    if story["language"] != "en":
-        yield "Recalled rightly: in other languages than English", recalls_rightly(story)
     yield "Nothing else hidden or outdated", spares_the_rest(story)
     if story["outdated"]:
         stale = " ".join(each["text"] for each in story["episodes"] if each["replaced_by"])
@@ -142,12 +139,12 @@ def main() -> None:
     for story in run(load(arguments.file), arguments.model, arguments.answers):
         results = dict(checks(story, arguments.answers))
         for name, holds in results.items():
-            tally[name].append(holds)
+            tally[name, story.get("voice", "")].append(holds)
         if arguments.failures and (failed := [name for name in results if not results[name]]):
             print(json.dumps(story | {"failed": failed}, ensure_ascii=False))
-    print("| Figure | Measured |\n|---|---|")
-    for name, results in sorted(tally.items()):
-        print(f"| {name} | {sum(results)} of {len(results)} |")
+    print("| Figure | Voice | Measured |\n|---|---|---|")
+    for (name, voice), results in sorted(tally.items()):
+        print(f"| {name} | {voice} | {sum(results)} of {len(results)} |")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 PATIENCE = 10  # seconds from the start of a memory's catching up, for which searches wait for it
 AT_ONCE = 128  # episodes, while catching up
 # The nearest facts are put to the judge. A wish gets twice as many, and more if it names half.
-CANDIDATES, MOST_NAMED = 4, 64
+CANDIDATES, MOST_NAMED = 3, 64
 # A statement that announces no change is put to the judge only with facts of this relevance.
 ALIKE = 0.15
 
@@ -151,16 +151,19 @@ class Reviewer:
     async def _corrected(
         self, owner: str, scan: Scan, episode: Episode, sentence: Sentence
     ) -> list[Correction]:
-        outline = scan.outline
-        text = (await self._in_context(owner, scan, [episode.id])).get(episode.id, sentence.text)
+        outline, text = scan.outline, sentence.text
+        # A context from an earlier message is only a guess. It may be what is corrected, though.
+        guessed = [episode.context] if episode.context and episode.context < episode.message else []
+        if episode.context and not guessed:
+            text = (await self._in_context(owner, scan, [episode.id])).get(episode.id, text)
         found = await self._recall.find(owner, scan, text)
         among = found.facts & (outline.ids < episode.id)
+        guessed = outline.ids[among & np.isin(outline.ids, guessed)].tolist()
         if not (announced := needs_review(sentence)):
-            among &= self._recall.search.reaches(found, ALIKE) & (
-                outline.messages != episode.message
-            )
+            among &= self._recall.search.reaches(found, ALIKE)
+            among &= outline.messages != episode.message
         nearest = found.in_order(among, found.relevance)[: CANDIDATES if announced else 1]
-        facts = await self._in_context(owner, scan, nearest)
+        facts = await self._in_context(owner, scan, [*dict.fromkeys([*nearest, *guessed])])
         later = sentence.text if episode.context in facts else text
         scores = await self._judge.replaced([*facts.values()], later, owner)
         # A change that is announced has something that it replaces, so the likeliest needs less.

@@ -53,7 +53,8 @@ class Judge:
     def __init__(self, encoder: Encoder | None, workers: Workers) -> None:
         features = Features(partial(_hashed_words, workers), f"words {WORD_BUCKETS}", False)
         if encoder:
-            name = f"{fingerprint(encoder)} {encoder.backend.description} {DEPTH}"
+            precision = encoder.backend.description.partition(" (")[0]  # less its count of threads
+            name = f"{fingerprint(encoder)} {precision} {DEPTH}"
             features = Features(partial(_hidden_states, encoder), name, True)
         self.reads_pairs = encoder is not None
         self._sentences, self._corrections, self._wishes = (

@@ -69,9 +69,20 @@ class Recall:
         if not (ids := await self._query(owner, choose)):
             return Recollection([], [])
         ids = await self._reranked(owner, scan.key, said, ids)
+        if purpose == "question" and len(ids) == 1 and self.search.embedder:
+            ids += await self._alike(owner, scan, ids[0], withheld)
         return await self._query(
             owner, partial(self.search.recollect, scan.key, ids[:most], withheld)
         )
+
+    async def _alike(
+        self, owner: str, scan: Scan, number: int, withheld: Collection[int]
+    ) -> list[int]:
+        """The fact that is most like this one. It may be the rest of the answer, in other words."""
+        texts = [each.text for each in await self.read(owner, scan.key, [number])]
+        found = await self.find(owner, scan, "".join(texts))
+        choose = partial(self.search.chosen, found, self._least, {*withheld, number})
+        return (await self._query(owner, choose))[:1]
 
     async def _reranked(self, owner: str, key: int, said: str, ids: list[int]) -> list[int]:
         """The best facts in a new order, by the reranker's ranking and the search's together."""
