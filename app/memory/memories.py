@@ -82,9 +82,6 @@ class Memories:
         return await self.judge.read(texts, owner)
 
     def new_text(self, text: str, sentences: Sequence[Sentence], with_slots: bool) -> NewText:
-        """Slots leave out wishes and questions, which may quote what is hidden later."""
-        learned = [each.text for each in sentences if each.kind not in ("wish", "question")]
-        text = text if len(learned) == len(sentences) else " ".join(learned)
         return NewText(sentences, self.slot_maker.tokens(text) if with_slots else [])
 
     async def change(
@@ -103,7 +100,7 @@ class Memories:
         if new and (embedder := self.recall.search.embedder):
             encoded = await embedder.encode([x.text for x in new], owner, self.threads.arithmetic)
         learned = [
-            (turn.tokens, b"".join(digest(x.text) for x in turn.sentences if x.kind != "wish"))
+            (turn.tokens, b"".join(digest(x.text) for x in turn.sentences))
             for turn in turns
             if turn.tokens
         ]

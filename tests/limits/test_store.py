@@ -154,7 +154,7 @@ def test_deleting_makes_room_on_a_full_disk_and_a_read_only_one_is_refused(check
 
 def on_a_small_disk(model, folder):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=24m", "small", folder], check=True)
-    with served(model, backend="memory", data_dir=folder, memory_embedder="none") as server:
+    with served(model, backend="memory", data_dir=folder, memory_judge="none") as server:
         for number in range(1000):
             reply = server.client.post("/generate", json=body("a.", memory_id=str(number)))
             if reply.status_code != 200:

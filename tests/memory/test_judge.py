@@ -146,9 +146,9 @@ def test_what_is_hidden_reaches_no_prompt_slot_or_search_until_it_is_restored(me
         details = memory.client.details(memory.client.encode(CODE), memory_id=name, **options)
         return [each["logprob"] for each in details["prefill"][1:]]
 
-    memory.say(CODE, "Is my locker code 4821?")
+    memory.say(CODE)
     with_slots = scores(memory.name)
-    memory.say("Write a haiku about locker code 4821.")
+    memory.say("Is my locker code 4821?", "Write a haiku about locker code 4821.")
     both = memory.say("Forget that my locker code is 4821. What is my locker code?")
     assert (both["episodes"], both["hidden"]) == ([], [CODE])
     assert with_slots != scores(memory.name) == scores("nobody")

@@ -42,7 +42,7 @@ def test_facts_are_recalled_after_a_restart_by_their_own_memory_alone(
 
         def score(memory_id, ask):
             replies = [
-                client.text(ask(thing), memory_id=memory_id, max_new_tokens=20) for thing in FACTS
+                client.text(ask(thing), memory_id=memory_id, max_new_tokens=40) for thing in FACTS
             ]
             return sum(name in reply for name, reply in zip(FACTS.values(), replies, strict=True))
 

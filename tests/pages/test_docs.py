@@ -74,7 +74,7 @@ def execute_examples(page, operation, folder):
         ("decoder", CHAT | {"Beams"}, 28),
         ("transformers", CHAT | {"Beams"}, 28),
         ("seq2seq", ALWAYS | {"Beams"}, 23),
-        ("memory", OPTIONAL, 37),
+        ("memory", OPTIONAL, 38),
         ("neuron", CHAT, 28),
         ("handler", set(), 12),
     ],

@@ -279,6 +279,7 @@ def test_the_panel_restores_what_a_wish_has_hidden(page, remembering):
     expect(page.locator("#episodes li").first).to_contain_text("A wish, never recalled")
     page.get_by_label("Which episodes to list").select_option("hidden")
     expect(page.locator("#episodes li.withheld .text")).to_have_text(["My locker code is 4821."])
+    expect(page.locator("#episodes li")).to_have_count(1)
     press(page, "Erase")
     press(page, "Put back")  # as hidden as it was
     press(page, "Restore")

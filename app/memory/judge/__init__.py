@@ -31,7 +31,7 @@ _CLAUSE_END = regex.compile(
     r"(?i);\s+|；|，(?=我)|,?\s+(?:and|but|und|aber|et|mais|y|pero|e|ma|и|а|но)\s+"
     r"(?=(?:i|my|we|our|ich|meine?|wir|je|j|mon|ma|mes|mi|mis|meu|minha|я|мо[йяи]|меня)\b)"
 )
-_TOKEN = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}?？؟]|[\p{L}\p{M}]+|\d+")
+_TOKEN = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}?？؟.。]|[\p{L}\p{M}]+|\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,9 @@ class Judge:
     """The probes over `MEMORY_JUDGE`. Without that model, one probe reads sentences' words."""
 
     def __init__(self, encoder: Encoder | None, workers: Workers) -> None:
-        features = Features(partial(_hashed_words, workers), f"words {WORD_BUCKETS}", False)
+        features = Features(
+            partial(_hashed_words, workers), f"{_TOKEN.pattern} {WORD_BUCKETS}", False
+        )
         if encoder:
             precision = encoder.backend.description.partition(" (")[0]  # less its count of threads
             name = f"{fingerprint(encoder)} {precision} {DEPTH}"

@@ -17,6 +17,7 @@ from .encoders import QUERY_CHARACTERS
 from .search import EpisodeSearch, Found, Recollection, Scan
 
 RERANKED = 20
+WHOLE_ANSWER = 0.6  # the relevance at which a fact is all but the question's own words
 # Times MEMORY_MIN_RELEVANCE. Only the memory can answer a question about the caller, so its best
 # guess is let through. A statement needs no answer, and any two about oneself are rather alike.
 BARS = {"question": 0.25, "request": 1.0, "statement": 3.0}
@@ -69,7 +70,8 @@ class Recall:
         if not (ids := await self._query(owner, choose)):
             return Recollection([], [])
         ids = await self._reranked(owner, scan.key, said, ids)
-        if purpose == "question" and len(ids) == 1 and self.search.embedder:
+        partial_answer = len(ids) == 1 and found.relevance[found.facts].max() < WHOLE_ANSWER
+        if purpose == "question" and partial_answer and self.search.embedder:
             ids += await self._alike(owner, scan, ids[0], withheld)
         return await self._query(
             owner, partial(self.search.recollect, scan.key, ids[:most], withheld)

@@ -18,7 +18,8 @@ from . import ranking
 from .meaning import Embedder, Query
 from .ranking import Scores
 
-SHARE_OF_THE_BEST = 1 / 3  # in relevance, below which a fact is left out of a prompt
+# In relevance. A fact with a smaller share of the best one's, or further behind, only distracts.
+SHARE_OF_THE_BEST, BEHIND_THE_BEST = 1 / 3, 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +119,8 @@ class EpisodeSearch:
         facts = found.facts & self.reaches(found, least)
         facts &= ~np.isin(found.scan.outline.ids, [*withheld])
         best = found.relevance[facts].max(initial=0)
-        return found.in_order(facts & (found.relevance >= SHARE_OF_THE_BEST * best))
+        least = max(SHARE_OF_THE_BEST * best, best - BEHIND_THE_BEST)
+        return found.in_order(facts & (found.relevance >= least))
 
     def read(self, key: int, ids: Sequence[int]) -> list[Episode]:
         with self.database.transaction() as connection:
