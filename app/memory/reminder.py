@@ -23,8 +23,7 @@ CORRECTING = 'Instead, the user says: "{}"'
 UPDATING = 'Update from the user: "{}"'
 # With no closing, a small model goes on with these lines. Only a question wants a short answer.
 FOR_A_QUESTION = (
-    "Answer the user's question from all of this, in one sentence, "
-    'as in "Your ... is ..." or "You ...".'
+    'Answer the question from all of this, in one sentence, as in "Your ... is ..." or "You ...".'
 )
 FOR_THE_REST = (
     'Answer the user directly, using these facts where they help. Address the user as "you".'
