@@ -84,7 +84,7 @@ def _passages(turns: list[str]) -> list[str]:
 def perplexity() -> Figures:
     manual = [prose("execmodel", "types")[start:][:1000] for start in range(0, 6000, 1000)]
     rows: dict[str, list[float]] = {}
-    slots_alone = {
+    slots_alone: dict[str, Any] = {
         "memory_episodes": False,
         "generation_defaults": '{"update_rule": "associative"}',
     }

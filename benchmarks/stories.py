@@ -143,8 +143,8 @@ def main() -> None:
         if arguments.failures and (failed := [name for name in results if not results[name]]):
             print(json.dumps(story | {"failed": failed}, ensure_ascii=False))
     print("| Figure | Voice | Measured |\n|---|---|---|")
-    for (name, voice), results in sorted(tally.items()):
-        print(f"| {name} | {voice} | {sum(results)} of {len(results)} |")
+    for (name, voice), all_held in sorted(tally.items()):
+        print(f"| {name} | {voice} | {sum(all_held)} of {len(all_held)} |")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def outline(connection: Connection, memory: int) -> Outline:
 def silenced(connection: Connection, memory: int) -> set[bytes]:
     """The digests of what no slot may recite: hidden episodes, outdated ones, and wishes.
 
-    A question or request may quote what a later wish has named, and a pending wish may name anything.
+    A request may quote what a later wish has named, and a pending wish may name anything.
     """
     own, other = episodes.c, episodes.alias().c
     wishes = select(func.max(other.number)).where(other.memory == memory, other.kind == "wish")
