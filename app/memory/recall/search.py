@@ -148,8 +148,9 @@ def _with_surroundings(
 ) -> list[Episode]:
     own = episodes.by_id(connection, key, [*ids])
     near = [each.context for each in own if each.context] + [each + 1 for each in correcting]
-    leaning = episodes.where(connection, key, schema.episodes.c.context.in_(correcting))
-    return [*own, *episodes.by_id(connection, key, near), *(leaning if correcting else ())]
+    leans = schema.episodes.c.context.in_(correcting)
+    leaning = episodes.where(connection, key, leans) if correcting else []
+    return [*own, *episodes.by_id(connection, key, near), *leaning]
 
 
 def _topic(fact: Episode, shown: dict[int, Episode], links: Sequence[Correction]) -> list[Episode]:

@@ -44,6 +44,22 @@ class Archive:
     last_episode: int = 0  # the highest id that it gave, which an import does not give again
     corrections: Sequence[Correction] = ()
 
+    def renumbered(self, first: int) -> "Archive":
+        """The same memory, with its episodes' ids counting from `first`, wherever they are used."""
+        ids = {each.id: number for number, each in enumerate(self.episodes, first)}
+        messages = {each.message or each.id: ids[each.id] for each in reversed(self.episodes)}
+        episodes = [
+            replace(
+                x,
+                id=ids[x.id],
+                message=messages[x.message or x.id],
+                context=ids.get(x.context or 0),
+            )
+            for x in self.episodes
+        ]
+        links = [Correction(ids[x.earlier], ids[x.later], x.certain) for x in self.corrections]
+        return replace(self, episodes=episodes, corrections=links)
+
 
 def dump_archive(archive: Archive) -> bytes:
     texts = json.dumps([each.text for each in archive.episodes], ensure_ascii=False).encode()
@@ -121,17 +137,13 @@ def _arrays_of(own: Learned) -> Arrays:
 
 def _marks_of(archive: Archive) -> Arrays:
     """What each episode is, and which corrects which. An episode goes by its place, from 1."""
-    places = {each.id: place for place, each in enumerate(archive.episodes, 1)}
-    messages = {each.message or each.id: places[each.id] for each in reversed(archive.episodes)}
+    own = archive.renumbered(1)
     marks = [
-        (KINDS.index(x.kind), messages[x.message or x.id], places.get(x.context or 0, 0), *flags)
-        for x in archive.episodes
-        for flags in [(x.pending, x.hidden)]
+        (KINDS.index(x.kind), x.message, x.context or 0, x.pending, x.hidden) for x in own.episodes
     ]
-    links = [(places[x.earlier], places[x.later], x.certain) for x in archive.corrections]
     return {
         "marks": np.array(marks, np.int32).reshape(-1, 5),
-        "corrections": np.array(links, np.int32).reshape(-1, 3),
+        "corrections": np.array(own.corrections, np.int32).reshape(-1, 3),
     }
 
 

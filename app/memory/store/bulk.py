@@ -9,7 +9,6 @@ An import holds a claim on its hidden name, by which any process can tell whethe
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -41,14 +40,8 @@ def fill(
 
     `check` raises to give that up.
     """
-    ids = {each.id: number for number, each in enumerate(archive.episodes, after + 1)}
-    messages = {each.message or each.id: ids[each.id] for each in reversed(archive.episodes)}
-    kept = [
-        replace(
-            x, id=ids[x.id], message=messages[x.message or x.id], context=ids.get(x.context or 0)
-        )
-        for x in archive.episodes
-    ]
+    archive = archive.renumbered(after + 1)
+    kept = archive.episodes
     mine = and_(memories.c.key == key, memories.c.owner == IMPORTING)
 
     def touch(connection: Connection, **totals: int) -> None:
@@ -65,13 +58,7 @@ def fill(
             time.sleep(PAUSE_SECONDS)
 
     insert(episodes, (as_row(key, each) for each in kept))
-    insert(
-        corrections,
-        (
-            {"memory": key, "earlier": ids[earlier], "later": ids[later], "certain": certain}
-            for earlier, later, certain in archive.corrections
-        ),
-    )
+    insert(corrections, ({"memory": key} | each._asdict() for each in archive.corrections))
     index = Index(key)
     for episode in kept:
         index.add(episode.id, episode.text)
