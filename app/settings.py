@@ -57,92 +57,120 @@ class Settings(BaseSettings):
         "model_id hf_model_dir hf_model_id",
     )
     revision: str | None = _setting(
-        None, "Branch, tag or commit on the hub.", "revision hf_revision hf_model_revision"
+        None,
+        "Branch, tag or commit of MODEL_ID on the hub.",
+        "revision hf_revision hf_model_revision",
     )
     served_model_name: Annotated[tuple[str, ...], NoDecode] = _setting(
         (), "The model's names on `/v1`, separated by commas. Default: MODEL_ID."
     )
     embedding_model_id: str | None = _setting(
-        None, "Hub id or folder of a model for `/v1/embeddings`, beside MODEL_ID."
+        None, "Hub id or folder of a second model, which serves `/v1/embeddings`."
     )
     rerank_model_id: str | None = _setting(
-        None, "Hub id or folder of a model for `/v1/rerank`, beside MODEL_ID."
+        None, "Hub id or folder of a second model, which serves `/v1/rerank`."
     )
     auto_truncate: bool = _setting(
         False, "Cut texts that are too long to embed or rerank, unless a request says not to."
     )
     backend: str = _setting(
         "auto",
-        "decoder, seq2seq, memory, neuron, transformers, handler, a plug-in or module:Class.",
+        "What runs the model: auto, decoder, seq2seq, memory, neuron, transformers, handler, a "
+        "plug-in's name or module:Class.",
     )
     trust_remote_code: bool = _setting(
         False,
         "Run Python code that comes with the checkpoint.",
         "trust_remote_code hf_trust_remote_code hf_model_trust_remote_code",
     )
-    device: str = _setting("auto", "cpu, cuda or cuda:N.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = _setting(
+        "auto",
+        "auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.",
+        pattern=r"^(auto|cpu|cuda(:\d+)?)$",
+    )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
-        "auto", "Type of the weights on a GPU; auto is bfloat16 where it is native."
+        "auto",
+        "Float type on a GPU: float32, float16 or bfloat16. auto is bfloat16 if the card supports "
+        "it, and otherwise float16.",
     )
     quantize: Literal["auto", "int8", "int4", "none", "gptq", "awq"] = _setting(
         "auto",
-        "int8 (or s8), int4 or none. auto keeps a checkpoint's own 4 to 6 bits where it can. For "
-        "floats it is none on a GPU or for a reranker, and else int8. On a CPU, none is float32. "
-        "gptq and awq are auto, for such a checkpoint.",
+        "Format of the weights: int8 (or s8), int4 or none, which is float32 on a CPU. auto keeps "
+        "a checkpoint's own 4 to 6 bits where it can. It turns floats into int8, except on a GPU "
+        "or for a reranker. gptq and awq mean auto, for a checkpoint in that format.",
         "quantize hf_model_quantize",
     )
     lora_adapters: Annotated[dict[str, str], NoDecode] = _setting(
         {}, "PEFT adapters, separated by commas: `name=folder_or_hub_id`, or a hub id alone."
     )
     enforce_eager: bool = _setting(False, "On a GPU, run without CUDA graphs, which is slower.")
-    overlap_steps: bool = _setting(True, "On a GPU, plan each step while the last one runs.")
-    threads: Count | None = _setting(None, "Default: what CPU affinity and the cgroup quota allow.")
+    overlap_steps: bool = _setting(True, "On a GPU, plan each step while the previous one runs.")
+    threads: Count | None = _setting(
+        None, "CPU threads for the model. Default: what CPU affinity and the cgroup quota allow."
+    )
     speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
-        None, "Longest draft of speculation; 0 or none is off. Default: 7."
+        None, "Most tokens that speculation guesses at once; 0 or none turns it off. Default: 7."
     )
     draft_model_id: str | None = _setting(
         None, "Hub id or folder of a small model with the same vocabulary, for speculation."
     )
     generation_defaults: Annotated[dict[str, Any], NoDecode] = _setting(
-        {}, "JSON object: the default `parameters`."
+        {}, 'Default `parameters` for every request, as JSON, such as `{"temperature": 0}`.'
     )
     special_tokens_in_messages: bool = _setting(
-        False, "Read special-token text in a chat message as that token. Unsafe for users' text."
+        False,
+        "Read special-token text in a chat message as that token. Unsafe with untrusted text.",
     )
-    postprocess: Literal["arabic"] | None = _setting(None, "arabic: tidy prefixes and punctuation.")
+    postprocess: Literal["arabic"] | None = _setting(
+        None, "Set to arabic to tidy the spaces around Arabic prefixes and punctuation in replies."
+    )
 
     data_dir: Path | None = _setting(
-        None, "Where memories are kept. Default: the user's data folder."
+        None, "Folder for the memories' SQLite file. Default: the user's data folder."
     )
     database_url: SecretStr | None = _setting(
-        None, "sqlite:///FILE or postgresql://USER@HOST/NAME. Default: SQLite in DATA_DIR."
+        None,
+        "The memories' database: sqlite:///FILE or postgresql://USER@HOST/NAME. Default: SQLite "
+        "in DATA_DIR.",
     )
     memory_max_norm: float = _setting(
-        0.01, "Cap on the memory's vector, in mean embedding norms; 0 is none.", ge=0, lt=1e6
+        0.01,
+        "Longest vector that a memory's matrix adds to a prompt, as a multiple of the mean "
+        "embedding norm; 0 is no limit.",
+        ge=0,
+        lt=1e6,
     )
-    memory_slots: Count = _setting(4096, "The newest tokens that `associative` keeps.")
+    memory_slots: Count = _setting(
+        4096, "How many of a memory's newest tokens the `associative` rule keeps."
+    )
     memory_episodes: bool = _setting(True, "Keep callers' text, and recall it into their prompts.")
-    memory_recall_tokens: int = _setting(256, "Prompt tokens for recalled episodes.", ge=0)
+    memory_recall_tokens: int = _setting(
+        256, "Most prompt tokens that recalled episodes may take.", ge=0
+    )
     memory_embedder: str = _setting(
-        DEFAULT_EMBEDDER, "Sentence encoders for recall by meaning: hub ids, folders or none."
+        DEFAULT_EMBEDDER,
+        "Embedding models for recall by meaning: hub ids or folders, separated by commas, or none.",
     )
     memory_judge: str | None = _setting(
         None,
-        "Entailment model that tells facts, corrections and wishes: a hub id, a folder or none. "
-        f"Default: {DEFAULT_JUDGE}, unless MEMORY_EMBEDDER is none.",
+        "Entailment model that recognizes facts, corrections and wishes to forget: a hub id, a "
+        f"folder or none. Default: {DEFAULT_JUDGE}, unless MEMORY_EMBEDDER is none.",
     )
     memory_reranker: str = _setting(
-        "none", "Cross-encoder that orders the best episodes again: a hub id, a folder or none."
+        "none", "Reranker that reorders the best episodes: a hub id, a folder or none."
     )
     memory_min_relevance: float = _setting(
-        0.14, "How relevant an episode must be, by the encoder, to be recalled.", ge=-1, le=1
+        0.14,
+        "Base relevance that an episode needs to be recalled; 0 is chance and 1 is the same text.",
+        ge=-1,
+        le=1,
     )
     memory_from_user: bool = _setting(
-        False, "Give a request with a `user`, and no `memory_id`, the memory `user:` and that name."
+        False, "For a request with a `user` and no `memory_id`, use the memory `user:NAME`."
     )
-    max_memories: Count = _setting(10_000, "Memories for each API key's name.")
-    max_episodes: Count = _setting(50_000, "Episodes in a memory.")
-    max_memory_queue: Count = _setting(32, "Requests that may wait for one memory.")
+    max_memories: Count = _setting(10_000, "Most memories for each API key's name.")
+    max_episodes: Count = _setting(50_000, "Most episodes in one memory.")
+    max_memory_queue: Count = _setting(32, "Most requests that may wait for one memory.")
 
     stored_responses_mb: float = _setting(
         256, "Megabytes of RAM for what `/v1/responses` stores; 0 stores nothing.", ge=0, lt=1e9
@@ -152,12 +180,18 @@ class Settings(BaseSettings):
     )
 
     neuron_tp_degree: Count = _setting(2, "NeuronCores that the model is split over.")
-    neuron_amp: Literal["bf16", "f16", "f32"] = _setting("bf16", "Neuron's type for arithmetic.")
+    neuron_amp: Literal["bf16", "f16", "f32"] = _setting(
+        "bf16", "Float type for arithmetic: bf16, f16 or f32."
+    )
     neuron_gqa: Literal[
         "shard-over-heads", "shard-over-batch", "replicated-heads", "all-gather-heads"
-    ] = _setting("shard-over-heads", "How grouped KV heads are split over cores.")
+    ] = _setting(
+        "shard-over-heads",
+        "How KV heads are split over cores: shard-over-heads, replicated-heads or "
+        "all-gather-heads.",
+    )
     neuron_buckets: Annotated[tuple[Annotated[int, Field(ge=2)], ...], NoDecode] = _setting(
-        (), "Prefill lengths to compile, separated by commas. Default: powers of two from 128."
+        (), "Prompt lengths to compile, separated by commas. Default: powers of two from 128."
     )
     neuron_compile_workers: Count | None = _setting(
         None, "Compilers that run at once. Default: one for each 12 GiB of free memory."
@@ -166,9 +200,13 @@ class Settings(BaseSettings):
         None, "Where compiled graphs are kept. Default: the user's cache folder."
     )
 
-    hostname: str = _setting("127.0.0.1", "Address to listen on.")
+    hostname: str = _setting(
+        "127.0.0.1",
+        "Address to listen on. The variable is ignored unless it is an IP address, since Docker "
+        "sets it to the machine's name.",
+    )
     default_hostname: str = _setting(
-        "127.0.0.1", "Used where the variable HOSTNAME is no IP address; 0.0.0.0 in the images."
+        "127.0.0.1", "Address to listen on if HOSTNAME gives none. The images set it to 0.0.0.0."
     )
     # SageMaker's variable wins, since an image's PORT is only a default.
     port: int = _setting(
@@ -179,50 +217,67 @@ class Settings(BaseSettings):
         le=65535,
     )
     api_key: SecretStr | None = _setting(
-        None, "Bearer token, or several as name:secret separated by commas."
+        None, "The secret that callers must send, or several as name:secret, separated by commas."
     )
     allow_unauthenticated: bool = _setting(
         False,
-        "Say that something in front checks callers. Otherwise the memory backend needs API_KEY, "
-        "unless `tokenmill serve` listens on loopback.",
+        "Let the memory backend run without API_KEY beyond loopback. Set it only if a gateway "
+        "checks callers.",
     )
     cors_allow_origin: Annotated[tuple[str, ...], NoDecode] = _setting(
         (), "Origins that browsers may call from, separated by commas; * is any."
     )
 
     max_input_tokens: Count | None = _setting(
-        None, "Longest prompt. Default: from the model.", "max_input_tokens max_input_length"
+        None,
+        "Most tokens in a prompt. Default: from the model.",
+        "max_input_tokens max_input_length",
     )
     max_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
-        None, "Prompt plus output; for seq2seq, output alone. Default: from the model."
+        None,
+        "Most tokens in a prompt plus its output; for seq2seq, in the output alone. Default: from "
+        "the model.",
     )
     max_concurrent_requests: Count = _setting(
-        128, "Running plus waiting; more get a 429, unless their key has under its share."
+        128,
+        "Most requests running or waiting. More get a 429, unless their key has less than its "
+        "equal share.",
     )
-    max_client_batch_size: Count = _setting(64, "Prompts in one request.")
-    max_texts: Count = _setting(2048, "Texts in one request to embed or to rerank.", le=MOST_TEXTS)
+    max_client_batch_size: Count = _setting(64, "Most prompts in one request.")
+    max_texts: Count = _setting(
+        2048, "Most texts in one request to embed or rerank.", le=MOST_TEXTS
+    )
     max_text_tokens: Count = _setting(
-        8192, "Longest of those texts, for a model that could read more."
+        8192, "Most tokens in a text to embed or rerank, even if the model could read more."
     )
     max_text_characters: Count = _setting(
-        8_000_000, "Characters in all those texts. A query or a prompt counts with each."
+        8_000_000,
+        "Most characters in one request to embed or rerank. A query or prompt counts once for "
+        "each text.",
     )
     max_beams: Count = _setting(64, "Highest `num_beams` and `num_return_sequences`.")
     max_best_of: Count = _setting(64, "Highest `best_of`.")
-    max_request_rows: Count = _setting(1024, "Prompts times beams or sequences in one request.")
-    max_reply_tokens: Count = _setting(
-        500_000, "Tokens in one reply, counting all sequences, alternatives and repeated prompts."
+    max_request_rows: Count = _setting(
+        1024, "Most sequences in one request: its prompts times its beams or samples."
     )
-    max_document_characters: Count = _setting(500_000, "Characters in one request with `split`.")
-    max_stop_sequences: int = _setting(32, "Stop strings in one request.", ge=0)
+    max_reply_tokens: Count = _setting(
+        500_000,
+        "Most tokens in one reply, counting all sequences, alternatives and echoed prompts.",
+    )
+    max_document_characters: Count = _setting(
+        500_000, "Most characters in a request whose text is split, as a translation is."
+    )
+    max_stop_sequences: int = _setting(32, "Most stop strings in one request.", ge=0)
     max_top_n_tokens: int = _setting(20, "Highest `top_n_tokens` and `top_logprobs`.", ge=0)
     payload_limit: Count | None = _setting(
-        None, "Bytes in a body. Default: 32 MB, or more where a backend's embeddings need it."
+        None,
+        "Most bytes in a request's body. Default: 32 MB, or more if a backend needs it for "
+        "embeddings.",
     )
-    max_pictures: int = _setting(32, "Pictures in one prompt; 0 serves text alone.", ge=0)
-    max_picture_bytes: Count = _setting(20_000_000, "Bytes in a picture's file.")
+    max_pictures: int = _setting(32, "Most pictures in one prompt; 0 turns pictures off.", ge=0)
+    max_picture_bytes: Count = _setting(20_000_000, "Most bytes in a picture's file.")
     max_picture_pixels: Count = _setting(
-        65_000_000, "Pixels in a picture, before it is scaled.", le=178_000_000
+        65_000_000, "Most pixels in a picture, before it is scaled.", le=178_000_000
     )
     max_picture_tokens: Count | None = _setting(
         None,
@@ -230,47 +285,57 @@ class Settings(BaseSettings):
         "Mistral at most 1,024 on a CPU and 4,096 on a GPU.",
     )
     picture_cache_mb: float = _setting(
-        512, "Megabytes of RAM for the vectors of pictures that were seen.", ge=0, lt=1e9
+        512, "Megabytes of RAM for caching the vectors of recent pictures.", ge=0, lt=1e9
     )
     max_batch_total_tokens: Annotated[int, Field(ge=4)] | None = _setting(
-        None, "Size of the KV pool. Default: from free memory."
+        None, "Size of the KV pool, in tokens. Default: from the free memory."
     )
     max_batch_size: Count | None = _setting(
-        None, "Rows in a step. Default: 256; on Neuron, 4 cache lines."
+        None, "Most sequences in one step. Default: 256, or 4 on Neuron."
     )
     max_batch_prefill_tokens: Count | None = _setting(
         None,
-        "Prompt tokens in a step. Default: 2,048 on a GPU, 128 on a CPU if quantized, "
-        "else 256 or 512.",
+        "Most prompt tokens in one step. Default: 2,048 on a GPU, 128 on a CPU with quantized "
+        "weights, and otherwise 256 or 512.",
     )
     prefix_cache_tokens: Annotated[int, Field(ge=0)] | None = _setting(
-        None, "KV kept for reuse; 0 is off. Default: 256 MB or one context on CPU, all on a GPU."
+        None,
+        "Size of the prefix cache, in tokens; 0 turns it off. Default: on a CPU, 256 MB or one "
+        "context, whichever is more; on a GPU, the whole KV pool.",
     )
     prefix_cache_dir: Path | None = _setting(
-        None, "Where callers' KV is also kept, so that it outlives a restart. Default: nowhere."
+        None, "Folder in which the prefix cache is also kept, so that it survives a restart."
     )
     prefix_cache_dir_gb: float = _setting(
-        10, "Gigabytes of KV in PREFIX_CACHE_DIR, for all models together.", gt=0, lt=1e9
+        10, "Most gigabytes in PREFIX_CACHE_DIR, for all models together.", gt=0, lt=1e9
     )
 
     request_timeout: Seconds | None = _setting(
-        None, "Seconds from a request's arrival to its last byte; then it fails with a 504."
+        None,
+        "Seconds that a request may take, from its arrival to its last byte, before it fails with "
+        "a 504. Default: no limit.",
     )
-    client_timeout: Seconds = _setting(60, "Seconds that a client may stall, sending or reading.")
-    step_timeout: Seconds = _setting(300, "Seconds in one step until the engine counts as stuck.")
+    client_timeout: Seconds = _setting(
+        60, "Seconds that a client may stall while it sends or reads."
+    )
+    step_timeout: Seconds = _setting(300, "Seconds that one step may take before `/live` fails.")
     graceful_termination_timeout: Seconds = _setting(
         25, "Seconds that running requests get to finish after SIGTERM."
     )
 
     log_level: Literal["debug", "info", "warning", "error"] = _setting(
-        "info", "Least level to log."
+        "info", "Lowest level to log: debug, info, warning or error."
     )
     json_output: bool = _setting(False, "Log JSON lines.")
     otlp_endpoint: str | None = _setting(
-        None, "Collector for traces: gRPC, or HTTP with port 4318 or a path."
+        None,
+        "OpenTelemetry collector for traces. It is sent gRPC, or HTTP if the address has port "
+        "4318 or a path.",
     )
     otlp_service_name: str = _setting("tokenmill", "The service's name in traces.")
-    compute_type: str = _setting("tokenmill", "TGI's `x-compute-type` header.", pattern="^[ -~]+$")
+    compute_type: str = _setting(
+        "tokenmill", "Value of TGI's `x-compute-type` reply header.", pattern="^[ -~]+$"
+    )
 
     _exposure: str | None = PrivateAttr(None)  # how other machines can call, if they can
 
