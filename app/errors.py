@@ -1,7 +1,7 @@
 """The errors that tokenmill raises. Each message is written for the person who can fix it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ class TokenmillError(Exception):
     kind = "generation"  # names it in replies and metrics
     field: str | None = None  # the request's field at fault, as `/generate` names it
     _template: str | None = None
+    _remedies: Sequence[str] = ()
 
     @classmethod
     def about(
@@ -28,19 +29,30 @@ class TokenmillError(Exception):
         error._word(template, field, values)
         return error
 
+    def advising(self: _Error, *remedies: str) -> _Error:
+        """Add what the caller can do. Each is told only in a protocol that has its fields."""
+        self._remedies = remedies
+        self.args = (self.message({}),)
+        return self
+
     def message(self, names: Mapping[str, str]) -> str:
-        """The message, with each field under the name that `names` gives it."""
+        """The message, with each field as `names` calls it. A protocol that lacks one gives ""."""
         if self._template is None:
             return str(self)
-        fields = {key: f"`{names.get(name, name)}`" for key, name in self._fields.items()}
-        return self._template.format_map(fields | self._values)
+        possible = [each for each in self._remedies if "" not in map(names.get, _keys(each))]
+        template = "; ".join(filter(None, (self._template, ", or ".join(possible))))
+        fields = {key: (key == "field" and self.field) or key for key in _keys(template)}
+        spelled = {key: f"`{names.get(name) or name}`" for key, name in fields.items()}
+        return template.format_map(spelled | self._values)
 
     def _word(self, template: str, field: str | None, values: dict[str, object]) -> None:
-        keys = [key for _, key, *_ in Formatter().parse(template) if key and key not in values]
-        self._fields = {key: field if field and key == "field" else key for key in keys}
         self._template, self._values = template, values
-        self.field = field or next(iter(keys), None)
+        self.field = field or next((key for key in _keys(template) if key not in values), None)
         self.args = (self.message({}),)
+
+
+def _keys(template: str) -> list[str]:
+    return [key for _, key, *_ in Formatter().parse(template) if key]
 
 
 class StartupError(TokenmillError):
@@ -65,7 +77,7 @@ class ModelTooLargeError(StartupError):
 
 
 class DatasetError(TokenmillError):
-    """A batch's input or output file cannot be used at all."""
+    """A file that a command reads or writes cannot be used at all."""
 
 
 class InvalidRequestError(TokenmillError):

@@ -30,6 +30,11 @@ def option(description: str, **rules: Any) -> Any:
     return Field(None, description=description, **rules)
 
 
+def if_given(description: str, **rules: Any) -> Any:
+    """A field that is left out, rather than null, when it is None."""
+    return option(description, exclude_if=lambda value: value is None, **rules)
+
+
 def _string_or_not(value: Any) -> str:
     return "<text>" if isinstance(value, str) else "<other>"
 
@@ -54,6 +59,12 @@ def words_or_picture(words: Any, picture: Any, picture_type: str) -> Any:
 def unsupported(reason: str) -> PydanticCustomError:
     """A validator's error that is described without the value."""
     return PydanticCustomError("unsupported", "{reason}", {"reason": reason})
+
+
+class Lenient(BaseModel):
+    """A model that takes unknown keys, as OpenAI's and Anthropic's clients expect."""
+
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
 
 class Strict(BaseModel):
@@ -143,12 +154,13 @@ def _shown(value: Any) -> str:
     return repr(value[:60] if isinstance(value, str | bytes) else value)[:80]
 
 
-def at_most(field: str, value: int | None, limit: int, setting: str, what: str = "{field}") -> None:
+def at_most(
+    field: str, value: int | None, limit: int, setting: str = "", what: str = "{field}"
+) -> None:
     """Refuse a value over its limit. `what` words the value, where it is not the field itself."""
     if value is not None and value > limit:
-        raise InvalidRequestError.about(
-            f"{what} must be at most {limit} ({setting}), got {value}", field
-        )
+        most = f"{limit} ({setting})" if setting else limit
+        raise InvalidRequestError.about(f"{what} must be at most {most}, got {value}", field)
 
 
 def check_ids(field: str, ids: Iterable[int], vocabulary: int) -> None:

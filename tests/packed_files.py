@@ -22,6 +22,7 @@ def is_layer(name, weight):
 def write(folder, target, method="gptq", bits=4, group_size=32, desc_act=False, **config):
     """Round each layer of a checkpoint of `tiny`. Returns the folder of what they stand for."""
     floats, rounded = shutil.copytree(folder, target.with_suffix(".floats")), {}
+    dice = torch.Generator().manual_seed(0)
 
     def pack(weights):
         rounded.update(weights)
@@ -30,11 +31,11 @@ def write(folder, target, method="gptq", bits=4, group_size=32, desc_act=False, 
             weight = weights.pop(name).T if transposed else weights.pop(name)
             outputs, inputs = weight.shape
             group = torch.arange(inputs) // (inputs if group_size == -1 else group_size)
-            group = group[torch.randperm(inputs)] if desc_act else group
+            group = group[torch.randperm(inputs, generator=dice)] if desc_act else group
             shape, top = (int(group.max()) + 1, outputs), 2**bits - 1
             # Of few digits, so that a 4-bit block's offset is exact in float16.
-            scales = (torch.randint(64, 128, shape) / 64 / 2**bits).half()
-            zeros = torch.randint(top // 3, 2 * top // 3, shape)
+            scales = (torch.randint(64, 128, shape, generator=dice) / 64 / 2**bits).half()
+            zeros = torch.randint(top // 3, 2 * top // 3, shape, generator=dice)
             zeros[:, 1] = 0
             codes = (weight.T / scales[group] + zeros[group]).round().clamp(0, top)
             restored = (codes - zeros[group]) * scales[group].float()

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
     from ..settings import Settings
 
-EXPORTED_EPISODE_BYTES = 410
-
 
 class MemoryBackend(Backend[Lease]):
     """A causal backend plus `memory`, through which the memory's hook reads and writes."""
@@ -58,8 +56,6 @@ class MemoryBackend(Backend[Lease]):
         cap = settings.memory_max_norm * float(norms.mean())
         fingerprint = checkpoint.open_weights().fingerprint()
         self.memory = VectorMemory(initial, self._model.embed, fingerprint, cap, **rates)
-        episodes = settings.max_episodes * EXPORTED_EPISODE_BYTES
-        self.payload_bytes = 2 * initial.matrix.nbytes + episodes
 
     def admit(self, request: Request, rows: Sequence[Row]) -> Lease | None:
         lease: Lease | None = self._model.admit(request, rows)

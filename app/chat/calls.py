@@ -28,8 +28,10 @@ Reading = Generator[Part | None, None, Result]  # None asks for more text
 
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
 _HEX = "[0-9A-Fa-f]"
-# The last choice waits while one of the others may still come of it.
-_ESCAPE = rf"\\(?:x{_HEX}{{2}}|u{_HEX}{{4}}|U{_HEX}{{8}}|(?![xuU]{_HEX}*\Z).)"
+_HIGH, _LOW = (rf"\\u[dD][{third}]{_HEX}{{2}}" for third in ("89abAB", "c-fC-F"))  # surrogates
+_CODE = rf"\\(?:x{_HEX}{{2}}|u{_HEX}{{4}}|U{_HEX}{{8}})"
+# An escape waits while more digits, or the second half of its surrogate pair, may still come.
+_ESCAPE = rf"(?!{_HIGH}(?:\\(?:u{_HEX}{{0,3}})?)?\Z)(?:{_CODE}|\\(?![xuU]{_HEX}*\Z).)"
 
 
 def calls_in(parts: Iterable[Part]) -> list[ToolCall]:
@@ -238,15 +240,14 @@ def _within_quotes(text: str) -> str:
 
 
 def _with_json_escapes(text: str) -> str:
-    """The inside of a string of JSON or of Python, as JSON. An unknown escape is plain text."""
+    """The inside of a string of JSON or of Python, as JSON. An invalid escape is plain text."""
 
     def respelled(found: re.Match[str]) -> str:
         escape = found[0]
-        if re.fullmatch(rf'\\(["\\bfnrt]|u{_HEX}{{4}})', escape):
+        if re.fullmatch(rf'\\["\\bfnrt]|{_HIGH}{_LOW}', escape):
             return escape
-        if len(escape) > 2 and (code := int(escape[2:], 16)) < 0x110000:
-            return json.dumps(chr(code))[1:-1]
+        if len(escape) > 2 and ((code := int(escape[2:], 16)) < 0xD800 or 0xDFFF < code < 0x110000):
+            return escape if escape[1] == "u" else json.dumps(chr(code))[1:-1]
         return "'" if escape == r"\'" else _within_quotes(escape)
 
-    escapes = rf"\\(?:x{_HEX}{{2}}|u{_HEX}{{4}}|U{_HEX}{{8}}|.)"
-    return re.sub(rf'{escapes}|["\x00-\x1f]', respelled, text, flags=re.S)
+    return re.sub(rf'{_HIGH}{_LOW}|{_CODE}|\\.|["\x00-\x1f]', respelled, text, flags=re.S)

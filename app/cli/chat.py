@@ -12,19 +12,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from ..chat import PICTURE, Conversation, Message
-from ..errors import ROW_ERRORS, ContextLengthError, InvalidRequestError, PictureError, StartupError
+from ..errors import ROW_ERRORS, ContextLengthError, InvalidRequestError, PictureError
 from ..llm import AsyncLLM
 from ..llm.arguments import parameters_from
 from ..pictures import Picture
 from ..service.calls import Call, Dialect
-from ..service.defaults import checked_layer
 from ..service.outputs import StreamFrame
 from ..service.prepare.pictures import vision_of
 from ..service.replies import Frames
 from ..settings import Settings
 from ..validation import check_json
-from .flags import suggestion
+from .flags import parameters_flag, suggestion
 
 HELP = '''\
 /system TEXT      set the system prompt; alone, remove it
@@ -47,17 +48,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def run_chat(settings: Settings, parameters: str, system: str) -> int:
     """The exit status, which is 1 if a piped line got no reply."""
-    try:
-        given = checked_layer(check_json(json.loads(parameters)), "--parameters")
-    except ValueError as error:
-        raise StartupError(f"--parameters is not valid JSON: {error}") from error
+    given = parameters_flag(parameters)
     for stream in (sys.stdin, sys.stdout):
         with suppress(AttributeError):
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     llm = AsyncLLM(settings)
     try:
         asyncio.run(llm.check(parameters_from(given)))
-        chat = TerminalChat(llm, dict(given))
+        chat = TerminalChat(llm, given)
         chat.set_system(check_json(system))
         return _converse(chat) if sys.stdin.isatty() else _answer_lines(chat)
     except BrokenPipeError:  # as after `| head`; the last flush must not fail too
@@ -321,9 +319,9 @@ def _obey(chat: TerminalChat, command: str, rest: str) -> None:
             note("The system prompt is set." if rest else "There is no system prompt now.")
         case "/set", [name, value]:
             chat.set_parameter(name, value)
-            note(json.dumps(chat.parameters))
+            note(json.dumps(chat.parameters, default=to_jsonable_python))
         case "/set", []:
-            note(json.dumps(chat.parameters))
+            note(json.dumps(chat.parameters, default=to_jsonable_python))
         case "/picture", []:
             chat.attached.clear()
             note("No picture is attached now. /picture PATH attaches one.")

@@ -2,13 +2,15 @@
 
 import argparse
 import difflib
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from ..errors import StartupError
+from ..errors import InvalidRequestError, StartupError
 from ..launcher import FOREIGN_NAMES, IGNORED_SWITCHES
 from ..settings import Settings, grouped_settings, other_names
+from ..validation import check_json
 
 _BOOLEANS = ("true", "false", "1", "0", "yes", "no", "on", "off", "t", "f", "y", "n")
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}
@@ -67,6 +69,16 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         if (other := given.pop(name, model)) != model:
             raise StartupError(f"two models are named, {model} and {other}; name one")
     return given | {"model_id": model}
+
+
+def parameters_flag(text: str) -> dict[str, Any]:
+    """The parameters that `--parameters` gives, checked as far as they can be without a model."""
+    from ..service.defaults import checked_layer
+
+    try:
+        return dict(checked_layer(check_json(json.loads(text)), "--parameters"))
+    except (ValueError, RecursionError, InvalidRequestError) as error:
+        raise StartupError(f"--parameters is not valid JSON: {error}") from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

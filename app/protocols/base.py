@@ -46,7 +46,7 @@ class Failure:
     @classmethod
     def of(cls, error: errors.TokenmillError, field_names: Mapping[str, str]) -> "Failure":
         status = next((STATUSES[each][0] for each in type(error).__mro__ if each in STATUSES), 424)
-        named = error.field and field_names.get(error.field, error.field)
+        named = error.field and (field_names.get(error.field) or error.field)
         too_long = isinstance(error, errors.ContextLengthError)
         overflow = error.overflow if isinstance(error, errors.ContextLengthError) else None
         message, of_picture = error.message(field_names), isinstance(error, errors.PictureError)
@@ -82,6 +82,10 @@ class Operation(ABC):
     @abstractmethod
     def __init__(self, body: Any, llm: AsyncLLM, caller: Caller) -> None:
         """Check the body. This may run on a worker's thread."""
+
+    @classmethod
+    def status(cls, usual: int) -> int:
+        return cls.statuses.get(usual, usual)
 
     @classmethod
     def reads_stored_data(cls, body: Any) -> bool:

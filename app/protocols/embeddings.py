@@ -25,7 +25,7 @@ from ..service.embedding import (
     ranking,
 )
 from ..settings import MOST_TEXTS
-from ..validation import Items, at_most, option
+from ..validation import Items, at_most, if_given, option
 from .base import Caller, Operation
 from .openai import OpenAIOperation, require_name
 
@@ -134,9 +134,7 @@ class RerankBody(_Body, RerankOptions):
 class RankedDocument(Ranked):
     """One document's place in the ranking."""
 
-    document: RerankDocument | None = Field(
-        None, description="With `return_documents`.", exclude_if=lambda value: value is None
-    )
+    document: RerankDocument | None = if_given("With `return_documents`.")
 
 
 class RerankReply(BaseModel):

@@ -14,15 +14,11 @@ from ..service.parameters import Language, Parameters, Terms
 from ..text.codes import language_name
 from ..text.detection import detect
 from ..text.languages import Languages
-from ..validation import Items, Strict, at_most, check_json, option, text_or, unsupported
+from ..validation import Items, Strict, at_most, check_json, if_given, option, text_or, unsupported
 from .base import Caller, Failure, Operation
 
 _SAMPLE = 4000  # characters of each text of a list, by which its language is detected
 _Texts: Any = text_or(Items[str])
-
-
-def _absent(value: Any) -> bool:
-    return value is None
 
 
 def _from_json(given: Any) -> Any:
@@ -90,10 +86,10 @@ class Translated(BaseModel):
     model_config = ConfigDict(serialize_by_alias=True)
 
     text: str | list[str] = Field(serialization_alias="translatedText", description="As `q` is.")
-    detected: DetectedLanguage | list[DetectedLanguage] | None = option(
-        "With `auto`.", serialization_alias="detectedLanguage", exclude_if=_absent
+    detected: DetectedLanguage | list[DetectedLanguage] | None = if_given(
+        "With `auto`.", serialization_alias="detectedLanguage"
     )
-    warnings: list[str] | None = option("What may have been lost.", exclude_if=_absent)
+    warnings: list[str] | None = if_given("What may have been lost.")
 
 
 class OfferedLanguage(BaseModel):

@@ -30,7 +30,7 @@ def documented(
 ) -> dict[int | str, dict[str, Any]]:
     """The `responses` of a route that can fail with these statuses; with none, with any."""
     return {
-        protocol.statuses.get(status, status): {"model": protocol.error_type, "description": text}
+        protocol.status(status): {"model": protocol.error_type, "description": text}
         for status, text in STATUSES.values()
         if status in statuses or not statuses
     }
@@ -58,8 +58,7 @@ def error_body(scope: Scope, error: Exception) -> tuple[int, dict[str, Any]]:
         logger.error("Unexpected error", exc_info=error)
         failure = Failure(500, "internal", "internal error; the server's log has the details")
     scope["state"]["record"].failure, protocol = failure.kind, _protocol(scope)
-    status = protocol.statuses.get(failure.status, failure.status)
-    return status, protocol.error(failure).model_dump()
+    return protocol.status(failure.status), protocol.error(failure).model_dump()
 
 
 def error_response(scope: Scope, error: Exception) -> JSONResponse:

@@ -81,7 +81,7 @@ class Encoder:
         owner: str = "",
         record: CallRecord | None = None,
     ) -> TextVectors:
-        at_most("dimensions", options.dimensions, self.backend.width, "the model's own")
+        at_most("dimensions", options.dimensions, self.backend.width, what="{field} for this model")
         if options.normalize is False and self.backend.pooler.normalizes:
             raise InvalidRequestError.about("{normalize} cannot be false: the model normalizes")
         requests = self.reader.requests(texts, options, self._like(owner), options.input_type)

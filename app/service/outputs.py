@@ -1,17 +1,13 @@
 """What `LLM` returns and `/generate` sends: TGI's reply, with our additions."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from ..chat import ToolCall
 from ..contracts import FinishReason
-
-
-def if_given(description: str) -> Any:
-    """A field that is left out, rather than null, when it is None."""
-    return Field(None, description=description, exclude_if=lambda value: value is None)
+from ..validation import if_given
 
 
 # A reply may have very many tokens, and these take an eighth of a model's memory.

@@ -58,16 +58,20 @@ class OutputProcessor:
         latency = self.record.latency
         if isinstance(event, Started):
             if latency.started is None:  # not a return from the queue
-                self.record.cached_tokens = event.cached_tokens
+                self._count_cached(event)
             latency.start()
             return False
         if isinstance(event, Progress):
             latency.put(event.index, len(event.tokens))
             return self._call.stream
         if isinstance(event, Reused):
-            self.record.cached_tokens = event.cached_tokens
+            self._count_cached(event)
             return False
         return True
+
+    def _count_cached(self, event: Started | Reused) -> None:
+        """A hook's positions may be cached too, but are no tokens of the prompt."""
+        self.record.cached_tokens = min(event.cached_tokens, self.record.prompt_tokens)
 
     def pieces(self, events: Sequence[Event]) -> list[Piece]:
         """What a stream can be sent of its sequences' next tokens."""

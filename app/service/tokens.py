@@ -41,11 +41,11 @@ def token_spans(
     require_source(model, merged)
     whole = prompt_text(model, prompt, prompt_options(model, merged, direction(model, merged)))
     text = whole.text
-    at_most("inputs", len(text), MOST_CHARACTERS, "for tokenizing", "the number of characters")
+    at_most("inputs", len(text), MOST_CHARACTERS, what="the number of characters to tokenize")
     if len(text.encode()) > MOST_TOKENS:  # counting in slices takes little memory, and ends early
         slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
         for count in accumulate(len(model.tokenizer.encode(each, False)) for each in slices):
-            at_most("inputs", count, MOST_TOKENS, "for tokenizing", "the number of tokens")
+            at_most("inputs", count, MOST_TOKENS, what="the number of tokens to list")
     shown = unescaped(text)
     offsets = array("I", accumulate((len(character.encode()) for character in shown), initial=0))
     spans = [(token, 0, 0) for token in whole.before] + model.tokenizer.encode_with_spans(text)
@@ -60,6 +60,6 @@ def decode(model: Model, ids: Sequence[int], skip_special_tokens: bool) -> str:
     tokenizer = model.tokenizer
     check_ids("ids", ids, max(model.backend.limits.vocabulary, tokenizer.size))
     length = sum(count * len(tokenizer.token_text(token)) for token, count in Counter(ids).items())
-    at_most("ids", length, MOST_DECODED, "for detokenizing", "the number of characters")
+    at_most("ids", length, MOST_DECODED, what="the number of characters that {field} stand for")
     skipped = tokenizer.special if skip_special_tokens else frozenset()
     return tokenizer.decode([token for token in ids if token not in skipped])

@@ -120,6 +120,13 @@ def test_a_catalogs_own_rule_and_forms_are_kept():
     assert written[0].msgstr_plural == {0: "%d chat", 1: "%d dögs"}
 
 
+def test_a_languages_variant_keeps_its_rule():
+    rule = "nplurals=4; plural=n==1 ? 3 : n%10==1 ? 0 : n%10<5 ? 1 : 2;"
+    begun = header(Language="sr@latin", Plural_Forms=rule) + PLURAL.format("%d cat")
+    written = polib.pofile(translated(begun, to="sr")).metadata
+    assert (written["Language"], written["Plural-Forms"]) == ("sr@latin", rule)
+
+
 def test_a_catalog_of_keys_is_translated_from_its_texts():
     text = header(Language="en") + 'msgid "pet.name"\nmsgstr "A cat"\n'
     assert polib.pofile(translated(text))[0].msgstr == "A dög"

@@ -11,6 +11,7 @@ from safetensors.torch import load, save
 from tests import tiny
 from tests.operations.test_connections import send
 from tests.serving import body, together, user, wait_until
+from tokenmill.settings import DEFAULT_PAYLOAD_LIMIT
 
 FACT, QUESTION = "my cat is green.", "what is my cat?"
 
@@ -192,6 +193,12 @@ def test_a_full_memory_is_noticed_before_generating(start, name, limit):
         response = client.post("/generate_stream", json=body("more.", memory_id=name))
         assert (response.status_code, limit in response.text) == (422, True)
         assert limit in client.post(f"/memories/{name}/episodes", json={"texts": ["b."]}).text
+
+
+def test_room_for_many_episodes_allows_no_larger_bodies(start):
+    with start(max_episodes=1_000_000) as client:
+        assert client.get("/info").json()["payload_limit"] == DEFAULT_PAYLOAD_LIMIT
+        assert client.llm.import_limit > 400_000_000
 
 
 def test_episodes_are_added_listed_searched_and_erased(client):

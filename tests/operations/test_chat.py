@@ -107,7 +107,7 @@ def test_without_a_template_each_line_stands_alone(piped, translator, caplog):
     assert "no system prompt" in caplog.text
 
 
-@pytest.mark.parametrize("given", ["{", "[]", '{"temperature": -1}'])
+@pytest.mark.parametrize("given", ["{", "[]", '{"temperature": -1}', r'{"prefix": "\ud800"}'])
 def test_bad_parameters_are_refused_before_the_model_is_looked_for(piped, given, caplog):
     assert piped(b"hi\n", "./absent.gguf", "--parameters", given)[:2] == (1, "")
     assert "--parameters" in caplog.text
@@ -117,13 +117,13 @@ def test_bad_parameters_are_refused_before_the_model_is_looked_for(piped, given,
 def typed(piped, monkeypatch):
     """Chats as on a terminal. Each line is taken only when the one before it is answered."""
 
-    def run(lines, *words):
+    def run(lines, *words, parameters=GREEDY):
         def read():
             return next(lines, "/bye")
 
         monkeypatch.setattr("builtins.input", read)
         monkeypatch.setattr(chat, "_answer_lines", chat._converse)
-        return piped(b"", *words, "--parameters", json.dumps(GREEDY))
+        return piped(b"", *words, "--parameters", json.dumps(parameters))
 
     return run
 
@@ -158,6 +158,12 @@ def test_a_picture_is_read_once_and_stays_and_a_bad_one_spoils_nothing(
     assert (status, out.splitlines()) == (0, [each.generated_text for each in replies])
     said = "/picture PATH.*cut.png.*damaged.*absent.png.*no longer attached.*turns are forgotten"
     assert re.search(said, err, re.S)
+
+
+def test_set_lists_parameters_that_are_objects(typed, checkpoint):
+    given = {"grammar": {"type": "regex", "value": "thé"}}
+    status, _, err = typed(iter(["/set"]), checkpoint("mistral"), parameters=given)
+    assert (status, json.dumps(given) in err) == (0, True)
 
 
 def test_a_model_without_eyes_says_so_and_chats_on(typed, checkpoint, tmp_path):

@@ -136,7 +136,7 @@ def test_vllm_extensions(small, complete):
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "text alone"),
         ({"messages": []}, "`messages`"),
         ({"messages": user("tea " * 600)}, "`messages` must have at most 511"),
-        ({"max_tokens": 0}, "`max_tokens`"),
+        ({"max_tokens": 0}, "`max_tokens` must be at least 1, got 0"),
         ({"n": 65}, "`n` must be at most 64"),
         ({"extra_body": {"min_p": 2}}, "`min_p`"),
         ({"extra_body": {"stop_token_ids": [400]}}, "`stop_token_ids`"),

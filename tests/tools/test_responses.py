@@ -155,6 +155,15 @@ def test_an_unknown_field_is_warned_about(model):
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"text": {"format": {"type": "json_schema"}}}, "`text.format` lacks"),
         ({"input": "a " * 9000}, "`input` must have at most"),
+        ({"input": "a " * 9000}, "shorten it, or run it in parts with `split`"),
+        ({"input": [{"type": "reasoning"}]}, "`input` has nothing for the model to read"),
+        ({"tool_choice": {"type": "function"}}, "`tool_choice` of type function lacks its `name`"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": TOOLS}}, "lacks its `mode`"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "auto"}}, "lacks its `tools`"),
+        (
+            {"tool_choice": {"type": "allowed_tools", "tools": [{"type": "function"}]}},
+            "`tool_choice.tools.0.name`",
+        ),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

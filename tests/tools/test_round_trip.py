@@ -278,6 +278,19 @@ def test_pythons_escapes_are_read():
     assert model.round_trip(f"<calls>[act(k={text!r})]</calls>") == [{"k": text}]
 
 
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (r"\ud83d\ude00", "😀"),
+        (r"\ud83d\ud83d\ude00\u00e9", r"\ud83d😀é"),
+        (r"\ude00 \U0000d83d \ud83d", r"\ude00 \U0000d83d \ud83d"),
+    ],
+)
+def test_half_a_surrogate_pair_is_plain_text(written, read):
+    model = writer("python-quotes").hold_to(arguments(k=TEXT))
+    assert model.round_trip(f"<calls>[act(k='{written}')]</calls>") == [{"k": read}]
+
+
 @pytest.mark.parametrize("name", ["llama", "hermes"])
 @pytest.mark.parametrize("kind", [{}, {"type": "function"}])
 @pytest.mark.parametrize("key", ["parameters", "arguments"])

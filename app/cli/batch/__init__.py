@@ -1,7 +1,6 @@
 """`tokenmill batch`: a dataset through the engine, with no server, and its results in order."""
 
 import asyncio
-import json
 import logging
 import time
 import uuid
@@ -21,12 +20,13 @@ from ...llm.rows import in_order, rows_ahead, rows_at_once
 from ...protocols import PROTOCOLS
 from ...protocols.base import Caller, Failure, Operation, Protocol
 from ...protocols.openai import OpenAIOperation
-from ...service.defaults import checked_layer, overridden
+from ...service.defaults import overridden
 from ...service.outputs import ChatParts
 from ...service.parameters import Parameters
 from ...service.replies import generations
 from ...settings import Settings
 from ...validation import check_json, validated
+from ..flags import parameters_flag
 from .export import check_export, export
 from .pictures import file_digests, pictures_of, with_pictures
 from .prompts import RowPrompt, is_openai_request, prompt_of, row_parameters
@@ -145,10 +145,7 @@ def _checked(job: BatchJob) -> Parameters:
     if job.picture_column and job.raw:
         raise DatasetError("--picture-column needs the chat template, which --raw leaves out")
     check_export(job)
-    try:
-        return Parameters.model_validate(checked_layer(json.loads(job.parameters), "--parameters"))
-    except ValueError as error:
-        raise DatasetError(f"--parameters is not valid JSON: {error}") from error
+    return Parameters.model_validate(parameters_flag(job.parameters))
 
 
 def _survey(job: BatchJob) -> int:

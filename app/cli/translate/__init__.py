@@ -1,6 +1,5 @@
 """`tokenmill translate`: a file's segments through the engine, and back into its own format."""
 
-import json
 import logging
 import time
 from collections.abc import Sequence
@@ -14,8 +13,8 @@ from ...settings import Settings
 from ...text.codes import language_name
 from ...text.detection import detect
 from ...text.segments import Segment, plain
-from ...validation import check_json
 from ..batch.results import replaced
+from ..flags import parameters_flag
 from .glossary import read_glossary
 from .job import FLAGS, TranslationJob
 from .outcomes import has_words, translate_segments
@@ -73,10 +72,7 @@ def _check_target(job: TranslationJob) -> None:
 
 
 def _parameters(job: TranslationJob) -> dict[str, Any]:
-    try:
-        given = dict(checked_layer(check_json(json.loads(job.parameters)), "--parameters"))
-    except ValueError as error:
-        raise DatasetError(f"--parameters is not valid JSON: {error}") from error
+    given = parameters_flag(job.parameters)
     if name := next((name for name in FLAGS if name in given), None):
         raise DatasetError(f"--parameters has `{name}`; give {FLAGS[name]} instead")
     glossary = read_glossary(job.glossary, job.src_lang, job.tgt_lang) if job.glossary else None

@@ -27,8 +27,7 @@ def declared_encoding(text: str) -> str | None:
 
 def is_source_catalog(catalog: polib.POFile, source: Language | None, target: Language) -> bool:
     """Whether its `msgstr`s are the texts to translate, as where each `msgid` is only a key."""
-    declared = catalog.metadata.get("Language", "").partition("@")[0]
-    code = Language.of(declared).code if declared else target.code
+    code = _language_of(catalog) or target.code
     if code == target.code or not any(e.msgstr or any(e.msgstr_plural.values()) for e in catalog):
         return False
     if source and code == source.code:
@@ -42,9 +41,8 @@ def is_source_catalog(catalog: polib.POFile, source: Language | None, target: La
 def plural_rule(catalog: polib.POFile, target: Language, anew: bool) -> str:
     """The catalog's own, if it was chosen for this language or translations depend on it."""
     own: str = catalog.metadata.get("Plural-Forms", "")
-    is_targets = Language.of(catalog.metadata.get("Language", "")).code == target.code
     in_use = not anew and any(any(entry.msgstr_plural.values()) for entry in catalog)
-    if _PLURAL_FORMS.match(own) and (is_targets or in_use):
+    if _PLURAL_FORMS.match(own) and (_language_of(catalog) == target.code or in_use):
         return own
     for locale in (target.tag.replace("-", "_"), target.code):
         try:
@@ -70,13 +68,18 @@ def header_fields(catalog: polib.POFile, target: Language, rule: str) -> dict[st
     for name, unfilled in _UNFILLED.items():
         if fields.get(name, unfilled).startswith(unfilled):
             fields[name] = "Automatically generated" if name == "Last-Translator" else "none"
-    declared = fields.get("Language", "")
-    is_named = target.tag == target.code == Language.of(declared.partition("@")[0]).code
+    is_named = target.tag == target.code == _language_of(catalog)
     return fields | {
         "PO-Revision-Date": datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M%z"),
-        "Language": declared if is_named else target.tag.replace("-", "_"),
+        "Language": fields["Language"] if is_named else target.tag.replace("-", "_"),
         "MIME-Version": "1.0",
         "Content-Type": "text/plain; charset=UTF-8",
         "Content-Transfer-Encoding": "8bit",
         "Plural-Forms": rule,
     }
+
+
+def _language_of(catalog: polib.POFile) -> str:
+    """The code of the header's language, if it has one. That of `sr@latin` is `sr`."""
+    declared: str = catalog.metadata.get("Language", "").partition("@")[0]
+    return declared and Language.of(declared).code

@@ -10,9 +10,8 @@ from ...llm import AsyncLLM
 from ...service.parameters import CommonParameters
 from ...service.replies import Reply, Update
 from ...text.transcript import parts_of
-from ...validation import validated
 from ..base import Caller, Failure, Operation, Protocol, event
-from ..openai import adapter_named, chat_call
+from ..openai import Refusals, adapter_named, as_chat, chat_call
 from ..openai.schema import ChatBody
 from .history import blocks_of, chat_messages, offered_tools
 from .schema import (
@@ -32,6 +31,7 @@ _FIELD_NAMES = {
     "max_new_tokens": "max_tokens",
     "stop": "stop_sequences",
     "grammar": "output_config.format",
+    **dict.fromkeys(("truncate", "num_beams"), ""),  # which it lacks
 }
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -42,13 +42,12 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     504: "timeout_error",
 }
-# Each with what to say of it. Some have a form that asks for nothing.
-_REFUSED = {
-    **dict.fromkeys(("container", "mcp_servers"), "this server runs no tools itself"),
-    **dict.fromkeys(("thread", "resumption"), "send the whole conversation as `messages`"),
-    "compaction": "shorten `messages` yourself",
+_OFF = {"type": "disabled"}
+_REFUSED: Refusals = {
+    **dict.fromkeys(("container", "mcp_servers"), (_OFF, "this server runs no tools itself")),
+    **dict.fromkeys(("thread", "resumption"), (_OFF, "send the whole conversation as `messages`")),
+    "compaction": (_OFF, "shorten `messages` yourself"),
 }
-_OFF: tuple[Any, ...] = ([], {"type": "disabled"})
 # These speak of Anthropic's caches, bills and data centres, and so change nothing here.
 _HARMLESS = (
     *("cache_control", "metadata", "diagnostics", "service_tier", "speed", "inference_geo"),
@@ -81,7 +80,7 @@ class AnthropicOperation(Operation):
 
     @classmethod
     def error(cls, failure: Failure) -> AnthropicErrorBody:
-        status, message = cls.statuses.get(failure.status, failure.status), failure.message
+        status, message = cls.status(failure.status), failure.message
         # Agents know these words, and read the two numbers, to shorten their conversation.
         if failure.overflow:
             message = "prompt is too long: {} tokens > {} maximum".format(*failure.overflow)
@@ -157,23 +156,7 @@ def _chat_body(body: MessagesBody, tools: list[Any], variables: dict[str, Any]) 
                 "{field} cannot be combined with a final assistant message", "output_config.format"
             )
         values["response_format"] = {"type": "json_schema", "json_schema": {"schema": form.schema_}}
-    return validated(ChatBody, _unknown_fields(body) | values)
-
-
-def _unknown_fields(body: MessagesBody) -> dict[str, Any]:
-    """The fields that a chat is to warn of. Those that would change the reply are refused."""
-    extra = {
-        name: value
-        for name, value in (body.model_extra or {}).items()
-        if value is not None and name not in _HARMLESS
-    }
-    for name, advice in _REFUSED.items():
-        if extra.pop(name, []) not in _OFF:
-            raise InvalidRequestError.about(f"{{field}} is not supported; {advice}", name)
-    if chats_own := sorted(extra.keys() & ChatBody.model_fields.keys()):
-        raise InvalidRequestError.about("{field} is not supported on this route", chats_own[0])
-    nested = (body.output_config and body.output_config.model_extra) or {}
-    return extra | {f"output_config.{name}": value for name, value in nested.items()}
+    return as_chat(body, values, _REFUSED, _HARMLESS, nested=("output_config",))
 
 
 def _tool_choice(choice: ToolUseChoice) -> Any:

@@ -92,7 +92,7 @@ def _reply(turns: Sequence[AssistantTurn], blocks: Sequence[Any]) -> Message:
         for block in blocks
         if isinstance(block, ToolUseBlock)
     ]
-    at_most("messages", len(calls), MOST_CALLS, "in one turn", "the number of `tool_use` blocks")
+    at_most("messages", len(calls), MOST_CALLS, what="the `tool_use` blocks of one turn")
     message = {"role": "assistant", "content": _joined(texts), "tool_calls": calls}
     return message | {"reasoning": thought} if thought else message
 

@@ -17,10 +17,9 @@ from pydantic import (
 
 from ...chat import ToolName
 from ...service.calls import MOST_MESSAGES
-from ...service.outputs import MemoryDetails, if_given
+from ...service.outputs import MemoryDetails
 from ...service.parameters import LARGEST, CommonParameters, StopString
-from ...validation import Items, option, text_or, unsupported
-from ..openai.schema import Lenient
+from ...validation import Items, Lenient, if_given, option, text_or, unsupported
 
 MOST_DECLARED_TOOLS = 2048  # with the deferred ones, which the model is not told of
 MOST_BLOCKS = 4 * MOST_MESSAGES  # in all the messages together

@@ -126,9 +126,8 @@ def _empty(kind: str) -> ThinkingBlock | TextBlock:
 
 
 def _usage(record: JobRecord, output_tokens: int) -> MessageUsage:
-    cached = min(record.cached_tokens, record.prompt_tokens)  # a hook's positions are not counted
     return MessageUsage(
-        input_tokens=record.prompt_tokens - cached,
-        cache_read_input_tokens=cached,
+        input_tokens=record.prompt_tokens - record.cached_tokens,
+        cache_read_input_tokens=record.cached_tokens,
         output_tokens=output_tokens,
     )

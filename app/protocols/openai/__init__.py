@@ -4,7 +4,7 @@ Each of those fields is obeyed, refused or warned about.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ...chat import ChatParameters
@@ -14,6 +14,7 @@ from ...service.calls import Call, Dialect, conversation, to_prompts
 from ...service.defaults import NEUTRAL_SAMPLING
 from ...service.parameters import CommonParameters, GrammarSpec, Parameters
 from ...service.replies import Reply, Update
+from ...validation import Lenient, validated
 from ..base import Caller, Failure, Operation, Protocol
 from .schema import (
     ChatBody,
@@ -26,6 +27,9 @@ from .schema import (
     StructuredOutputs,
 )
 from .writer import CompletionWriter
+
+# By field: the value that asks for nothing, and what to say of any other.
+Refusals = Mapping[str, tuple[Any, str]]
 
 _ANY_MODEL = ("", "tgi", "dummy", "default", "tokenmill")
 _FIELD_NAMES = {
@@ -94,7 +98,7 @@ class OpenAIOperation(Operation):
 
     @classmethod
     def error(cls, failure: Failure) -> OpenAIErrorBody:
-        status = cls.statuses.get(failure.status, failure.status)
+        status = cls.status(failure.status)
         family = "server" if status >= 500 else "rate_limit" if status == 429 else "invalid_request"
         code = "context_length_exceeded" if failure.prompt_too_long else failure.kind
         return OpenAIErrorBody(
@@ -150,6 +154,27 @@ class Completions(_Completing):
                 "{echo} with {logprobs} is not supported by a seq2seq model"
             )
         self._begin(body, llm, call)
+
+
+def as_chat(
+    body: Lenient,
+    values: dict[str, Any],
+    refused: Refusals,
+    harmless: Collection[str],
+    nested: Iterable[str],
+) -> ChatBody:
+    """The chat that another protocol's body stands for, with the unknown keys to warn of."""
+    extra = {name: value for name, value in (body.model_extra or {}).items() if value is not None}
+    for name, (off, advice) in refused.items():
+        if extra.pop(name, off) not in (off, "", []):
+            raise InvalidRequestError.about(f"{{field}} is not supported; {advice}", name)
+    unknown = {name: value for name, value in extra.items() if name not in harmless}
+    if chats_own := sorted(unknown.keys() & ChatBody.model_fields.keys()):
+        raise InvalidRequestError.about("{field} is not supported on this route", chats_own[0])
+    for name in nested:
+        if inner := getattr(body, name):
+            unknown |= {f"{name}.{key}": value for key, value in inner.model_extra.items()}
+    return validated(ChatBody, unknown | values)
 
 
 def chat_call(body: ChatBody, adapter: str | None = None) -> Call:
@@ -218,9 +243,8 @@ def _dialect(body: Options, max_tokens: int | None, add_special_tokens: bool) ->
 
 def _parameters(body: Options, limit: int | None, own: dict[str, Any]) -> Parameters:
     if limit == 0:
-        raise InvalidRequestError.about(
-            "{max_tokens} must be at least 1, except with {echo}, got 0"
-        )
+        unless = ", except with {echo}" * isinstance(body, CompletionBody)
+        raise InvalidRequestError.about(f"{{max_tokens}} must be at least 1{unless}, got 0")
     if body.stream_options and not body.stream:
         raise InvalidRequestError.about("{stream_options} needs {stream} to be true")
     values = {name: getattr(body, name) for name in CommonParameters.model_fields} | own

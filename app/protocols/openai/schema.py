@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from ...chat import ChatParameters
 from ...contracts import Task
 from ...service.calls import Messages, TextInputs
-from ...service.outputs import MemoryDetails, if_given
+from ...service.outputs import MemoryDetails
 from ...service.parameters import LARGEST, BannedStrings, CommonParameters, Parameters, TokenId
-from ...validation import Items, Strict, option
+from ...validation import Items, Lenient, Strict, if_given, option
 
 MaybeStop = Annotated[str, Field(max_length=256)]  # an empty one counts as absent
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -22,12 +22,6 @@ Choices = Annotated[Items[str], Field(min_length=1)]
 def _as_for_generate(name: str) -> Any:
     """The range and description of one of `Parameters`."""
     return copy(Parameters.model_fields[name])
-
-
-class Lenient(BaseModel):
-    """The base of OpenAI's request models. It takes unknown keys, as clients expect."""
-
-    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
 
 
 class StreamOptions(Lenient):

@@ -121,7 +121,7 @@ class CompletionWriter:
     def _usage(self) -> wire.Usage:
         jobs = self._call.record.jobs
         prompts = sum(job.prompt_tokens for job in jobs)
-        cached = sum(min(job.cached_tokens, job.prompt_tokens) for job in jobs)
+        cached = sum(job.cached_tokens for job in jobs)
         return wire.Usage(
             prompt_tokens=prompts,
             completion_tokens=self._tokens,

@@ -6,12 +6,13 @@ from typing import Any
 
 from ...errors import InvalidRequestError
 from ...llm import AsyncLLM
+from ...service.calls import MOST_CALLS, MOST_MESSAGES
 from ...service.parameters import CommonParameters
 from ...service.replies import Reply, Update
 from ...text.transcript import parts_of
-from ...validation import validated
+from ...validation import at_most
 from ..base import Caller, Failure, Protocol
-from ..openai import OpenAIOperation, adapter_named, chat_call
+from ..openai import OpenAIOperation, Refusals, adapter_named, as_chat, chat_call
 from ..openai.schema import ChatBody, OpenAIErrorBody
 from .history import STORES_NOTHING, ResponseHistory, stored_inputs
 from .schema import (
@@ -29,9 +30,13 @@ from .schema import (
 )
 from .writer import ResponseWriter
 
-_FIELD_NAMES = {"inputs": "input", "max_new_tokens": "max_output_tokens", "grammar": "text.format"}
-# Each has the value that asks for nothing, and what to say of any other.
-_REFUSED: dict[str, tuple[Any, str]] = {
+_FIELD_NAMES = {
+    "inputs": "input",
+    "max_new_tokens": "max_output_tokens",
+    "grammar": "text.format",
+    **dict.fromkeys(("truncate", "num_beams"), ""),  # which it lacks
+}
+_REFUSED: Refusals = {
     "conversation": (None, "send `previous_response_id`"),
     "prompt": (None, "send its text as `instructions` and `input`"),
     "background": (False, "a response comes in the request that asks for it"),
@@ -109,17 +114,13 @@ def check_include(names: object) -> None:
 
 
 def _chat_body(body: ResponseBody, messages: list[dict[str, Any]]) -> ChatBody:
-    extra = {name: value for name, value in (body.model_extra or {}).items() if value is not None}
-    for name, (off, advice) in _REFUSED.items():
-        if extra.pop(name, off) not in (off, "", []):
-            raise InvalidRequestError.about(f"{{field}} is not supported; {advice}", name)
-    check_include(extra.get("include"))
-    for name in _HARMLESS:
-        extra.pop(name, None)
-    if chats_own := sorted(extra.keys() & ChatBody.model_fields.keys()):
-        raise InvalidRequestError.about("{field} is not supported on this route", chats_own[0])
-    for name, nested in (("text", body.text), ("reasoning", body.reasoning)):
-        extra |= {f"{name}.{key}": v for key, v in ((nested and nested.model_extra) or {}).items()}
+    check_include((body.model_extra or {}).get("include"))
+    if not messages:
+        raise InvalidRequestError.about("{input} has nothing for the model to read; add a message")
+    at_most("input", len(messages), MOST_MESSAGES, what="the messages in {field}")
+    for message in messages:
+        calls = len(message.get("tool_calls", ()))
+        at_most("input", calls, MOST_CALLS, what="the calls of one response in {field}")
     form = body.text and body.text.format
     shared = {*CommonParameters.model_fields, "model", "stream", "parallel_tool_calls"}
     values: dict[str, Any] = body.model_dump(include=shared) | {
@@ -135,15 +136,20 @@ def _chat_body(body: ResponseBody, messages: list[dict[str, Any]]) -> ChatBody:
         schema = {"schema": form.schema_, "strict": form.strict}
         values["response_format"] = {"type": form.type}
         values["response_format"] |= {"json_schema": schema} if form.type == "json_schema" else {}
-    return validated(ChatBody, extra | values)
+    return as_chat(body, values, _REFUSED, _HARMLESS, nested=("text", "reasoning"))
 
 
 def _tool_choice(choice: str | ResponseToolChoice | None) -> Any:
     if not isinstance(choice, ResponseToolChoice):
         return choice
+    for needed in ("name",) if choice.type == "function" else ("mode", "tools"):
+        if not getattr(choice, needed):
+            raise InvalidRequestError.about(
+                f"{{tool_choice}} of type {choice.type} lacks its `{needed}`"
+            )
     if choice.type == "function":
         return {"function": {"name": choice.name}}
-    tools = [{"type": tool.get("type"), "function": tool} for tool in choice.tools or ()]
+    tools = [{"function": {"name": tool.name}} for tool in choice.tools or ()]
     return {"type": choice.type, "allowed_tools": {"mode": choice.mode, "tools": tools}}
 
 

@@ -6,10 +6,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, 
 
 from ...chat import MOST_TOOLS, CalledFunction, Function, ToolName
 from ...service.calls import MOST_MESSAGES, Detail
-from ...service.outputs import MemoryDetails, if_given
+from ...service.outputs import MemoryDetails
 from ...service.parameters import LARGEST, CommonParameters
-from ...validation import Items, option, text_or, words_or_picture
-from ..openai.schema import Lenient
+from ...validation import Items, Lenient, if_given, option, text_or, words_or_picture
 
 LONGEST_ID = 512  # another server's is a 404 like any other, and some are long
 
@@ -113,15 +112,20 @@ class ResponseTool(Function):
     )
 
 
+class AllowedTool(Lenient):
+    """One of `tools`, which may be called."""
+
+    type: Literal["function"] = Field(description="Other kinds are refused.")
+    name: ToolName = Field(description="Its name.")
+
+
 class ResponseToolChoice(BaseModel):
     """One tool, or some."""
 
     type: Literal["function", "allowed_tools"] = Field(description="Which of the two.")
     name: ToolName | None = if_given("Of the one function, which is called exactly once.")
     mode: Literal["auto", "required"] | None = if_given("For `allowed_tools`.")
-    tools: Annotated[Items[dict[str, Any]], Field(max_length=MOST_TOOLS)] | None = if_given(
-        "For `allowed_tools`: each with its `name`."
-    )
+    tools: Items[AllowedTool] | None = if_given("For `allowed_tools`.", max_length=MOST_TOOLS)
 
 
 ToolChoiceInput: Any = text_or(ResponseToolChoice, Literal["none", "auto", "required"])

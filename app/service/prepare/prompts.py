@@ -118,8 +118,7 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
     size = characters(prompt) + len(to_json(chat.variables))
     if size > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
         raise ContextLengthError.about(
-            "{inputs} has {size} characters, which is too many for a conversation, even with "
-            "{truncate}",
+            "{inputs} has {size} characters, which is too many for a conversation; shorten it",
             size=size,
         )
     if isinstance(prompt, str):
@@ -256,16 +255,15 @@ def _too_long(
     model: Model, tokens: int, amount: str, pictures: Sequence[PromptPicture]
 ) -> ContextLengthError:
     most = model.backend.limits.input_tokens
-    advice = "set {truncate}, or run it in parts with {split}"
+    remedies = "set {truncate}", "run it in parts with {split}"
     if pictures:
         taken = sum(each.fit.vectors for each in pictures)
-        advice = f"send fewer pictures, which take {taken}, or lower MAX_PICTURE_TOKENS"
+        remedies = f"send fewer pictures, which take {taken}", "lower MAX_PICTURE_TOKENS"
     error = ContextLengthError.about(
-        "{inputs} must have at most {most} tokens (MAX_INPUT_TOKENS), got {amount}; "
-        f"shorten it, {advice}",
+        "{inputs} must have at most {most} tokens (MAX_INPUT_TOKENS), got {amount}",
         most=most,
         amount=amount,
-    )
+    ).advising("shorten it", *remedies)
     error.overflow = tokens, most
     return error
 

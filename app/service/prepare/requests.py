@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...chat import stop_stages
-from ...contracts import Constraints, Grammar, Limits, Request, Sampling
+from ...contracts import Beams, Constraints, Grammar, Limits, Request, Sampling
 from ...errors import ContextLengthError, InvalidRequestError
 from ...text.stops import StopStrings
 from ..calls import Call
@@ -135,20 +135,27 @@ def _check_size(request: Request, limits: Limits) -> None:
     if (needed := prompt + request.width * request.max_new_tokens) > limits.cells:
         raise ContextLengthError.about(
             "the prompt and {rows} x {tokens} new tokens need {needed} KV cells, and there are "
-            "{cells} (MAX_BATCH_TOTAL_TOKENS); shorten {inputs}, or lower {max_new_tokens} or "
-            "{num_beams}",
+            "{cells} (MAX_BATCH_TOTAL_TOKENS)",
+            "inputs",
             rows=request.width,
             tokens=request.max_new_tokens,
             needed=needed,
             cells=limits.cells,
-        )
-    if (candidates := request.width * request.candidates) > MOST_CANDIDATES:
+        ).advising("shorten {inputs}", "lower {max_new_tokens}", *_narrower(request))
+    if request.width * request.candidates > MOST_CANDIDATES:
         raise InvalidRequestError.about(
-            "{num_beams} squared times one more than the {eos_tokens} must be at most {most}, "
-            "got {got}",
-            most=MOST_CANDIDATES,
-            got=candidates,
+            "{beams} beams with {ends} end tokens are too many; lower {num_beams}, or send fewer "
+            "{eos_tokens}",
+            beams=request.width,
+            ends=len(request.end_tokens),
         )
+
+
+def _narrower(request: Request) -> list[str]:
+    """The advice that would leave a request fewer rows."""
+    if isinstance(request.search, Beams):
+        return ["lower {num_beams}"]
+    return ["ask for fewer sequences"] * (request.width > 1)
 
 
 def within_reply_limit(
@@ -173,10 +180,15 @@ def within_reply_limit(
         return replace(resolved, max_new_tokens=affordable)
     raise InvalidRequestError.about(
         "the reply could have {size} tokens, counting alternatives and repeated prompts, and may "
-        "have {most} (MAX_REPLY_TOKENS); send fewer or shorter {inputs}, or lower "
-        "{max_new_tokens}, {num_return_sequences} or {top_n_tokens}",
+        "have {most} (MAX_REPLY_TOKENS)",
+        "inputs",
         size=copies * repeated + per_step * steps,
         most=most,
+    ).advising(
+        "send fewer or shorter {inputs}",
+        "lower {max_new_tokens}",
+        *["lower {num_return_sequences}"] * (copies > 1),
+        *["lower {top_n_tokens}"] * (each > 1),
     )
 
 
