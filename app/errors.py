@@ -172,5 +172,10 @@ class GenerationError(TokenmillError):
     """The model failed on a valid request."""
 
 
+def needs_extra(what: str, extra: str) -> str:
+    """The message for a library that is not installed."""
+    return f"{what} needs the `{extra}` extra: pip install '.[{extra}]'"
+
+
 # What can be the fault of one row of a dataset, and so does not end the run.
 ROW_ERRORS = (InvalidRequestError, GenerationError, DeadlineError)

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from . import __version__
-from .errors import StartupError
+from .errors import StartupError, needs_extra
 from .handler import HandlerHost, Host
 from .launcher import load_settings
 from .llm import AsyncLLM
@@ -108,6 +108,6 @@ def _tracing(settings: Settings) -> "Tracing | None":
 
         return Tracing(settings.otlp_endpoint, settings.otlp_service_name)
     except ImportError as error:
-        raise StartupError("OTLP_ENDPOINT needs the `otlp` extra: pip install '.[otlp]'") from error
+        raise StartupError(needs_extra("OTLP_ENDPOINT", "otlp")) from error
     except ValueError as error:
         raise StartupError(f"OTLP_ENDPOINT is not an address: {error}") from error

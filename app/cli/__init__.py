@@ -20,6 +20,7 @@ from ..machine import collector_paused
 from ..settings import DEFAULT_MODEL, Settings
 from ..telemetry.logs import configure_logging
 from .flags import (
+    SUFFIXES,
     add_model,
     add_settings,
     given_settings,
@@ -183,12 +184,12 @@ def _add_batch(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_translate(parser: argparse.ArgumentParser) -> None:
-    add, formats = parser.add_argument, ("text", "markdown", "html", "srt", "vtt", "po", "docx")
+    add = parser.add_argument
     add("source", type=Path, metavar="IN", help="text, Markdown, HTML, subtitles, gettext or Word")
     add("target", type=Path, metavar="OUT", help="the translation, in the same format")
     add("--from", dest="src_lang", metavar="CODE", help="such as en, or auto; some models need it")
     add("--to", dest="tgt_lang", metavar="CODE", required=True, help="such as de or pt-BR")
-    add("--format", choices=formats, help="default: by IN's suffix")
+    add("--format", choices=SUFFIXES, help="default: by IN's suffix")
     add("--glossary", type=Path, metavar="FILE", help="terms, in a JSON object or a table")
     add("--parameters", default="{}", metavar="JSON", help="as for /generate")
     add("--encoding", help="of IN, such as cp1252; OUT is always in UTF-8")

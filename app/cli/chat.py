@@ -100,7 +100,7 @@ class TerminalChat:
         """Read and decode them now, so that a bad one costs no message."""
         info, pictures = self.info, [Picture(path) for path in paths]
         if not info.features.chat:
-            raise PictureError("pictures need a model with eyes and a chat template")
+            raise PictureError("this model has no chat template, which pictures need")
         vision_of(self.llm.model, len(self.attached) + len(pictures))
         for path, picture in zip(paths, pictures, strict=True):
             try:

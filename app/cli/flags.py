@@ -1,4 +1,4 @@
-"""The settings as command-line flags, and what to say of a mistyped one."""
+"""The settings and parameters as command-line flags, and what to say of a mistyped one."""
 
 import argparse
 import difflib
@@ -11,6 +11,17 @@ from ..errors import InvalidRequestError, StartupError
 from ..launcher import FOREIGN_NAMES, IGNORED_SWITCHES
 from ..settings import Settings, grouped_settings, other_names
 from ..validation import check_json
+
+# What `--format` takes, each with the suffixes that stand for it.
+SUFFIXES = {
+    "text": (".txt", ".text"),
+    "markdown": (".md", ".markdown"),
+    "html": (".html", ".htm", ".xhtml"),
+    "srt": (".srt",),
+    "vtt": (".vtt",),
+    "po": (".po", ".pot"),
+    "docx": (".docx", ".docm", ".dotx", ".dotm"),
+}
 
 _BOOLEANS = ("true", "false", "1", "0", "yes", "no", "on", "off", "t", "f", "y", "n")
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}

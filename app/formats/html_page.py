@@ -1,4 +1,4 @@
-"""What a whole HTML page declares: its encoding, its language and its direction."""
+"""What a translated HTML page must declare: its encoding, its language and its direction."""
 
 import re
 
@@ -16,12 +16,6 @@ _HTML_TOP = re.compile(
     r"(?:\s|<!--(?:(?!-->).)*-->|<[!?](?!--)[^<>]*>)*(?P<html><html\b[^<>]*>)?(?:\s*<head\b[^<>]*>)?",
     re.IGNORECASE | re.DOTALL,
 )
-
-
-def html_encoding(page: str) -> str | None:
-    """The encoding that a page declares. To browsers, Latin-1 is Windows' superset of it."""
-    name = next((found["value"] for found in _META.finditer(page) if found["value"]), None)
-    return "cp1252" if name and name.lower() in ("iso-8859-1", "latin1", "us-ascii") else name
 
 
 def html_bytes(page: str, language: Language) -> bytes:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from ..errors import InvalidRequestError
+from ..errors import InvalidRequestError, needs_extra
 from .codes import COMMON, closest, is_language, two_letters
 
 _SEARCHED, _READ = 20_000, 2000  # characters, with their markup and without
@@ -52,8 +52,7 @@ def _identifier() -> Any:
     try:
         from py3langid.langid import MODEL_FILE, LanguageIdentifier
     except ImportError as error:
-        raise InvalidRequestError(
-            "detecting a language needs the `translate` extra: pip install '.[translate]'; "
-            "or name the source's language in place of `auto`"
-        ) from error
+        advice = "or name the source's language in place of `auto`"
+        missing = needs_extra("detecting a language", "translate")
+        raise InvalidRequestError(f"{missing}; {advice}") from error
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

@@ -1,9 +1,10 @@
 """Text in the code pages that spreadsheets save in."""
 
+import re
+
 import pytest
 
 from tokenmill.cli.batch import text_files
-from tokenmill.errors import DatasetError
 
 WRITTEN = [
     ("cp1250", ["Zamówienie zostało złożone.", "Dziękujemy za cierpliwość."]),
@@ -19,7 +20,7 @@ WRITTEN = [
     ("cp932", ["ご注文を承りました。", "お待ちいただきありがとうございます。"]),
     ("cp949", ["주문이 접수되었습니다.", "기다려 주셔서 감사합니다."]),
     ("gbk", ["我们已经收到您的订单。", "感谢您的耐心等待。"]),
-    ("mac-roman", ["Ihre Bestellung wird geprüft.", "Schöne Grüße aus Köln."]),
+    ("mac-roman", ["Ihre Bestellung wird geprüft.", "Schöne Grüße aus Köln und bis später."]),
 ]
 
 
@@ -33,20 +34,28 @@ def test_a_code_page_is_told_however_late_its_letters_come(read, encoding, texts
         assert read("a.csv", table(rows).encode(encoding)) == rows
 
 
+@pytest.mark.parametrize("text", ["La città è bella", "naïve", "It costs £5", "5 €", "Größe"])
+@pytest.mark.parametrize("rows", [1, 50])
+def test_a_few_letters_are_taken_for_windows_1252(read, text, rows):
+    assert read("a.csv", table([text] * rows).encode("cp1252")) == [text] * rows
+
+
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1251", "Да"), ("cp1252", "La città è bella"), ("cp1254", "kapalı")]
+    ("data", "encoding", "first"),
+    [
+        (table(["Да"]).encode("cp1251"), "cp1251", "Да"),
+        (
+            table(["Déjà reçu."] * 5).encode() + "9,Fermé\r\n".encode("cp1252"),
+            "utf-8",
+            "Déjà reçu.",
+        ),
+    ],
 )
-def test_too_little_to_tell_by_is_refused(read, encoding, text):
-    data = table([text]).encode(encoding)
-    with pytest.raises(DatasetError, match=r"could be in .* or .*; say which with --encoding"):
-        read("a.csv", data)
-    assert read("a.csv", data, encoding=encoding) == [text]
-
-
-def test_one_stray_row_does_not_garble_those_in_utf_8(read):
-    data = table(["Votre commande a été reçue."] * 5).encode() + "9,Fermé\r\n".encode("cp1252")
-    with pytest.raises(DatasetError, match="or utf-8"):
-        read("a.csv", data)
+def test_a_guess_is_said_to_be_one_and_can_be_overruled(read, caplog, data, encoding, first):
+    assert read("a.csv", data, encoding=encoding)[0] == first
+    assert not caplog.text
+    read("a.csv", data)
+    assert re.search("a.csv is not all in UTF-8, .* guessed to be .* --encoding", caplog.text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

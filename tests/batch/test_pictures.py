@@ -113,7 +113,7 @@ def test_a_changed_file_runs_again_and_a_lost_one_keeps_its_answer(
     assert look(lines, *flags[2:]) == 1
     record.write_text(json.dumps(released))
     assert look(lines, *flags) == 1
-    assert caplog.text.count("begun otherwise: --picture-column") == 2
+    assert caplog.text.count("other settings: --picture-column") == 2
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,9 @@ CATALOG = 'msgid ""\nmsgstr "Content-Type: text/plain; charset={}\\n"\n\nmsgid "
         ("a.txt", "чай".encode("cp1251"), ["--encoding", "cp1251"], "ЧАЙ"),
         ("a.po", CATALOG.format("KOI8-R").encode("koi8-r"), [], 'msgstr "ЧАЙ"\n'),
         ("a.html", "<meta charset=latin1><p>Un œuf".encode(), [], "utf-8><p>UN ŒUF"),
+        ("a.html", "<meta charset=koi8-r><p>Да".encode("koi8-r"), [], "utf-8><p>ДА"),
+        ("a.html", "<meta charset=iso-8859-15><p>a 5 €".encode("iso8859-15"), [], "<p>A 5 €"),
+        ("a.txt", "a ~{ab~} b", [], "A ~{AB~} B"),
         ("a.po", CATALOG.format("KOI8-R").encode(), [], 'msgstr "ЧАЙ"\n'),
         ("a.po", CATALOG.format("KOI8-R").encode("utf-8-sig"), [], 'msgstr "ЧАЙ"\n'),
         (
@@ -193,7 +196,7 @@ def test_flags_become_parameters(translate, model, tmp_path, name, content):
         ("a.json", "[1]", ["out", "--glossary", "a.json"], "--glossary: "),
         ("a.csv", "a,b\nc,\n", ["out", "--glossary", "a.csv"], "line 2 of a.csv should be"),
         ("a.csv", "a,b\na,c\n", ["out", "--glossary", "a.csv"], "translates 'a' again"),
-        ("a.csv", b"a,\xe8\n", ["out", "--glossary", "a.csv"], "as CSV in UTF-8"),
+        ("a.csv", bytes(range(256)), ["out", "--glossary", "a.csv"], "as CSV in UTF-8"),
         ("a.csv", "en,de\n", ["out", "--glossary", "a.csv"], "has no term"),
     ],
 )
@@ -219,7 +222,7 @@ def test_a_missing_library_names_the_extra(translate, monkeypatch, caplog):
         monkeypatch.delitem(sys.modules, f"tokenmill.formats.{module}", raising=False)
     monkeypatch.setitem(sys.modules, "srt", None)
     assert translate("a.srt", CUE.format("Tea"), "out") == 1
-    assert "tokenmill[translate]" in caplog.text
+    assert "pip install '.[translate]'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -29,21 +29,18 @@ from ...validation import check_json, validated
 from ..flags import parameters_flag
 from .export import check_export, export
 from .pictures import file_digests, pictures_of, with_pictures
-from .prompts import RowPrompt, is_openai_request, prompt_of, row_parameters
+from .prompts import RowPrompt, is_openai_request, no_column, prompt_of, row_parameters
 from .readers import open_dataset
-from .results import (
-    DIGESTS,
+from .record import (
     EARLIER_SAMPLING,
-    PASSING,
-    Results,
     as_begun,
     check_unchanged,
     earlier_defaults,
     keep_record,
-    open_results,
     read_record,
     recipe,
 )
+from .results import DIGESTS, PASSING, Results, open_results
 from .rows import MOST_HELD, BatchJob, DatasetRow, first_rows, size_of
 
 logger = logging.getLogger(__name__)
@@ -106,7 +103,7 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
 
 def _check_eyes(llm: AsyncLLM) -> None:
     if not llm.info.features.chat:
-        raise DatasetError("--picture-column needs a model with eyes and a chat template")
+        raise DatasetError("--picture-column: this model has no chat template, which pictures need")
     if not llm.info.features.pictures:
         raise DatasetError(f"--picture-column: {llm.model.backend.why_blind}")
 
@@ -171,11 +168,8 @@ def _survey(job: BatchJob) -> int:
         for row in chain(first, rows):
             total, pictured = total + 1, pictured or bool(job.picture_column_in(row.fields))
         if job.picture_column and not pictured:
-            among = ", ".join(map(repr, list(first[0].fields)[:20]))
-            raise DatasetError(
-                f"{job.source}: there is no column {job.picture_column!r}; choose with "
-                f"--picture-column among {among}"
-            )
+            fault = no_column(first[0].fields, job.picture_column, "--picture-column")
+            raise DatasetError(f"{job.source}: {fault}")
         return total
 
 

@@ -12,6 +12,7 @@ from .tables import TOP_ROWS, Record, read_table, usual_width
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # the csv module needs one, and no text has this
+ONE_COLUMN = "one column"  # the decision that a file has no delimiter
 LONGEST_CELL = 1 << 25
 _BY_NAME = {"tab": "\t", r"\t": "\t", "none": NO_DELIMITER}
 
@@ -24,7 +25,7 @@ def read_delimited(job: BatchJob, file: TextIO, candidates: str) -> Dataset:
     if stated:  # Excel's own hint
         top[0] = "\n"
     delimiter = _given(job) or stated or _likeliest(job, top, candidates)
-    said = "one column" if delimiter == NO_DELIMITER else f"the delimiter {delimiter!r}"
+    said = ONE_COLUMN if delimiter == NO_DELIMITER else f"the delimiter {delimiter!r}"
 
     def lines() -> Iterator[str]:
         file.seek(0)

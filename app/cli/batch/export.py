@@ -12,8 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ...errors import DatasetError
-from .results import RowResult, replaced, result_of
-from .rows import PICTURE_DATA, BatchJob, optional_library, size_of, take
+from ..files import optional_library, replaced
+from .results import result_of
+from .rows import PICTURE_DATA, BatchJob, kept_name, size_of, take
 
 Table = Iterator[dict[str, Any]]
 Kinds = dict[str, set[type]]  # of each column's values
@@ -55,7 +56,7 @@ def _table(results: Path) -> Table:
     with results.open("rb") as file:
         for line in file:
             result = result_of(json.loads(line))
-            yield _own_columns(result) | {
+            yield _own_columns(result.fields) | {
                 "generated_text": result.text,
                 "finish_reason": "length" if result.was_cut else None,
                 "warnings": " ".join(result.warnings) or None,
@@ -63,14 +64,8 @@ def _table(results: Path) -> Table:
             }
 
 
-def _own_columns(result: RowResult) -> dict[str, Any]:
-    columns = {}
-    for name, value in result.fields.items():
-        kept = name
-        while kept in _OURS or (kept != name and kept in result.fields):
-            kept = f"input_{kept}"
-        columns[_text(kept)] = value
-    return columns
+def _own_columns(fields: dict[str, Any]) -> dict[str, Any]:
+    return {_text(kept_name(name, _OURS, fields)): value for name, value in fields.items()}
 
 
 def _text(value: Any) -> str:

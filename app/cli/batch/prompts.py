@@ -108,14 +108,16 @@ def _prompt_column(row: DatasetRow, job: BatchJob) -> str:
         usual = [name for name in row.fields if name not in others]
         name = named(usual, OBVIOUS_COLUMNS) or row.text_column
     if name not in row.fields:
-        raise _no_column(row.fields, job.column)
+        raise no_column(row.fields, job.column)
     return name
 
 
-def _no_column(fields: dict[str, Any], column: str | None) -> InvalidRequestError:
+def no_column(
+    fields: dict[str, Any], column: str | None, flags: str = "--column or --template"
+) -> InvalidRequestError:
     problem = f"there is no column {column!r}" if column else "no column is obviously the prompt"
     among = ", ".join(map(repr, list(fields)[:20]))
-    return InvalidRequestError(f"{problem}; choose with --column or --template among {among}")
+    return InvalidRequestError(f"{problem}; choose with {flags} among {among}")
 
 
 def _as_text(value: Any, name: str) -> str:
@@ -137,7 +139,7 @@ def _from_template(fields: dict[str, Any], template: str) -> tuple[str, str | No
     parts, values, at = [], [], 0
     for found in PLACEHOLDER.finditer(template):
         if found[1] and not named(fields, [found[1]]):
-            raise _no_column(fields, found[1])
+            raise no_column(fields, found[1])
         text = _text(fields, found[1]) if found[1] else found[0][0]
         values += [text] if found[1] else []
         parts += [template[at : found.start()], text]

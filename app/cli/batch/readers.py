@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ...errors import DatasetError
+from ..files import optional_library
 from . import workbooks
 from .delimited import DELIMITERS, delimiter_of, read_delimited
 from .rows import (
@@ -22,7 +23,6 @@ from .rows import (
     Shown,
     first_rows,
     named,
-    optional_library,
 )
 from .text_files import has_json, json_rows, line_rows, open_text
 

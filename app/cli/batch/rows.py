@@ -1,15 +1,11 @@
 """A batch's job, the rows that every reader yields, and how a column is found by its name."""
 
-import importlib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
-
-from ...errors import DatasetError
 
 # A doubled brace stands for itself. Unlike `str.format`, a field's name can have dots and colons.
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -131,10 +127,9 @@ def named(names: Collection[str], wanted: Sequence[str]) -> str | None:
     return next(filter(None, found), None)
 
 
-def optional_library(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise DatasetError(
-            f"this file needs the `{extra}` extra: pip install 'tokenmill[{extra}]'"
-        ) from error
+def kept_name(name: str, ours: Collection[str], theirs: Collection[str]) -> str:
+    """The name under which a row's field is written out: another, if one of ours would hide it."""
+    kept = name
+    while kept in ours or (kept != name and kept in theirs):
+        kept = f"input_{kept}"
+    return kept

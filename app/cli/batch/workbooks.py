@@ -15,7 +15,8 @@ from xml.etree import ElementTree
 from zipfile import ZipFile
 
 from ...errors import DatasetError
-from .rows import BatchJob, Dataset, Shown, optional_library
+from ..files import optional_library
+from .rows import BatchJob, Dataset, Shown
 from .tables import Record, read_table
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

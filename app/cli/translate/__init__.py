@@ -13,7 +13,7 @@ from ...settings import Settings
 from ...text.codes import language_name
 from ...text.detection import detect
 from ...text.segments import Segment, plain
-from ..batch.results import replaced
+from ..files import replaced
 from ..flags import parameters_flag
 from .glossary import read_glossary
 from .job import FLAGS, TranslationJob

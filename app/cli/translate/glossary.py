@@ -12,6 +12,7 @@ from babel import Locale, UnknownLocaleError
 from ...errors import DatasetError
 from ...text.codes import is_language, language_name, two_letters
 from ...validation import check_json
+from ..batch.delimited import ONE_COLUMN
 from ..batch.readers import open_dataset
 from ..batch.rows import BatchJob
 
@@ -53,7 +54,7 @@ def _terms(path: Path, source: str | None, target: str) -> dict[str, str]:
 def _rows(path: Path, delimiter: str | None = None) -> list[_Row]:
     rows = []
     with open_dataset(BatchJob(path, path, no_header=True, delimiter=delimiter)) as dataset:
-        if not delimiter and "one column" in dataset.decisions:  # `tea, Tee` looks like a sentence
+        if not delimiter and ONE_COLUMN in dataset.decisions:  # `tea, Tee` looks like a sentence
             return _rows(path, ",")
         for row in dataset.rows:
             if row.error:

@@ -1,7 +1,7 @@
 """The file to translate: its format, its bytes and its text."""
 
 import codecs
-import io
+import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -10,23 +10,17 @@ from types import ModuleType
 
 from ... import formats
 from ...errors import DatasetError
+from ...formats import html, markdown
+from ...formats import text as plain_text
 from ...formats.files import MOST_TEXT, Document, Language, line_numbers, spliced
-from ...formats.html_page import html_bytes, html_encoding
-from ..batch.rows import optional_library
-from ..batch.text_files import encoding_of
+from ...formats.html_page import html_bytes
+from ...text.segments import Passage
+from ..files import encoding_of, optional_library
+from ..flags import SUFFIXES
 from .job import TranslationJob
 
-SUFFIXES = {
-    "text": (".txt", ".text"),
-    "markdown": (".md", ".markdown"),
-    "html": (".html", ".htm", ".xhtml"),
-    "srt": (".srt",),
-    "vtt": (".vtt",),
-    "po": (".po", ".pot"),
-    "docx": (".docx", ".docm", ".dotx", ".dotm"),
-}
-DECLARED_WITHIN = 16_384  # bytes, of which a file that names its encoding has done so
-_PASSAGES = {"srt": ("subtitles", "srt_passages"), "vtt": ("subtitles", "vtt_passages")}
+logger = logging.getLogger(__name__)
+
 _FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
 _TO_CONVERT = dict.fromkeys((".doc", ".odt", ".rtf", ".pdf", ".pages"), ".docx")
 _TO_CONVERT |= {".mo": ".po", ".ass": ".srt", ".ssa": ".srt", ".sub": ".srt"}
@@ -39,32 +33,41 @@ def read_document(job: TranslationJob) -> Document:
         raise DatasetError("--fuzzy is only for gettext's files")
     if job.encoding and name == "docx":
         raise DatasetError("--encoding is not for Word's files, which state their own")
-    read: Callable[[], Document]
-    if name == "docx":
-        word = _module("word")
-        read = partial(word.read, _bytes(job.source, word.MOST_UNPACKED), Language.of(job.tgt_lang))
-    else:
-        read = _text_reader(name, _bytes(job.source, MOST_TEXT), job)
+    read = _reader(name, job)
     try:
         return read()
     except DatasetError as error:
         raise DatasetError(f"{job.source}: {error}") from error
 
 
-def _text_reader(name: str, data: bytes, job: TranslationJob) -> Callable[[], Document]:
-    target, opening = Language.of(job.tgt_lang), data[:DECLARED_WITHIN].decode("latin-1")
+def _reader(name: str, job: TranslationJob) -> Callable[[], Document]:
+    target = Language.of(job.tgt_lang)
+    if name == "docx":
+        word = _module("word")
+        return partial(word.read, _bytes(job.source, word.MOST_UNPACKED), target)
+    data = _bytes(job.source, MOST_TEXT)
     if name == "po":
         gettext, source = _module("gettext"), Language.of(job.src_lang) if job.src_lang else None
-        text = _decoded(job.source, data, job.encoding, gettext.declared_encoding(opening))
+        text = _decoded(job.source, data, job.encoding, gettext.declared_encoding(data))
         return partial(gettext.read, text, source, target, job.fuzzy)
-    declared = html_encoding(opening) if name == "html" else None
-    text = _decoded(job.source, data, job.encoding, declared)
-    labelled = _module("subtitles").vtt_bytes if name == "vtt" else html_bytes
-    encode = partial(labelled, language=target) if name in ("html", "vtt") else str.encode
+    passages, encode = _spliced_format(name, target)
     mark = codecs.BOM_UTF8 if data.startswith(_MARKS) else b""
-    module, function = _PASSAGES.get(name, (name, "passages"))
-    passages = getattr(_module(module), function)
+    text = _decoded(job.source, data, job.encoding)
     return partial(spliced, text, passages, lambda written: mark + encode(written))
+
+
+def _spliced_format(
+    name: str, target: Language
+) -> tuple[Callable[[str], list[Passage]], Callable[[str], bytes]]:
+    """The finder of a text's passages, and the writer of its bytes."""
+    if name == "html":
+        return html.passages, partial(html_bytes, language=target)
+    if name == "srt":
+        return _module("subtitles").srt_passages, str.encode
+    if name == "vtt":
+        subtitles = _module("subtitles")
+        return subtitles.vtt_passages, partial(subtitles.vtt_bytes, language=target)
+    return (markdown.passages if name == "markdown" else plain_text.passages), str.encode
 
 
 def _module(name: str) -> ModuleType:
@@ -100,7 +103,8 @@ def _bytes(path: Path, most: int) -> bytes:
 
 
 def _decoded(path: Path, data: bytes, asked: str | None, declared: str | None = None) -> str:
-    encoding = asked or encoding_of(path, io.BufferedReader(io.BytesIO(data)), declared)
+    encoding = asked or encoding_of(path, data, declared)
+    logger.info("Reading %s with the encoding %s", path, encoding)
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
     except LookupError as error:

@@ -13,6 +13,7 @@ from ...errors import DatasetError
 from ...text.codes import language_name
 from ..files import Language
 
+_HEADER_BYTES = 16_384  # at most, with the comments before it
 _CHARSET = re.compile(
     r'^\s*(?:msgstr\s*)?".{0,500}?Content-Type:[^"]{0,80}?charset=([\w.:-]+)', re.M
 )
@@ -20,9 +21,10 @@ _PLURAL_FORMS = re.compile(r"\s*nplurals\s*=\s*([1-9])\s*;\s*plural\s*=([^;]+)")
 _UNFILLED = {"Last-Translator": "FULL NAME", "Language-Team": "LANGUAGE"}  # as templates have them
 
 
-def declared_encoding(text: str) -> str | None:
+def declared_encoding(data: bytes) -> str | None:
     """The header's. A template has only the word CHARSET."""
-    return found[1] if (found := _CHARSET.search(text)) and found[1] != "CHARSET" else None
+    found = _CHARSET.search(data[:_HEADER_BYTES].decode("latin-1"))
+    return found[1] if found and found[1] != "CHARSET" else None
 
 
 def is_source_catalog(catalog: polib.POFile, source: Language | None, target: Language) -> bool:

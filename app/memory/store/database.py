@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
 from sqlalchemy.exc import ArgumentError, OperationalError, SQLAlchemyError
 
-from ...errors import StartupError, UnavailableError
+from ...errors import StartupError, UnavailableError, needs_extra
 from . import migrations, schema
 
 logger = logging.getLogger(__name__)
@@ -44,9 +44,7 @@ class Database:
             with self.making_room():
                 self._prepare()
         except ImportError as error:
-            raise StartupError(
-                "DATABASE_URL needs the `postgres` extra: pip install '.[postgres]'"
-            ) from error
+            raise StartupError(needs_extra("DATABASE_URL", "postgres")) from error
         except (SQLAlchemyError, OSError) as error:
             raise StartupError(
                 f"cannot open or write the memory store at {self.name} ({_reason(error)}); "
