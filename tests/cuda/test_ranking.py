@@ -43,7 +43,7 @@ def test_the_nucleus_is_the_fewest_tokens_that_reach_its_mass(ranking, size, mas
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize("uniform", [0, 0.37, 1 - 2**-48])
+@pytest.mark.parametrize("uniform", [0, 0.37, 0.6, 1 - 2**-48])
 def test_a_draw_inverts_the_cumulative_distribution(ranking, size, uniform):
     whole, uniforms = rows_of_scores(size), torch.full((8,), uniform, dtype=torch.float64)
     tokens = ranking.draw(whole.cuda()[:, :size], uniforms.cuda()).cpu()

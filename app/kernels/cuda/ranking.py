@@ -105,8 +105,9 @@ def draw_kernel(
     first, within = 0, left  # the block that has the token, and what is left of the draw there
     for start in range(0, size, block):
         weight = tl.sum(tl.exp(_scores_at(row, start, size, block) - peak), 0)
-        if (weight > 0) & (left >= 0):
-            first, within = start, left
+        # Not `within = left`: they start as one value, so Triton would take that for no change.
+        holds = (weight > 0) & (left >= 0)
+        first, within = tl.where(holds, start, first), tl.where(holds, left, within)
         left -= weight
     weights = tl.exp(_scores_at(row, first, size, block) - peak)
     reached = (weights > 0) & (tl.cumsum(weights, 0) - weights <= within)
