@@ -42,7 +42,9 @@ class HostedTower:
         given["pixel_values"] = given["pixel_values"].to(self._dtype)
         output = self._model.get_image_features(**given, return_dict=True)
         for_later_layers = getattr(output, "deepstack_features", None) or ()
-        return torch.cat([each[0] for each in (output.pooler_output, *for_later_layers)], dim=1)
+        # Some versions of transformers divide those by picture, and others do not.
+        later = [each if torch.is_tensor(each) else each[0] for each in for_later_layers]
+        return torch.cat([output.pooler_output[0], *later], dim=1)
 
 
 def _skeleton(config: Any) -> Any:
