@@ -79,10 +79,13 @@ gpu-wheels:
 	$(PYTHON) -m pip download --requirement benchmarks/gpu/wheels.txt --dest wheels \
 	    --constraint constraints.txt --only-binary :all: --python-version $(GPU_PYTHON) \
 	    $(patsubst %,--platform manylinux%_x86_64,2014 _2_17 _2_28 _2_31 _2_34)
+	@# The host's own numpy is the one that its torch and Numba were built for.
+	rm wheels/numpy-*
 
 # On the GPU host, with its own Python. Each stage ends within 8 minutes.
 RESULTS ?= build/gpu-check
-ON_HOST := PYTHONPATH=build/gpu-site PYTHONUNBUFFERED=1 timeout
+# An interrupted pytest still prints its failures.
+ON_HOST := PYTHONPATH=build/gpu-site PYTHONUNBUFFERED=1 timeout --signal INT --kill-after 20
 gpu-check: gpu-correctness gpu-speed
 gpu-correctness gpu-speed: SHELL := bash -o pipefail
 

@@ -64,15 +64,14 @@ class ReferenceKernels(Kernels):
 
     def weight_bytes(self, layout: Layout | None) -> float:
         if groups.stays_int4(layout):
-            return groups.FP4_BYTES if layout == groups.FP4 else groups.INT4_BYTES
+            return groups.int4_bytes(layout, self.dtype)
         return groups.INT8_BYTES if self.int8 else self.dtype.itemsize
 
     def pack(self, matrix: Matrix, bias: Tensor | None) -> Linear:
         if isinstance(matrix, LowBit) and groups.stays_int4(matrix.layout):
             self.low_bits = 4
-            return groups.repacked(
-                matrix, None if bias is None else self._placed(bias), self.device
-            )
+            bias = None if bias is None else self._placed(bias)
+            return groups.repacked(matrix, bias, self.device, self.dtype)
         if not self.int8:
             return self.pack_head(matrix, bias)
         weight = matrix.to_dense().to(self.device, copy=True)

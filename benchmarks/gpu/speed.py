@@ -21,7 +21,7 @@ from benchmarks.random_models import (
 )
 from benchmarks.streams import count_events
 from benchmarks.trials import Figures, send
-from tokenmill.kernels.groups import INT4_BYTES, INT8_BYTES
+from tokenmill.kernels.groups import INT8_BYTES, int4_bytes
 
 WORKING_BYTES = 4e9  # that a server needs beside its weights
 
@@ -159,7 +159,7 @@ def _bandwidth(bench: Bench) -> float:
 
 def _weight_bytes(config: Any, quantize: str) -> tuple[float, float]:
     """Those that a server holds, and those that it reads for one token."""
-    each = {"none": 2, "int8": INT8_BYTES, "int4": INT4_BYTES}[quantize]
+    each = {"none": 2, "int8": INT8_BYTES, "int4": int4_bytes(None, torch.float16)}[quantize]
     stored = read = 0.0
     for name, shape in weight_shapes(config).items():
         size = math.prod(shape) * (each if ".layers." in name else 2)

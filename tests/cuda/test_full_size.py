@@ -154,7 +154,7 @@ def steps_of(backend, device, requests, overlap=False):
 @pytest.mark.parametrize("quantize", ["none", "int8"])
 def test_every_step_of_mistral_is_lean(card, served, request, quantize):
     device = card(computes=False, **A10G)
-    if quantize == "none":  # only a quantized product's blocks depend on the size
+    if quantize == "none":  # only a quantized product's blocks and parts depend on the size
         request.getfixturevalue("few_graphs")
     with served(MISTRAL, quantize=quantize) as client:
         limits, steps = client.backend.limits, []
@@ -167,14 +167,14 @@ def test_every_step_of_mistral_is_lean(card, served, request, quantize):
             + [Request([3] * 40, 4, vectors), Request([4], 4, search=Beams(8))],
         ):
             steps += steps_of(client.backend, device, requests)
-    # Past 512 tokens, each of a layer's four int8 matrices is expanded first.
+    # Each of a layer's four int8 products may have parts to add up, or a matrix to expand.
     most = 11 + 4 * (quantize == "int8")
     for tokens, counts in steps:
         assert set(counts) <= {"eager", "graphed", "replays", "uploads", "read-backs"}
         assert counts["uploads"] <= 2
         assert counts["replays"] == (tokens <= 512)
         assert counts["read-backs"] <= 1
-        assert counts["graphed"] <= 11 * 32 + 1
+        assert counts["graphed"] <= most * 32 + 1
     assert max(counts["eager"] for tokens, counts in steps if tokens > 512) <= most * 32 + 10
 
 
@@ -273,13 +273,13 @@ def test_a_model_that_leaves_no_room_for_a_step_says_what_to_change(card, served
 
 
 # Ampere gets all the shapes, and Turing enough for every kernel. Hopper multiplies with other
-# instructions, so it gets the product here, and attention with Gemma 4 31B.
+# instructions and blocks, so it gets the products here, and wide heads with Gemma 4 31B.
 TURING, AMPERE, HOPPER = (7, 5), (8, 6), (9, 0)
 COMPILED = {
     "mistral in int8": (MISTRAL, {"quantize": "int8"}, [TURING, AMPERE, HOPPER]),
     "gemma in int4": (GEMMA, {"quantize": "int4"}, [TURING, AMPERE]),
     "qwen3 in float32": (QWEN3, {"dtype": "float32"}, [AMPERE]),
-    "experts in int4": (QWEN3_MOE, {"quantize": "int4"}, [TURING, AMPERE]),
+    "experts in int4": (QWEN3_MOE, {"quantize": "int4"}, [TURING, AMPERE, HOPPER]),
     "glm": (GLM, {}, [AMPERE]),
     "qwen3.5": (QWEN3_5, {}, [TURING, AMPERE]),
     "granite 4": (GRANITE4, {}, [AMPERE]),

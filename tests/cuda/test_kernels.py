@@ -25,7 +25,7 @@ from tests.kernels.cases import (
 from tokenmill.kernels import groups
 from tokenmill.kernels.cuda.steps import laid_out, views
 from tokenmill.kernels.interface import Activation, Attention, Norm, Rotary
-from tokenmill.kernels.recurrent import NO_STATE
+from tokenmill.kernels.recurrent import NO_STATE, StateField
 from tokenmill.kernels.reference import ACTIVATIONS, ReferenceKernels
 from tokenmill.kernels.transfers import Transfers
 
@@ -110,6 +110,20 @@ def test_recurrent_layers_in_pieces(kernels, kind):
     assert_near(in_pieces(padded, there), reference(x, batch_of_states((45, NO_STATE, 0, 0, 0))))
 
 
+@pytest.mark.parametrize("kind", ["delta", "mamba"])
+def test_a_long_span_of_one_repeated_row_leaves_a_state_on_its_way(kernels, kind):
+    part = recurrent_part(kind, 2, 1, 20, 9)
+    x, there = (each[:1].repeat(71, 1) for each in both(kernels, 1, recurrent_width(part)))
+    batch = batch_of_states(
+        (1, NO_STATE, 0, 0, 0), (17, NO_STATE, 0, 1, 0), (53, NO_STATE, 0, 2, 0)
+    )
+    batch.states[40, StateField.TARGET] = 3
+    wanted, states = REFERENCE.new_states(4, part, 0), kernels.new_states(4, part, 0)
+    got = recurrent_pass(kernels, on_card(part), states)(there, tiled(batch, 0))
+    assert_near(got, recurrent_pass(REFERENCE, part, wanted)(x, batch), steps=2)
+    assert_near(states.flatten(1), wanted.flatten(1), kernels.dtype, steps=2)
+
+
 def test_softcap(kernels):
     x, there = both(kernels, 3, 70, deviation=9)
     assert_near(kernels.activate(there, Activation("softcap", False, 5.0)), 5 * (x / 5).tanh())
@@ -188,7 +202,8 @@ def test_stages_run_on_one_staged_batch(kernels):
 
 
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 5, 3), (17, 70, 300), (65, 33, 128), (513, 9, 129)]
+    ("rows", "outputs", "inputs"),
+    [(1, 5, 3), (2, 20, 1100), (17, 70, 300), (33, 9, 640), (65, 33, 128), (513, 9, 129)],
 )
 @pytest.mark.parametrize("int8", [False, True])
 def test_products(dtype, int8, rows, outputs, inputs):
@@ -209,6 +224,7 @@ def test_products(dtype, int8, rows, outputs, inputs):
     ("rows", "outputs", "blocks", "kind"),
     [
         (1, 5, 1, "plain"),
+        (2, 20, 35, "plain"),
         (17, 70, 9, "rotated"),
         (65, 33, 4, "reordered"),
         (513, 9, 5, "scaled"),
@@ -220,14 +236,16 @@ def test_int4_products(kernels, rows, outputs, blocks, kind):
     matrix, bias = low_bit_matrix(outputs, blocks, kind), torch.randn(outputs).to(kernels.dtype)
     (x, there), (residual, added) = both(kernels, rows, matrix.inputs), both(kernels, rows, outputs)
     layer, wanted = kernels.pack(matrix, bias), x @ matrix.to_dense().T + bias
-    assert_near(kernels.linear(there, layer), wanted)
-    assert_near(kernels.linear(there, layer, added.clone()), wanted + residual)
+    steps = 1.5  # the scales are rounded to the activations' type too
+    assert_near(kernels.linear(there, layer), wanted, steps=steps)
+    assert_near(kernels.linear(there, layer, added.clone()), wanted + residual, steps=steps)
 
 
 @pytest.mark.parametrize(
     ("router", "count", "kind", "int8", "rows"),
     [
         *((router, 36, "floats", False, 9) for router in ROUTERS),
+        ("top-k then softmax", 3, "floats", False, 200),
         ("top-k then softmax", 3, "floats", True, 70),
         *(("top-k then softmax", 3, kind, False, 5) for kind in ("rotated", "reordered", "MXFP4")),
     ],

@@ -19,12 +19,16 @@ def test_each_row_has_one_tall_tile_or_all_of_its_parts(spans, padding):
     covered = {}
     for row, count, start, keys, position, *_ in tiled.tiles.tall.tolist():
         covered |= {row + i: (start, keys, position + i) for i in range(count)}
-    for row, (first, count) in enumerate(tiled.tiles.parts.tolist()):
-        assert count <= MOST_PARTS
-        assert (row in covered) + bool(count) == (row < size - padding)
-        for part, tile in enumerate(tiled.tiles.short[first : first + count].tolist()):
-            assert (tile[:2], tile[5:7]) == ([row, 1], [part, count])
-            covered[row] = tuple(tile[2:5])
+    short, joins = tiled.tiles.short.tolist(), []
+    for first, (row, rows, *span, part, count, _) in enumerate(short):
+        if rows and not part:
+            assert row not in covered
+            assert count <= MOST_PARTS
+            parts = [[row, 1, *span, part, count, 0] for part in range(count)]
+            assert short[first : first + count] == parts
+            covered[row] = tuple(span)
+            joins += [[row, first, count]] * (count > 1)
+    assert [join for join in tiled.tiles.joins.tolist() if any(join)] == joins
     assert covered == {
         first + i: (start, keys, keys - count + i)
         for first, count, start, keys in batch.spans.tolist()
@@ -36,4 +40,4 @@ def test_each_row_has_one_tall_tile_or_all_of_its_parts(spans, padding):
 
 def test_one_long_history_is_split_even_beside_short_ones():
     batch = batch_of([(1, 16_000), *[(1, 100)] * 63])
-    assert views(laid_out(batch, 64), 64).tiles.parts[:, 1].tolist() == [32, *[1] * 63]
+    assert views(laid_out(batch, 64), 64).tiles.joins[:2].tolist() == [[0, 0, 32], [0, 0, 0]]

@@ -39,6 +39,11 @@ class Unfiltered(Ranking):
         pass
 
 
+class DrawsEarly(Ranking):
+    def draw(self, scores, uniforms):
+        return super().draw(scores[:, :8192], uniforms)
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_right_kernels_are_kept(dtype, int8):
     kernels = cuda_kernels(dtype, int8)
@@ -55,6 +60,7 @@ def test_right_kernels_are_kept(dtype, int8):
         ("attend", attending(lambda shape: replace(shape, window=0))),
         ("attend", lambda right: lambda x, *_: x * torch.nan),
         ("ranking", lambda right: lambda _: Unfiltered()),
+        ("ranking", lambda right: lambda _: DrawsEarly()),
         ("norm", lambda right: lambda *_: 1 / 0),
     ],
 )

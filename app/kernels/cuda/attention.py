@@ -1,17 +1,21 @@
 """Attention through the cell table, in Triton. Keys and values are read where they lie."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interface import Attention, Cache
+from .blocks import Cores, attention_blocks
 from .rows import softcap
 from .steps import MOST_PARTS, TALL_ROWS, TILE_FIELDS, TiledBatch
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _JOINED_COLUMNS = 128
 _NO_WINDOW = 1 << 30
+_LOG2_E = tl.constexpr(math.log2(math.e))  # powers of 2 take one instruction
 
 
 @triton.jit(do_not_specialize=["cells", "window"])
@@ -24,8 +28,9 @@ def attention_kernel(
     sinks: tl.tensor,
     windows: tl.tensor,  # for a layer that has one
     ahead: tl.tensor,  # for a layer that looks ahead
-    out: tl.tensor,  # [rows, heads * size]; if `split`, [tiles, heads * size] in float32
-    weights: tl.tensor,  # if `split`, [tiles, heads]: the log of each softmax's denominator
+    out: tl.tensor,  # [rows, heads * size]
+    means: tl.tensor,  # float32 [tiles, heads * size]: in place of `out`, for one of several parts
+    weights: tl.tensor,  # [tiles, heads]: log2 of such a part's softmax denominator
     query_stride: int,
     cells: int,
     window: int,
@@ -45,7 +50,12 @@ def attention_kernel(
 
     They are the heads of one row if the tile is `split`, and otherwise the rows of one head.
     """
-    tile = tiles + _FIELDS * tl.program_id(0)
+    number, own = tl.program_id(0), tl.program_id(1)
+    if not split:  # a span's last tiles have the most keys, so all their heads start first
+        started = own * tl.num_programs(0) + number
+        number = tl.num_programs(0) - 1 - started // heads
+        own = started % heads
+    tile = tiles + _FIELDS * number
     rows, before = tl.load(tile + 1), tl.program_id(2) * block_queries
     if rows > (0 if split else before):
         first_row, start, keys = tl.load(tile), tl.load(tile + 2), tl.load(tile + 3)
@@ -53,12 +63,12 @@ def attention_kernel(
             start = tl.load(windows + 2 * first_row + 1)
         first_position, query = tl.load(tile + 4), before + tl.arange(0, block_queries)
         if split:
-            kv_head = tl.program_id(1)
+            kv_head = own
             row, head, real = query * 0, kv_head * group + query, query < group
             lowest, highest = first_position, first_position
         else:
-            kv_head = tl.program_id(1) // group
-            row, head, real = query, query * 0 + tl.program_id(1), query < rows
+            kv_head = own // group
+            row, head, real = query, query * 0 + own, query < rows
             lowest = first_position + before
             highest = first_position + tl.minimum(before + block_queries, rows) - 1
         low = tl.maximum(0, lowest + 1 - window)
@@ -80,92 +90,90 @@ def attention_kernel(
         total = tl.zeros([block_queries], tl.float32)
         if sinks is not None:  # a row's first part counts its sink
             counts = real & (tl.load(tile + 5) == 0)
-            peak, total = tl.load(sinks + head, counts, -1e30), counts.to(tl.float32)
+            peak, total = tl.load(sinks + head, counts, -1e30) * _LOG2_E, counts.to(tl.float32)
         mixed = tl.zeros([block_queries, block_size], tl.float32)
+        position, step = (first_position + row)[:, None], tl.arange(0, block_keys)
+        end = tl.minimum(high, position + (1 + later if causal else window))  # of each query's keys
         for block in range(low, high, block_keys):
-            key = block + tl.arange(0, block_keys)
-            cell = tl.load(table + start + key, key < high, 0).to(tl.int64)
+            key = block + step
+            # Past the end, the last key stands in, which spares the loads a mask.
+            cell = tl.load(table + start + tl.minimum(key, high - 1)).to(tl.int64)
             at = head_cache + cell[:, None] * (2 * size) + column
-            stored = (key < high)[:, None] & (column < size)
-            scores = tl.dot(q, tl.trans(tl.load(at, stored, 0.0)), input_precision="ieee") * scale
+            scores = tl.dot(q, tl.trans(tl.load(at, column < size, 0.0)), input_precision="ieee")
+            factor = scale * _LOG2_E
+            if cap > 0 or reach > 0:
+                scores, factor = scores * scale, _LOG2_E
             if cap > 0:
                 scores = softcap(scores, cap)
-            distance = key[None, :] - (first_position + row)[:, None]
             if reach > 0:
-                near = tl.minimum(tl.maximum(distance, -reach), reach)
+                near = tl.minimum(tl.maximum(key[None, :] - position, -reach), reach)
                 scores += tl.load(
                     bias + head[:, None] * (2 * reach + 1) + reach + near, real[:, None], 0.0
                 )
-            seen = (key < high)[None, :] & (distance > -window)
-            if causal:
-                seen &= distance <= later
-            else:
-                seen &= distance < window
+            seen = step[None, :] < end - block
+            if windows is not None:
+                seen &= step[None, :] > position - window - block
             scores = tl.where(seen, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            shares, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            values = tl.load(at + size, stored, 0.0)
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+            shares, fade = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+            values = tl.load(at + size, column < size, 0.0)
             mixed = tl.dot(
                 shares.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee"
             )
             total, peak = total * fade + tl.sum(shares, 1), new_peak
         total = tl.maximum(total, 1e-30)  # a window may leave a part no keys
+        result, whole = mixed / total[:, None], True
         if split:
-            target = row + tl.program_id(0)
-            tl.store(weights + target * heads + head, peak + tl.log(total), real)
-        else:
-            target = row + first_row
-        result = (mixed / total[:, None]).to(out.dtype.element_ty)
-        tl.store(out + target[:, None] * (heads * size) + place, result, inside)
+            whole, at_tile = tl.load(tile + 6) == 1, number * heads
+            tl.store(weights + at_tile + head, peak + tl.log2(total), real & ~whole)
+            tl.store(means + at_tile * size + place, result, inside & ~whole)
+        target = out + (first_row + row)[:, None] * (heads * size) + place
+        tl.store(target, result.to(out.dtype.element_ty), inside & whole)
 
 
 @triton.jit
 def join_kernel(
-    mixed: tl.tensor,
+    means: tl.tensor,
     weights: tl.tensor,
-    parts: tl.tensor,
+    joins: tl.tensor,
     out: tl.tensor,
     heads: tl.constexpr,
     size: tl.constexpr,
     block_parts: tl.constexpr,
     block_columns: tl.constexpr,
 ) -> None:
-    """One program: some columns of a row, as the weighted mean of its parts' results."""
-    row = tl.program_id(0)
-    count = tl.load(parts + 2 * row + 1)
+    """One program: some columns of a row's head, as the weighted mean of its parts' results."""
+    join, head = joins + 3 * tl.program_id(0), tl.program_id(1)
+    row, first, count = tl.load(join), tl.load(join + 1), tl.load(join + 2)
     if count > 0:
         part = tl.arange(0, block_parts)[:, None]
-        column = tl.program_id(1) * block_columns + tl.arange(0, block_columns)
-        tile, wanted = tl.load(parts + 2 * row) + part, column < heads * size
-        inside = (part < count) & wanted[None, :]
-        logs = tl.load(weights + tile * heads + column[None, :] // size, inside, -3e38)
-        shares = tl.exp(logs - tl.max(logs, 0)[None, :])
-        values = tl.load(mixed + tile * (heads * size) + column[None, :], inside, 0.0)
-        mean = tl.sum(shares * values, 0) / tl.sum(shares, 0)
-        tl.store(out + row * (heads * size) + column, mean.to(out.dtype.element_ty), wanted)
+        column = tl.program_id(2) * block_columns + tl.arange(0, block_columns)
+        at, real = (first + part) * heads + head, part < count
+        logs = tl.load(weights + at, real, -3e38)
+        values = tl.load(means + at * size + column[None, :], real & (column < size)[None, :], 0.0)
+        shares = tl.exp2(logs - tl.max(logs))
+        mean = tl.sum(shares * values, 0) / tl.sum(shares)
+        target = out + (row * heads + head) * size + column
+        tl.store(target, mean.to(out.dtype.element_ty), column < size)
 
 
 def attend(
-    queries: Tensor, cache: Cache, attention: Attention, batch: TiledBatch, tensor_cores: bool
+    queries: Tensor, cache: Cache, attention: Attention, batch: TiledBatch, cores: Cores
 ) -> Tensor:
     """Rows that no tile covers are left as they are allocated."""
     tiles = batch.source_tiles if attention.cross else batch.tiles
     heads, size, group = attention.heads, attention.head_size, attention.heads // attention.kv_heads
     out = queries.new_empty(queries.shape)
     block_size = max(16, triton.next_power_of_2(size))
-    # Larger blocks would spill registers, or overflow the 99 KB of shared memory of some cards.
-    few_registers = not tensor_cores or block_size > 256
-    if few_registers:
-        height, block_keys = 8 if block_size > 256 and not tensor_cores else 16, 16
-    elif block_size > 128:
-        height, block_keys = 32, 16
-    else:
-        height, block_keys = TALL_ROWS, 64
+    means = queries.new_empty((len(tiles.short), heads * size), dtype=torch.float32)
+    weights = means.new_empty((len(tiles.short), heads))
 
-    def launch(listed: Tensor, target: Tensor, weights: Tensor | None) -> None:
-        split, few = weights is not None, min(height, 16)
+    def launch(listed: Tensor, split: bool) -> None:
+        blocks = attention_blocks(split, block_size, cores)
         others = (
-            (attention.kv_heads, triton.cdiv(group, few)) if split else (heads, TALL_ROWS // height)
+            (attention.kv_heads, triton.cdiv(group, blocks.queries))
+            if split
+            else (heads, TALL_ROWS // blocks.queries)
         )
         attention_kernel[(len(listed), *others)](
             queries,
@@ -176,7 +184,8 @@ def attend(
             attention.sinks,
             batch.windows if attention.window else None,
             batch.ahead if attention.looks_ahead else None,
-            target,
+            out,
+            means,
             weights,
             queries.stride(0),
             cache.shape[1],
@@ -189,19 +198,20 @@ def attend(
             reach=0 if attention.bias is None else attention.bias.shape[1] // 2,
             cap=attention.softcap,
             split=split,
-            block_queries=few if split else height,
-            block_keys=block_keys,
+            block_queries=blocks.queries,
+            block_keys=blocks.keys,
             block_size=block_size,
-            num_warps=8 if few_registers else 4,
-            num_stages=1 if few_registers else 2,
+            num_warps=blocks.warps,
+            num_stages=blocks.stages,
+            # Unasked, the assembler spills to stay under 128.
+            maxnreg=255 if cores is Cores.PLAIN else None,
         )
 
-    mixed = queries.new_empty((len(tiles.short), heads * size), dtype=torch.float32)
-    weights = mixed.new_empty((len(tiles.short), heads))
-    launch(tiles.short, mixed, weights)
-    join_kernel[len(out), triton.cdiv(heads * size, _JOINED_COLUMNS)](
-        mixed, weights, tiles.parts, out, heads, size, MOST_PARTS, _JOINED_COLUMNS
+    launch(tiles.short, split=True)
+    columns = min(block_size, _JOINED_COLUMNS)
+    join_kernel[len(tiles.joins), heads, triton.cdiv(size, columns)](
+        means, weights, tiles.joins, out, heads, size, MOST_PARTS, columns
     )
     if len(tiles.tall):
-        launch(tiles.tall, out, None)
+        launch(tiles.tall, split=False)
     return out

@@ -11,16 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..groups import FP4_BLOCKS, GROUP, INT8_GROUPS
 from ..interface import Linear, Router
-from ..low_bit import BLOCK
-from .int4 import int4_weights
-from .int8 import product_blocks
+from .blocks import FEWEST_ROWS, Cores, expert_blocks
+from .products import kind_of, multiply
 from .rows import row_blocks
 
-_GROUP, _BLOCK = tl.constexpr(GROUP), tl.constexpr(BLOCK)
 _LOWEST = tl.constexpr(-1e38)  # a key that can still be chosen
+BUSY = 2  # times the mean: the pairs of an expert for which the blocks are chosen
 _AT_ONCE = 1024  # numbers for one program
+_ROUTED_AT_ONCE = 128  # for one warp, whose many reductions then need no barrier
 
 
 class Routes(NamedTuple):
@@ -128,7 +127,7 @@ def route(x: Tensor, router: Router, cells: Tensor) -> Routes:
         x.new_empty(count, dtype=torch.int32),
     )
     block_experts = triton.next_power_of_2(count)
-    block_rows = max(1, _AT_ONCE // 4 // block_experts)
+    block_rows = max(1, _ROUTED_AT_ONCE // block_experts)
     choose_kernel[(triton.cdiv(rows, block_rows),)](
         logits,
         router.bias,
@@ -145,6 +144,7 @@ def route(x: Tensor, router: Router, cells: Tensor) -> Routes:
         router.chosen_groups,
         block_rows,
         block_experts,
+        num_warps=triton.cdiv(block_experts, 2 * _ROUTED_AT_ONCE),
     )
     list_kernel[(count,)](
         routes.experts, routes.lists, routes.counts, rows, router.chosen, _AT_ONCE
@@ -152,98 +152,101 @@ def route(x: Tensor, router: Router, cells: Tensor) -> Routes:
     return routes
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "pairs_per_input", "by_pair"])
 def grouped_product_kernel(
     x: tl.tensor,
-    weight: tl.tensor,  # each expert's as in `groups`, or else [outputs, inputs]
+    weight: tl.tensor,
     scales: tl.tensor,
     order: tl.tensor,
     biases: tl.tensor,
+    experts: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,  # [pairs, outputs]
     stride: int,
+    weight_stride: int,  # from one expert to the next, like the next
+    scale_stride: int,
     rows: int,
-    pairs_per_input: tl.constexpr,
-    inputs: tl.constexpr,
-    padded: tl.constexpr,  # the inputs that the weights have room for
-    outputs: tl.constexpr,
-    bits: tl.constexpr,  # 0 for floats
-    fp4: tl.constexpr,
+    pairs_per_input: int,
+    by_pair: int,
+    inputs: int,
+    outputs: int,
+    kind: tl.constexpr,
     block_rows: tl.constexpr,
     block_outputs: tl.constexpr,
-    block_inputs: tl.constexpr,  # divides GROUP
+    block_inputs: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
-    expert = tl.program_id(1).to(tl.int64)
-    output = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
-    real, count = (output < outputs)[None, :], tl.load(counts + expert)
-    weight += expert * (outputs * padded // (2 if bits == 4 else 1))
-    if bits == 4:
-        scales += expert * ((1 if fp4 else 2) * outputs * (padded // _BLOCK))
-    elif bits == 8:
-        scales += expert * (outputs * (padded // _GROUP))
-    for first in range(0, count, block_rows):
-        place = (first + tl.arange(0, block_rows))[:, None]
-        pair = tl.load(lists + expert * rows + place, place < count, 0).to(tl.int64)
-        source = x + pair // pairs_per_input * stride
-        total = tl.zeros([block_rows, block_outputs], tl.float32)
-        for start in range(0, inputs, block_inputs):
-            at = start + tl.arange(0, block_inputs)
-            column = at if order is None else tl.load(order + expert * inputs + at, at < inputs, 0)
-            left = tl.load(source + column[None, :], (place < count) & (at < inputs)[None, :], 0.0)
-            if bits == 4:
-                right = int4_weights(
-                    weight,
-                    scales,
-                    output,
-                    start // _BLOCK,
-                    padded // _BLOCK,
-                    outputs,
-                    block_inputs // _BLOCK,
-                    fp4,
-                )
-                right = tl.trans(right.to(left.dtype))
-            else:
-                inside = real & (at < padded)[:, None]
-                right = tl.load(weight + output[None, :] * padded + at[:, None], inside, 0)
-            if bits == 8:
-                scale = tl.load(scales + start // _GROUP * outputs + output[None, :], real, 0.0)
-                total += tl.dot(left, right.to(left.dtype), input_precision="ieee") * scale
-            else:
-                total = tl.dot(left, right, total, input_precision="ieee")
+    """One program: some outputs of an expert, for its share of that expert's blocks of pairs.
+
+    The grid's last axis is the experts, or `by_pair` the pairs, of which an expert's first works.
+    """
+    expert = tl.program_id(2)
+    if by_pair:
+        expert = tl.load(experts + expert)
+    count = tl.load(counts + expert, expert >= 0, 0)
+    if by_pair:
+        count *= (tl.load(lists + expert * rows, expert >= 0, -1) == tl.program_id(2)).to(tl.int32)
+    expert = expert.to(tl.int64)
+    output = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
+    for first in range(tl.program_id(0) * block_rows, count, tl.num_programs(0) * block_rows):
+        place = first + tl.arange(0, block_rows)
+        pair = tl.load(lists + expert * rows + place, place < count, 0)
+        total = multiply(
+            x + (pair // pairs_per_input).to(tl.int64)[:, None] * stride,
+            place[:, None] < count,
+            None if order is None else order + expert * inputs,
+            weight + expert * weight_stride,
+            None if scales is None else scales + expert * scale_stride,
+            output,
+            0,
+            tl.cdiv(inputs, block_inputs),
+            inputs,
+            outputs,
+            kind,
+            block_inputs,
+            stages,
+        )
+        real = output[:, None] < outputs
         if biases is not None:
-            total += tl.load(biases + expert * outputs + output[None, :], real, 0.0).to(tl.float32)
-        target = out + pair * outputs + output[None, :]
-        tl.store(target, total.to(out.dtype.element_ty), (place < count) & real)
+            total += tl.load(biases + expert * outputs + output[:, None], real, 0.0)
+        target = out + pair.to(tl.int64)[None, :] * outputs + output[:, None]
+        tl.store(target, total.to(out.dtype.element_ty), (place < count)[None, :] & real)
 
 
-def grouped_product(x: Tensor, layer: Linear, routes: Routes, tensor_cores: bool) -> Tensor:
+def grouped_product(x: Tensor, layer: Linear, routes: Routes, cores: Cores) -> Tensor:
     """[pairs, outputs]. `x` has a row for each pair, or one for all the pairs of each row."""
     (count, rows), pairs = routes.lists.shape, routes.experts.numel()
     out = x.new_empty((pairs, layer.outputs))
-    bits = 0 if layer.scales is None else 8 if layer.format == INT8_GROUPS else 4
-    block_rows, block_outputs = product_blocks(pairs // count, tensor_cores)
-    grouped_product_kernel[triton.cdiv(layer.outputs, block_outputs), count](
+    busy = min(rows, BUSY * pairs // count)
+    # With inputs to gather, the largest blocks would spill registers.
+    most = busy if layer.order is None else min(busy, FEWEST_ROWS[-1] - 1)
+    blocks = expert_blocks(most, cores)
+    shares = max(1, triton.cdiv(busy, blocks.rows))
+    grouped_product_kernel[shares, triton.cdiv(layer.outputs, blocks.outputs), min(pairs, count)](
         x,
         layer.weight,
         layer.scales,
         layer.order,
         layer.bias,
+        routes.experts,
         routes.lists,
         routes.counts,
         out,
         x.stride(0),
+        layer.weight.stride(0),
+        0 if layer.scales is None else layer.scales.stride(0),
         rows,
         pairs // len(x),
+        int(pairs < count),
         x.shape[1],
-        layer.weight.shape[2] * (BLOCK if bits == 4 else 1),
         layer.outputs,
-        bits,
-        layer.format == FP4_BLOCKS,
-        block_rows,
-        block_outputs,
-        (GROUP if block_rows == 16 else GROUP // 2) if tensor_cores else BLOCK,
-        num_stages=3,
+        kind_of(layer),
+        blocks.rows,
+        blocks.outputs,
+        blocks.inputs,
+        blocks.stages,
+        num_warps=blocks.warps,
     )
     return out
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..groups import INT8_GROUPS, ROTATED_INT4_BLOCKS
+from ..groups import ROTATED_INT4_BLOCKS
 from ..interface import (
     Activation,
     ActivationName,
@@ -30,7 +30,8 @@ from ..recurrent import Convolution, Recurrence, States
 from ..reference import ReferenceKernels
 from ..transfers import Transfers
 from . import attention as attending
-from . import int4, int8, recurrent, rows
+from . import products, recurrent, rows
+from .blocks import Cores
 from .experts import Routes, combine, grouped_product, route
 from .ranking import CudaRanking
 from .self_check import check_parts
@@ -49,12 +50,9 @@ class CudaKernels(ReferenceKernels):
     ) -> None:
         super().__init__(device, dtype, int8)
         self._graphs, self._rotation = graphs, self._placed(hadamard())
-        # Triton has them for 16-bit products from Ampere on, and otherwise multiplies in registers.
-        self._tensor_cores = (
-            dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
-        )
+        self._cores = Cores.of(device, dtype)
         # With more rows, it pays to expand quantized weights for cuBLAS.
-        self.most_quantized_rows = SIZES[-1] if self._tensor_cores else 32
+        self.most_quantized_rows = 32 if self._cores is Cores.PLAIN else SIZES[-1]
 
     @property
     def description(self) -> str:
@@ -67,11 +65,9 @@ class CudaKernels(ReferenceKernels):
         if layer.format == ROTATED_INT4_BLOCKS:
             x = rotate(x, self._rotation)
         if layer.scales is not None:
-            quantized = int8 if layer.format == INT8_GROUPS else int4
             if len(x) <= self.most_quantized_rows:
-                result: Tensor = quantized.product(x, layer, residual, self._tensor_cores)
-                return result
-            weight = quantized.expanded(x, layer)
+                return products.product(x, layer, residual, self._cores)
+            weight = products.expanded(x, layer)
         if residual is None:
             return torch.nn.functional.linear(x, weight, bias)
         return (residual if bias is None else residual.add_(bias)).addmm_(x, weight.T)
@@ -91,7 +87,7 @@ class CudaKernels(ReferenceKernels):
 
     def _grouped(self, x: Tensor, layer: Linear, routes: Routes) -> Tensor:
         x = rotate(x, self._rotation) if layer.format == ROTATED_INT4_BLOCKS else x
-        return grouped_product(x, layer, routes, self._tensor_cores)
+        return grouped_product(x, layer, routes, self._cores)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """In float32, since the best two tokens often tie once they are rounded to bfloat16."""
@@ -127,7 +123,7 @@ class CudaKernels(ReferenceKernels):
         self.rotate_and_store(keys, values, None, cache, batch, windowed)
 
     def attend(self, queries: Tensor, cache: Cache, attention: Attention, batch: Any) -> Tensor:
-        return attending.attend(queries, cache, attention, batch, self._tensor_cores)
+        return attending.attend(queries, cache, attention, batch, self._cores)
 
     def convolve(self, x: Tensor, layer: Convolution, states: States, batch: Any) -> Tensor:
         return recurrent.convolve(x, layer, states, batch.states)
@@ -135,7 +131,7 @@ class CudaKernels(ReferenceKernels):
     def recur(
         self, x: Tensor, gates: Tensor, rule: Recurrence, states: States, batch: Any
     ) -> Tensor:
-        return recurrent.recur(x, gates, rule, states, batch.states)
+        return recurrent.recur(x, gates, rule, states, batch.states, self._cores)
 
     def ranking(self, vocabulary: int) -> Ranking:
         return CudaRanking()

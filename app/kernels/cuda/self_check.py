@@ -1,5 +1,6 @@
 """The check at start-up: each kernel against plain torch in float32, on the model's own shapes."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
@@ -13,6 +14,8 @@ from ..ranking import Entries
 from ..recurrent import NO_STATE, Convolution, Recurrence
 from ..reference import ReferenceKernels
 from ..transfers import Transfers
+from .blocks import FEWEST_ROWS
+from .experts import BUSY
 from .steps import header_length, laid_out, views
 
 TOLERANCE = 0.01  # of a row's norm; rounding to bfloat16 costs about a third of this
@@ -46,15 +49,17 @@ def check_parts(kernels: Kernels, parts: Iterable[Part], many_rows: int) -> None
         elif isinstance(part, Convolution | Recurrence):
             _compare(kernels, type(part).__name__.lower(), _recurrent(part))
         elif isinstance(part, Linear):
-            for rows in (3,) if part.scales is None else (3, 33, many_rows):
+            for rows in (3,) if part.scales is None else (3, *FEWEST_ROWS[1:], many_rows):
                 _compare(kernels, "product", _product(part, rows))
         elif isinstance(part, Experts):
-            # Enough for tall tiles too, which start at 33 rows for each expert.
-            for rows in (3, 33 * part.router.layer.outputs // part.router.chosen + 1):
+            # Every size of blocks, since no graph may have the rows to compile it.
+            spread = max(1, part.router.layer.outputs / (BUSY * part.router.chosen))
+            for rows in (3, *(math.ceil(each * spread) for each in FEWEST_ROWS[1:])):
                 _compare(kernels, "mixture of experts", _mixture(part, rows), MIXTURE_TOLERANCE)
     _compare(kernels, "gate", _gate)
     _compare(kernels, "output layer", _logits)
     _compare(kernels, "sampler", _sampler)
+    _compare(kernels, "draw", _draw)
 
 
 def _signature(value: object) -> object:
@@ -131,6 +136,13 @@ def _sampler(kernels: Kernels, random: Random) -> Tensor:
     return torch.cat([scores.exp(), ranking.draw(scores, shares.tensor)], dim=1)
 
 
+def _draw(kernels: Kernels, random: Random) -> Tensor:
+    """From a vocabulary of several blocks."""
+    scores = random(3, 20_000).float()
+    uniforms = torch.tensor([0.3, 0.5, 0.9], dtype=torch.float64).to(kernels.device)
+    return kernels.ranking(scores.shape[1]).draw(scores, uniforms)
+
+
 def _attention(attention: Attention, rotary: Rotary | None) -> Trial:
     # Scores of deviation 1, so that a wrong scale shows, and a cap that they reach.
     size, window = attention.head_size, min(attention.window, _WINDOW)
@@ -157,10 +169,11 @@ def _attention(attention: Attention, rotary: Rotary | None) -> Trial:
 
 
 def _recurrent(part: Convolution | Recurrence) -> Trial:
-    """A pass that ends with two drafted rows, and one that goes on from the first of those."""
+    """A pass that ends with two drafted rows, one that goes on from the first, and a long one."""
     passes = (
         [(row, 5, NO_STATE, 0, 0 if row >= 2 else NO_STATE, max(row - 2, 0)) for row in range(5)],
         [(0, 1, 0, 1, 1, 0)],
+        [(row, 20, 1, 0, NO_STATE, 0) for row in range(20)],
     )
 
     def trial(kernels: Kernels, random: Random) -> Tensor:

@@ -51,7 +51,7 @@ class Tiles(NamedTuple):
 
     short: Any  # [tiles, TILE_FIELDS]
     tall: Any
-    parts: Any  # [rows, 2]: each row's first short tile, and how many it has
+    joins: Any  # [joins, 3]: a row of several parts, its first short tile, and how many it has
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,8 @@ class TiledBatch(Batch):
 def _sections(size: int) -> tuple[list[tuple[slice, tuple[int, ...]]], int]:
     """Each section's place and shape, and where the table starts."""
     short = min(size * MOST_PARTS, size + SPARE_PARTS)
-    tiles = [(short, TILE_FIELDS), (size // (SHORT_ROWS + 1), TILE_FIELDS), (size, 2)]
+    joins = min(size, SPARE_PARTS)  # each takes a spare part
+    tiles = [(short, TILE_FIELDS), (size // (SHORT_ROWS + 1), TILE_FIELDS), (joins, 3)]
     shapes: list[tuple[int, ...]] = [*[(size,)] * 4, (size, 2), (size, len(StateField))]
     shapes += [*tiles, *tiles]
     sections, start = [], 0
@@ -144,7 +145,8 @@ def _split_keys(rows: Ints, tiles: Tiles) -> None:
     copies, number = _repeated(rows, counts)
     copies[:, 5] = number
     tiles.short[: len(copies)] = copies
-    tiles.parts[rows[:, 0], 0], tiles.parts[rows[:, 0], 1] = counts.cumsum() - counts, counts
+    joins = np.stack([rows[:, 0], counts.cumsum() - counts, counts], axis=1)[counts > 1]
+    tiles.joins[: len(joins)] = joins
 
 
 @dataclass(frozen=True, slots=True)
