@@ -61,6 +61,15 @@ class StartupError(TokenmillError):
     kind = "startup"
 
     @classmethod
+    def untrusted(cls, model: str) -> "StartupError":
+        return cls(f"{model} brings its own code; read it, then set TRUST_REMOTE_CODE=true")
+
+    @classmethod
+    def damaged(cls, path: object, reason: str) -> "StartupError":
+        advice = "if it is cut short, delete it and download again"
+        return cls(f"cannot read {path} ({reason}); {advice}")
+
+    @classmethod
     def forbidden(cls, error: PermissionError) -> "StartupError":
         return cls(
             f"user {os.getuid()} has no permission for {error.filename}; change its owner or its "

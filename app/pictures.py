@@ -172,7 +172,7 @@ def _as_damage() -> Iterator[None]:
         yield
     except UnidentifiedImageError:
         kinds = "JPEG, PNG, WebP, GIF or BMP"
-        raise PictureError(f"it is damaged, or not {kinds}; convert it to one of those") from None
+        raise PictureError(f"it is damaged, or not {kinds}; convert it to PNG or JPEG") from None
     except (PictureError, MemoryError):
         raise
     except Exception as error:

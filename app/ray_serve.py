@@ -19,7 +19,9 @@ from .settings import Settings
 
 logger = logging.getLogger(__name__)
 
-WHERE_VARIABLES_GO = "set variables where `ray start` runs, since those of `serve run` stay behind"
+WHERE_VARIABLES_GO = (
+    "set variables where `ray start` runs, since replicas do not inherit those of `serve run`"
+)
 
 
 def replica_settings(arguments: dict[str, Any], assigned: dict[str, float]) -> Settings:

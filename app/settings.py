@@ -381,7 +381,10 @@ class Settings(BaseSettings):
             name, named, source = (part.strip() for part in entry.partition("="))
             name, source = (name, source) if named else (name.partition("@")[0], name)
             if not (name and source) or name in adapters:
-                raise ValueError("each adapter needs a name of its own, as name=folder_or_hub_id")
+                raise ValueError(
+                    "an adapter's name or source is empty, or a name is repeated; "
+                    "write name=folder_or_hub_id"
+                )
             adapters[name] = source
         return adapters
 
@@ -491,6 +494,6 @@ def _named_keys(value: SecretStr | None) -> dict[str, str]:
         name, named, secret = entry.strip().partition(":")
         name, secret = (name, secret) if named else ("", name)
         if not secret or secret in keys:
-            raise ValueError("each key needs a secret of its own, as secret or name:secret")
+            raise ValueError("a key's secret is empty or repeated; write secret or name:secret")
         keys[secret] = name
     return keys

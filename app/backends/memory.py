@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from ..contracts import Launch, Lease, Outcome, Request, Row, Slots
-from ..errors import StartupError
 from ..models.memory import VectorMemory, has_own_memory, initial_state, learning_rates
 from .base import Backend
 from .decoder import DecoderBackend
 from .registry import own_backend, start_or_spread
+from .support import require_causal
 
 if TYPE_CHECKING:
     from ..models.checkpoint import Checkpoint
@@ -35,15 +35,13 @@ class MemoryBackend(Backend[Lease]):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        config = checkpoint.config
-        if config.is_encoder_decoder:
-            raise StartupError("the memory backend needs a causal model; use BACKEND=seq2seq")
+        require_causal(checkpoint)
         settings.check_memories_are_guarded()
         # The matrix helps only a model that was trained with it. But slots can be recited, so they
         # are no default where the operator has said that no text is to be kept.
         if has_own_memory(checkpoint) or not settings.memory_episodes:
             self.defaults = {**self.defaults, "update_rule": "ema"}
-        initial, rates = initial_state(checkpoint), learning_rates(config)
+        initial, rates = initial_state(checkpoint), learning_rates(checkpoint.config)
         self._model = _causal_model(checkpoint, settings)
         self.limits, self.description = self._model.limits, self._model.description
         self.saves_prefixes = self._model.saves_prefixes

@@ -44,8 +44,8 @@ def require_support(preview: Preview, settings: Settings) -> None:
         return _require_encoder(preview, settings)
     if name not in ("auto", *BUILT_IN):
         return
-    if name == "memory" and checkpoint and checkpoint.config.is_encoder_decoder:
-        raise StartupError("the memory backend needs a causal model; use BACKEND=seq2seq")
+    if name == "memory" and checkpoint:
+        require_causal(checkpoint)
     if checkpoint and not _has_own_network(checkpoint, name):
         from ..models.pretrained import require_quantizer
         from .transformers import refuse_quantize
@@ -65,6 +65,11 @@ def is_encoder(checkpoint: Checkpoint | None, settings: Settings) -> bool:
     return task_of(checkpoint.folder) != "generate"
 
 
+def require_causal(checkpoint: Checkpoint) -> None:
+    if checkpoint.config.is_encoder_decoder:
+        raise StartupError("the memory backend needs a causal model; use BACKEND=seq2seq")
+
+
 def _require_encoder(preview: Preview, settings: Settings, with_head: bool = True) -> None:
     """Refuse what cannot run of an embedding model or a reranker, before it is downloaded."""
     from ..models.pooling import pooler_of
@@ -78,9 +83,7 @@ def _require_encoder(preview: Preview, settings: Settings, with_head: bool = Tru
         "AutoModel" in (getattr(config, "auto_map", None) or {})
         and not checkpoint.trust_remote_code
     ):
-        raise StartupError(
-            f"{preview.name} brings its own code; read it, then set TRUST_REMOTE_CODE=true"
-        )
+        raise StartupError.untrusted(preview.name)
     scores = with_head and task_of(checkpoint.folder) == "rerank"
     if scores and not recipe.modules and config.num_labels != 1:
         raise refusal(checkpoint, f"a classifier with {config.num_labels} labels, and no reranker")
@@ -153,8 +156,8 @@ def _require_settings(preview: Preview, settings: Settings) -> None:
     method = preview.quantization.get("quant_method")
     if settings.quantize in ("gptq", "awq") and settings.quantize != method:
         raise StartupError(
-            f"QUANTIZE is {settings.quantize}, and {preview.name} is no such checkpoint; "
-            "to quantize it while it loads, use int4 or int8"
+            f"{preview.name} is not quantized with {settings.quantize}; leave QUANTIZE unset, or "
+            "use int4 or int8 to quantize it while it loads"
         )
     names = {*settings.served_model_name, settings.model_id or preview.name}
     if clashes := settings.lora_adapters.keys() & names:
@@ -202,9 +205,7 @@ def _require_language_model(checkpoint: Checkpoint) -> None:
     if type(config) in known:
         _require_text_head(checkpoint)
     elif brings_one:
-        raise StartupError(
-            f"{checkpoint.name} brings its own code; read it, then set TRUST_REMOTE_CODE=true"
-        )
+        raise StartupError.untrusted(checkpoint.name)
     else:
         inputs = read_json(checkpoint.folder / "preprocessor_config.json").keys()
         media = (what for what, keys in _MEDIA.items() if keys & inputs)

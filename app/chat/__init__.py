@@ -8,7 +8,6 @@ call was written under its tool's schema.
 
 from .budget import with_budget
 from .calls import calls_in
-from .effort import reasoning_variables
 from .formats import ChatFormat, Layout
 from .grammar import response_grammar
 from .leeway import with_leeway
@@ -50,7 +49,6 @@ __all__ = [
     "new_call_id",
     "probe_format",
     "probe_markers",
-    "reasoning_variables",
     "render",
     "response_grammar",
     "stages_for",

@@ -10,9 +10,9 @@ _EFFORT, _SWITCH = "reasoning_effort", "enable_thinking"
 _NEAREST = {"none": "low", "minimal": "low", "xhigh": "high"}
 
 
-def reasoning_variables(template: str, channels: Channels | None) -> set[str]:
+def reasoning_variables(template: str, channels: Channels | None) -> frozenset[str]:
     """Those of the two that steer this model's reasoning in their own right."""
-    read = {name for name in (_EFFORT, _SWITCH) if name in template}
+    read = frozenset(name for name in (_EFFORT, _SWITCH) if name in template)
     return read | {_SWITCH} if channels else read
 
 

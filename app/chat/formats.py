@@ -196,6 +196,8 @@ class ChatFormat:
     text_joins_reasoning: bool = False  # it has no other place for the words before a call
     channels: Channels | None = None
     hides_delimiters: bool = False  # the reasoning's are markers, which no text shows
+    # Of `enable_thinking` and `reasoning_effort`, those that steer it in their own right.
+    reasoning_variables: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

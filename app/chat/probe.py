@@ -14,6 +14,7 @@ from typing import Any
 from ..grammar.lark import TAG
 from ..grammar.values import NOT_IN_BARE_KEY, Notation
 from ..text.tokenizer import Tokenizer
+from .effort import reasoning_variables
 from .formats import (
     CALL_ID,
     CDATA,
@@ -63,6 +64,7 @@ def probe_format(tokenizer: Tokenizer, end_tokens: Collection[int]) -> ChatForma
         text_joins_reasoning=_text_joins_reasoning(template),
         channels=channels and _with_calls(channels, learned),
         hides_delimiters=bool(reasoning and added.get(reasoning.closing) in tokenizer.special),
+        reasoning_variables=reasoning_variables(str(pretrained.chat_template), channels),
     )
 
 

@@ -124,7 +124,7 @@ class MemoryHook(Hook):
     def _text_to_keep(
         self, prompt: Prompt, encoded: EncodedPrompt, said: str, sentences: Sequence[Sentence]
     ) -> NewText:
-        with_slots = self._rule == "associative"
+        with_slots = self._memories.learns_slots(self._rule)
         if not isinstance(prompt, str | Conversation):
             return NewText([], encoded.ids if with_slots else [])
         return self._memories.new_text(said, sentences, with_slots)

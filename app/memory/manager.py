@@ -88,7 +88,7 @@ class MemoryManager(Memories):
         If that is cut short, the first texts are kept.
         """
         store, settings = self.store, self.model.settings
-        with_slots = (rule or self.rule) == "associative"
+        with_slots = self.learns_slots(rule)
         if not (with_slots or settings.memory_episodes):
             raise InvalidRequestError.about(
                 'MEMORY_EPISODES is false, so only {update_rule} "associative" could keep {texts}'
@@ -136,8 +136,7 @@ class MemoryManager(Memories):
         if not kind:
             (sentences,) = await self.read(address.owner, [episode.text])
             kind = common_kind(sentences)
-        with_slots = (rule or self.rule) == "associative"
-        new = self.new_text(episode.text, [Sentence(episode.text, kind)], with_slots)
+        new = self.new_text(episode.text, [Sentence(episode.text, kind)], self.learns_slots(rule))
         async with self.locked(address):
             change = await self.change(address.owner, [new])
             write = partial(self.store.put_back, address, replace(episode, kind=kind), change)

@@ -81,6 +81,9 @@ class Memories:
             return [[] for _ in texts]
         return await self.judge.read(texts, owner)
 
+    def learns_slots(self, rule: str | None) -> bool:
+        return (rule or self.rule) == "associative"
+
     def new_text(self, text: str, sentences: Sequence[Sentence], with_slots: bool) -> NewText:
         return NewText(sentences, self.slot_maker.tokens(text) if with_slots else [])
 

@@ -23,7 +23,7 @@ from .recall.search import Found, Scan
 from .store import corrections, episodes, schema, vectors
 from .store.bulk import ERASING
 from .store.corrections import Correction
-from .store.episodes import Episode
+from .store.episodes import Episode, Outline
 from .store.keeping import LOOK_BACK, antecedent
 from .store.schema import memories
 from .store.words import split_episodes
@@ -101,28 +101,16 @@ class Reviewer:
 
     async def named(self, owner: str, scan: Scan, episode: Episode, wish: Sentence) -> set[int]:
         """The facts that a wish hides: with what leans on them, and in all of their versions."""
-        outline, text, ids = scan.outline, wish.text, list[int]()
+        outline = scan.outline
         # An older store's episode may hold facts beside its wish.
-        earlier = outline.facts & ~outline.hidden & (outline.ids <= episode.id)
+        earlier = scan.facts & (outline.ids <= episode.id)
         if wish.everything:
             return {*outline.ids[earlier].tolist()}
         if wish.leans and episode.kind == "fact":
             return {episode.id}
-        if wish.leans:
-            before = await self._before(owner, scan, episode)
-            fact = antecedent(before, episode)
-            same = [
-                each for each in before if each.message == episode.message and each.kind != "remark"
-            ]
-            if same and same[-1].kind == "wish":  # which has said what is meant
-                return set()
-            if same:
-                text = f"{same[-1].text} {text}"  # "My debt is private. Wipe it."
-                if fact and fact.message == episode.message:
-                    ids = [fact.id, fact.context or fact.id]
-            if fact and not ids:
-                ids = outline.ids[outline.messages == fact.message].tolist()
-        if text != wish.text or not ids:
+        before = await self._before(owner, scan, episode) if wish.leans else []
+        ids, text = _meant(outline, before, episode, wish.text)
+        if text and earlier.any():
             found = await self._recall.find(owner, scan, text)
             ids = await self._judged_named(owner, found, earlier, text, sure=bool(ids)) or ids
         chosen = np.isin(outline.ids, await self._query(owner, partial(self._versions, scan, ids)))
@@ -152,12 +140,13 @@ class Reviewer:
         self, owner: str, scan: Scan, episode: Episode, sentence: Sentence
     ) -> list[Correction]:
         outline, text = scan.outline, sentence.text
+        if not (among := scan.facts & (outline.ids < episode.id)).any():
+            return []
         # A context from an earlier message is only a guess. It may be what is corrected, though.
         guessed = [episode.context] if episode.context and episode.context < episode.message else []
         if episode.context and not guessed:
             text = (await self._in_context(owner, scan, [episode.id])).get(episode.id, text)
         found = await self._recall.find(owner, scan, text)
-        among = found.facts & (outline.ids < episode.id)
         guessed = outline.ids[among & np.isin(outline.ids, guessed)].tolist()
         if not (announced := needs_review(sentence)):
             among &= self._recall.search.reaches(found, ALIKE)
@@ -258,3 +247,19 @@ class Reviewer:
             if connection.scalar(lock.returning(memories.c.owner)) in (None, ERASING):
                 raise NotFoundError("this memory was deleted meanwhile")
             yield connection
+
+
+def _meant(
+    outline: Outline, before: Sequence[Episode], episode: Episode, wish: str
+) -> tuple[list[int], str]:
+    """What a wish means, if it leans on those `before`: episodes, and any text to search for."""
+    fact = antecedent(before, episode)
+    ids = outline.ids[outline.messages == fact.message].tolist() if fact else []
+    same = [each for each in before if each.message == episode.message and each.kind != "remark"]
+    if not same:
+        return ids, "" if ids else wish
+    if same[-1].kind == "wish":  # which has said what is meant
+        return [], ""
+    if fact and fact.message == episode.message:
+        ids = [fact.id, fact.context or fact.id]
+    return ids, f"{same[-1].text} {wish}"  # "My debt is private. Wipe it."

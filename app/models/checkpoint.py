@@ -221,9 +221,7 @@ def _open(name: str, found: Files, trust_remote_code: bool) -> Checkpoint:
         config = transformers.AutoConfig.from_pretrained(found, trust_remote_code=trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise StartupError(
-                f"{name} brings its own code; read it, then set TRUST_REMOTE_CODE=true"
-            ) from error
+            raise StartupError.untrusted(name) from error
         kind = (saved := read_json(found / "config.json")).get("model_type")
         if str(kind) not in transformers.CONFIG_MAPPING and "auto_map" not in saved:
             raise StartupError(_unknown_type(name, kind)) from error

@@ -20,7 +20,7 @@ STATUSES: dict[type[errors.TokenmillError], tuple[int, str]] = {
     errors.PictureError: (400, "The body or a picture cannot be read."),
     errors.UnauthorizedError: (401, "The API key is missing or wrong."),
     errors.ForbiddenError: (403, "Without API keys: a foreign `Origin` or `Host`."),
-    errors.NotFoundError: (404, "There is no such thing."),
+    errors.NotFoundError: (404, "The model, memory or response does not exist."),
     errors.ConflictError: (409, "Another replica wrote this memory first; send the request again."),
     errors.TooLargeError: (413, "The body is over `PAYLOAD_LIMIT`."),
     errors.InvalidRequestError: (422, "A value is invalid, or beyond this server or its backend."),

@@ -25,7 +25,7 @@ def _from_json(given: Any) -> Any:
     try:
         return check_json(json.loads(given)) if isinstance(given, str) else given
     except (ValueError, RecursionError):
-        raise ValueError("should be an object, or in a form its JSON") from None
+        raise ValueError("should be a JSON object; in a form, send its JSON text") from None
 
 
 class DetectBody(Strict):

@@ -9,6 +9,7 @@ from fastapi import Path, Query
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StringConstraints
 
 from ..errors import InvalidRequestError
+from ..memory.store.words import EPISODE_CHARACTERS
 from ..service.outputs import EpisodeKind
 from .bodies import json_router
 from .errors import documented
@@ -95,7 +96,7 @@ class ErasedEpisode(BaseModel):
         json_schema_extra={"examples": [{"text": _EXAMPLE, "created": "2026-03-02T09:00:00Z"}]},
     )
 
-    text: str = Field(pattern=r"\S", max_length=400, description="As it was listed.")
+    text: str = Field(pattern=r"\S", max_length=EPISODE_CHARACTERS, description="As it was listed.")
     created: AwareDatetime = Field(
         ge=datetime(1970, 1, 1, tzinfo=timezone.utc),
         lt=datetime(6000, 1, 1, tzinfo=timezone.utc),  # as an export's times must be

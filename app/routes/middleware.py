@@ -47,6 +47,7 @@ SMALL_BODY = 1 << 16  # bytes that are let in whatever else is in flight
 KEYLESS_BODY = 1 << 18  # bytes that are read to find a key, about as many as a socket buffers
 LAST_WORDS = 0.25  # seconds past the deadline, in which a stream can still send its error
 _IMPORT = re.compile(r"/memories/[^/]+/state$")
+_WITH_EMBEDDINGS = re.compile(r"/(generate|generate_stream|predict|invocations)?$")
 
 _SEND_KEY = (
     "send a valid API key, as `Authorization: Bearer <key>` or `x-api-key: <key>`, "
@@ -307,10 +308,10 @@ class RequestLimits:
                 messages: asyncio.Queue[Message] = asyncio.Queue()
                 messages.put_nowait({"type": "http.request", "body": bytes(body)})
                 return messages
-        raise TooLargeError(
-            f"the body must be at most {limit} bytes (PAYLOAD_LIMIT); "
-            'embeddings are far smaller as {"embeddings": "<base64 safetensors>"}'
-        )
+        advice = "send less, or raise that limit"
+        if _WITH_EMBEDDINGS.search(scope["path"]):
+            advice = 'embeddings are far smaller as {"embeddings": "<base64 safetensors>"}'
+        raise TooLargeError(f"the body must be at most {limit} bytes (PAYLOAD_LIMIT); {advice}")
 
     async def _next(self, receive: Receive, deadline: float) -> Message | None:
         left = deadline + LAST_WORDS - time.monotonic()

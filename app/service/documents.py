@@ -29,8 +29,8 @@ GROWTH = 3  # a part's output may have this many times its tokens, unless a limi
 _JOINT_TOKENS = 2  # a text may take more tokens after a prefix, or in a template, than alone
 
 _UNREADABLE = (
-    "Some of the text is mostly in letters that the tokenizer lacks, so those words were copied. "
-    "The model may not know its language."
+    "Words in letters that the tokenizer lacks were copied, not translated. The model may not "
+    "know the text's language."
 )
 _Write = Callable[[Segment], str]
 _PASSAGES = {"markdown": markdown.passages, "html": html.passages}
@@ -251,9 +251,10 @@ def _room(model: Model, resolved: Resolved, frame: Prompt, truncate: int | None)
     around = len(encode(model, frame, replace(resolved.prompt, truncate=None))) - 1
     if (room := most - around - _JOINT_TOKENS) < 1:
         raise ContextLengthError.about(
-            "a prompt of {most} tokens has no room for a part of {inputs}, since {prefix} and "
-            "what else goes around it take {around}",
+            "{prefix} and the template take {around} of the prompt's {most} tokens, which leaves "
+            "no room for a part of {inputs}",
+            "inputs",
             most=most,
             around=around,
-        )
+        ).advising("shorten {prefix}", "raise {truncate}" if truncate else "raise MAX_INPUT_TOKENS")
     return room

@@ -226,5 +226,5 @@ def test_a_bad_list_or_backend_is_named(checkpoint, copy):
 def test_the_list_is_read_as_tgi_reads_it():
     named = GivenSettings(lora_adapters="org/one, two=/a b/c,org/three@v2,").lora_adapters
     assert named == {"org/one": "org/one", "two": "/a b/c", "org/three": "org/three@v2"}
-    with pytest.raises(StartupError, match=r"LORA_ADAPTERS.*a name of its own"):
+    with pytest.raises(StartupError, match=r"LORA_ADAPTERS.*a name is repeated"):
         read_settings(GivenSettings, {"lora_adapters": "a=x,a=y"})

@@ -127,7 +127,7 @@ def test_what_is_not_covered_is_named(source, tmp_path, config, message):
 
 
 def test_quantize_must_be_possible(source):
-    assert_refused(source, "QUANTIZE is awq.*no such checkpoint", quantize="awq")
+    assert_refused(source, "not quantized with awq; leave QUANTIZE unset", quantize="awq")
     assert_refused(source, "no QUANTIZE=int4", quantize="int4", backend="transformers")
 
 

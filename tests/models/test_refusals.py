@@ -64,7 +64,7 @@ def publish(monkeypatch, tmp_path):
         ({"hidden_act": "mish"}, {"backend": "decoder"}, "decoder backend cannot run .*'mish'"),
         ({"hidden_act": "mish"}, {"quantize": "int4"}, "no QUANTIZE=int4"),
         ({}, {"backend": "seq2seq"}, "seq2seq backend cannot run"),
-        ({}, {"quantize": "awq"}, "no such checkpoint"),
+        ({}, {"quantize": "awq"}, "not quantized with awq"),
     ],
 )
 def test_the_config_is_enough_to_refuse(folder, publish, changes, options, message):

@@ -65,26 +65,35 @@ class Recall:
         withheld: Collection[int],
     ) -> Recollection:
         """What a prompt should get: up to `most` facts with their corrections, none `withheld`."""
-        found = await self.find(owner, scan, said)
-        choose = partial(self.search.chosen, found, BARS[purpose] * self._least, withheld)
-        if not (ids := await self._query(owner, choose)):
+        found, ids = await self._chosen(owner, scan, said, BARS[purpose] * self._least, withheld)
+        if not ids:
             return Recollection([], [])
         ids = await self._reranked(owner, scan.key, said, ids)
-        partial_answer = len(ids) == 1 and found.relevance[found.facts].max() < WHOLE_ANSWER
+        partial_answer = len(ids) == 1 and found.relevance[scan.facts].max() < WHOLE_ANSWER
         if purpose == "question" and partial_answer and self.search.embedder:
             ids += await self._alike(owner, scan, ids[0], withheld)
         return await self._query(
             owner, partial(self.search.recollect, scan.key, ids[:most], withheld)
         )
 
+    async def _chosen(
+        self, owner: str, scan: Scan, said: str, least: float, withheld: Collection[int]
+    ) -> tuple[Found, list[int]]:
+        found = await self.find(owner, scan, said)
+        return found, await self._query(owner, partial(self.search.chosen, found, least, withheld))
+
     async def _alike(
         self, owner: str, scan: Scan, number: int, withheld: Collection[int]
     ) -> list[int]:
-        """The fact that is most like this one. It may be the rest of the answer, in other words."""
-        texts = [each.text for each in await self.read(owner, scan.key, [number])]
-        found = await self.find(owner, scan, "".join(texts))
-        choose = partial(self.search.chosen, found, self._least, {*withheld, number})
-        return (await self._query(owner, choose))[:1]
+        """The fact that is most like this one. It may be the rest of the answer, in other words.
+
+        The question's own search has passed it over, so the fact's text is searched for.
+        """
+        if scan.facts.sum() < 2:
+            return []
+        text = "".join(each.text for each in await self.read(owner, scan.key, [number]))
+        _, ids = await self._chosen(owner, scan, text, self._least, {*withheld, number})
+        return ids[:1]
 
     async def _reranked(self, owner: str, key: int, said: str, ids: list[int]) -> list[int]:
         """The best facts in a new order, by the reranker's ranking and the search's together."""

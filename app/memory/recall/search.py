@@ -33,6 +33,11 @@ class Scan:
     unread: Numbers  # those that lack a vector or a review
 
     @property
+    def facts(self) -> NDArray[np.bool_]:
+        """The episodes that can be recalled."""
+        return self.outline.facts & ~self.outline.hidden
+
+    @property
     def warnings(self) -> list[str]:
         text = "of the memory's episodes are still being read, so recall may be less exact."
         return [f"{len(self.unread)} {text}"] if len(self.unread) else []
@@ -46,11 +51,6 @@ class Found:
     words: ranking.Words
     margins: Scores
     relevance: Scores
-
-    @property
-    def facts(self) -> NDArray[np.bool_]:
-        """Those that can be recalled."""
-        return self.scan.outline.facts & ~self.scan.outline.hidden
 
     def in_order(self, chosen: NDArray[np.bool_], scores: Scores | None = None) -> list[int]:
         """Those episodes' ids, best first. Of two that score alike, the newer comes first.
@@ -116,7 +116,7 @@ class EpisodeSearch:
 
     def chosen(self, found: Found, least: float, withheld: Collection[int]) -> list[int]:
         """The facts that are relevant enough for a prompt, and nearly as much so as the best."""
-        facts = found.facts & self.reaches(found, least)
+        facts = found.scan.facts & self.reaches(found, least)
         facts &= ~np.isin(found.scan.outline.ids, [*withheld])
         best = found.relevance[facts].max(initial=0)
         least = max(SHARE_OF_THE_BEST * best, best - BEHIND_THE_BEST)

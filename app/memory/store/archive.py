@@ -156,7 +156,9 @@ def _marked(archive: Archive, arrays: Arrays) -> Archive:
     _require(bool(sound.all()), "its `marks` are out of range")
     earlier, later, _ = links.T
     sound = (earlier > 0) & (earlier < later) & (later <= count)
-    _require(bool(sound.all()), "its `corrections` name episodes that cannot be")
+    _require(
+        bool(sound.all()), "its `corrections` refer to episodes that it lacks, or out of order"
+    )
     episodes = [
         Episode(x.id, x.text, x.created, KINDS[kind], message, context or None, *map(bool, flags))
         for x, (kind, message, context, *flags) in zip(
@@ -188,7 +190,7 @@ def _learned(learner: Learner, arrays: Arrays, prefix: str) -> Learned:
     if prefix + "lessons" in arrays:
         sizes = take("lessons", np.int32, min(len(arrays[prefix + "lessons"]), MOST_GROUPS), 2)
         whole = (sizes >= (1, 0)).all() and not (sizes[:, 1] % DIGEST_BYTES).any()
-        _require(bool(whole), "its `lessons` have sizes that cannot be")
+        _require(bool(whole), "its `lessons` have invalid sizes")
         slot_ends, digest_ends = sizes.cumsum(axis=0).T
         keys = take("keys", np.int8, int(slot_ends[-1]), learner.width)
         tokens = take("tokens", np.int32, len(keys))

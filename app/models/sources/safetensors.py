@@ -26,9 +26,7 @@ def read_files(paths: Sequence[Path]) -> Readers:
             raise StartupError.forbidden(error) from error
         except Exception as error:
             reason = str(error).partition("\n")[0]
-            raise StartupError(
-                f"cannot read {path} ({reason}); if it is cut short, delete it and download again"
-            ) from error
+            raise StartupError.damaged(path, reason) from error
     return readers
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...chat import reasoning_variables
 from ...errors import InvalidRequestError
 from ...llm import AsyncLLM
 from ...service.parameters import CommonParameters
@@ -170,8 +169,7 @@ def _tool_choice(choice: ToolUseChoice) -> Any:
 def _reasoning(body: MessagesBody, llm: AsyncLLM) -> tuple[dict[str, Any], list[str]]:
     """The chat template's variables for thinking and effort, and warnings of what is lost."""
     model, variables, warnings = llm.model, dict[str, Any](), list[str]()
-    template = str(model.tokenizer.pretrained.chat_template)
-    read = reasoning_variables(template, model.chat_format.channels)
+    read = model.chat_format.reasoning_variables
     configs = [turn.output_config for turn in body.messages if isinstance(turn, SystemTurn)]
     efforts = [each.effort for each in [body.output_config, *configs] if each and each.effort]
     if efforts and "reasoning_effort" in read:

@@ -243,8 +243,10 @@ class ModelCard(BaseModel):
     max_model_len: int = Field(description="The context, or an encoder's longest text.")
     task: Task = Field(description="What it does.")
     type: Literal["model"] = Field("model", description="For Anthropic's clients, as `object`.")
-    display_name: str = Field(description="For those too, as `id`.")
-    created_at: str = Field("1970-01-01T00:00:00Z", description="For those too, as `created`.")
+    display_name: str = Field(description="For Anthropic's clients, as `id`.")
+    created_at: str = Field(
+        "1970-01-01T00:00:00Z", description="For Anthropic's clients, as `created`."
+    )
 
 
 class ModelList(BaseModel):

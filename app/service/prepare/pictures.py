@@ -84,7 +84,8 @@ def with_pictures(
         pictures.append(PromptPicture(place + 1, file, fit))
     first, *rest = text.split(vision.placeholder)
     if len(rest) != len(pictures) or vision.spell(vision.token) in "".join([first, *rest]):
-        raise PictureError("a prompt with pictures cannot spell out the model's tokens for them")
+        marker = vision.spell(vision.token) if len(rest) == len(pictures) else vision.placeholder
+        raise PictureError(f"remove {marker} from the text; the server adds it for each picture")
     parts = (each.fit.text + after for each, after in zip(pictures, rest, strict=True))
     return "".join([first, *parts]), pictures
 

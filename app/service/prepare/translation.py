@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from ...chat import Conversation, reasoning_variables
+from ...chat import Conversation
 from ...errors import InvalidRequestError
 from ...text.codes import language_name, plain_code
 from ...text.languages import Languages, Task
@@ -62,8 +62,7 @@ def _chat_defaults(model: Model, own: Parameters) -> Layer:
     """How a chat model translates: the same each time, and with no reasoning."""
     if not (model.languages.by_chat and (own.tgt_lang or "tgt_lang" in model.operator_defaults)):
         return {}
-    template = str(model.tokenizer.pretrained.chat_template)
-    thinks = "enable_thinking" in reasoning_variables(template, model.chat_format.channels)
+    thinks = "enable_thinking" in model.chat_format.reasoning_variables
     switch = {"enable_thinking": False} if thinks else {}
     return {"do_sample": False, "separate_reasoning": True, "chat_template_kwargs": switch}
 
@@ -113,7 +112,7 @@ def check_languages(model: Model, merged: Parameters, texts: Iterable[str]) -> N
         if task and languages.pairs and not any(map(task.fits, languages.pairs)):
             raise InvalidRequestError.about(
                 "{field} starts with {task!r}, but this model translates only {pairs}. If it was "
-                "trained on more, list those in its config's task_specific_params",
+                "trained on more, list the other pairs in its config's task_specific_params",
                 "prefix" if merged.prefix else "inputs",
                 task=task.words.strip(),
                 pairs=_listed(languages.pairs),

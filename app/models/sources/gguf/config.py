@@ -71,8 +71,8 @@ def generation_of(file: GgufFile) -> dict[str, Any]:
 def require_architecture(name: str, architecture: str) -> None:
     if architecture not in ARCHITECTURES:
         raise StartupError(
-            f"{name} has the architecture {architecture!r}. In GGUF, those supported are "
-            f"{', '.join(ARCHITECTURES)}; for others, serve the model's safetensors checkpoint"
+            f"{name} has the architecture {architecture!r}. In GGUF, the supported architectures "
+            f"are {', '.join(ARCHITECTURES)}; for others, serve the model's safetensors checkpoint"
         )
 
 

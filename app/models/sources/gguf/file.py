@@ -95,9 +95,7 @@ def _read_part(path: Path) -> GgufFile:
                 f"{path} has tensors of type {unknown[1]}, which the gguf package does not "
                 "know; choose a file of another type, or upgrade that package"
             ) from error
-        raise StartupError(
-            f"cannot read {path} ({reason}); if it is cut short, delete it and download again"
-        ) from error
+        raise StartupError.damaged(path, reason) from error
     if reader.byte_order != "I":
         raise StartupError(f"{path} is in another byte order than this machine's")
     tensors = {
