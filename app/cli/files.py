@@ -3,10 +3,12 @@
 import importlib
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 
@@ -17,7 +19,8 @@ from ..errors import DatasetError, needs_extra
 logger = logging.getLogger(__name__)
 
 SURE = 0.75  # chardet's confidence in Unicode, and in what a page declares, is above this
-FEW = 4  # different bytes beyond ASCII, fewer than which fit almost any code page
+# A byte beyond ASCII, with the next. So few different ones fit almost any code page.
+_EVIDENCE, FEW = re.compile(rb"[\x80-\xff]."), 8
 
 
 @lru_cache(1)  # a batch opens its file twice, and should warn once
@@ -38,7 +41,8 @@ def encoding_of(path: Path, sample: bytes, declared: str | None = None) -> str:
     if declared and not encoding.startswith("utf"):
         return declared
     if sample and found["confidence"] < SURE:
-        encoding = encoding if sum(byte > 0x7F for byte in set(sample)) >= FEW else "cp1252"
+        if len({each[0] for each in islice(_EVIDENCE.finditer(sample), 1000)}) < FEW:
+            encoding = "cp1252"
         logger.warning(
             "%s is not all in UTF-8, and its encoding is guessed to be %s; if its letters come "
             "out wrong, save it as UTF-8 or give --encoding",

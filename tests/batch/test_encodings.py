@@ -7,8 +7,17 @@ import pytest
 from tokenmill.cli.batch import text_files
 
 WRITTEN = [
-    ("cp1250", ["Zamówienie zostało złożone.", "Dziękujemy za cierpliwość."]),
-    ("cp1250", ["Vaše objednávka byla přijata.", "Děkujeme za trpělivost."]),
+    (
+        "cp1250",
+        [
+            "Zamówienie zostało złożone.",
+            "Dziękujemy za cierpliwość i życzymy państwu wspaniałego dnia. Do usłyszenia wkrótce.",
+        ],
+    ),
+    (
+        "cp1250",
+        ["Vaše objednávka byla přijata.", "Děkujeme za trpělivost a přejeme vám krásný den."],
+    ),
     ("cp1251", ["Ваш заказ принят.", "Спасибо за терпение."]),
     ("cp1252", ["Votre commande a été reçue.", "Merci d’avoir patienté."]),
     ("cp1252", ["Ihre Bestellung wird geprüft.", "Schöne Grüße aus Köln."]),
@@ -20,7 +29,13 @@ WRITTEN = [
     ("cp932", ["ご注文を承りました。", "お待ちいただきありがとうございます。"]),
     ("cp949", ["주문이 접수되었습니다.", "기다려 주셔서 감사합니다."]),
     ("gbk", ["我们已经收到您的订单。", "感谢您的耐心等待。"]),
-    ("mac-roman", ["Ihre Bestellung wird geprüft.", "Schöne Grüße aus Köln und bis später."]),
+    (
+        "mac-roman",
+        [
+            "Ihre Bestellung wird geprüft.",
+            "Schöne Grüße aus Köln für Jürgen. Größere Änderungen wären später möglich.",
+        ],
+    ),
 ]
 
 
@@ -34,7 +49,9 @@ def test_a_code_page_is_told_however_late_its_letters_come(read, encoding, texts
         assert read("a.csv", table(rows).encode(encoding)) == rows
 
 
-@pytest.mark.parametrize("text", ["La città è bella", "naïve", "It costs £5", "5 €", "Größe"])
+@pytest.mark.parametrize(
+    "text", ["Le café est prêt. La città è bella", "naïve", "It costs £5", "5 €", "Größe"]
+)
 @pytest.mark.parametrize("rows", [1, 50])
 def test_a_few_letters_are_taken_for_windows_1252(read, text, rows):
     assert read("a.csv", table([text] * rows).encode("cp1252")) == [text] * rows
