@@ -125,11 +125,11 @@ class Request:
     top_n_tokens: int = 0
     prompt_logprobs: bool = False
     keep_hidden: bool = False
-    keep_output: bool = False  # for later requests with the same `cache_key` to draft from
     owner: str = ""  # cached prefixes are never shared between owners
     variant: Hashable = None  # the form of the model that runs it: the name of a LoRA adapter
     slots: Slots | None = None  # mixed into the logits at every position
     prompt_hidden: bool = False  # report the prompt's hidden states, in place of its scores
+    keep_output: bool = False  # for later requests with the same `cache_key` to draft from
     message_ends: Sequence[int] = ()  # positions, at which a later prompt may well part from this
     pictures: Sequence[PictureSpan] = ()  # in order
     arrived: float = field(default_factory=time.monotonic)  # an erasure since then covers its KV

@@ -109,7 +109,7 @@ def validated(model: type[_Model], values: Any) -> _Model:
 def check_json(value: _Value) -> _Value:
     """Refuse what no reply could hold: half a surrogate pair, or nesting over 255 levels."""
     try:
-        to_json(value, serialize_unknown=True)
+        to_json(value, fallback=str)
     except ValueError as error:
         reason = "half a surrogate pair" if "surrogate" in str(error) else "too deep a nesting"
         raise InvalidRequestError(f"the input has {reason}") from None
@@ -129,9 +129,13 @@ def describe(errors: Any, secrets: Collection[str] = ()) -> str:
     for error in errors[:20]:
         path = _path(error)
         message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        if error["type"] not in ("missing", "unknown_key", "unsupported") and path not in secrets:
+        if error["type"] not in ("unknown_key", "unsupported") and path not in secrets:
             message += f", got {_shown(error.get('input'))}"
-        found.setdefault(path, f"`{path}`: {message}")
+        if error["type"] == "missing":
+            message = f"`{path}` is required"
+        elif (path, error["type"]) != ("body", "unknown_key"):
+            message = f"`{path}`: {message}"
+        found.setdefault(path, message)
     return "; ".join(list(found.values())[:5])
 
 

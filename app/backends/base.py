@@ -44,7 +44,7 @@ class Backend(ABC, Generic[LeaseT]):
     saves_prefixes = False  # in PREFIX_CACHE_DIR
     memory: VectorMemory | None = None
     tower: TowerRunner | None = None  # if `Request.pictures` work
-    why_blind = "this backend takes no pictures; they need a model with eyes, on `decoder`"
+    why_blind = "this backend takes no pictures; they need a vision model, on `decoder`"
     warm_up_slots: Slots | None = None  # read once before "Ready", which compiles their kernel
     draft_model: Backend[Any] | None = None  # set by the service, for the engine
 

@@ -32,13 +32,16 @@ def backend_class(name: str) -> type[Backend[Any]]:
     known = {entry.name: entry.value for entry in plug_ins} | BUILT_IN
     if name not in known and ":" not in name:
         raise StartupError(
-            f"BACKEND {name!r} is unknown; use auto, {', '.join(sorted([*known, 'handler']))} "
-            "or module:Class"
+            f"BACKEND {name!r} is unknown; leave it unset, as for any embedding model or reranker, "
+            f"or use {', '.join(sorted([*known, 'handler']))} or module:Class"
         )
     try:
         found = pkgutil.resolve_name(known.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:
-        raise StartupError(f"BACKEND {name!r} cannot be imported: {error}") from error
+        raise StartupError(
+            f"BACKEND {name!r} cannot be imported: {error}; install its package, or put its folder "
+            "on PYTHONPATH"
+        ) from error
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise StartupError(f"BACKEND {name!r} is not a subclass of tokenmill.backends.base.Backend")
     return found

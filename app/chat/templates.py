@@ -92,7 +92,7 @@ def render(
     options: ChatOptions,
     markup: PictureMarkup | None = None,
 ) -> Rendered:
-    """Apply the chat template. Only a model with eyes has a `markup`.
+    """Apply the chat template. Only a vision model has a `markup`.
 
     If it refuses the messages or has no place for one, as Mistral's does with a second system
     message or two user turns in a row, messages are merged and it is tried again. If that fails

@@ -37,6 +37,9 @@ _OWN_VALUES = {"device": "{auto,cpu,cuda,cuda:N}", "lora_adapters": "NAME=SOURCE
 # Those whose spelling would not lead to ours.
 _VLLM_FLAGS = {
     "--max-model-len": "--max-total-tokens",
+    "--gpu-memory-utilization": "--max-batch-total-tokens",
+    "--no-enable-prefix-caching": "--prefix-cache-tokens",
+    "--override-generation-config": "--generation-defaults",
     "--max-num-seqs": "--max-batch-size",
     "--max-num-batched-tokens": "--max-batch-prefill-tokens",
 }

@@ -69,7 +69,8 @@ class Server(uvicorn.Server):
         self._app.state.loading.add_done_callback(self._loaded)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        logger.info("Shutting down, with %d requests to finish", self.llm.lifecycle.active)
+        if self.llm.lifecycle.loaded:
+            logger.info("Shutting down, with %d requests to finish", self.llm.lifecycle.active)
         await self.llm.lifecycle.drain(hurried=lambda: self.force_exit)
         self._accepting.cancel()
         await super().shutdown(sockets)
@@ -98,7 +99,9 @@ class Server(uvicorn.Server):
         gc.freeze()  # a full collection over torch and transformers would stall a step
         info = self.llm.info
         path, body = first_request(info)
-        key = ' -H "Authorization: Bearer $API_KEY"' if self.llm.settings.api_key else ""
+        owners = [*self.llm.settings.api_keys.values()]
+        secret = "$API_KEY" if owners == [""] else "ONE_OF_THE_SECRETS"
+        key = f' -H "Authorization: Bearer {secret}"' if owners else ""
         pages = ["docs"] if info.backend == "encoder" else ["playground", "docs"]
         logger.info(
             "Ready in %.1f s: %s on the %s backend, %s. Open %s, or try:\n  curl %s%s%s -d '%s'",

@@ -294,7 +294,7 @@ def refusal(reason: str, field: str = "grammar") -> InvalidRequestError:
 def _check(matcher: LLMatcher, field: str) -> None:
     if "NoExtensionBias" in matcher.get_error():
         reason = "this model's vocabulary has no token for the character that must come next"
-        raise refusal(reason, field)
+        raise refusal(f"{reason}; T5's, for one, lacks the `{{` of every JSON object", field)
     if matcher.is_error():
         # Without the place in the grammar's text and the lines around it, which no caller wrote.
         place = r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \| .*"

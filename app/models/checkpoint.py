@@ -71,7 +71,7 @@ class Checkpoint:
 
                 return tokenizer_of(self.gguf_file)
             tokenizer = read_tokenizer(own or self.folder, self.config, self.trust_remote_code)
-            if not tokenizer.chat_template:  # a model with eyes may keep it for its processor
+            if not tokenizer.chat_template:  # a vision model may keep it for its processor
                 processors = read_json(self.folder / "chat_template.json")
                 tokenizer.chat_template = processors.get("chat_template")
         except StartupError:

@@ -44,6 +44,8 @@ class Generate(Protocol):
         prompts, self._several = to_prompts(body.inputs)
         self.call = Call(prompts, body.parameters or Parameters(), self._is_streamed(body))
         self._frames = Frames(self.call)
+        if body.stream and not self.call.stream:
+            self.call.dialect = Dialect(warnings=["`stream` had no effect; use /generate_stream."])
 
     def _is_streamed(self, body: GenerateBody) -> bool:
         return False

@@ -109,7 +109,7 @@ class ImageUrl(BaseModel):
 
 
 class PicturePart(BaseModel):
-    """A picture, for a model with eyes."""
+    """A picture, for a vision model."""
 
     type: Literal["image_url"] = Field(description="What this is.")
     image_url: ImageUrl = Field(description="The picture.")

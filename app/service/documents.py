@@ -27,7 +27,12 @@ MOST_PARTS = 50_000  # in one call
 SENTENCE_TOKENS = 128  # translators are trained on few longer ones, and drop their clauses
 GROWTH = 3  # a part's output may have this many times its tokens, unless a limit was given
 _JOINT_TOKENS = 2  # a text may take more tokens after a prefix, or in a template, than alone
+_FEW_TOKENS = 16  # for a part: most sentences have more
 
+_CRAMPED = (
+    "`truncate` leaves each part only {} tokens, so sentences and even words may have been cut "
+    'apart. Raise it, or set `split` to "none" to cut the text short instead.'
+)
 _UNREADABLE = (
     "Words in letters that the tokenizer lacks were copied, not translated. The model may not "
     "know the text's language."
@@ -162,7 +167,10 @@ class _Splitter:
         cutter = Cutter(model.alphabet, self._glossary, language, self._count, most, term_room)
         parts = self._counted(self._parts(place, text, cutter, room))
         moved = [replace(part, start=start + part.start, end=start + part.end) for part in parts]
-        return Document(prompt, opening, whole, start, moved, [_UNREADABLE] * cutter.met_unreadable)
+        warnings = [_UNREADABLE] * cutter.met_unreadable
+        if truncate and room < _FEW_TOKENS and len(moved) > 1:
+            warnings.append(_CRAMPED.format(room))
+        return Document(prompt, opening, whole, start, moved, warnings)
 
     def _is_one_sentence(self, text: str, language: str, frame: Prompt) -> bool:
         longest = min(_room(self._model, self._resolved, frame, None), SENTENCE_TOKENS)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from ..chat import ChatParameters
-from ..validation import Items, Strict, option
+from ..validation import Items, Strict, option, unsupported
 
 LARGEST = 2**31 - 1
 TokenId = Annotated[int, Field(ge=0, le=LARGEST)]
@@ -62,6 +62,13 @@ class GrammarSpec(Strict):
         description="A regular expression, or a JSON Schema as an object or a string. "
         "`json_schema` takes `{schema, name, strict}`."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_bare_strict(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "strict" in given:
+            raise unsupported("`strict` goes in `value`, beside `schema`, with type json_schema")
+        return given
 
     @property
     def is_strict(self) -> bool:

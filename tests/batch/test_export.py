@@ -30,7 +30,10 @@ def test_in_a_workbook_text_stays_text(batch, tmp_path):
         (text, "s", None) for text in TEXTS
     ]
     assert [cell.value for cell in rows[0][:5:4]] == [0, str(10**18)]
-    assert (rows[1][6].value, rows[-1][8].value) == ("length", "`inputs` cannot be empty")
+    assert (rows[1][6].value, rows[-1][8].value) == (
+        "length",
+        "the prompt from the column 'prompt' is empty",
+    )
 
 
 def test_in_csv_no_formula_runs(batch, tmp_path):

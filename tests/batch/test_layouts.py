@@ -130,7 +130,7 @@ def test_a_template_takes_fields_as_text(batch, small):
     assert batch(rows, "--template", "{{a}} {my word}: {n}?") == 1
     filled, empty, lacking = batch.texts()
     assert filled == small.text(user("{a} {n} tea: 7?"))
-    assert ("cannot be empty" in empty, "no column 'my word'" in lacking) == (True, True)
+    assert ("is empty" in empty, "no column 'my word'" in lacking) == (True, True)
 
 
 def test_a_templates_opening_goes_before_each_sentence(batch, small):

@@ -101,6 +101,7 @@ def test_the_header_is_the_tables_first_row(read, text, options, expected):
         ("a.csv", bytes(range(256)) * 9, {}, "not text"),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], {}, "cannot read"),
         ("a.docx", b"PK\x03\x04", {}, "save as text"),
+        ("a.odt", b"PK\x03\x04", {}, "save as text"),
         ("a.xlsx", b"PK\x03\x04", {}, "as a workbook"),
         ("a.parquet", b"x", {}, "as Parquet"),
         ("a.arrow", b"x" * 20, {}, "as Arrow"),

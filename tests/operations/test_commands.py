@@ -53,6 +53,7 @@ def test_two_models_are_refused(flag):
         ("batch in out --colum x", "did you mean --column?"),
         ("bench url --concurency 2", "did you mean --concurrency?"),
         ("serve --max-model-len 9", "did you mean --max-total-tokens?"),
+        ("serve --gpu-memory-utilization 0.5", "did you mean --max-batch-total-tokens?"),
         ("serve --zzz", "no flag --zzz; see --help"),
         ("chat --top-p 0.5", """use --parameters '{"top_p": ...}'"""),
         ("serve a b", "unrecognized arguments: b"),

@@ -43,6 +43,12 @@ def test_the_parts_outputs_stand_in_the_sources_layout(client):
     assert details["warnings"][1].startswith("Part 2 of 5, at character 15: The output was cut")
 
 
+def test_parts_too_small_for_a_sentence_are_warned_of(t5):
+    options = {"split": "sentences", "max_new_tokens": 2, "num_beams": 1, "details": True}
+    reply = t5.generate(TEXT, truncate=8, **options)
+    assert "`truncate` leaves each part only" in reply["details"]["warnings"][0]
+
+
 def test_streams_lists_and_openai_give_the_same_text(t5):
     options = {"split": "sentences", "prefix": TASK, "max_new_tokens": 40, "num_beams": 1}
     whole = t5.text(TEXT, **options)

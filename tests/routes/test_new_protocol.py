@@ -66,7 +66,7 @@ def test_it_answers_whole_and_as_a_stream(client):
 
 
 @pytest.mark.parametrize(
-    ("body", "message"), [({"text": ""}, "`text` cannot be empty"), ({}, "`text`: Field required")]
+    ("body", "message"), [({"text": ""}, "`text` cannot be empty"), ({}, "`text` is required")]
 )
 def test_its_errors_have_its_own_shape_status_and_names(client, body, message):
     response = client.post("/ask", json=body)

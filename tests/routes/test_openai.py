@@ -137,6 +137,7 @@ def test_vllm_extensions(small, complete):
         ({"messages": []}, "`messages`"),
         ({"messages": user("tea " * 600)}, "`messages` must have at most 511"),
         ({"max_tokens": 0}, "`max_tokens` must be at least 1, got 0"),
+        ({"extra_body": {"num_beams": 2}}, "send `use_beam_search` with `n`"),
         ({"n": 65}, "`n` must be at most 64"),
         ({"extra_body": {"min_p": 2}}, "`min_p`"),
         ({"extra_body": {"stop_token_ids": [400]}}, "`stop_token_ids`"),

@@ -45,6 +45,7 @@ def pickled():
         ({"min_new_tokens": 13}, ["min_new_tokens", "12"]),
         ({"truncate": CONTEXT}, ["truncate", "511"]),
         ({"watermark": True}, ["watermark"]),
+        ({"grammar": {"type": "json", "value": {}, "strict": True}}, ["`strict` goes in `value`"]),
         ({"memory_id": "a"}, ["memory_id", "decoder"]),
     ],
 )
@@ -101,6 +102,20 @@ def test_raw_bodies_get_strict_json(small, content, status):
     response = small.post("/generate", content=content)
     assert response.status_code == status
     assert json.loads(response.text, parse_constant=pytest.fail)["error_type"] == "validation"
+
+
+@pytest.mark.parametrize("depth", [260, 900])
+def test_deep_nesting_is_refused(small, depth):
+    body = '{"inputs": "a", "options": {"a": ' + "[" * depth + "]" * depth + "}}"
+    response = small.post("/generate", content=body)
+    assert (response.status_code, "too deep a nesting" in response.text) == (400, True)
+
+
+def test_stream_on_the_route_that_cannot_is_warned_of(small):
+    body = {"inputs": "a", "stream": True, "parameters": {"max_new_tokens": 1}}
+    assert small.ok("/generate", body)["warnings"] == [
+        "`stream` had no effect; use /generate_stream."
+    ]
 
 
 def test_a_huge_prompt_is_not_tokenized(small, monkeypatch):

@@ -85,7 +85,7 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
                 if llm.info.serves("generate"):
                     await llm.check(parameters)
                 if job.picture_column:
-                    _check_eyes(llm)
+                    _check_vision(llm)
                 made_with["the model's commit"] = llm.info.model_sha
                 for each in llm.info.models[1:]:
                     made_with[f"the commit of {each.model_id}"] = each.model_sha
@@ -101,7 +101,7 @@ async def run_batch(settings: Settings, job: BatchJob) -> int:
     return results.failures
 
 
-def _check_eyes(llm: AsyncLLM) -> None:
+def _check_vision(llm: AsyncLLM) -> None:
     if not llm.info.features.chat:
         raise DatasetError("--picture-column: this model has no chat template, which pictures need")
     if not llm.info.features.pictures:
@@ -212,7 +212,7 @@ def _report(job: BatchJob, results: Results) -> None:
     if results.passing:
         logger.info("%d of them may pass: the same command tries them again", results.passing)
     elif results.failures:
-        logger.info("--retry-failed runs them again")
+        logger.info("If the cause lay outside those rows, --retry-failed runs them again")
 
 
 class RowRunner:
@@ -239,6 +239,8 @@ class RowRunner:
         parameters = self._over_the_flags(own)
         pictures = pictures_of(row, self._job)
         prompt = with_pictures(self._prompt(row, parameters), pictures)
+        if prompt.inputs == "" and not self._job.earlier:
+            raise InvalidRequestError(f"the prompt from {prompt.origin} is empty")
         # Before the model reads them, so that a file which changes meanwhile counts as changed.
         digests = await asyncio.to_thread(file_digests, pictures) if pictures else []
         if parameters.in_parts and prompt.prefix is None:

@@ -28,7 +28,10 @@ from .text_files import has_json, json_rows, line_rows, open_text
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = {".csv": DELIMITERS, ".tsv": "\t" + DELIMITERS, ".tab": "\t" + DELIMITERS}
-_NOT_READ = (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz", ".docx", ".doc", ".pdf", ".rtf")
+_NOT_READ = (
+    *(".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz"),
+    *(".docx", ".doc", ".odt", ".pages", ".pdf", ".rtf"),
+)
 _FOR_TABLES, _FOR_TEXT_TABLES = ("header", "no_header"), ("delimiter", "quoting")
 _FOR_WORKBOOKS = ("sheet", "stored_values")
 

@@ -79,7 +79,7 @@ def is_bidirectional(config: Any) -> bool:
 
 
 def text_config(config: Any) -> Any:
-    """The language model's config, which that of a model with eyes has inside it."""
+    """The language model's config, which that of a vision model has inside it."""
     if (own := getattr(config, "text_config", None)) is None:
         return config
     # Either may be the one that ties the embeddings. A head that is stored is used all the same.

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a Llama with eyes."""
+"""Idefics3 and SmolVLM: a Llama with a vision tower."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Ministral 3, and a `mistral3` checkpoint, which is a Mistral or a Ministral 3 with eyes."""
+"""Ministral 3, and a `mistral3` checkpoint, a Mistral or a Ministral 3 with a vision tower."""
 
 from typing import Any
 

@@ -30,7 +30,7 @@ _FIELD_NAMES = {
     "max_new_tokens": "max_tokens",
     "stop": "stop_sequences",
     "grammar": "output_config.format",
-    **dict.fromkeys(("truncate", "num_beams"), ""),  # which it lacks
+    **dict.fromkeys(("truncate", "num_beams", "n"), ""),  # which it lacks
 }
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -72,7 +72,7 @@ class ImageSource(BaseModel):
 
 
 class ImageBlock(BaseModel):
-    """A picture, for a model with eyes."""
+    """A picture, for a vision model."""
 
     type: Literal["image"] = Field(description="What this is.")
     source: ImageSource = Field(description="The picture.")

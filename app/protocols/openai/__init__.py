@@ -274,7 +274,10 @@ def check_unknown_keys(body: Options) -> list[str]:
     extra = body.model_extra or {}
     for name, off in _REFUSED.items():
         if extra.get(name) not in (None, off, "", [], {}):
-            raise InvalidRequestError.about("{field} is not supported on this route", name)
+            error = InvalidRequestError.about("{field} is not supported on this route", name)
+            raise (
+                error.advising("send {use_beam_search} with {n}") if name == "num_beams" else error
+            )
     unknown = [
         name[:64]
         for name, value in extra.items()

@@ -34,7 +34,7 @@ _FIELD_NAMES = {
     "inputs": "input",
     "max_new_tokens": "max_output_tokens",
     "grammar": "text.format",
-    **dict.fromkeys(("truncate", "num_beams"), ""),  # which it lacks
+    **dict.fromkeys(("truncate", "num_beams", "n"), ""),  # which it lacks
 }
 _REFUSED: Refusals = {
     "conversation": (None, "send `previous_response_id`"),

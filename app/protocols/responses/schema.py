@@ -26,7 +26,7 @@ class InputText(BaseModel):
 
 
 class InputImage(BaseModel):
-    """A picture, for a model with eyes."""
+    """A picture, for a vision model."""
 
     type: Literal["input_image"] = Field(description="What this is.")
     image_url: str | None = option("A `data:` URL. No address is fetched, and no `file_id` known.")

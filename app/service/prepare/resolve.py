@@ -350,9 +350,10 @@ def _check_adapter(model: Model, asked: str | None) -> None:
 
 
 def _check_support(model: Model, merged: Parameters) -> None:
+    if merged.watermark:
+        raise InvalidRequestError.about("{watermark} is not supported; leave it out")
     limits, forgetful = model.backend.limits, model.backend.memory is None
     for field, refused in (
-        ("watermark", merged.watermark),
         ("num_beams", (merged.num_beams or 1) > 1 and limits.beams == 1),
         ("num_return_sequences", (merged.num_return_sequences or 1) > 1 and limits.beams == 1),
         ("best_of", (merged.best_of or 1) > 1 and limits.beams == 1),
