@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+Mask = NDArray[np.bool_]  # [vocabulary]: whether each token is allowed
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 # "final" comes after penalties, temperature and filters; "raw" before them.
 LogprobKind = Literal["none", "final", "raw"]
@@ -353,7 +354,7 @@ class Limits:
     draft_tokens: int = 0
     embedding_width: int = 0  # 0 if the backend takes no embeddings
     prompt_logprobs: bool = False
-    encoder: bool = False  # the input goes to `Request.source`
+    seq2seq: bool = False  # the input goes to `Request.source`
     shared_prompt: bool = True  # the rows of a job read one copy of its prompt's keys
     prefix_cache: bool = False
     costs: CacheCosts = CacheCosts()

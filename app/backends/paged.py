@@ -107,11 +107,11 @@ class PagedBackend(Backend[CellLease]):
 
     def allocate_pool(self, network: Network, context: int, input_tokens: int) -> None:
         """Size the pool around a loaded network, and state the limits."""
-        settings, kernels, encoder = self.settings, network.kernels, network.has_encoder
+        settings, kernels, seq2seq = self.settings, network.kernels, network.has_encoder
         rows, on_cpu = settings.max_batch_size or DEFAULT_ROWS, kernels.device.type == "cpu"
         free = free_bytes(kernels.device)
         costs = network.cache_costs(context, longest_draft(settings))
-        useful = max(rows, settings.max_beams) * (context + encoder * input_tokens)
+        useful = max(rows, settings.max_beams) * (context + seq2seq * input_tokens)
         limits = Limits(
             context,
             input_tokens,
@@ -123,8 +123,8 @@ class PagedBackend(Backend[CellLease]):
             draft_tokens=longest_draft(settings),
             embedding_width=network.width * network.takes_embeddings,
             prompt_logprobs=True,
-            encoder=encoder,
-            prefix_cache=not encoder,
+            seq2seq=seq2seq,
+            prefix_cache=not seq2seq,
             costs=costs,
             longest_span=self.tower.kind.longest_span(self.checkpoint) if self.tower else 0,
         )

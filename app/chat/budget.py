@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..contracts import Grammar
+from ..contracts import Grammar, Mask
 from ..text.tokenizer import Tokenizer
 from ..text.transcript import Detokenizer
 from .formats import LEADING_SPACE, Delimiters, Layout
-from .leeway import Mask
 from .regions import call_opening
 
 _GRACE = 32  # tokens past the budget, in which a character or a tag may still be finished

@@ -9,14 +9,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..contracts import Grammar
+from ..contracts import Grammar, Mask
 from ..text.tokenizer import Tokenizer
 from .formats import LEADING_SPACE, PLAIN, Delimiters, Layout
 from .regions import call_opening
-
-Mask = NDArray[np.bool_]
 
 # No JSON string has a bare line break, so these are never found within an argument.
 _AFTER_CALL = ("\n</tool_call>", "</tool_call>\n")

@@ -22,7 +22,7 @@ from ..pictures import Picture
 from ..service.calls import Call, Dialect
 from ..service.outputs import StreamFrame
 from ..service.prepare.pictures import vision_of
-from ..service.replies import Frames
+from ..service.results import Frames
 from ..settings import Settings
 from ..validation import check_json
 from .flags import parameters_flag, suggestion

@@ -20,7 +20,7 @@ _RIGHT_TO_LEFT = ("Adlm", "Arab", "Hebr", "Nkoo", "Rohg", "Syrc", "Thaa")
 
 
 @dataclass(frozen=True, slots=True)
-class Document:
+class SourceFile:
     """A file's segments, and the way to write the file with their translations."""
 
     segments: Sequence[Segment]
@@ -75,8 +75,8 @@ def edited(text: str, edits: Iterable[Edit]) -> str:
 
 def spliced(
     text: str, find: Callable[[str], list[Passage]], encode: Callable[[str], bytes] = str.encode
-) -> Document:
-    """The document of a text in which nothing changes but the passages that are found in it."""
+) -> SourceFile:
+    """A text file in which nothing changes but the passages that are found in it."""
     passages = find(text)
 
     def write(translations: Translations) -> bytes:
@@ -86,4 +86,4 @@ def spliced(
 
     line = line_numbers(text)
     places = [f"line {line(each.start)}" for each in passages]
-    return Document([each.segment for each in passages], places, write)
+    return SourceFile([each.segment for each in passages], places, write)

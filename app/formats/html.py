@@ -13,7 +13,7 @@ from markdown_it.common.html_blocks import block_names
 
 from ..text.placeholders import ICU_MESSAGE
 from ..text.segments import TRADEMARK, Mark, Passage, Segment, tidied
-from .pieces import Escapes, Piece, core, has_prose, runs
+from .pieces import Escapes, SourcePiece, core, has_prose, runs
 
 _RAW = {"script", "style", "textarea", "xmp", "iframe", "noembed", "title"}  # these hold no tags
 _BLOCKS = {*block_names, *_RAW, "pre", "button", "select", "datalist", "hgroup", "meta"}
@@ -61,7 +61,7 @@ def passages(text: str) -> list[Passage]:
     return gathered(text, list(pieces(text)))
 
 
-def gathered(text: str, row: Sequence[Piece]) -> list[Passage]:
+def gathered(text: str, row: Sequence[SourcePiece]) -> list[Passage]:
     """The passages among these pieces of a text."""
     found = []
     for run in runs(_paired(text, row)):
@@ -73,7 +73,7 @@ def gathered(text: str, row: Sequence[Piece]) -> list[Passage]:
     return found
 
 
-def pieces(text: str) -> Iterator[Piece]:
+def pieces(text: str) -> Iterator[SourcePiece]:
     """The whole text, in which an element that is not to be translated is one piece."""
     tokens, at = list(_tokens(text)), 0
     around: Counter[str] = Counter()
@@ -87,9 +87,9 @@ def pieces(text: str) -> Iterator[Piece]:
         yield piece._replace(kind="edge") if is_block(piece) else piece
 
 
-def _element(text: str, first: Piece, last: Piece) -> Piece:
+def _element(text: str, first: SourcePiece, last: SourcePiece) -> SourcePiece:
     """A kept element. One with no end tag must not move, or it would take in what it passed."""
-    whole = partial(Piece, start=first.start, end=last.end, name=first.name)
+    whole = partial(SourcePiece, start=first.start, end=last.end, name=first.name)
     if first.name in _POINTS:
         return whole("point")
     if (last.kind, last.name) != ("close", first.name) or is_block(first):
@@ -100,35 +100,35 @@ def _element(text: str, first: Piece, last: Piece) -> Piece:
     return whole("word", seen=_ENTITIES.decoded(bare))
 
 
-def is_block(piece: Piece) -> bool:
+def is_block(piece: SourcePiece) -> bool:
     """Whether it is a tag that no sentence runs through."""
     return piece.name in _BLOCKS
 
 
-def _tokens(text: str) -> Iterator[Piece]:
+def _tokens(text: str) -> Iterator[SourcePiece]:
     at = 0
     while found := _TOKEN.search(text, at):
         if at < found.start():
-            yield Piece("text", at, found.start())
+            yield SourcePiece("text", at, found.start())
         yield (piece := _token(found))
         at = piece.end
         if piece.kind == "open" and piece.name in _RAW:
             closing = regex.compile(rf"(?i)</{piece.name}[\s/>]|\Z").search(text, at)
             assert closing  # it can be the end
-            yield Piece("text", piece.end, at := closing.start())
+            yield SourcePiece("text", piece.end, at := closing.start())
     if at < len(text):
-        yield Piece("text", at, len(text))
+        yield SourcePiece("text", at, len(text))
 
 
-def token(source: str) -> Piece:
+def token(source: str) -> SourcePiece:
     """The tag, comment or template that the source starts with. Anything else is a word."""
     found = _TOKEN.match(source)
-    return _token(found) if found else Piece("word", 0, len(source), seen=source)
+    return _token(found) if found else SourcePiece("word", 0, len(source), seen=source)
 
 
-def _token(found: "regex.Match[str]") -> Piece:
+def _token(found: "regex.Match[str]") -> SourcePiece:
     name = (found["name"] or "").lower()
-    piece = partial(Piece, start=found.start(), end=found.end(), name=name)
+    piece = partial(SourcePiece, start=found.start(), end=found.end(), name=name)
     if _REMARK.match(found[0]):
         return piece("point")
     if not name:  # a template's statements must stay in their order
@@ -144,7 +144,7 @@ def _token(found: "regex.Match[str]") -> Piece:
     return piece("open", kept=refuses or name in _KEPT or bool(_ICON.match(found[0])))
 
 
-def _element_end(tokens: Sequence[Piece], first: int, around: Counter[str]) -> int:
+def _element_end(tokens: Sequence[SourcePiece], first: int, around: Counter[str]) -> int:
     """The index after the element whose content starts at `first`. It may have no end tag."""
     name = tokens[first - 1].name
     inside: Counter[str] = Counter()
@@ -163,9 +163,9 @@ def _element_end(tokens: Sequence[Piece], first: int, around: Counter[str]) -> i
     return len(tokens)
 
 
-def _paired(text: str, row: Sequence[Piece]) -> list[Piece]:
+def _paired(text: str, row: Sequence[SourcePiece]) -> list[SourcePiece]:
     """The pieces, of which a tag is an edge unless it is closed in order within its block."""
-    out: list[Piece] = []
+    out: list[SourcePiece] = []
     opened: list[int] = []
     for piece in row:
         if piece.kind == "text":
@@ -174,7 +174,7 @@ def _paired(text: str, row: Sequence[Piece]) -> list[Piece]:
             first = opened.pop()
             out[first] = out[first]._replace(kind="open")
             if is_point(piece.name, out[first + 1 : first + 9]):
-                out[first:] = [Piece("point", out[first].start, piece.end, piece.name)]
+                out[first:] = [SourcePiece("point", out[first].start, piece.end, piece.name)]
             else:
                 out.append(piece)
         elif piece.kind == "open":
@@ -188,14 +188,14 @@ def _paired(text: str, row: Sequence[Piece]) -> list[Piece]:
     return out
 
 
-def is_point(name: str, inner: Sequence[Piece]) -> bool:
+def is_point(name: str, inner: Sequence[SourcePiece]) -> bool:
     """Whether an element is an anchor, an icon or a footnote's number, by its first 8 pieces."""
     if name == "sup" and len(inner) < 8 and not has_prose(inner):
         return not any(TRADEMARK.match(each.seen) for each in inner)
     return len(inner) < 2 and all(each.kind == "point" for each in inner)
 
 
-def _item(text: str, piece: Piece) -> str | Mark:
+def _item(text: str, piece: SourcePiece) -> str | Mark:
     if piece.kind == "text" or piece.kind == "edge":
         return piece.seen
     return Mark(piece.kind, text[piece.start : piece.end], piece.seen)

@@ -15,8 +15,8 @@ from markdown_it import MarkdownIt, rules_block
 from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 
-from ..text.paragraphs import FRONT_MATTER, table_rule, trimmed
-from ..text.segments import Passage, Segment, tidied
+from ..text.paragraphs import FRONT_MATTER, table_rule
+from ..text.segments import Passage, Segment, tidied, trimmed
 from . import html
 from .markdown_inline import Place, inline_passages
 

@@ -18,7 +18,7 @@ from markdown_it.token import Token
 
 from ..text.segments import Mark, Passage, Segment, plain, tidied
 from . import html
-from .pieces import Escapes, Piece, PieceKind, closers, core, has_prose, runs
+from .pieces import Escapes, PieceKind, SourcePiece, closers, core, has_prose, runs
 
 _ESCAPES = Escapes(regex.compile(r"(\\[!-/:-@\[-`{-~]|&#?[a-zA-Z0-9]{1,31};)"), unescapeAll)
 _TEXT = regex.compile(r"(?:[^\\`*_~\[\]!<&${ ]| (?! \n))++")
@@ -120,7 +120,7 @@ _PARSER.inline.ruler.at("link", partial(_measured, rules_inline.link))
 _PARSER.inline.ruler.at("image", partial(_measured, rules_inline.image))
 
 
-def _pieces(text: str, env: dict[str, Any]) -> Iterator[Piece]:
+def _pieces(text: str, env: dict[str, Any]) -> Iterator[SourcePiece]:
     """The pieces as the parser finds them. All markup is named, and Markdown's own by a sign."""
     source = _OPAQUE.sub(lambda found: _HIDDEN.sub("x", found[0]), text)
     # The definition for `[text][label]` may be in another part of the document, or a generator's.
@@ -129,32 +129,34 @@ def _pieces(text: str, env: dict[str, Any]) -> Iterator[Piece]:
     return _flat(text, _PARSER.inline.parse(source, _PARSER, env, []), 0)
 
 
-def _flat(text: str, tokens: Sequence[Token], origin: int) -> Iterator[Piece]:
+def _flat(text: str, tokens: Sequence[Token], origin: int) -> Iterator[SourcePiece]:
     at = origin
     for token in tokens:
         start, at = at, at + (len(token.markup or token.content) or token.type == "link_open")
         if "end" in token.meta:
             at = origin + token.meta["end"]
         if token.type == "image":
-            yield Piece("open", start, start + 2, "[")
+            yield SourcePiece("open", start, start + 2, "[")
             yield from _flat(text, token.children or [], start + 2)
-            yield Piece("close", start + 2 + len(token.content), at, "[")
+            yield SourcePiece("close", start + 2 + len(token.content), at, "[")
         elif token.nesting:
-            yield Piece("open" if token.nesting > 0 else "close", start, at, token.markup or "[")
+            yield SourcePiece(
+                "open" if token.nesting > 0 else "close", start, at, token.markup or "["
+            )
         elif token.type in ("text", "text_special"):
-            yield Piece("text", start, at)
+            yield SourcePiece("text", start, at)
         elif token.type in ("break", "point", "edge"):
-            yield Piece(cast(PieceKind, token.type), start, at, "^")
+            yield SourcePiece(cast(PieceKind, token.type), start, at, "^")
         elif (tag := html.token(text[start:at])).end == at - start and ":" not in tag.name:
             seen = token.content if token.type == "code_inline" else tag.seen
             yield tag._replace(start=start, end=at, name=tag.name or "`", seen=seen)
         else:
-            yield Piece("word", start, at, "`", text[start:at].strip("<>"))
+            yield SourcePiece("word", start, at, "`", text[start:at].strip("<>"))
 
 
-def _paired(text: str, found: Iterator[Piece]) -> Iterator[Piece]:
+def _paired(text: str, found: Iterator[SourcePiece]) -> Iterator[SourcePiece]:
     """The pieces, well nested. A tag that is not closed, as `<name>`, is a word."""
-    row: list[Piece] = []
+    row: list[SourcePiece] = []
     for is_text, group in groupby(found, key=lambda piece: piece.kind == "text"):
         run = list(group)
         row += _ESCAPES.read(text, run[0].start, run[-1].end) if is_text else run
@@ -170,7 +172,7 @@ def _paired(text: str, found: Iterator[Piece]) -> Iterator[Piece]:
         at += 1
 
 
-def _matched(row: list[Piece]) -> dict[int, int]:
+def _matched(row: list[SourcePiece]) -> dict[int, int]:
     """The index of each pair's end. A block's tag, and a pair around an edge, are made edges."""
     closer: dict[int, int] = {}
     opened: list[int] = []
@@ -192,7 +194,7 @@ def _matched(row: list[Piece]) -> dict[int, int]:
     return closer
 
 
-def _as_one(row: Sequence[Piece], first: int, last: int) -> Piece | None:
+def _as_one(row: Sequence[SourcePiece], first: int, last: int) -> SourcePiece | None:
     """The one piece that a pair is, if it has nothing to translate."""
     whole = row[first]._replace(end=row[last].end)
     if whole.kept or (whole.name == "[" and not has_prose(row[first:last])):
@@ -201,7 +203,7 @@ def _as_one(row: Sequence[Piece], first: int, last: int) -> Piece | None:
     return whole._replace(kind="point") if is_point else None
 
 
-def _items(text: str, run: Sequence[Piece]) -> Segment:
+def _items(text: str, run: Sequence[SourcePiece]) -> Segment:
     """An item for each piece."""
     openers = {last: first for first, last in closers(run).items()}
     items: Segment = []

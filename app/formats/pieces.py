@@ -15,7 +15,7 @@ _SPACE = " \t\n\r\f\ufeff"
 _LETTER = regex.compile(r"\p{L}")
 
 
-class Piece(NamedTuple):
+class SourcePiece(NamedTuple):
     """A run of the source: text, a mark to be, or an edge, which no passage crosses."""
 
     kind: PieceKind
@@ -35,7 +35,7 @@ class Escapes(NamedTuple):
     def decoded(self, source: str) -> str:
         return self.pattern.sub(lambda found: self.decode(found[0]), source)
 
-    def read(self, text: str, start: int, end: int) -> Iterator[Piece]:
+    def read(self, text: str, start: int, end: int) -> Iterator[SourcePiece]:
         """A run of text, of which each placeholder and the space at each end is a piece."""
         parts = self.pattern.split(text[start:end])
         units = [unit for at, part in enumerate(parts) for unit in ([part] if at % 2 else part)]
@@ -47,9 +47,9 @@ class Escapes(NamedTuple):
         for low, high in pairwise(cuts):
             if source := text[places[low] : places[high]]:
                 kind: PieceKind = "word" if (low, high) in words else "text"
-                yield Piece(kind, places[low], places[high], seen=self.decoded(source))
+                yield SourcePiece(kind, places[low], places[high], seen=self.decoded(source))
 
-    def spellings(self, text: str, run: Sequence[Piece]) -> dict[str, str]:
+    def spellings(self, text: str, run: Sequence[SourcePiece]) -> dict[str, str]:
         """The signs that the run's text always escapes, perhaps to hide them from a template."""
         parts = self.pattern.split(" ".join(text[p.start : p.end] for p in run if p.kind == "text"))
         bare, escaped = set("".join(parts[::2])), {self.decode(each): each for each in parts[1::2]}
@@ -61,12 +61,12 @@ class Escapes(NamedTuple):
         }
 
 
-def has_prose(run: Sequence[Piece]) -> bool:
+def has_prose(run: Sequence[SourcePiece]) -> bool:
     """Whether there is a letter outside its marks."""
     return any(piece.kind == "text" and _LETTER.search(piece.seen) for piece in run)
 
 
-def closers(run: Sequence[Piece]) -> dict[int, int]:
+def closers(run: Sequence[SourcePiece]) -> dict[int, int]:
     """The index of each opening piece's closing one. The run is well nested."""
     found, opened = {}, []
     for at, piece in enumerate(run):
@@ -77,12 +77,12 @@ def closers(run: Sequence[Piece]) -> dict[int, int]:
     return found
 
 
-def runs(row: Sequence[Piece]) -> Iterator[list[Piece]]:
+def runs(row: Sequence[SourcePiece]) -> Iterator[list[SourcePiece]]:
     """Each run of prose between edges, or each of its links if only they have any, as in menus."""
     for is_edge, group in groupby(row, key=lambda piece: piece.kind == "edge"):
         run = [] if is_edge else list(group)
-        links: list[list[Piece]] = []
-        between: list[Piece] = []
+        links: list[list[SourcePiece]] = []
+        between: list[SourcePiece] = []
         depth = 0
         for piece in run:
             is_link = piece.name in ("a", "label", "[") or "-" in piece.name
@@ -94,7 +94,7 @@ def runs(row: Sequence[Piece]) -> Iterator[list[Piece]]:
         yield from [run] if has_prose(between) else filter(has_prose, links)
 
 
-def core(run: Sequence[Piece]) -> slice:
+def core(run: Sequence[SourcePiece]) -> slice:
     """A run with prose, less what only stands at its ends: spaces, pictures, and tags around it."""
     closer = closers(run)
     idle = [p.kind not in ("open", "close") and not p.seen.strip(_SPACE) for p in run]

@@ -12,10 +12,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ..contracts import Grammar
+from ..contracts import Grammar, Mask
 from ..text.tokenizer import Tokenizer, any_of
-
-Mask = NDArray[np.bool_]
 
 
 class Spellings:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .banned import Mask, Spellings
+from ..contracts import Mask
+from .banned import Spellings
 
 
 class RequiredNames:

@@ -8,7 +8,8 @@ from pydantic import StrictInt
 
 from ..chat import Conversation
 from ..errors import InvalidRequestError
-from ..service.calls import Call, GenerateBody, to_prompts
+from ..service.calls import Call
+from ..service.inputs import GenerateBody, to_prompts
 from ..service.parameters import LARGEST, Parameters
 from ..settings import GivenSettings, Settings, read_settings
 from ..validation import Items, Strict, check_json, validated

@@ -27,7 +27,8 @@ from ..service.lifecycle import Lifecycle
 from ..service.model import Model
 from ..service.outputs import Generation, StreamFrame
 from ..service.parameters import Parameters
-from ..service.replies import Frames, Reply, Updates, generations
+from ..service.replies import Reply, Updates
+from ..service.results import Frames, generations
 from ..service.stored import ResponseStore
 from ..service.tokens import TokenSpan, decode, token_spans
 from ..settings import DEFAULT_PAYLOAD_LIMIT

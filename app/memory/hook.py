@@ -19,13 +19,13 @@ from ..service.outputs import MemoryDetails
 from ..service.prepare.prompts import EncodedPrompt, encode
 from ..service.prepare.resolve import Resolved, resolve
 from ..service.replies import Reply
-from .judge import LIKELY, Sentence
+from .judge import LIKELY, Judged
 from .memories import Memories, NewText
 from .recall import Purpose
 from .recall.encoders import QUERY_CHARACTERS
 from .recall.search import Scan
 from .reminder import FOR_A_QUESTION, FOR_THE_REST, last_said, outdated, with_episodes
-from .store import Address, Snapshot
+from .store import Address, StoredMemory
 from .store.episodes import Episode
 
 MATRIX_RULES = ("ema", "surprise")
@@ -53,7 +53,7 @@ class MemoryHook(Hook):
             raise InvalidRequestError.about(
                 'several prompts or sequences cannot write to a memory; set {update_rule} to "none"'
             )
-        self._snapshot: Snapshot | None = None
+        self._stored: StoredMemory | None = None
         self._slots: Slots | None = None
         self._new_text: NewText | None = None  # if the call writes
         self._recalled: list[list[Episode]] = []  # for each prompt
@@ -63,12 +63,12 @@ class MemoryHook(Hook):
     async def prepare(self, prompt: Prompt, encoded: EncodedPrompt) -> EncodedPrompt:
         memories, address = self._memories, self.address
         if address and not self._recalled:
-            self._snapshot = await self._query(partial(memories.store.read, address))
+            self._stored = await self._query(partial(memories.store.read, address))
         said, sentences = await self._read(prompt, encoded)
         if address and self._rule != "none":
             keep = partial(self._text_to_keep, prompt, encoded, said, sentences)
             self._new_text, texts = await self._arithmetic(keep), [x.text for x in sentences]
-            await self._query(partial(memories.store.check_room, address, self._snapshot, texts))
+            await self._query(partial(memories.store.check_room, address, self._stored, texts))
         encoded = await self._with_episodes(prompt, encoded, sentences)
         if self._reads_matrix:
             encoded = await self._arithmetic(partial(self._with_vector, encoded))
@@ -98,7 +98,7 @@ class MemoryHook(Hook):
             if self.needs_hidden_states:
                 state = await self._arithmetic(partial(self._learned, request, best.tokens))
                 change = replace(change, state=state)
-            hidden = await memories.write(address, self._snapshot, [self._new_text], change)
+            hidden = await memories.write(address, self._stored, [self._new_text], change)
         if recalled and not self.needs_hidden_states:  # a new vector voids the cache anyway
             await self._prefetch(self._call.prompts[place], request, reply)
         details = MemoryDetails(
@@ -111,18 +111,18 @@ class MemoryHook(Hook):
         )
         return replace(reply, memory=details)
 
-    async def _read(self, prompt: Prompt, encoded: EncodedPrompt) -> tuple[str, list[Sentence]]:
+    async def _read(self, prompt: Prompt, encoded: EncodedPrompt) -> tuple[str, list[Judged]]:
         """The caller's text and its sentences, as far as the memory has a use for them."""
         said, tokenizer = last_said(prompt), self._model.tokenizer
         if self._rule == "none":
-            said = said[-QUERY_CHARACTERS:] if self._snapshot else ""
+            said = said[-QUERY_CHARACTERS:] if self._stored else ""
         elif truncate := self._resolved.prompt.truncate:  # bounds the work on a text of any length
             kept = await self._arithmetic(partial(tokenizer.decode, encoded.ids))
             said = said[-min(max(LONGEST_UNREAD, len(kept)), tokenizer.longest_piece * truncate) :]
         return said, (await self._memories.read(self._call.owner, [said]))[0] if said else []
 
     def _text_to_keep(
-        self, prompt: Prompt, encoded: EncodedPrompt, said: str, sentences: Sequence[Sentence]
+        self, prompt: Prompt, encoded: EncodedPrompt, said: str, sentences: Sequence[Judged]
     ) -> NewText:
         with_slots = self._memories.learns_slots(self._rule)
         if not isinstance(prompt, str | Conversation):
@@ -130,9 +130,9 @@ class MemoryHook(Hook):
         return self._memories.new_text(said, sentences, with_slots)
 
     async def _with_episodes(
-        self, prompt: Prompt, encoded: EncodedPrompt, sentences: Sequence[Sentence]
+        self, prompt: Prompt, encoded: EncodedPrompt, sentences: Sequence[Judged]
     ) -> EncodedPrompt:
-        memories, memory, owner = self._memories, self._snapshot, self._call.owner
+        memories, memory, owner = self._memories, self._stored, self._call.owner
         budget, purpose = self._model.settings.memory_recall_tokens, _purpose(sentences)
         if not (memory and memory.row.episodes and purpose and budget):
             self._recalled.append([])
@@ -151,7 +151,7 @@ class MemoryHook(Hook):
         self._outdated |= outdated(found.corrections)
         return replace(encoded, warnings=[*encoded.warnings, *scan.warnings])
 
-    async def _wished_away(self, scan: Scan, sentences: Sequence[Sentence]) -> set[int]:
+    async def _wished_away(self, scan: Scan, sentences: Sequence[Judged]) -> set[int]:
         """What the turn's wishes are going to hide, for a turn that also asks something."""
         named, number = set[int](), int(scan.outline.ids.max(initial=0)) + 1
         for place, wish in enumerate(sentences):
@@ -163,21 +163,21 @@ class MemoryHook(Hook):
         return named
 
     async def _read_slots(self) -> Slots | None:
-        if not (self._snapshot and (groups := self._snapshot.learned.slot_groups)):
+        if not (self._stored and (groups := self._stored.learned.slot_groups)):
             return None
-        silenced = await self._query(partial(self._memories.store.silenced, self._snapshot.row.key))
+        silenced = await self._query(partial(self._memories.store.silenced, self._stored.row.key))
         heard = [each for each in groups if not (silenced and each.is_from(silenced))]
         return await self._memories.slot_maker.slots(self._call.owner, heard)
 
     @property
     def _reads_matrix(self) -> bool:
         """A matrix that is neither the checkpoint's own nor written to is only noise."""
-        written = self._snapshot and self._snapshot.learned.state
+        written = self._stored and self._stored.learned.state
         return bool(written) or self._memories.model_has_memory
 
     @property
     def _state(self) -> State:
-        stored = self._snapshot.learned.state if self._snapshot else None
+        stored = self._stored.learned.state if self._stored else None
         return stored or self._memories.matrix.initial
 
     def _with_vector(self, encoded: EncodedPrompt) -> EncodedPrompt:
@@ -212,7 +212,7 @@ class MemoryHook(Hook):
                 self._memories.bridge.prefetch(warming)
 
 
-def _purpose(sentences: Sequence[Sentence]) -> Purpose | None:
+def _purpose(sentences: Sequence[Judged]) -> Purpose | None:
     """Why a turn would recall. One that only wishes to forget has no reason to.
 
     Nor has one that announces a change: shown the old fact, a small model insists on it.
@@ -226,7 +226,7 @@ def _purpose(sentences: Sequence[Sentence]) -> Purpose | None:
     return "statement" if kinds and not withdraws else None
 
 
-def _query_of(prompt: Prompt, sentences: Sequence[Sentence]) -> str:
+def _query_of(prompt: Prompt, sentences: Sequence[Judged]) -> str:
     """What is searched for. "Where does she live?" needs the user's turn before it as well."""
     messages = prompt.messages if isinstance(prompt, Conversation) else ()
     turns = [each.text for each in messages if each.role == "user"] or [last_said(prompt)]

@@ -24,7 +24,7 @@ from ..service.outputs import EpisodeKind
 from ..service.prepare.resolve import Resolved
 from ..service.stored import ResponseStore
 from .hook import MemoryHook
-from .judge import Sentence, common_kind
+from .judge import Judged, common_kind
 from .memories import Memories, NewText
 from .models import MemoryModels
 from .store import Address
@@ -136,7 +136,7 @@ class MemoryManager(Memories):
         if not kind:
             (sentences,) = await self.read(address.owner, [episode.text])
             kind = common_kind(sentences)
-        new = self.new_text(episode.text, [Sentence(episode.text, kind)], self.learns_slots(rule))
+        new = self.new_text(episode.text, [Judged(episode.text, kind)], self.learns_slots(rule))
         async with self.locked(address):
             change = await self.change(address.owner, [new])
             write = partial(self.store.put_back, address, replace(episode, kind=kind), change)

@@ -11,13 +11,13 @@ from ..errors import UnavailableError
 from ..models.memory import has_own_memory
 from ..service.bridge import Bridge
 from ..service.model import Model
-from .judge import Judge, Sentence
+from .judge import Judge, Judged
 from .models import MemoryModels
 from .recall import Recall
 from .recall.search import EpisodeSearch
 from .review import Reviewer, needs_review
 from .slots import SlotMaker
-from .store import Address, Change, Snapshot, Store
+from .store import Address, Change, Store, StoredMemory
 from .store.archive import largest_archive
 from .store.bulk import clean_up
 from .store.database import Database
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 class NewText:
     """What a memory takes from one turn."""
 
-    sentences: Sequence[Sentence]
+    sentences: Sequence[Judged]
     tokens: Sequence[int]  # for slots
 
 
@@ -76,7 +76,7 @@ class Memories:
             return "meaning"
         return "words" if self.model.settings.memory_episodes else None
 
-    async def read(self, owner: str, texts: Sequence[str]) -> list[list[Sentence]]:
+    async def read(self, owner: str, texts: Sequence[str]) -> list[list[Judged]]:
         if not self.model.settings.memory_episodes:
             return [[] for _ in texts]
         return await self.judge.read(texts, owner)
@@ -84,7 +84,7 @@ class Memories:
     def learns_slots(self, rule: str | None) -> bool:
         return (rule or self.rule) == "associative"
 
-    def new_text(self, text: str, sentences: Sequence[Sentence], with_slots: bool) -> NewText:
+    def new_text(self, text: str, sentences: Sequence[Judged], with_slots: bool) -> NewText:
         return NewText(sentences, self.slot_maker.tokens(text) if with_slots else [])
 
     async def change(
@@ -113,7 +113,7 @@ class Memories:
     async def write(
         self,
         address: Address,
-        read: Snapshot | None,
+        read: StoredMemory | None,
         turns: Sequence[NewText],
         change: Change,
         thorough: bool = True,

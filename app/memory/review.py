@@ -17,7 +17,7 @@ import numpy as np
 from sqlalchemy import Connection
 
 from ..errors import GenerationError, NotFoundError, UnavailableError
-from .judge import LIKELY, POSSIBLE, SURE, Judge, Sentence, common_kind
+from .judge import LIKELY, POSSIBLE, SURE, Judge, Judged, common_kind
 from .recall import Recall
 from .recall.search import Found, Scan
 from .store import corrections, episodes, schema, vectors
@@ -38,10 +38,10 @@ CANDIDATES, MOST_NAMED = 3, 64
 # A statement that announces no change is put to the judge only with facts of this relevance.
 ALIKE = 0.15
 
-Read = tuple[Episode, Sentence]
+Read = tuple[Episode, Judged]
 
 
-def needs_review(sentence: Sentence) -> bool:
+def needs_review(sentence: Judged) -> bool:
     return sentence.kind == "wish" or (sentence.kind == "fact" and sentence.changes > POSSIBLE)
 
 
@@ -99,7 +99,7 @@ class Reviewer:
                 settled.add(episode.id)
         return hidden
 
-    async def named(self, owner: str, scan: Scan, episode: Episode, wish: Sentence) -> set[int]:
+    async def named(self, owner: str, scan: Scan, episode: Episode, wish: Judged) -> set[int]:
         """The facts that a wish hides: with what leans on them, and in all of their versions."""
         outline = scan.outline
         # An older store's episode may hold facts beside its wish.
@@ -137,7 +137,7 @@ class Reviewer:
         return [number for number, score in scores.items() if score >= least]
 
     async def _corrected(
-        self, owner: str, scan: Scan, episode: Episode, sentence: Sentence
+        self, owner: str, scan: Scan, episode: Episode, sentence: Judged
     ) -> list[Correction]:
         outline, text = scan.outline, sentence.text
         if not (among := scan.facts & (outline.ids < episode.id)).any():

@@ -41,7 +41,7 @@ years.
 Le train part à huit heures. Der Zug kommt heute später an. El tren sale por la mañana.
 """
 
-WINDOW = 512  # tokens that are learned in one context
+STRETCH = 512  # tokens that are learned in one context
 PROBES = 128  # of the reference's positions, on which the threshold is set
 UNRELATED_SHARE = 0.012  # what the slots may take there, and so about what they cost there
 LEAST_COSINE = 0.6  # of the threshold; few slots would otherwise answer to any related text
@@ -74,19 +74,19 @@ class SlotMaker:
     ) -> list[SlotGroup]:
         """The slots of some texts, each given as its tokens and its episodes' digests."""
         most = self._model.settings.memory_slots
-        windows = [
-            (window, digests)
+        stretches = [
+            (stretch, digests)
             for ids, digests in texts
-            for window in self._windows(ids[-most - 1 :])
+            for stretch in self._stretches(ids[-most - 1 :])
         ]
         mean, deviation, _ = await self._measured(owner)
-        states = await self._hidden_states(owner, [window for window, _ in windows], adapter)
+        states = await self._hidden_states(owner, [stretch for stretch, _ in stretches], adapter)
 
         def slot_groups() -> list[SlotGroup]:
             keys = (as_keys(torch.from_numpy(each), mean, deviation).numpy() for each in states)
             return [
-                SlotGroup(own, np.array(window[1:], np.int32), digests)
-                for own, (window, digests) in zip(keys, windows, strict=True)
+                SlotGroup(own, np.array(stretch[1:], np.int32), digests)
+                for own, (stretch, digests) in zip(keys, stretches, strict=True)
             ]
 
         return await self._threads.arithmetic.run(owner, slot_groups)
@@ -114,25 +114,25 @@ class SlotMaker:
         async with self._measuring:
             if not self._reference:
                 ids = self._model.tokenizer.encode(REFERENCE, add_special_tokens=False)
-                states = await self._hidden_states(owner, self._windows(ids), None)
+                states = await self._hidden_states(owner, self._stretches(ids), None)
                 measure = partial(_measure, np.concatenate(states)[1:])  # the first is unlike any
                 self._reference = await self._threads.arithmetic.run(owner, measure)
         return self._reference
 
-    def _windows(self, ids: Sequence[int]) -> list[Sequence[int]]:
+    def _stretches(self, ids: Sequence[int]) -> list[Sequence[int]]:
         """Stretches that overlap by one token, since a stretch's first token is not learned."""
         limits, before = self._model.backend.limits, self._model.tokenizer.frame[0]
-        size = max(2, min(WINDOW, limits.input_tokens, limits.cells - 1) - len(before))
+        size = max(2, min(STRETCH, limits.input_tokens, limits.cells - 1) - len(before))
         return [ids[start : start + size] for start in range(0, len(ids) - 1, size - 1)]
 
     async def _hidden_states(
-        self, owner: str, windows: Sequence[Sequence[int]], adapter: Hashable
+        self, owner: str, stretches: Sequence[Sequence[int]], adapter: Hashable
     ) -> list[Floats]:
-        """For each window, the final hidden state before each of its tokens but the first."""
+        """For each stretch, the final hidden state before each of its tokens but the first."""
         before = self._model.tokenizer.frame[0]
         requests = [
-            Request([*before, *window], 1, owner=owner, variant=adapter, prompt_hidden=True)
-            for window in windows
+            Request([*before, *stretch], 1, owner=owner, variant=adapter, prompt_hidden=True)
+            for stretch in stretches
         ]
         states = []
         for request, end in zip(requests, await self._bridge.run(requests), strict=True):

@@ -10,10 +10,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from ..errors import NotFoundError
 from ..llm import AsyncLLM
 from ..service.calls import Call
-from ..service.parameters import Language, Parameters, Terms
+from ..service.parameters import LanguageCode, Parameters, Terms
 from ..text.codes import language_name
-from ..text.detection import detect
-from ..text.languages import Languages
+from ..translation.detection import detect
+from ..translation.languages import Languages
 from ..validation import Items, Strict, at_most, check_json, if_given, option, text_or, unsupported
 from .base import Caller, Failure, Operation
 
@@ -57,8 +57,8 @@ class TranslateBody(DetectBody):
         json_schema_extra={"examples": [{"q": "Good morning.", "source": "en", "target": "de"}]}
     )
 
-    source: Language = Field(description="A code from `/languages`, or `auto`.")
-    target: Language = Field(description="One of that language's `targets`.")
+    source: LanguageCode = Field(description="A code from `/languages`, or `auto`.")
+    target: LanguageCode = Field(description="One of that language's `targets`.")
     format: Literal["text", "html", "markdown"] | None = option("What `q` is; `text` by default.")
     alternatives: int | None = option("Only 0.", strict=False)
     glossary: Annotated[Terms | None, BeforeValidator(_from_json)] = option(

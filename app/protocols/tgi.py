@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, Field
 
 from ..llm import AsyncLLM
-from ..service.calls import Call, Dialect, GenerateBody, to_prompts
+from ..service.calls import Call, Dialect
+from ..service.inputs import GenerateBody, to_prompts
 from ..service.outputs import Generation, StreamFrame
 from ..service.parameters import Parameters
-from ..service.replies import Frames, Reply, Update, generations
+from ..service.replies import Reply, Update
+from ..service.results import Frames, generations
 from .base import Caller, Failure, Protocol, event
 
 _OPENINGS = {
@@ -96,7 +98,7 @@ class Predict(Generate):
         results = generations(self.call, replies)
         # Nothing in an `InferenceClient`'s body says which task it is for.
         from_hub = "hf_hub/" in self._client or "@huggingface/inference" in self._client
-        if not (from_hub and self._llm.model.backend.limits.encoder):
+        if not (from_hub and self._llm.model.backend.limits.seq2seq):
             return results
         return [
             TaskGeneration(

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from ..errors import InvalidRequestError
 from ..handler import Host
 from ..llm import AsyncLLM
-from ..service.calls import form_of
+from ..service.inputs import form_of
 from ..validation import check_json
 from ..workers import LONG_TEXT
 from .forms import form_fields

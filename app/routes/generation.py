@@ -16,7 +16,7 @@ from ..protocols.base import Caller, Operation, Protocol, event
 from ..protocols.openai import Chat, Completions
 from ..protocols.openai.schema import ChatBody, CompletionBody
 from ..protocols.tgi import Predict
-from ..service.calls import GenerateBody
+from ..service.inputs import GenerateBody
 from ..service.outputs import Generation
 from ..service.replies import Update, Updates
 from ..workers import LARGE_REPLY

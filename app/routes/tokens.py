@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..protocols.openai import chat_call
 from ..protocols.openai.schema import ChatBody
-from ..service.calls import conversation
+from ..service.inputs import conversation
 from ..service.parameters import Parameters, TokenId
 from ..service.tokens import MOST_CHARACTERS, TokenSpan
 from ..validation import Strict, option

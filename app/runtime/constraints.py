@@ -11,14 +11,12 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..contracts import Floats, Grammar, Ints, Request, Row
+from ..contracts import Floats, Grammar, Ints, Mask, Request, Row
 from ..kernels.ranking import IN_TORCH, LARGEST_SCORE, Entries, Matrix, Places, Ranking
 from ..kernels.transfers import Transfers, Upload
 
-Mask = NDArray[np.bool_]  # [vocabulary]: whether each token is allowed
 FEW_MASKED = 8  # tokens, which a CPU strikes out sooner than it passes over the vocabulary
 ROOM = 256  # tokens that an array grows by
 

@@ -1,11 +1,11 @@
 """The prefix cache on disk: which files hold a history's KV, and the threads that move them.
 
-A *segment* is a file with the cells of some consecutive tokens, which are its labels. It is named
+An *extent* is a file with the cells of some consecutive tokens, which are its labels. It is named
 after the history up to its first token, and so is an edge of a radix tree: where a prompt leaves
-one segment, the next token names the next. None is ever split, so a chat adds only its new tokens.
+one extent, the next token names the next. None is ever split, so a chat adds only its new tokens.
 None crosses a multiple of `span`, so a walk can start at any such place.
 
-Window cells have segments of their own. A snapshot is named after the history that it follows.
+Window cells have extents of their own. A snapshot is named after the history that it follows.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 Kind = Literal["cells", "windows", "snapshot"]
 Result = TypeVar("Result")
-SEGMENT_BYTES, LONGEST_SPAN = 4 << 20, 256
+EXTENT_BYTES, LONGEST_SPAN = 4 << 20, 256
 QUEUED_BYTES = 512 << 20  # that wait to be written. Beyond them, a job puts its saving off
 QUEUED_READS = 32  # files that are being read, or wait to be copied into the pools
 STALLED_SECONDS = 5  # of one read, after which jobs compute rather than wait
@@ -73,7 +73,7 @@ class Layers:
             cache[:, index] = words[:, start:end].reshape(len(rows), len(cache), -1).swapaxes(0, 1)
 
 
-class Part(NamedTuple):
+class FileRange(NamedTuple):
     """The positions of a history that one file has. A snapshot's start is its end."""
 
     kind: Kind
@@ -86,10 +86,10 @@ class Found(NamedTuple):
     """What the disk has of a prompt."""
 
     cells: int  # for so many of its first tokens
-    parts: list[Part]  # to read, in order, so that a job can resume as late as possible
+    parts: list[FileRange]  # to read, in order, so that a job can resume as late as possible
 
 
-class History:
+class StoredPrefix:
     """Some tokens of one request, and their files. It is for the disk's threads."""
 
     def __init__(self, disk: "DiskCache", request: Request, regime: int, tokens: Labels) -> None:
@@ -117,11 +117,11 @@ class History:
                 if (snapshot := self._last_snapshot(computed, end)) < end:
                     end = snapshot
                     continue
-                parts.append(Part("snapshot", self._name("snapshot", end), end, end))
+                parts.append(FileRange("snapshot", self._name("snapshot", end), end, end))
             return Found(found, [part._replace(end=min(part.end, end)) for part in parts])
         return Found(found, [])
 
-    def add_segment(self, kind: Kind, rows: Bytes) -> None:
+    def add_extent(self, kind: Kind, rows: Bytes) -> None:
         """Write what the disk lacks of the last tokens' rows, which start at a multiple of span."""
         first, end = len(self._tokens) - len(rows), len(self._tokens)
         known = self._walk(kind, first, end, checked=True)
@@ -133,7 +133,7 @@ class History:
         if not self._folder.read(name := self._name("snapshot", len(self._tokens))):
             self._write(name, Contents(np.array([replayed], np.int64), row[0]), len(self._tokens))
 
-    def _walk(self, kind: Kind, start: int, end: int, checked: bool = False) -> list[Part]:
+    def _walk(self, kind: Kind, start: int, end: int, checked: bool = False) -> list[FileRange]:
         parts = []
         while start < end:
             name = self._name(kind, start + 1)
@@ -142,7 +142,7 @@ class History:
             if not shared or (checked and not self._folder.read(name)):
                 break
             self._touch(name, start)
-            parts.append(Part(kind, name, start, start := start + shared))
+            parts.append(FileRange(kind, name, start, start := start + shared))
         return parts
 
     def _last_snapshot(self, after: int, end: int) -> int:
@@ -190,7 +190,7 @@ class DiskCache:
         self.windows, self.states = windows, states
         self.folder, self.fingerprint, self.costs = folder, fingerprint, costs
         # A span fits in a window, so its window cells are all there when its last is computed.
-        by_size = max(1, SEGMENT_BYTES // max(costs.cell, costs.window_cell, 1))
+        by_size = max(1, EXTENT_BYTES // max(costs.cell, costs.window_cell, 1))
         self.span = min(by_size, LONGEST_SPAN, costs.window or LONGEST_SPAN)
         self.layers: dict[Kind, Layers] = {"cells": Layers(network.caches(windowed=False))}
         if costs.window:
@@ -210,7 +210,7 @@ class DiskCache:
     def stalled(self) -> bool:
         return time.monotonic() - self._reading_since > STALLED_SECONDS
 
-    def find(self, history: History, computed: int) -> Future[Found] | None:
+    def find(self, history: StoredPrefix, computed: int) -> Future[Found] | None:
         with suppress(RuntimeError):  # the interpreter is ending
             if not self.stalled:
                 return self._reader.submit(self._timed, partial(history.find, computed))

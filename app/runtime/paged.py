@@ -14,7 +14,7 @@ from ..contracts import Ints, Move, Request, Row
 from ..kernels.interface import Batch
 from ..models.network import Packed
 from .cells import NO_CELLS, Labels, PrefixCache
-from .disk import DiskCache, History
+from .disk import DiskCache, StoredPrefix
 from .lease import RowLease
 from .pictures import PicturePlaces
 from .stored import LEAST_TOKENS, Restorer, Saver
@@ -120,9 +120,9 @@ class CellLease(RowLease):
         """Whether the disk may yet give it some of its prompt."""
         return bool(self._restorer) or not self._looked_up
 
-    def _history(self, tokens: Labels) -> History:
+    def _history(self, tokens: Labels) -> StoredPrefix:
         assert self._disk
-        return History(self._disk, self.request, self.regime, tokens)
+        return StoredPrefix(self._disk, self.request, self.regime, tokens)
 
     def _restore(self) -> bool:
         """Move the prompt's restoring on, and return whether to wait for more of it."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..contracts import Ints
 from .cells import NO_CELLS, Labels, PrefixCache
-from .disk import DiskCache, Found, History, Kind, Part
+from .disk import DiskCache, FileRange, Found, Kind, StoredPrefix
 from .folder import Bytes, Contents
 from .states import State
 
@@ -36,8 +36,8 @@ class Restorer:
         self._disk, self._cache = disk, cache
         self._windows, self._states = disk.windows, disk.states
         self._scope, self._tokens, self._lookup = scope, tokens, lookup
-        self._parts: deque[Part] | None = None
-        self._reads: dict[Part, Future[Contents | None]] = {}
+        self._parts: deque[FileRange] | None = None
+        self._reads: dict[FileRange, Future[Contents | None]] = {}
         self._held = cache.root
         self._cells = NO_CELLS  # those up to the held node
 
@@ -77,7 +77,7 @@ class Restorer:
         self._held, cells = self._cache.hold(self._held, self._scope, tokens)
         self._cells = np.concatenate([self._cells, cells])
 
-    def _copy(self, part: Part, contents: Contents, take_cells: TakeCells) -> bool:
+    def _copy(self, part: FileRange, contents: Contents, take_cells: TakeCells) -> bool:
         if part.kind == "snapshot":
             return self._copy_snapshot(part.end, contents)
         tokens, have = self._tokens[part.start : part.end], len(self._cells)
@@ -98,7 +98,7 @@ class Restorer:
         self._cells = np.concatenate([self._cells, own])
         return True
 
-    def _copy_windows(self, part: Part, rows: Bytes) -> bool:
+    def _copy_windows(self, part: FileRange, rows: Bytes) -> bool:
         assert self._windows
         layers, cells = self._disk.layers["windows"], self._cells[part.start : part.end]
         lacking = self._windows.look_up(cells) < 0
@@ -128,7 +128,7 @@ class Restorer:
 class Saver:
     """What hands a lease's cells to the disk, a span at a time, as soon as they are computed."""
 
-    def __init__(self, disk: DiskCache, history: Callable[[Labels], History]) -> None:
+    def __init__(self, disk: DiskCache, history: Callable[[Labels], StoredPrefix]) -> None:
         self._disk, self._windows, self._history = disk, disk.windows, history
         self._saved = dict.fromkeys(disk.layers, 0)  # positions that are on disk, or on their way
         self.lookup: Future[Found] | None = None  # the lease's, until it has been heeded
@@ -166,5 +166,5 @@ class Saver:
             cells = self._windows.look_up(cells)
             if cells.min() < 0:  # swept while the queue was full, or never restored
                 return True
-        write = partial(self._history(tokens).add_segment, kind)
+        write = partial(self._history(tokens).add_extent, kind)
         return self._disk.save(self._disk.layers[kind], cells, write)

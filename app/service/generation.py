@@ -8,10 +8,10 @@ from functools import partial
 from ..contracts import Event, Progress
 from ..workers import LONG_TEXT
 from .calls import Call
-from .documents import check_translations, for_prompt, in_parts, split_documents
+from .documents.runner import PartRunner
+from .documents.splitter import check_translations, for_prompt, in_parts, split_documents
 from .hooks import Hook, OpenHook
 from .parameters import Parameters
-from .parts import PartRunner
 from .prepare.prompts import EncodedPrompt, characters
 from .prepare.requests import within_reply_limit
 from .prepare.resolve import Resolved, resolve

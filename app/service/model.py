@@ -15,9 +15,9 @@ from ..chat import ChatFormat, probe_format, probe_markers
 from ..errors import StartupError
 from ..machine import collector_paused
 from ..settings import DEFAULT_MODEL, Settings
-from ..text.languages import Languages
 from ..text.tokenizer import Tokenizer
 from ..translation.kept import Alphabet
+from ..translation.languages import Languages
 from .defaults import Layer, checked_layer, checkpoint_layer, raised_for, sampling_layer, unheeded
 from .parameters import LARGEST
 
@@ -64,7 +64,7 @@ class Model:
     @property
     def continues_text(self) -> bool:
         """Whether the reply to a plain string goes on from it, rather than answering it."""
-        return not (self.backend.limits.encoder or self.backend.text_is_chat)
+        return not (self.backend.limits.seq2seq or self.backend.text_is_chat)
 
     @property
     def caches_prefixes(self) -> bool:
@@ -74,7 +74,7 @@ class Model:
         """Where default parameters come from, in order of precedence."""
         middle = self.backend_defaults
         # A translator or a summarizer decodes in its own way, whatever the protocol.
-        if protocol_defaults is not None and not self.backend.limits.encoder:
+        if protocol_defaults is not None and not self.backend.limits.seq2seq:
             middle = {**self.sampling, **protocol_defaults}
         return [self.operator_defaults, middle, self.checkpoint_defaults]
 
@@ -134,9 +134,9 @@ def load_model(settings: Settings, checkpoint: Checkpoint | None = None) -> Mode
     named += token_list(generation.get("eos_token_id"))
     markers = probe_markers(pretrained, [each for each in named if each is not None])
     ends = [each for each in markers.ends if 0 <= each < backend.limits.vocabulary]
-    encoder = backend.limits.encoder
+    seq2seq = backend.limits.seq2seq
     chats = Languages(by_chat=bool(pretrained.chat_template))
-    languages = _languages(checkpoint, pretrained) if encoder else chats
+    languages = _languages(checkpoint, pretrained) if seq2seq else chats
     warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]
     if checkpoint.adapter and not chosen.takes_adapters:  # a plug-in may apply it by itself
         warnings.append("The backend may ignore the LoRA adapter that lies beside the weights.")
@@ -155,9 +155,9 @@ def load_model(settings: Settings, checkpoint: Checkpoint | None = None) -> Mode
         languages,
         frozenset(ends),
         markers.end_text,
-        _decoder_start(generation) if encoder else None,
+        _decoder_start(generation) if seq2seq else None,
         operator_defaults,
-        raised_for(generation, backend.defaults) if encoder else backend.defaults,
+        raised_for(generation, backend.defaults) if seq2seq else backend.defaults,
         defaults,
         sampling,
         warnings,

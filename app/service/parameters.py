@@ -32,10 +32,10 @@ MemoryId = Annotated[
     AfterValidator(_fits_a_path),
 ]
 Truncation = Literal["longest_first", "only_first", "only_second", "do_not_truncate"]
-Language = Annotated[str, Field(min_length=1, max_length=32)]
+LanguageCode = Annotated[str, Field(min_length=1, max_length=32)]
 Term = Annotated[str, Field(max_length=256, pattern=r"\S")]
 Terms = Annotated[dict[Term, Term], Field(fail_fast=True, max_length=10_000)]
-BannedStrings = Annotated[Items[StopString], Field(max_length=1024)]
+BannedTexts = Annotated[Items[StopString], Field(max_length=1024)]
 UpdateRule = Literal["associative", "ema", "surprise", "none"]
 
 # What TGI, transformers' pipelines and hand-written handlers take.
@@ -127,15 +127,15 @@ class CommonParameters(BaseModel):
     forced_bos_token: TokenName | None = option(
         "The first token, such as a target language's code."
     )
-    src_lang: Language | None = option("The source's language: a code such as `en`.")
-    tgt_lang: Language | None = option("The language to translate into, likewise.")
+    src_lang: LanguageCode | None = option("The source's language: a code such as `en`.")
+    tgt_lang: LanguageCode | None = option("The language to translate into, likewise.")
     format: Literal["text", "markdown", "html"] | None = option(
         "What a text to translate is. Its markup goes around the translation of its words."
     )
     glossary: Terms | None = option(
         "Terms of the source, each with the translation that it must get."
     )
-    banned_strings: BannedStrings | None = option(
+    banned_strings: BannedTexts | None = option(
         "Texts that never appear in the output, however they are tokenized."
     )
 

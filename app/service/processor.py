@@ -26,10 +26,10 @@ from ..text.transcript import Detokenizer, Piece, Transcript, fold, parts_of, pi
 from .calls import Call
 from .model import Model
 from .parameters import Parameters
+from .prepare.languages import dropped_text
 from .prepare.prompts import EncodedPrompt
 from .prepare.requests import turn_ends
 from .prepare.resolve import Resolved
-from .prepare.translation import dropped_text
 from .replies import Answer, Reply
 
 

@@ -14,9 +14,9 @@ from ..text.tokenizer import unescaped
 from ..validation import at_most, check_ids
 from .model import Model
 from .parameters import Parameters
+from .prepare.languages import direction, require_source, with_defaults
 from .prepare.prompts import prompt_text
 from .prepare.resolve import prompt_options
-from .prepare.translation import direction, require_source, with_defaults
 
 MOST_CHARACTERS = 1_000_000
 MOST_TOKENS = 300_000  # more than that many characters of English make

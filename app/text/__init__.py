@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, the output pipeline, stop strings and sentences."""
+"""Text itself: its tokens, the output pipeline, and its paragraphs, sentences and segments."""

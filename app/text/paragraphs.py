@@ -14,6 +14,8 @@ from markdown_it import MarkdownIt, rules_block
 from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 
+from .segments import Span, trimmed
+
 # Indentation, then any quote marks, headings, bullets, check boxes and numbers of list items.
 _MARKS = regex.compile(
     r"[\s\ufeff]*+(?:>\s*+|[•◦▪‣]\s*+|\d{1,3}、|"
@@ -73,13 +75,6 @@ _SIGN_OF_PROSE = regex.compile(
 )
 
 
-class Span(NamedTuple):
-    """A run of a text's characters."""
-
-    start: int
-    end: int
-
-
 class _Line(NamedTuple):
     """A line's text, without the marks before it and the spaces after it."""
 
@@ -87,13 +82,6 @@ class _Line(NamedTuple):
     end: int
     width: int  # marks included
     marks: str  # without their spaces
-
-
-def trimmed(text: str, start: int, end: int) -> Span:
-    """The span without the spaces at its ends."""
-    inner = text[start:end]
-    end = start + len(inner.rstrip())
-    return Span(min(start + len(inner) - len(inner.lstrip()), end), end)
 
 
 def paragraphs(text: str) -> Iterator[Span]:

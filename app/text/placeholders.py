@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import regex
 
-from .paragraphs import Span
-from .segments import Mark, Segment
+from .segments import Mark, Segment, Span
 
 # Each repeat is bounded, or can start only where a word does, so the search takes linear time.
 ICU_MESSAGE = r"""(?x:

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 # A pattern for a letter of a script that has spaces between its words.
 LETTER = r"(?:(?![\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=Complex_Context}])[\p{L}\p{M}])"
@@ -20,6 +20,20 @@ MarkKind = Literal[
     "point",  # takes no room, as a footnote's number or an anchor; it stays by its neighbour
     "break",  # a line break or a tab, which ends a sentence unless that plainly runs on
 ]
+
+
+class Span(NamedTuple):
+    """A run of a text's characters."""
+
+    start: int
+    end: int
+
+
+def trimmed(text: str, start: int, end: int) -> Span:
+    """The span without the spaces at its ends."""
+    inner = text[start:end]
+    end = start + len(inner.rstrip())
+    return Span(min(start + len(inner) - len(inner.lstrip()), end), end)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

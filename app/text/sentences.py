@@ -8,7 +8,8 @@ import regex
 import sentencex
 
 from .codes import two_letters
-from .paragraphs import LINE_BREAK, Prose, Span, trimmed
+from .paragraphs import LINE_BREAK, Prose
+from .segments import Span, trimmed
 
 TokenCount = Callable[[str], int]
 SpanSize = Callable[[Span], int]  # in tokens

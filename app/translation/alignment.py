@@ -12,8 +12,7 @@ from itertools import accumulate
 
 import regex
 
-from ..text.paragraphs import Span
-from ..text.segments import LETTER, Mark
+from ..text.segments import LETTER, Mark, Span
 
 _QUOTES = str.maketrans(dict.fromkeys("“”„«»‘’‚「」'", '"'))
 _HOLE = "..."

@@ -8,8 +8,7 @@ from itertools import accumulate
 import regex
 
 from ..errors import InvalidRequestError
-from ..text.paragraphs import Span, trimmed
-from ..text.segments import Mark, Segment, divided, plain, tidied
+from ..text.segments import Mark, Segment, Span, divided, plain, tidied, trimmed
 from ..text.sentences import TokenCount, sentences_of_line, space_after
 from .glossary import Glossary
 from .kept import Alphabet, Kept, protected, restored

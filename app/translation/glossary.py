@@ -7,8 +7,7 @@ from unicodedata import normalize
 
 import regex
 
-from ..text.paragraphs import Span
-from ..text.segments import LETTER
+from ..text.segments import LETTER, Span
 
 _UNIT = regex.compile(rf"(?:{LETTER}|[\d_])++|\S")
 _Units = tuple[str, ...]

@@ -9,9 +9,8 @@ from unicodedata import category
 
 import regex
 
-from ..text.paragraphs import Span
 from ..text.placeholders import placeholders
-from ..text.segments import LETTER, TRADEMARK, Mark, Segment, divided, is_word
+from ..text.segments import LETTER, TRADEMARK, Mark, Segment, Span, divided, is_word
 from ..text.tokenizer import Tokenizer
 from .glossary import Glossary
 

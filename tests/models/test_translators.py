@@ -12,8 +12,8 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 from tests import oracle, tiny
 from tests.serving import serve
 from tokenmill.text.codes import COMMON, closest, language_name, plain_code, two_letters
-from tokenmill.text.detection import detect
-from tokenmill.text.languages import Languages
+from tokenmill.translation.detection import detect
+from tokenmill.translation.languages import Languages
 
 TEXT = "le chat dort sur le mur."
 GREEDY = {"num_beams": 1, "max_new_tokens": 6}

@@ -11,7 +11,7 @@ from libretranslatepy import LibreTranslateAPI
 
 from tests.serving import serve
 from tokenmill.routes.middleware import KEYLESS_BODY
-from tokenmill.text import detection
+from tokenmill.translation import detection
 
 MORNING = {"q": "Good morning.", "source": "en", "target": "de"}
 FRENCH = "Le colis est arrivé ce matin, merci beaucoup pour le thé."

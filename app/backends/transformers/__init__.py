@@ -41,20 +41,20 @@ class TransformersBackend(PagedBackend):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
         refuse_quantize(settings)
-        encoder, config = checkpoint.config.is_encoder_decoder, checkpoint.config.get_text_config()
+        seq2seq, config = checkpoint.config.is_encoder_decoder, checkpoint.config.get_text_config()
         positions, rope_switch = getattr(config, "max_position_embeddings", None), None
         scaling = str(getattr(config, "rope_scaling", None))
         if "longrope" in scaling:
             rope_switch = original_length(config)
         elif positions and "dynamic" not in scaling:  # whose factors one job would change for all
             positions = scaled_context(config, settings.max_total_tokens)
-        context, input_tokens = self.lengths(positions, encoder)
+        context, input_tokens = self.lengths(positions, seq2seq)
         (device, dtype), adapters = choose_device(settings), self.open_adapters()
         spread = _needs_several_gpus(needed := _weight_bytes(checkpoint, dtype), device)
         if not spread:
             require_room(needed, device, "one of our own families")
         self.model = model = load_pretrained(checkpoint, device, dtype, spread)
-        self.defaults = SEQ2SEQ_DEFAULTS if encoder else DECODER_DEFAULTS
+        self.defaults = SEQ2SEQ_DEFAULTS if seq2seq else DECODER_DEFAULTS
         self._hooks, self._sequential = AdapterHooks(model, adapters), None
         try:
             if spread:
@@ -79,11 +79,11 @@ class TransformersBackend(PagedBackend):
             self.settings,
             self.checkpoint.config.get_text_config(),
         )
-        encoder, rows = model.config.is_encoder_decoder, settings.max_batch_size or DEFAULT_ROWS
+        seq2seq, rows = model.config.is_encoder_decoder, settings.max_batch_size or DEFAULT_ROWS
         width = model.get_input_embeddings().weight.shape[1]
         # A generous guess at the size of the model's own cache.
         cell_bytes = 2 * getattr(config, "num_hidden_layers", 32) * width * model.dtype.itemsize
-        guess = max(context + encoder * input_tokens, free_bytes(model.device) // 2 // cell_bytes)
+        guess = max(context + seq2seq * input_tokens, free_bytes(model.device) // 2 // cell_bytes)
         return Limits(
             context,
             input_tokens,
@@ -92,9 +92,9 @@ class TransformersBackend(PagedBackend):
             rows,
             step_tokens=settings.max_batch_prefill_tokens or 256,
             beams=rows,
-            embedding_width=0 if encoder else width,
+            embedding_width=0 if seq2seq else width,
             prompt_logprobs=True,
-            encoder=encoder,
+            seq2seq=seq2seq,
             shared_prompt=False,
         )
 

@@ -23,7 +23,7 @@ from ...protocols.openai import OpenAIOperation
 from ...service.defaults import overridden
 from ...service.outputs import ChatParts
 from ...service.parameters import Parameters
-from ...service.replies import generations
+from ...service.results import generations
 from ...settings import Settings
 from ...validation import check_json, validated
 from ..flags import parameters_flag

@@ -11,8 +11,8 @@ from ...service.defaults import checked_layer
 from ...service.parameters import Parameters
 from ...settings import Settings
 from ...text.codes import language_name
-from ...text.detection import detect
 from ...text.segments import Segment, plain
+from ...translation.detection import detect
 from ..files import replaced
 from ..flags import parameters_flag
 from .glossary import read_glossary

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class SegmentResult:
     """A segment's translation, or None if it failed, and what there is to say of it."""
 
     segment: Segment | None
@@ -39,39 +39,39 @@ def _key(segment: Segment) -> Hashable:
 
 async def translate_segments(
     settings: Settings, segments: Sequence[Segment], parameters: Parameters
-) -> list[Outcome]:
+) -> list[SegmentResult]:
     distinct = {_key(each): each for each in segments if has_words(each)}
     if not distinct:
         logger.warning("There is no text to translate")
-        return [Outcome(each) for each in segments]
+        return [SegmentResult(each) for each in segments]
     translated = await _translated(settings, [*distinct.values()], parameters)
     results = dict(zip(distinct, translated, strict=True))
 
-    def outcome(segment: Segment) -> Outcome:
+    def outcome(segment: Segment) -> SegmentResult:
         if not (result := results.get(key := _key(segment))):
-            return Outcome(segment)
+            return SegmentResult(segment)
         own = {a: b for a, b in zip(distinct[key], segment, strict=True) if isinstance(a, Mark)}
         items = result.segment and [it if isinstance(it, str) else own[it] for it in result.segment]
-        return Outcome(items, result.notes)
+        return SegmentResult(items, result.notes)
 
     return [*map(outcome, segments)]
 
 
 async def _translated(
     settings: Settings, segments: Sequence[Segment], parameters: Parameters
-) -> list[Outcome]:
+) -> list[SegmentResult]:
     """Each is a call of its own, so that no limit on a call bounds a file. They share batches."""
     places, outcomes = asyncio.Semaphore(rows_at_once(settings)), []
 
-    async def run(segment: Segment) -> Outcome:
+    async def run(segment: Segment) -> SegmentResult:
         try:
             async with places:
                 (reply,) = await llm.replies(Call([plain(segment)], parameters, segments=[segment]))
         except ROW_ERRORS as error:
-            return Outcome(None, [error.message(FLAGS)])
+            return SegmentResult(None, [error.message(FLAGS)])
         if not (reply.segment and plain(reply.segment).strip()):
-            return Outcome(None, ["the model wrote nothing"])
-        return Outcome(reply.segment, reply.warnings)
+            return SegmentResult(None, ["the model wrote nothing"])
+        return SegmentResult(reply.segment, reply.warnings)
 
     async with AsyncLLM(settings) as llm:
         try:

@@ -12,7 +12,7 @@ from ... import formats
 from ...errors import DatasetError
 from ...formats import html, markdown
 from ...formats import text as plain_text
-from ...formats.files import MOST_TEXT, Document, Language, line_numbers, spliced
+from ...formats.files import MOST_TEXT, Language, SourceFile, line_numbers, spliced
 from ...formats.html_page import html_bytes
 from ...text.segments import Passage
 from ..files import encoding_of, optional_library
@@ -27,7 +27,7 @@ _TO_CONVERT |= {".mo": ".po", ".ass": ".srt", ".ssa": ".srt", ".sub": ".srt"}
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def read_document(job: TranslationJob) -> Document:
+def read_document(job: TranslationJob) -> SourceFile:
     name = _format(job)
     if job.fuzzy and name != "po":
         raise DatasetError("--fuzzy is only for gettext's files")
@@ -40,7 +40,7 @@ def read_document(job: TranslationJob) -> Document:
         raise DatasetError(f"{job.source}: {error}") from error
 
 
-def _reader(name: str, job: TranslationJob) -> Callable[[], Document]:
+def _reader(name: str, job: TranslationJob) -> Callable[[], SourceFile]:
     target = Language.of(job.tgt_lang)
     if name == "docx":
         word = _module("word")

@@ -10,7 +10,7 @@ import polib
 from ...text.placeholders import placeholders
 from ...text.segments import Segment
 from .. import text as plain_text
-from ..files import Document, Language, Translations, edited, line_end, line_numbers
+from ..files import Language, SourceFile, Translations, edited, line_end, line_numbers
 from .accelerators import accelerator_in, markers_of, with_accelerator
 from .entries import (
     Entry,
@@ -56,7 +56,7 @@ class _Message:
         return self.source.replace(self.source.strip(), text, 1) if text else self.source
 
 
-def read(text: str, source: Language | None, target: Language, fuzzy: bool = False) -> Document:
+def read(text: str, source: Language | None, target: Language, fuzzy: bool = False) -> SourceFile:
     """The messages that have no translation yet; or all, of a catalog in the source's language."""
     places, view = layout(text)
     catalog, line, newline = parsed(view), line_numbers(text), line_end(text)
@@ -93,14 +93,16 @@ def read(text: str, source: Language | None, target: Language, fuzzy: bool = Fal
             answers = [texts[form] if isinstance(form, int) else form for form in forms]
             edits.append((place.answer, place.end, written_answers(answers, entry, newline)))
             is_format = re.search(r"[, ](?!no-)[\w+-]+-format", flags_of(text, place))
-            broken = is_format and any(_slots(texts[n]) != _slots(messages[n].source) for n in new)
+            broken = is_format and any(
+                _filled_in(texts[n]) != _filled_in(messages[n].source) for n in new
+            )
             if broken:
                 warnings.append(f"line {line(place.start)}: marked fuzzy, as placeholders changed")
             if broken or fuzzy:
                 edits += marked_fuzzy(text, place, newline)
         return edited(text, edits).encode()
 
-    return Document([each.segment for each in messages], where, write, warnings)
+    return SourceFile([each.segment for each in messages], where, write, warnings)
 
 
 def _forms(entry: polib.POEntry, numbers: Sequence[set[int]], anew: bool) -> list[tuple[str, str]]:
@@ -111,12 +113,12 @@ def _forms(entry: polib.POEntry, numbers: Sequence[set[int]], anew: bool) -> lis
     if anew:
         one, many, kept = kept.get(0) or one, kept.get(1) or many, {}
     # Russian's form for 1 is also that for 21, which "One file" would not show.
-    counts = _slots(one) == _slots(many)
+    counts = _filled_in(one) == _filled_in(many)
     singular = [each == {1} or (1 in each and 2 not in each and counts) for each in numbers]
     return [(kept.get(form, ""), one if it else many) for form, it in enumerate(singular)]
 
 
-def _slots(text: str) -> Counter[str]:
+def _filled_in(text: str) -> Counter[str]:
     """What a program fills in, and the signs that it would take for the start of such."""
     kept = (text[start:end] for start, end in placeholders(text))
     return Counter([*(each for each in kept if each[0] in "%{"), *re.findall("[%{}]", text)])

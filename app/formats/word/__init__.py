@@ -3,7 +3,7 @@
 from docx.oxml.ns import qn
 
 from ...text.segments import plain
-from ..files import Document, Language, Translations
+from ..files import Language, SourceFile, Translations
 from .archive import MOST_UNPACKED, Archive
 from .paragraphs import read_paragraph
 from .rewriting import rewrite
@@ -13,7 +13,7 @@ __all__ = ["MOST_UNPACKED", "read"]
 _UNREAD = {"chart+xml": "charts", "diagramData+xml": "SmartArt", "/xhtml+xml": "embedded pages"}
 
 
-def read(data: bytes, target: Language) -> Document:
+def read(data: bytes, target: Language) -> SourceFile:
     """Every paragraph of the body, the headers, the footers, the notes and the comments."""
     archive = Archive(data)
     paragraphs, places = [], []
@@ -31,7 +31,7 @@ def read(data: bytes, target: Language) -> Document:
                 rewrite(paragraph, translation, target)
         return archive.packed()
 
-    return Document([each.segment for each in paragraphs], places, write, _left_out(archive))
+    return SourceFile([each.segment for each in paragraphs], places, write, _left_out(archive))
 
 
 def _left_out(archive: Archive) -> list[str]:

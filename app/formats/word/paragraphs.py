@@ -23,7 +23,7 @@ _UNSEEN = tags("lang noProof rtl cs")  # properties in which runs that look alik
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class RunChild:
     """A child of a run, with that run, or an element that stands between runs."""
 
     element: Element
@@ -51,12 +51,12 @@ class Piece:
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class Styled:
     """The source of an `open` mark."""
 
     model: Element  # a run that looks as the text within does
     holder: Element = None  # a link, an insertion or a content control that is around it
-    before: Sequence[Piece] = ()
+    before: Sequence[RunChild] = ()
 
 
 @dataclass(slots=True)
@@ -94,13 +94,13 @@ def _has_prose(items: Segment) -> bool:
     return any(isinstance(item, str) and item.strip() for item in items)
 
 
-def _pieces(holder: Element) -> Iterator[Piece]:
+def _pieces(holder: Element) -> Iterator[RunChild]:
     for child in content_of(holder):
-        parts = [Piece(each, child) for each in child] if child.tag == R else [Piece(child)]
+        parts = [RunChild(each, child) for each in child] if child.tag == R else [RunChild(child)]
         yield from (part for part in parts if part.element.tag not in (*PROPERTIES, *_STALE))
 
 
-def _segment(pieces: Sequence[Piece]) -> tuple[Segment, Element]:
+def _segment(pieces: Sequence[RunChild]) -> tuple[Segment, Element]:
     """The items, and a run with the plainest look that is common. Any other look is a tag."""
     stretches = _merged(_stretches(pieces))
     lengths = Counter[bytes | None]()
@@ -111,16 +111,16 @@ def _segment(pieces: Sequence[Piece]) -> tuple[Segment, Element]:
     items: Segment = []
     for each in stretches:
         differs = each.look not in (None, usual)
-        items += _tagged(Span(each.model), each.items) if differs else each.items
+        items += _tagged(Styled(each.model), each.items) if differs else each.items
     model = next((each.model for each in stretches if each.look == usual), None)
     return _with_points_joined(tidied(items)), model
 
 
-def _tagged(span: Span, items: Segment, after: Sequence[Piece] = ()) -> Segment:
+def _tagged(span: Styled, items: Segment, after: Sequence[RunChild] = ()) -> Segment:
     return [Mark("open", span), *items, Mark("close", after)]
 
 
-def _stretches(pieces: Sequence[Piece]) -> Iterator[_Stretch]:
+def _stretches(pieces: Sequence[RunChild]) -> Iterator[_Stretch]:
     ends, at = _field_ends(pieces), 0
     while at < len(pieces):
         piece, end = pieces[at], ends.get(at, at) + 1
@@ -135,7 +135,7 @@ def _stretches(pieces: Sequence[Piece]) -> Iterator[_Stretch]:
         elif piece.element.tag in _HOLDERS and not is_filled(piece.element):
             items, model = _segment(list(_pieces(piece.element)))
             if _has_prose(items):
-                yield _Stretch(_tagged(Span(model, piece.element), items))
+                yield _Stretch(_tagged(Styled(model, piece.element), items))
             else:
                 yield _Stretch([_mark([piece])])
         else:
@@ -143,7 +143,7 @@ def _stretches(pieces: Sequence[Piece]) -> Iterator[_Stretch]:
         at = end
 
 
-def _within_word(piece: Piece) -> str | Mark | None:
+def _within_word(piece: RunChild) -> str | Mark | None:
     """What stands for a raised part of a word, whose tag would spread to all of it."""
     raised = piece.raised
     if _INDEX.fullmatch(raised):
@@ -151,7 +151,7 @@ def _within_word(piece: Piece) -> str | Mark | None:
     return raised if raised in _ORDINAL_ENDINGS else None
 
 
-def _field_ends(pieces: Sequence[Piece]) -> dict[int, int]:
+def _field_ends(pieces: Sequence[RunChild]) -> dict[int, int]:
     """Where each outermost field that is whole among these ends. A table of contents is not."""
     ends, begun = {}, []
     for at, piece in enumerate(pieces):
@@ -162,7 +162,7 @@ def _field_ends(pieces: Sequence[Piece]) -> dict[int, int]:
     return ends
 
 
-def _field(pieces: Sequence[Piece]) -> Segment:
+def _field(pieces: Sequence[RunChild]) -> Segment:
     """A link's text is prose. Any other field's is Word's to compute."""
     steps = [piece.field_step for piece in pieces]
     start = steps.index("separate") + 1 if "separate" in steps else len(pieces)
@@ -174,11 +174,11 @@ def _field(pieces: Sequence[Piece]) -> Segment:
     ):
         items, model = _segment(pieces[start:-1])
         if _has_prose(items):
-            return _tagged(Span(model, before=pieces[:start]), items, pieces[-1:])
+            return _tagged(Styled(model, before=pieces[:start]), items, pieces[-1:])
     return [_mark(pieces)]
 
 
-def _mark(pieces: Sequence[Piece]) -> Mark:
+def _mark(pieces: Sequence[RunChild]) -> Mark:
     element, run = pieces[0].element, pieces[0].run
     hidden = element.tag in tags("del moveFrom") or (run is not None and is_set(run, "w:vanish"))
     floats = element.tag not in _WORDS and element.find(f".//{qn('w:txbxContent')}") is not None

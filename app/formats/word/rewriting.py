@@ -12,7 +12,7 @@ from lxml import etree
 from ...text.segments import Mark, Segment, plain
 from ..files import Language
 from .elements import PROPERTIES, VALUE, Element, R, T, content_of, tags
-from .paragraphs import Paragraph, Piece, Span
+from .paragraphs import Paragraph, RunChild, Styled
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _EAST_ASIAN = ("Hans", "Hant", "Jpan", "Kore")
@@ -36,8 +36,8 @@ def rewrite(paragraph: Paragraph, translation: Segment, target: Language) -> Non
         match item:
             case str(text):
                 _add_text(parent, model, text, target)
-            case Mark("open", Span(own, holder, before)):
-                _add_pieces(parent, [*before] if holder is None else [Piece(holder)])
+            case Mark("open", Styled(own, holder, before)):
+                _add_pieces(parent, [*before] if holder is None else [RunChild(holder)])
                 inner = parent if holder is None else _emptied(holder)
                 within.append((inner, model if own is None else own))
             case Mark(kind, pieces):
@@ -69,7 +69,7 @@ def _add_run(parent: Element, model: Element) -> Element:
     return run
 
 
-def _add_pieces(parent: Element, pieces: Sequence[Piece]) -> None:
+def _add_pieces(parent: Element, pieces: Sequence[RunChild]) -> None:
     """The elements themselves move, so that a text box's paragraphs can still be rewritten."""
     for model, group in groupby(pieces, lambda piece: piece.run):
         (parent if model is None else _add_run(parent, model)).extend(it.element for it in group)

@@ -35,7 +35,7 @@ _TOKEN = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}?？؟.。]|[
 
 
 @dataclass(frozen=True, slots=True)
-class Sentence:
+class Judged:
     """A sentence or a clause, as the judge reads it."""
 
     text: str
@@ -69,7 +69,7 @@ class Judge:
         for probe in (self._sentences, *(self._corrections, self._wishes) * self.reads_pairs):
             await probe.fit()
 
-    async def read(self, texts: Sequence[str], owner: str) -> list[list[Sentence]]:
+    async def read(self, texts: Sequence[str], owner: str) -> list[list[Judged]]:
         """Each text's sentences. One that joins several statements comes as its clauses."""
         split = await self._workers.run(owner, lambda: [*map(split_episodes, texts)])
         clauses = {x: [*filter(None, _CLAUSE_END.split(x))] or [x] for own in split for x in own}
@@ -89,19 +89,19 @@ class Judge:
         scores = await self._wishes.scores([(each, wish) for each in facts], owner)
         return [each["names"] for each in scores]
 
-    async def _judged(self, texts: Sequence[str], owner: str) -> dict[str, Sentence]:
+    async def _judged(self, texts: Sequence[str], owner: str) -> dict[str, Judged]:
         scores = await self._sentences.scores([[each] for each in texts], owner)
         return {text: _sentence(text, own) for text, own in zip(texts, scores, strict=True)}
 
 
-def common_kind(sentences: Sequence[Sentence]) -> EpisodeKind:
+def common_kind(sentences: Sequence[Judged]) -> EpisodeKind:
     """The kind of an episode from an older store, which may have several sentences."""
     kinds = {each.kind for each in sentences}
     order: tuple[EpisodeKind, ...] = ("fact", "wish", "question", "request")
     return next((kind for kind in order if kind in kinds), "remark")
 
 
-def _sentence(text: str, scores: Scores) -> Sentence:
+def _sentence(text: str, scores: Scores) -> Judged:
     """A fact that is taken for anything else is never recalled, so facts win in doubt."""
     idle: tuple[EpisodeKind, ...] = ("question", "request", "remark")
     kind: EpisodeKind = "fact"
@@ -112,10 +112,10 @@ def _sentence(text: str, scores: Scores) -> Sentence:
     whole = kind != "fact" or scores["fragment"] < scores["fact"]
     asks = scores["question"] + scores["asks"] > LIKELY or kind == "question"
     leans, everything = not whole or scores["leans"] > LIKELY, scores["all"] > LIKELY
-    return Sentence(text, kind, whole, leans, scores["changes"], asks, everything)
+    return Judged(text, kind, whole, leans, scores["changes"], asks, everything)
 
 
-def _stand_alone(clauses: Sequence[Sentence]) -> bool:
+def _stand_alone(clauses: Sequence[Judged]) -> bool:
     told = all(each.kind in ("fact", "wish") for each in clauses[:-1])
     return len(clauses) > 1 and told and all(each.whole for each in clauses)
 

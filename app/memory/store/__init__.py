@@ -31,7 +31,7 @@ class Address(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
+class StoredMemory:
     """A memory as one turn read it."""
 
     row: Any  # of `memories`
@@ -67,19 +67,19 @@ class Store:
     max_episodes: int
     max_slots: int
 
-    def read(self, address: Address, with_learned: bool = True) -> Snapshot | None:
+    def read(self, address: Address, with_learned: bool = True) -> StoredMemory | None:
         with self.database.transaction() as connection:
             if (row := connection.execute(select(memories).where(_at(address))).first()) is None:
                 return None
             mine = learned.read(connection, row.key, self.learner) if with_learned else Learned()
-        return Snapshot(row, mine)
+        return StoredMemory(row, mine)
 
     def row(self, address: Address) -> Any:
         """A memory's counts, without its learned state. It must exist."""
         with self.database.transaction() as connection:
             return _existing(connection, address)
 
-    def check_room(self, address: Address, read: Snapshot | None, texts: Sequence[str]) -> None:
+    def check_room(self, address: Address, read: StoredMemory | None, texts: Sequence[str]) -> None:
         """Raise what writing these episodes would, so that no work is done in vain."""
         if read is None and address.name in (".", ".."):  # clients would fold it out of a path
             raise InvalidRequestError.about('a new {memory_id} cannot be "." or ".."')
@@ -95,7 +95,7 @@ class Store:
         if added := new - {episodes.digest(each.text) for each in known}:
             self._check_episodes(read.row.episodes + len(added))
 
-    def write(self, address: Address, read: Snapshot | None, change: Change) -> Written:
+    def write(self, address: Address, read: StoredMemory | None, change: Change) -> Written:
         """Commit a change, unless another has been made since the memory was `read`."""
         with self.database.transaction(write=True) as connection:
             if read is None:
@@ -132,12 +132,14 @@ class Store:
         with self.database.transaction() as connection:
             return connection.execute(query.order_by(memories.c.name).limit(limit)).all()
 
-    def inspect(self, address: Address, most: int) -> tuple[Snapshot, list[Episode], list[Episode]]:
+    def inspect(
+        self, address: Address, most: int
+    ) -> tuple[StoredMemory, list[Episode], list[Episode]]:
         """A memory, its newest episodes that are not hidden, and its newest that are."""
         with self.database.transaction() as connection:
             key = (row := _existing(connection, address)).key
             shown, hidden = (episodes.newest(connection, key, most, None, x) for x in (False, True))
-            return Snapshot(row, learned.read(connection, key, self.learner)), shown, hidden
+            return StoredMemory(row, learned.read(connection, key, self.learner)), shown, hidden
 
     def newest(
         self, address: Address, limit: int, before: int | None = None, hidden: bool | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...chat import IN_PLACE
 from ...errors import InvalidRequestError
-from ...service.calls import MOST_CALLS
+from ...service.inputs import MOST_CALLS
 from ...validation import at_most
 from .schema import (
     AssistantTurn,

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from ...chat import ToolName
-from ...service.calls import MOST_MESSAGES
+from ...service.inputs import MOST_MESSAGES
 from ...service.outputs import MemoryDetails
 from ...service.parameters import LARGEST, CommonParameters, StopString
 from ...validation import Items, Lenient, if_given, option, text_or, unsupported

@@ -10,8 +10,9 @@ from typing import Any
 from ...chat import ChatParameters
 from ...errors import InvalidRequestError, NotFoundError
 from ...llm import AsyncLLM
-from ...service.calls import Call, Dialect, conversation, to_prompts
+from ...service.calls import Call, Dialect
 from ...service.defaults import NEUTRAL_SAMPLING
+from ...service.inputs import conversation, to_prompts
 from ...service.parameters import CommonParameters, GrammarSpec, Parameters
 from ...service.replies import Reply, Update
 from ...validation import Lenient, validated
@@ -149,7 +150,7 @@ class Completions(_Completing):
 
     def __init__(self, body: CompletionBody, llm: AsyncLLM, caller: Caller) -> None:
         call = _completion_call(body, adapter_named(body.model, llm))
-        if call.parameters.decoder_input_details and llm.model.backend.limits.encoder:
+        if call.parameters.decoder_input_details and llm.model.backend.limits.seq2seq:
             raise InvalidRequestError.about(
                 "{echo} with {logprobs} is not supported by a seq2seq model"
             )

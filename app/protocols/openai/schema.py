@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ...chat import ChatParameters
 from ...contracts import Task
-from ...service.calls import Messages, TextInputs
+from ...service.inputs import Messages, TextInputs
 from ...service.outputs import MemoryDetails
-from ...service.parameters import LARGEST, BannedStrings, CommonParameters, Parameters, TokenId
+from ...service.parameters import LARGEST, BannedTexts, CommonParameters, Parameters, TokenId
 from ...validation import Items, Lenient, Strict, if_given, option
 
 MaybeStop = Annotated[str, Field(max_length=256)]  # an empty one counts as absent
@@ -74,7 +74,7 @@ class Options(Lenient, CommonParameters):
     guided_regex: str | None = option("Likewise for `structured_outputs.regex`.")
     guided_choice: Choices | None = option("Likewise for `structured_outputs.choice`.")
     json_schema: dict[str, Any] | None = option("llama.cpp's name for `structured_outputs.json`.")
-    bad_words: BannedStrings | None = option("vLLM's name for `banned_strings`.")
+    bad_words: BannedTexts | None = option("vLLM's name for `banned_strings`.")
     use_beam_search: bool | None = option("Search with `n` beams, and ignore sampling values.")
     stop_token_ids: Items[TokenId] | None = option("More end tokens.", max_length=256)
     include_stop_str_in_output: bool | None = option("Keep the stop string in the text.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import InvalidRequestError
 from ...llm import AsyncLLM
-from ...service.calls import MOST_CALLS, MOST_MESSAGES
+from ...service.inputs import MOST_CALLS, MOST_MESSAGES
 from ...service.parameters import CommonParameters
 from ...service.replies import Reply, Update
 from ...text.transcript import parts_of

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from ...errors import InvalidRequestError, NotFoundError
 from ...llm import AsyncLLM
-from ...service.calls import MOST_MESSAGES
+from ...service.inputs import MOST_MESSAGES
 from ...service.stored import StoredResponse
 from .schema import (
     InputCall,

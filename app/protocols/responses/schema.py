@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from ...chat import MOST_TOOLS, CalledFunction, Function, ToolName
-from ...service.calls import MOST_MESSAGES, Detail
+from ...service.inputs import MOST_MESSAGES, Detail
 from ...service.outputs import MemoryDetails
 from ...service.parameters import LARGEST, CommonParameters
 from ...validation import Items, Lenient, if_given, option, text_or, words_or_picture

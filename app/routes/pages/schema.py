@@ -9,7 +9,7 @@ from ...handler import Host
 from ...protocols import PROTOCOLS
 from ...service.info import Info, ServerInfo
 from ...text.codes import closest
-from ...text.detection import can_detect
+from ...translation.detection import can_detect
 from ..middleware import needs_key
 
 Schema = dict[str, Any]

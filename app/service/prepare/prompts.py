@@ -105,7 +105,7 @@ def with_own_text(prompt: Prompt, text: str) -> str | Conversation:
 
 
 def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptText:
-    tokenizer, chat, encoder = model.tokenizer, options.chat, model.backend.limits.encoder
+    tokenizer, chat, seq2seq = model.tokenizer, options.chat, model.backend.limits.seq2seq
     if options.prefix:
         prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix") + options.cue)
     assert isinstance(prompt, str | Conversation)
@@ -113,7 +113,7 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
         text, given, warnings = inline_pictures(model, model.languages.as_trained(prompt))
         text, pictures = with_pictures(model, text, given, range(len(given)))
         return PromptText(
-            text, *options.frame, not encoder, warnings, is_chat=False, pictures=pictures
+            text, *options.frame, not seq2seq, warnings, is_chat=False, pictures=pictures
         )
     size = characters(prompt) + len(to_json(chat.variables))
     if size > max(LONGEST_CHAT, 16 * model.backend.limits.input_tokens):
@@ -130,7 +130,7 @@ def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptT
     markup = PictureMarkup(vision.markup, vision.placeholder) if vision else None
     rendered = render(tokenizer, prompt, chat, markup)
     text, pictures = with_pictures(model, rendered.text, given, rendered.pictures)
-    continues = rendered.continues and not encoder
+    continues = rendered.continues and not seq2seq
     end = "" if chat.answer_has_grammar else model.turn_end
     return PromptText(
         text, (), (), continues, rendered.warnings, rendered.layout, turn_end=end, pictures=pictures
@@ -149,7 +149,7 @@ def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPromp
         encoded = EncodedPrompt([], prompt[kept], warnings=warnings)
     else:
         kept, warnings = _kept(len(prompt), options.truncate, options)
-        encoded = EncodedPrompt(prompt[kept], None, not limits.encoder, warnings=warnings)
+        encoded = EncodedPrompt(prompt[kept], None, not limits.seq2seq, warnings=warnings)
     if options.chat.tools and not encoded.layout.calls:
         raise InvalidRequestError.about("{tools} need {inputs} to be a conversation")
     if not len(encoded):

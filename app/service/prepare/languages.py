@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...chat import Conversation
 from ...errors import InvalidRequestError
 from ...text.codes import language_name, plain_code
-from ...text.languages import Languages, Task
+from ...translation.languages import Languages, TaskWords
 from ..calls import Prompt
 from ..defaults import Layer, merge
 from ..model import Model
@@ -75,9 +75,9 @@ def _without_beaten_default(model: Model, own: Parameters, merged: Parameters) -
     return merged.model_copy(update=beaten)
 
 
-def task_of(model: Model, merged: Parameters, prompt: Prompt) -> Task | None:
+def task_words(model: Model, merged: Parameters, prompt: Prompt) -> TaskWords | None:
     """The words that open a text to say how to translate it. `prefix` may be those words."""
-    if not (isinstance(prompt, str) and model.backend.limits.encoder):
+    if not (isinstance(prompt, str) and model.backend.limits.seq2seq):
         return None
     return model.languages.task(merged.prefix or prompt)
 
@@ -90,7 +90,7 @@ def is_translation(model: Model, merged: Parameters, prompt: Prompt) -> bool:
     source, target = merged.src_lang or model.languages.source, merged.tgt_lang
     if source and source in (target, merged.forced_bos_token):  # mBART also summarizes
         return False
-    return model.languages.only_translates or task_of(model, merged, prompt) is not None
+    return model.languages.only_translates or task_words(model, merged, prompt) is not None
 
 
 def require_source(model: Model, merged: Parameters) -> None:
@@ -105,7 +105,7 @@ def check_languages(model: Model, merged: Parameters, texts: Iterable[str]) -> N
     languages = model.languages
     fixed = merged.forced_bos_token is not None or model.decoder_start in languages.codes.values()
     for text in texts:
-        task = task_of(model, merged, text)
+        task = task_words(model, merged, text)
         if languages.needs_target and not (merged.tgt_lang or fixed or task):
             known = languages.codes or languages.target_tags
             raise _missing("tgt_lang", "which language to translate into", known)

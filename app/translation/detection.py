@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ..errors import InvalidRequestError, needs_extra
-from .codes import COMMON, closest, is_language, two_letters
+from ..text.codes import COMMON, closest, is_language, two_letters
 
 _SEARCHED, _READ = 20_000, 2000  # characters, with their markup and without
 _MARKUP = re.compile(r"<[^<>]*>|&#?\w+;|https?://\S+")

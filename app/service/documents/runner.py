@@ -6,23 +6,23 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from ..contracts import Request
-from ..errors import ContextLengthError
-from ..grammar import Both
-from ..telemetry.latency import CallRecord
-from ..translation.sentence import Sentence
-from ..workers import LONG_TEXT
-from .calls import Call, Prompt
-from .documents import Document, for_prompt
-from .hooks import Hook
+from ...contracts import Request
+from ...errors import ContextLengthError
+from ...grammar import Both
+from ...telemetry.latency import CallRecord
+from ...translation.sentence import Sentence
+from ...workers import LONG_TEXT
+from ..calls import Call, Prompt
+from ..hooks import Hook
+from ..prepare.prompts import EncodedPrompt
+from ..prepare.requests import check_reply_size
+from ..prepare.resolve import Resolved
+from ..prepare.rules import TextRules
+from ..processor import OutputProcessor
+from ..replies import Reply, Update, Updates
+from ..steps import Steps
 from .joiner import Joiner, PartOutput
-from .prepare.prompts import EncodedPrompt
-from .prepare.requests import check_reply_size
-from .prepare.resolve import Resolved
-from .prepare.rules import TextRules
-from .processor import OutputProcessor
-from .replies import Reply, Update, Updates
-from .steps import Steps
+from .splitter import Document, for_prompt
 from .translator import Translator
 
 # The bias for the start of a missing stand-in. A model that only may not end rambles on without it.

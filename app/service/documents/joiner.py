@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..telemetry.latency import JobRecord, LatencyStreamer
-from ..text.segments import Segment
-from ..text.sentences import space_after
-from ..text.transcript import Part, Piece, fold, parts_of
-from .calls import Call
-from .documents import Document, DocumentPart
-from .outputs import PartDetails
-from .prepare.resolve import Resolved
-from .replies import Answer, Reply, Update
+from ...telemetry.latency import JobRecord, LatencyStreamer
+from ...text.segments import Segment
+from ...text.sentences import space_after
+from ...text.transcript import Part, Piece, fold, parts_of
+from ..calls import Call
+from ..outputs import PartDetails
+from ..prepare.resolve import Resolved
+from ..replies import Answer, Reply, Update
+from .splitter import Document, DocumentPart
 
 MOST_WARNINGS = 10  # about a document's parts; each part lists its own
 _MOST_SKIPPED = 200  # characters of markup before a token

@@ -5,14 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from ..errors import NoTokenLeftError
-from ..text.paragraphs import Span, trimmed
-from ..text.placeholders import unnumbered
-from ..text.segments import Mark
-from ..translation.alignment import Alignment
-from ..translation.kept import restored
-from ..translation.sentence import Sentence
-from .replies import Answer, Reply
+from ...errors import NoTokenLeftError
+from ...text.placeholders import unnumbered
+from ...text.segments import Mark, Span, trimmed
+from ...translation.alignment import Alignment
+from ...translation.kept import restored
+from ...translation.sentence import Sentence
+from ..replies import Answer, Reply
 
 MOST_PROBED = 24  # spans of a sentence; any more are placed by their position alone
 
@@ -33,8 +32,8 @@ class Translator:
         """The reply, with its segment."""
         reply = await self._translate(sentence)
         # A link may have moved, and taken the `%s` of its address past another.
-        slots = unnumbered(restored(sentence.items))
-        if any(slots) and unnumbered(reply.segment or []) != slots:
+        placeholders = unnumbered(restored(sentence.items))
+        if any(placeholders) and unnumbered(reply.segment or []) != placeholders:
             return await self._translate(replace(sentence, pinned=True))
         return reply
 

@@ -4,24 +4,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from ..chat import PICTURE, Conversation
-from ..errors import ContextLengthError, InvalidRequestError
-from ..formats import html, markdown
-from ..formats import text as plain_text
-from ..text.paragraphs import Prose, Span, trimmed
-from ..text.segments import Passage, Segment, plain
-from ..text.sentences import chunks, sentences
-from ..translation.cutting import Cut, Cutter
-from ..translation.glossary import Glossary
-from ..translation.kept import protected
-from ..translation.sentence import Sentence
-from ..validation import at_most
-from .calls import Call, Prompt
-from .model import Model
-from .prepare.pictures import INLINE
-from .prepare.prompts import encode, own_text, with_own_text
-from .prepare.resolve import Resolved, check_splittable, unsplittable
-from .prepare.translation import is_translation, task_of
+from ...chat import PICTURE, Conversation
+from ...errors import ContextLengthError, InvalidRequestError
+from ...formats import html, markdown
+from ...formats import text as plain_text
+from ...text.paragraphs import Prose
+from ...text.segments import Passage, Segment, Span, plain, trimmed
+from ...text.sentences import chunks, sentences
+from ...translation.cutting import Cut, Cutter
+from ...translation.glossary import Glossary
+from ...translation.kept import protected
+from ...translation.sentence import Sentence
+from ...validation import at_most
+from ..calls import Call, Prompt
+from ..model import Model
+from ..prepare.checks import check_splittable, unsplittable
+from ..prepare.languages import is_translation, task_words
+from ..prepare.pictures import INLINE
+from ..prepare.prompts import encode, own_text, with_own_text
+from ..prepare.resolve import Resolved
 
 MOST_PARTS = 50_000  # in one call
 SENTENCE_TOKENS = 128  # translators are trained on few longer ones, and drop their clauses
@@ -148,7 +149,7 @@ class _Splitter:
 
     def document(self, place: int) -> Document | None:
         model, merged, prompt = self._model, self._merged, self._call.prompts[place]
-        whole, task = own_text(prompt, "split"), task_of(model, merged, prompt)
+        whole, task = own_text(prompt, "split"), task_words(model, merged, prompt)
         start = len(task.words) if task and not (merged.prefix or self._call.segments) else 0
         text, opening = whole[start:], whole[:start] and f"{whole[:start].strip()} "
         by_default = not (merged.split or merged.format or self._call.segments)
@@ -252,7 +253,7 @@ def _room(model: Model, resolved: Resolved, frame: Prompt, truncate: int | None)
     """The tokens that a part can have beside its output, and `frame`: a prompt of one letter."""
     limits = model.backend.limits
     most = truncate or limits.input_tokens
-    if not limits.encoder:
+    if not limits.seq2seq:
         half = limits.context // 2
         output = half if resolved.default_limit else min(resolved.max_new_tokens, half)
         most = min(most, limits.context - output)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .codes import COMMON, closest, is_language, language_name, plain_code, two_letters
+from ..text.codes import COMMON, closest, is_language, language_name, plain_code, two_letters
 
 # NLLB's eng_Latn and mBART's en_XX mark a source, and start a translation.
 _CODE = re.compile(r"([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")
@@ -25,7 +25,7 @@ _OF_T5 = ("de", "en", "fr", "ro")  # the languages of its vocabulary
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class TaskWords:
     """The words that open a prompt to say how the rest is to be translated."""
 
     words: str  # with the spaces around them
@@ -148,15 +148,15 @@ class Languages:
         pairs = [(two_letters(source), two_letters(target)) for source, target in self.pairs]
         return [pair for pair in pairs if all(map(is_language, pair))]
 
-    def task(self, text: str) -> Task | None:
+    def task(self, text: str) -> TaskWords | None:
         """The task or the tag that a text opens with."""
         if self.only_translates:  # "translate ... to ...:" is then just some words to translate
             tag = _OPENING_TAG.match(text)
-            return Task(tag[0]) if tag and (tag[1] or tag[2]) in self.target_tags else None
+            return TaskWords(tag[0]) if tag and (tag[1] or tag[2]) in self.target_tags else None
         if not (found := _TASK.match(text) or (self.pairs and _BARE_TASK.match(text))):
             return None
         source = (found[1] or "").lower()
-        return Task(found[0], "" if source in _NO_LANGUAGE else source, found[2].lower())
+        return TaskWords(found[0], "" if source in _NO_LANGUAGE else source, found[2].lower())
 
     def as_trained(self, text: str) -> str:
         """A text with its task in the only wording that the model knows, if it has one."""
