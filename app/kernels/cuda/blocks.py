@@ -61,12 +61,13 @@ def product_blocks(rows: int, cores: Cores) -> ProductBlocks:
     return _PRODUCTS[cores][bisect_right(FEWEST_ROWS, max(rows, 1)) - 1]
 
 
-def expert_blocks(rows: int, cores: Cores) -> ProductBlocks:
+def expert_blocks(rows: int, int8: bool, cores: Cores) -> ProductBlocks:
     """For an expert of so many rows. Its loops are short, so its largest blocks are shallower."""
     blocks = product_blocks(rows, cores)
-    if cores is Cores.HOPPER and rows >= FEWEST_ROWS[-1]:
-        return blocks._replace(inputs=GROUP // 2, warps=4)
-    return blocks
+    if cores is not Cores.HOPPER or rows < FEWEST_ROWS[-1]:
+        return blocks
+    # int8 keeps each group's sums beside the total, which doubles its registers.
+    return blocks._replace(rows=64, warps=4) if int8 else blocks._replace(inputs=64, warps=4)
 
 
 class AttentionBlocks(NamedTuple):

@@ -19,7 +19,6 @@ from .rows import row_blocks
 _LOWEST = tl.constexpr(-1e38)  # a key that can still be chosen
 BUSY = 2  # times the mean: the pairs of an expert for which the blocks are chosen
 _AT_ONCE = 1024  # numbers for one program
-_ROUTED_AT_ONCE = 128  # for one warp, whose many reductions then need no barrier
 
 
 class Routes(NamedTuple):
@@ -127,7 +126,7 @@ def route(x: Tensor, router: Router, cells: Tensor) -> Routes:
         x.new_empty(count, dtype=torch.int32),
     )
     block_experts = triton.next_power_of_2(count)
-    block_rows = max(1, _ROUTED_AT_ONCE // block_experts)
+    block_rows = max(1, _AT_ONCE // 4 // block_experts)
     choose_kernel[(triton.cdiv(rows, block_rows),)](
         logits,
         router.bias,
@@ -144,7 +143,6 @@ def route(x: Tensor, router: Router, cells: Tensor) -> Routes:
         router.chosen_groups,
         block_rows,
         block_experts,
-        num_warps=triton.cdiv(block_experts, 2 * _ROUTED_AT_ONCE),
     )
     list_kernel[(count,)](
         routes.experts, routes.lists, routes.counts, rows, router.chosen, _AT_ONCE
@@ -221,7 +219,7 @@ def grouped_product(x: Tensor, layer: Linear, routes: Routes, cores: Cores) -> T
     busy = min(rows, BUSY * pairs // count)
     # With inputs to gather, the largest blocks would spill registers.
     most = busy if layer.order is None else min(busy, FEWEST_ROWS[-1] - 1)
-    blocks = expert_blocks(most, cores)
+    blocks = expert_blocks(most, kind_of(layer) == "int8", cores)
     shares = max(1, triton.cdiv(busy, blocks.rows))
     grouped_product_kernel[shares, triton.cdiv(layer.outputs, blocks.outputs), min(pairs, count)](
         x,
