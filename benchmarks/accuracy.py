@@ -85,7 +85,7 @@ def divergences(
     return means
 
 
-if __name__ == "__main__":
+def main() -> None:
     headings = [*COLUMNS, *(f"{each}, as one passage" for each in COLUMNS[:2])]
     print("| Model |", " | ".join(headings), "|\n" + "|---" * (len(headings) + 1) + "|")
     for model in sys.argv[1:] or MODELS:
@@ -95,3 +95,7 @@ if __name__ == "__main__":
             means |= zip(headings[-2:], deep.values(), strict=True)
         cells = [f"{means[heading]:.4f}" if heading in means else "" for heading in headings]
         print(f"| {MODELS[model]} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

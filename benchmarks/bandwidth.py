@@ -94,5 +94,9 @@ def shape_experts() -> Figures:
     return _measure("12 of Qwen3-30B-A3B's 48 layers", config)
 
 
-if __name__ == "__main__":
+def main() -> None:
     report(shape_1b, shape_7b, shape_experts)
+
+
+if __name__ == "__main__":
+    main()

@@ -43,5 +43,9 @@ async def _crowd(url: str, path: str, clients: int) -> None:
             task.result()
 
 
-if __name__ == "__main__":
+def main() -> None:
     uvloop.run(_crowd(sys.argv[1], sys.argv[2], int(sys.argv[3])))
+
+
+if __name__ == "__main__":
+    main()

@@ -19,6 +19,7 @@ from benchmarks.workloads import SEQ2SEQ, prose
 TASK = {"prefix": "translate English to German: "}
 SPLIT = TASK | {"split": "sentences"}
 LIST = 64  # MAX_CLIENT_BATCH_SIZE
+WORDS = 5000
 
 
 def _sentences(words: int) -> list[str]:
@@ -36,7 +37,7 @@ def _time_whole(url: str, sentences: list[str], trial: int = 0) -> float:
 
 
 def speed() -> Figures:
-    said = _sentences(5000)
+    said = _sentences(WORDS)
     lists = [
         {"inputs": said[at : at + LIST], "parameters": TASK} for at in range(0, len(said), LIST)
     ]
@@ -48,14 +49,15 @@ def speed() -> Figures:
         }
         times = interleaved(contestants, 3)
     share = f"{times['whole']:.1f} s, {times['lists'] / times['whole']:.0%} of the lists' speed"
-    yield f"5,000 words in {len(said)} sentences, with 5 beams", share, "90%"
-    yield "The same against 1,000 words", f"{times['whole'] / times['fifth']:.1f}× the time", "5×"
+    yield f"{WORDS:,} words in {len(said)} sentences, with 5 beams", share, "90%"
+    growth = f"{times['whole'] / times['fifth']:.1f}× the time"
+    yield f"The same against {WORDS // 5:,} words", growth, "5×"
 
 
 def neighbour() -> Figures:
     short = {"inputs": "The house is old.", "parameters": TASK}
     with server_process(SEQ2SEQ) as server, ThreadPoolExecutor(1) as pool:
-        running, waits = pool.submit(_time_whole, server.url, _sentences(5000)), []
+        running, waits = pool.submit(_time_whole, server.url, _sentences(WORDS)), []
         while not running.done():
             began = time.monotonic()
             httpx.post(f"{server.url}/generate", json=short, timeout=600).raise_for_status()
@@ -64,5 +66,9 @@ def neighbour() -> Figures:
     yield "A short request while that text runs", measured, ""
 
 
-if __name__ == "__main__":
+def main() -> None:
     report(speed, neighbour)
+
+
+if __name__ == "__main__":
+    main()

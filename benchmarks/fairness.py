@@ -22,6 +22,7 @@ from benchmarks.workloads import DECODER, tokenizer_of
 
 SECONDS = 8  # for which the neighbour streams
 HEAD_START = 10  # seconds for the large request, since some costs grow with its length
+MARGIN = 1  # by which the neighbour's stream ends before the large request
 TRIALS = 3
 _BEAMS: dict[str, Any] = {"num_beams": 64, "min_new_tokens": 4000, "max_new_tokens": 4000}
 HOGS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -52,11 +53,11 @@ def worst_gap(url: str) -> float:
     headers, times = {"authorization": "Bearer b"}, [time.perf_counter()]
     try:
         with httpx.stream(
-            "POST", f"{url}/generate_stream", json=body, headers=headers, timeout=SECONDS - 1
+            "POST", f"{url}/generate_stream", json=body, headers=headers, timeout=SECONDS - MARGIN
         ) as response:
             for _ in filter(None, response.raise_for_status().iter_lines()):
                 times.append(time.perf_counter())
-                if times[-1] - times[0] > SECONDS - 1:
+                if times[-1] - times[0] > SECONDS - MARGIN:
                     break
     except httpx.TimeoutException:
         times.append(time.perf_counter())
@@ -90,5 +91,9 @@ def real() -> Figures:
     return _measure("SmolLM2-135M", DECODER)
 
 
-if __name__ == "__main__":
+def main() -> None:
     report(tiny, real)
+
+
+if __name__ == "__main__":
+    main()

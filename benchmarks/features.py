@@ -18,6 +18,7 @@ from benchmarks.trials import Figures, elapsed, interleaved, report, send, time_
 from benchmarks.workloads import DECODER, WORKLOADS, prose, tokenizer_of
 
 TRIALS, RESTARTS = 9, 6
+STREAM = {"prompt": "1, 2, 3,", "max_tokens": 200, "temperature": 0, "stream": True}
 TOPICS = ("a lighthouse", "baking bread", "a night train", "bees", "an old map")
 CHATS = (
     "Why is the sky blue?",
@@ -178,12 +179,11 @@ def draft_model() -> Figures:
 
 
 def stall() -> Figures:
-    stream = {"prompt": "1, 2, 3,", "max_tokens": 200, "temperature": 0, "stream": True}
     shares = []
     with server_process(DECODER, speculate=0) as server, ThreadPoolExecutor(1) as pool:
         for trial in range(TRIALS):
             body = {"inputs": _tokens(2000, trial), "parameters": {"max_new_tokens": 1}}
-            running = pool.submit(send, server.url, [stream], path="/v1/completions")
+            running = pool.submit(send, server.url, [STREAM], path="/v1/completions")
             time.sleep(0.2)
             (prompt,) = send(server.url, [body])
             arrivals = running.result()[0].arrivals
@@ -195,5 +195,9 @@ def stall() -> Figures:
     yield "A stream's longest wait while 2,000 tokens arrive", share, "10%"
 
 
-if __name__ == "__main__":
+def main() -> None:
     report(prefix_cache, shared_prefix, restart, speculation, draft_model, stall)
+
+
+if __name__ == "__main__":
+    main()

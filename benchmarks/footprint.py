@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -24,6 +25,7 @@ from benchmarks.trials import Figures, interleaved, report, time_workload
 from benchmarks.workloads import DECODER, WORKLOADS, Workload, make_prompts
 
 IDLE_SECONDS, SPIN_SECONDS = 10, 120
+FEW_ROWS, MANY_ROWS = 500, 5000
 
 
 def _peak_megabytes(pid: int) -> float:
@@ -111,10 +113,10 @@ def growth() -> Figures:
 
 def _run_batch(work: Workload, rows: int, trial: int) -> tuple[float, float]:
     """Seconds for each row once the model is loaded, and the peak memory in MB."""
-    prompts = make_prompts(work, trial)
+    prompts = cycle(make_prompts(work, trial))
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "in.jsonl")
-        source.write_text("\n".join(json.dumps({"inputs": prompts[i % 16]}) for i in range(rows)))
+        source.write_text("\n".join(json.dumps({"inputs": x}) for x in islice(prompts, rows)))
         command = [sys.executable, "-m", "tokenmill", "batch", str(source), f"{folder}/out.jsonl"]
         command += [f"--model-id={DECODER}", "--speculate=0", "--prefix-cache-tokens=0", "--raw"]
         command += [f"--parameters={json.dumps(work.parameters)}"]
@@ -137,9 +139,14 @@ def batch() -> Figures:
         )
     yield "`tokenmill batch` against `crowd`", f"{times['served'] / times['batch']:.2f}×", "1×"
     brief = replace(work, prompt_tokens=16, new_tokens=4)
-    few, many = (_run_batch(brief, rows, 0)[1] for rows in (500, 5000))
-    yield "Its peak memory for 500 and 5,000 rows", f"{few:.0f} and {many:.0f} MB", "flat"
+    few, many = (_run_batch(brief, rows, 0)[1] for rows in (FEW_ROWS, MANY_ROWS))
+    what = f"Its peak memory for {FEW_ROWS:,} and {MANY_ROWS:,} rows"
+    yield what, f"{few:.0f} and {many:.0f} MB", "flat"
+
+
+def main() -> None:
+    report(start, idle, neighbours, growth, batch)
 
 
 if __name__ == "__main__":
-    report(start, idle, neighbours, growth, batch)
+    main()

@@ -101,5 +101,9 @@ def hosted() -> Figures:
     yield "`crowd` on the `transformers` backend", f"{gain:.1f}× one client's throughput", "4×"
 
 
-if __name__ == "__main__":
+def main() -> None:
     report(gguf_memory, adapters, hosted)
+
+
+if __name__ == "__main__":
+    main()

@@ -116,6 +116,10 @@ def perplexity() -> Figures:
                 yield f"{label}, with slots and without", f"{with_slots:.1%} and {without:.1%}", ""
 
 
-if __name__ == "__main__":
-    conversations += map(json.loads, Path(sys.argv.pop(1)).read_text("utf-8").splitlines())
+def main() -> None:
+    conversations[:] = map(json.loads, Path(sys.argv.pop(1)).read_text("utf-8").splitlines())
     report(recall, words, reranked, perplexity)
+
+
+if __name__ == "__main__":
+    main()

@@ -14,6 +14,9 @@ from benchmarks.stories import STORIES, generate, load, memory_server
 from benchmarks.trials import Figures, interleaved, report
 from benchmarks.workloads import DECODER, LARGEST_DECODER, WORKLOADS, prose
 
+EPISODES = 10_000
+SLOT_LETTERS = 32_000  # enough to fill every slot
+
 
 def add(client: httpx.Client, memory_id: str, texts: list[str]) -> None:
     client.post(f"/memories/{memory_id}/episodes", json={"texts": texts}).raise_for_status()
@@ -86,7 +89,7 @@ def larger_turns() -> Figures:
 
 def slots() -> Figures:
     with memory_server(DECODER, speculate=0, prefix_cache_tokens=0) as client:
-        add(client, "associative", [prose("types", "specialnames")[:32_000]])
+        add(client, "associative", [prose("types", "specialnames")[:SLOT_LETTERS]])
 
         def decoding(trial: int, **parameters: object) -> float:
             reply = generate(client, [trial + 100], **WORKLOADS["single"].parameters, **parameters)
@@ -104,8 +107,8 @@ def recall() -> Figures:
     words, chance = prose().split(), random.Random(0)
     with memory_server(DECODER) as client:
         began = time.monotonic()
-        add(client, "a", [" ".join(chance.choices(words, k=12)) for _ in range(10_000)])
-        yield "Adding 10,000 episodes of 12 words", f"{time.monotonic() - began:.0f} s", ""
+        add(client, "a", [" ".join(chance.choices(words, k=12)) for _ in range(EPISODES)])
+        yield f"Adding {EPISODES:,} episodes of 12 words", f"{time.monotonic() - began:.0f} s", ""
 
         def search(trial: int) -> float:
             asked = {"query": " ".join(words[12 * trial :][:12]), "limit": "10"}
@@ -116,5 +119,9 @@ def recall() -> Figures:
     yield "Recall from them, over HTTP", f"{1000 * seconds:.0f} ms", "100 ms"
 
 
-if __name__ == "__main__":
+def main() -> None:
     report(turns, larger_turns, cache, slots, recall)
+
+
+if __name__ == "__main__":
+    main()

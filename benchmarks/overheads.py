@@ -93,5 +93,9 @@ def clocks() -> Figures:
     yield "`latency_ms` against the client's clock", f"{statistics.median(errors):.2f} ms off", ""
 
 
-if __name__ == "__main__":
+def main() -> None:
     report(sampling, http, telemetry, clocks)
+
+
+if __name__ == "__main__":
+    main()

@@ -25,6 +25,7 @@ from benchmarks.trials import Figures, interleaved, peer_process, report
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = "What is in this picture?", "Which colours does it have?"
 TRIALS = 5
+HUGE = 32_000, 32_000
 
 
 def photo(seed: int) -> bytes:
@@ -108,7 +109,7 @@ def neighbour() -> Figures:
 
 
 def refusal() -> Figures:
-    Image.new("1", (32_000, 32_000)).save(file := io.BytesIO(), "PNG")
+    Image.new("1", HUGE).save(file := io.BytesIO(), "PNG")
     with server_process(MODEL) as server:
         # Decoding it would take a gigabyte, and three more in colour.
         cap = psutil.Process(server.process.pid).memory_info().vms + (500 << 20)
@@ -117,8 +118,12 @@ def refusal() -> Figures:
     yield "Refusing a billion pixels, with 500 MB to spare", f"{1000 * seconds:.0f} ms", "1 s"
 
 
-if __name__ == "__main__":
+def main() -> None:
     if sys.argv[1:] == ["--peer"]:
         serve_transformers()
     else:
         report(first_token, neighbour, refusal)
+
+
+if __name__ == "__main__":
+    main()

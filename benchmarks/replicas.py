@@ -27,8 +27,12 @@ def replicas() -> Figures:
     yield "Two against one", f"{times['/one'] / times['/two']:.2f}×", ""
 
 
-if __name__ == "__main__":
+def main() -> None:
     if not is_isolated():
         os.environ["HF_HUB_OFFLINE"] = "1"
         os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, "-m", "benchmarks.replicas"])
     report(replicas)
+
+
+if __name__ == "__main__":
+    main()
