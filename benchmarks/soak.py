@@ -1,5 +1,6 @@
 """Mixed, cancelled, invalid and costly requests, and stalled sockets, from clients of two keys.
 
+A dense model takes them and then a hybrid, each with an embedding model and a reranker beside it.
 It exits with 1 if a promise is broken.
 
 Usage: python -m benchmarks.soak [REQUESTS]
@@ -10,27 +11,42 @@ import json
 import random
 import re
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
+import transformers
 
 from benchmarks import costly
+from benchmarks.random_models import save_random
 from benchmarks.server import server_process
-from benchmarks.workloads import DECODER, prose
+from benchmarks.workloads import DECODER, prose, tokenizer_of
 from tokenmill.cli.bench import connect
 
+ENCODERS: dict[str, Any] = {
+    "embedding_model_id": "sentence-transformers/all-MiniLM-L6-v2",
+    "rerank_model_id": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+# Qwen3.5's layers with random weights, about as dear as DECODER, whose tokenizer they get.
+HYBRID = {"num_hidden_layers": 24, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 64}
+HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
 CLIENTS = 64
 KEYS = ("a", "b")
 COSTLY_SHARE = STALLED_SHARE = 0.01
+ENCODED_SHARE = 0.2  # of the cases
+STALLED_SECONDS = 20  # after which the server closes a connection
 DISTINCT = 400
 CELLS = 2048  # fewer than the clients want, so that jobs wait and prefixes are evicted
 LONGEST_WAIT = 120  # seconds
+PATIENCE = 1.0  # seconds, within which a client that will hang up does so
 MOST_GROWTH = 20e6  # bytes, over the second half of the run
 METHODS: list[dict[str, Any]] = [
     {},
@@ -51,6 +67,8 @@ INVALID: list[dict[str, Any]] = [
     {"inputs": "a", "parameters": {"max_new_token": 2}},
     {"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "("}}},
 ]
+GENERATING = ("/generate", "/generate_stream")
+HELD = ("kv_cells_used", "states_used", "active_requests", "running_jobs", "queue_length")
 
 
 @dataclass
@@ -63,20 +81,36 @@ class Case:
 def make_case(chance: random.Random) -> Case:
     words = prose().split()[chance.randrange(60) * 20 :]  # few beginnings, so prefixes are shared
     text = " ".join(words[: chance.randint(1, 40)])
+    if chance.random() < ENCODED_SHARE:
+        texts = [
+            " ".join(words[n : n + chance.randint(1, 40)]) for n in range(chance.randint(1, 8))
+        ]
+        if chance.random() < 0.5:
+            return Case("/v1/embeddings", {"input": texts})
+        return Case("/v1/rerank", {"query": text, "documents": texts})
     marker = chance.choice(["", "<|im_end|>"])
     inputs = text if chance.random() < 0.8 else [{"role": "user", "content": text + marker}]
     parameters = {"max_new_tokens": chance.randint(1, 12), "details": True}
     body = {"inputs": inputs, "parameters": parameters | chance.choice(METHODS)}
-    return Case(chance.choice(["/generate", "/generate_stream"]), body)
+    return Case(chance.choice(GENERATING), body)
 
 
 def answer(response: httpx.Response) -> Any:
-    """Every token with its exact log-probability, and the text."""
+    """Every token with its exact log-probability, and the text; or the exact vectors or scores."""
+    if response.url.path not in GENERATING:
+        return response.json()["data" if response.url.path == "/v1/embeddings" else "results"]
     if response.url.path == "/generate":
         reply = response.json()
         return reply["details"]["tokens"], reply["generated_text"]
     frames = [json.loads(line[5:]) for line in response.text.split("\n\n") if line]
     return [frame.get("token") for frame in frames], frames[-1].get("generated_text")
+
+
+def endless(case: Case) -> dict[str, Any]:
+    """A body for the same route that takes several seconds."""
+    if case.path in GENERATING:
+        return {"inputs": case.body["inputs"], "parameters": {"min_new_tokens": 500}}
+    return case.body | {"input" if "input" in case.body else "documents": [prose()[:600]] * 2000}
 
 
 @cache
@@ -104,12 +138,12 @@ async def attempt(client: httpx.AsyncClient, cases: list[Case], chance: random.R
     if kind < COSTLY_SHARE + STALLED_SHARE:
         return await stall(client.base_url, chance)
     if kind < 0.1:
-        response = await client.post(case.path, json=chance.choice(INVALID))
+        response = await client.post(chance.choice(GENERATING), json=chance.choice(INVALID))
         return "refused" if response.status_code == 422 else f"FAULT: {response.status_code}"
     if kind < 0.1 + 1 / 3:  # it would go on far longer than this client waits
-        endless = {"inputs": case.body["inputs"], "parameters": {"min_new_tokens": 500}}
+        sending = client.post(case.path, json=endless(case))
         try:
-            await asyncio.wait_for(client.post(case.path, json=endless), chance.random())
+            await asyncio.wait_for(sending, PATIENCE * chance.random())
         except asyncio.TimeoutError:
             return "cancelled"
         return "FAULT: an endless request ended"
@@ -119,11 +153,11 @@ async def attempt(client: httpx.AsyncClient, cases: list[Case], chance: random.R
     return "equal to solo" if answer(response) == case.solo else "FAULT: another answer"
 
 
-async def cells_in_use(client: httpx.AsyncClient) -> float:
+async def still_held(client: httpx.AsyncClient) -> dict[str, float]:
     await asyncio.sleep(2)
     metrics = (await client.get("/metrics")).text
-    names = "kv_cells_used|active_requests|running_jobs|queue_length"
-    return sum(map(float, re.findall(rf"^tokenmill_(?:{names}) (.*)", metrics, re.M)))
+    found = re.findall(rf"^tokenmill_({'|'.join(HELD)}) (.*)", metrics, re.M)
+    return {name: float(level) for name, level in found}
 
 
 async def soak(url: str, process: psutil.Process, count: int) -> bool:
@@ -150,19 +184,31 @@ async def soak(url: str, process: psutil.Process, count: int) -> bool:
         await asyncio.gather(*(caller(KEYS[i % len(KEYS)]) for i in range(CLIENTS)))
         print(f"{outcomes.total()} requests in {time.monotonic() - began:.0f} s:", dict(outcomes))
         print("Anonymous memory and swap at each tenth, MB:", [round(size / 1e6) for size in sizes])
-        print("Cells, jobs and requests still held:", held := await cells_in_use(client))
+        print("Still held:", held := await still_held(client))
     faults = any(outcome.startswith("FAULT") for outcome in outcomes)
-    return not (faults or held or sizes[-1] - sizes[5] > MOST_GROWTH)
+    return not (faults or any(held.values()) or sizes[-1] - sizes[5] > MOST_GROWTH)
+
+
+def random_hybrid(folder: Path) -> Path:
+    tokenizer = tokenizer_of(DECODER)
+    words = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    save_random(transformers.AutoConfig.for_model("qwen3_5_text", **HYBRID, **words), folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def main() -> None:
-    count = int(sys.argv[1]) if sys.argv[1:] else 10_000
-    keys = ",".join(f"{key}:{key}" for key in KEYS)
-    with server_process(
-        DECODER, max_batch_total_tokens=CELLS, api_key=keys, client_timeout=20
-    ) as server:
-        kept = asyncio.run(soak(server.url, psutil.Process(server.process.pid), count))
-    sys.exit(0 if kept else "A promise was broken.")
+    count, kept = int(sys.argv[1]) if sys.argv[1:] else 5000, []
+    settings: dict[str, Any] = {"max_batch_total_tokens": CELLS, "client_timeout": STALLED_SECONDS}
+    settings["api_key"] = ",".join(f"{key}:{key}" for key in KEYS)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, model in {DECODER: DECODER, "A hybrid": random_hybrid(Path(folder))}.items():
+            print(name)
+            with server_process(model, **settings, **ENCODERS) as server:
+                process = psutil.Process(server.process.pid)
+                kept.append(asyncio.run(soak(server.url, process, count)))
+    if not all(kept):
+        sys.exit("A promise was broken.")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ from benchmarks import (
     random_models,
     replicas,
     sampling,
+    soak,
     stories,
     tools,
     trials,
@@ -329,6 +330,18 @@ def test_to_gguf(run, tmp_path, monkeypatch):
         with LLM(str(file), max_total_tokens=64) as llm:
             reply = llm.generate([5, 6], max_new_tokens=2, ignore_eos=True, details=True)
         assert reply.details.generated_tokens == 2
+
+
+def test_soak(run, monkeypatch):
+    monkeypatch.setenv("AUTO_TRUNCATE", "true")
+    encoders = {"embedding_model_id": small.EMBEDDER, "rerank_model_id": locomo.RERANKER}
+    hybrid = soak.HYBRID | {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64}
+    sizes = {"DISTINCT": 12, "CLIENTS": 4, "PATIENCE": 0.02, "METHODS": soak.METHODS[:-1]}
+    # So short a run is all warm-up, and the costly requests have their own tests.
+    spared = {"MOST_GROWTH": 1e9, "COSTLY_SHARE": 0, "STALLED_SHARE": 0}
+    printed = run(soak, 30, ENCODERS=encoders, HYBRID=hybrid, **sizes, **spared)
+    assert len(re.findall(r"30 requests .*'equal to solo'", printed)) == 2
+    assert printed.count("'states_used': 0") == 1
 
 
 def test_tools(run, cases):
