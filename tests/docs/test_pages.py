@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import openpyxl
 import pytest
 
@@ -51,9 +52,16 @@ def test_the_public_names_exist():
     assert len([pkgutil.resolve_name(name) for name in names]) >= 20
 
 
+def page_text(name):
+    """A page, or after a `#` one section of it."""
+    path, _, heading = name.partition("#")
+    text = (ROOT / path).read_text()
+    return text.partition(f"\n## {heading}\n")[2].partition("\n## ")[0] if heading else text
+
+
 def run_commands(name, folder, url=""):
     """What the page's local commands print, one after another."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / name).read_text(), re.S)
+    blocks = re.findall(r"```sh\n(.*?)```", page_text(name), re.S)
     commands = re.findall(r"^(?:curl|printf|tokenmill) .*", "".join(blocks), re.M)
     assert commands
     script = "\n".join(commands).replace("http://127.0.0.1:8080", url)
@@ -73,12 +81,12 @@ def test_make_run_answers_the_documented_requests(tmp_path):
     make_run = ("sh", "-c", f"PORT=0 exec make --directory '{ROOT}' run", "sh")
     with server_process("the default", command=make_run) as server:
         try:
-            assert run_commands("README.md", tmp_path, server.url).startswith(
-                shown_output("README.md")
-            )
-            program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+            output = run_commands("README.md#Generate text", tmp_path, server.url)
+            assert output.startswith(shown_output("README.md"))
+            program = re.search(r"```python\n(.*?)```", page_text("README.md#Agents"), re.S)[1]
             program = program.replace("http://127.0.0.1:8080", server.url)
-            assert subprocess.check_output([sys.executable, "-c", program]).strip()
+            output = subprocess.check_output([sys.executable, "-c", program], text=True)
+            assert program.rstrip().endswith(f"# {output.strip()}")
             assert '{\\"name\\": ' in run_commands("docs/api.md", tmp_path, server.url)
             assert "8 completed" in run_commands("docs/operations.md", tmp_path, server.url)
             printed = server.wait_for(r"  (curl .*)")[1]
@@ -93,6 +101,9 @@ def test_the_memory_page(tmp_path):
     options = {"backend": "memory", "generation_defaults": '{"update_rule": "associative"}'}
     with server_process(CHAT_MODEL, data_dir=tmp_path, threads=1, **options) as server:
         output = run_commands("docs/memory.md", tmp_path, server.url)
+        httpx.delete(f"{server.url}/memories/ada").raise_for_status()
+        chats = run_commands("README.md#Memory", tmp_path, server.url)
+    assert "Biscuit" in re.findall(r'"content":"(.*?)"}', chats)[1]
     assert "Biscuit" in re.findall(r'"generated_text":"(.*?)"}', output)[1]
     assert '{"id":3,"text":"I work as a nurse."' in output
 
