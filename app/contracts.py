@@ -354,7 +354,7 @@ class Limits:
     draft_tokens: int = 0
     embedding_width: int = 0  # 0 if the backend takes no embeddings
     prompt_logprobs: bool = False
-    seq2seq: bool = False  # the input goes to `Request.source`
+    encoder: bool = False  # of a seq2seq model: the input goes to `Request.source`
     shared_prompt: bool = True  # the rows of a job read one copy of its prompt's keys
     prefix_cache: bool = False
     costs: CacheCosts = CacheCosts()

@@ -139,10 +139,10 @@ def require_room(needed: float, device: torch.device, remedies: str) -> None:
 
 def step_bounds(limits: Limits) -> StepBounds:
     """The scheduler may overdraw a step's budget for its last job, and for its assured one."""
-    indivisible = max(limits.rows, limits.seq2seq * limits.input_tokens, limits.longest_span)
+    indivisible = max(limits.rows, limits.encoder * limits.input_tokens, limits.longest_span)
     drafts = 2 * limits.draft_tokens
     rows = max(limits.step_tokens, limits.rows + drafts) + limits.step_tokens // 2 + 2 * indivisible
-    longest = min(limits.context + limits.seq2seq * limits.input_tokens, limits.cells)
+    longest = min(limits.context + limits.encoder * limits.input_tokens, limits.cells)
     windows = limits.rows * limits.costs.window + rows if limits.costs.window else 0
     return StepBounds(rows, max(rows, limits.rows * longest) + windows, limits.draft_tokens)
 
@@ -152,7 +152,7 @@ def room_for_pool(network: Network, limits: Limits, top_n: int) -> int:
     """The bytes that stay free with every graph captured and the worst step run."""
     device, bounds = network.kernels.device, step_bounds(limits)
     network.allocate(PoolSizes(1, 1, 1), bounds)
-    source = _blank_pass(bounds.rows) if limits.seq2seq else None
+    source = _blank_pass(bounds.rows) if limits.encoder else None
     packed = _blank_pass(bounds.rows, source, limits.embedding_width)
     hidden = network.forward(packed, Transfers(device))[: limits.rows]
     logits = network.logits(hidden, packed.batch)

@@ -123,7 +123,7 @@ class PagedBackend(Backend[CellLease]):
             draft_tokens=longest_draft(settings),
             embedding_width=network.width * network.takes_embeddings,
             prompt_logprobs=True,
-            seq2seq=seq2seq,
+            encoder=seq2seq,
             prefix_cache=not seq2seq,
             costs=costs,
             longest_span=self.tower.kind.longest_span(self.checkpoint) if self.tower else 0,

@@ -266,7 +266,7 @@ def check_alive(backend: Runner) -> None:
 def _probe(backend: Runner, slots: Slots | None = None) -> Exception | None:
     """Run a tiny request, unless other jobs leave it no room, and return its error."""
     events: list[Event] = []
-    engine, source = Engine(backend), [0] if backend.limits.seq2seq else []
+    engine, source = Engine(backend), [0] if backend.limits.encoder else []
     request = Request([0], 2, source=source, logprobs="final", owner="\0", slots=slots)
     engine.add(Job(request, events.append))
     engine.step()

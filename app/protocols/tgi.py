@@ -98,7 +98,7 @@ class Predict(Generate):
         results = generations(self.call, replies)
         # Nothing in an `InferenceClient`'s body says which task it is for.
         from_hub = "hf_hub/" in self._client or "@huggingface/inference" in self._client
-        if not (from_hub and self._llm.model.backend.limits.seq2seq):
+        if not (from_hub and self._llm.model.backend.limits.encoder):
             return results
         return [
             TaskGeneration(

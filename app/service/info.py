@@ -113,7 +113,7 @@ def describe_server(
     models = [*map(_served_encoder, encoders)]
     if model:
         models.insert(0, _served("generate", backend, model.served_names))
-    tag = "text2text-generation" if limits.seq2seq else _PIPELINE_TAGS[models[0].task]
+    tag = "text2text-generation" if limits.encoder else _PIPELINE_TAGS[models[0].task]
     languages = model.languages if model else Languages()
     chat = bool(model and model.tokenizer.pretrained.chat_template)
     return Info(
@@ -127,7 +127,7 @@ def describe_server(
             chat=chat,
             tools="own" if model and model.chat_format.calls else "plain" if chat else None,
             reasoning=bool(model and model.chat_format.reasoning is not None),
-            seq2seq=limits.seq2seq,
+            seq2seq=limits.encoder,
             memory=backend.memory is not None,
             recall=recall,
             embeddings=limits.embedding_width > 0,

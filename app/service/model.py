@@ -64,7 +64,7 @@ class Model:
     @property
     def continues_text(self) -> bool:
         """Whether the reply to a plain string goes on from it, rather than answering it."""
-        return not (self.backend.limits.seq2seq or self.backend.text_is_chat)
+        return not (self.backend.limits.encoder or self.backend.text_is_chat)
 
     @property
     def caches_prefixes(self) -> bool:
@@ -74,7 +74,7 @@ class Model:
         """Where default parameters come from, in order of precedence."""
         middle = self.backend_defaults
         # A translator or a summarizer decodes in its own way, whatever the protocol.
-        if protocol_defaults is not None and not self.backend.limits.seq2seq:
+        if protocol_defaults is not None and not self.backend.limits.encoder:
             middle = {**self.sampling, **protocol_defaults}
         return [self.operator_defaults, middle, self.checkpoint_defaults]
 
@@ -134,7 +134,7 @@ def load_model(settings: Settings, checkpoint: Checkpoint | None = None) -> Mode
     named += token_list(generation.get("eos_token_id"))
     markers = probe_markers(pretrained, [each for each in named if each is not None])
     ends = [each for each in markers.ends if 0 <= each < backend.limits.vocabulary]
-    seq2seq = backend.limits.seq2seq
+    seq2seq = backend.limits.encoder
     chats = Languages(by_chat=bool(pretrained.chat_template))
     languages = _languages(checkpoint, pretrained) if seq2seq else chats
     warnings = [f"The checkpoint's `{key}` is not supported." for key in unheeded(generation)]

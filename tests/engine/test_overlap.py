@@ -76,9 +76,9 @@ def random_request(dice, earlier, limits, longest):
         Beams(2) if width > 1 else None,
     ]
     request = Request(
-        [tiny.PAD] if limits.seq2seq else prompt,
+        [tiny.PAD] if limits.encoder else prompt,
         dice.choice([1, 2, longest // 2, longest]),
-        source=prompt if limits.seq2seq else (),
+        source=prompt if limits.encoder else (),
         search=dice.choice(searches),
         sequences=width,
         constraints=Constraints(BIAS, **some_of(dice, CONSTRAINTS)),
@@ -86,7 +86,7 @@ def random_request(dice, earlier, limits, longest):
         stops=dice.choice([None, None, StopsAtThree()]),
         logprobs=dice.choice(["none", "raw", "final"]),
         top_n_tokens=dice.choice([0, 2]),
-        prompt_logprobs=not limits.seq2seq and dice.random() < 0.1,
+        prompt_logprobs=not limits.encoder and dice.random() < 0.1,
         keep_hidden=dice.random() < 0.1,
         owner=dice.choice("aab"),
     )

@@ -94,7 +94,7 @@ class TransformersBackend(PagedBackend):
             beams=rows,
             embedding_width=0 if seq2seq else width,
             prompt_logprobs=True,
-            seq2seq=seq2seq,
+            encoder=seq2seq,
             shared_prompt=False,
         )
 

@@ -150,7 +150,7 @@ class Completions(_Completing):
 
     def __init__(self, body: CompletionBody, llm: AsyncLLM, caller: Caller) -> None:
         call = _completion_call(body, adapter_named(body.model, llm))
-        if call.parameters.decoder_input_details and llm.model.backend.limits.seq2seq:
+        if call.parameters.decoder_input_details and llm.model.backend.limits.encoder:
             raise InvalidRequestError.about(
                 "{echo} with {logprobs} is not supported by a seq2seq model"
             )

@@ -253,7 +253,7 @@ def _room(model: Model, resolved: Resolved, frame: Prompt, truncate: int | None)
     """The tokens that a part can have beside its output, and `frame`: a prompt of one letter."""
     limits = model.backend.limits
     most = truncate or limits.input_tokens
-    if not limits.seq2seq:
+    if not limits.encoder:
         half = limits.context // 2
         output = half if resolved.default_limit else min(resolved.max_new_tokens, half)
         most = min(most, limits.context - output)

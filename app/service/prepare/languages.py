@@ -77,7 +77,7 @@ def _without_beaten_default(model: Model, own: Parameters, merged: Parameters) -
 
 def task_words(model: Model, merged: Parameters, prompt: Prompt) -> TaskWords | None:
     """The words that open a text to say how to translate it. `prefix` may be those words."""
-    if not (isinstance(prompt, str) and model.backend.limits.seq2seq):
+    if not (isinstance(prompt, str) and model.backend.limits.encoder):
         return None
     return model.languages.task(merged.prefix or prompt)
 

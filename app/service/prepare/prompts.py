@@ -105,7 +105,7 @@ def with_own_text(prompt: Prompt, text: str) -> str | Conversation:
 
 
 def prompt_text(model: Model, prompt: Prompt, options: PromptOptions) -> PromptText:
-    tokenizer, chat, seq2seq = model.tokenizer, options.chat, model.backend.limits.seq2seq
+    tokenizer, chat, seq2seq = model.tokenizer, options.chat, model.backend.limits.encoder
     if options.prefix:
         prompt = with_own_text(prompt, options.prefix + own_text(prompt, "prefix") + options.cue)
     assert isinstance(prompt, str | Conversation)
@@ -149,7 +149,7 @@ def encode(model: Model, prompt: Prompt, options: PromptOptions) -> EncodedPromp
         encoded = EncodedPrompt([], prompt[kept], warnings=warnings)
     else:
         kept, warnings = _kept(len(prompt), options.truncate, options)
-        encoded = EncodedPrompt(prompt[kept], None, not limits.seq2seq, warnings=warnings)
+        encoded = EncodedPrompt(prompt[kept], None, not limits.encoder, warnings=warnings)
     if options.chat.tools and not encoded.layout.calls:
         raise InvalidRequestError.about("{tools} need {inputs} to be a conversation")
     if not len(encoded):
