@@ -19,7 +19,7 @@ RESPONSE_ID = re.compile(r"resp_\w+")
 
 
 @pytest.fixture
-def start(tmp_path, beside):
+def start(tmp_path, beside, translator):
     """A server on that backend. A model with room for a tool's prompt stands in for a real one."""
     with ExitStack() as stack:
 
@@ -30,6 +30,11 @@ def start(tmp_path, beside):
                 return stack.enter_context(serve(tmp_path, trust_remote_code=True, **options))
             if backend == "seq2seq":  # which has the fewest routes of its own
                 return stack.enter_context(serve("google-t5/t5-small", **options, **beside))
+            if backend == "translator":  # which takes no text without its two languages
+                return stack.enter_context(serve(translator("nllb")))
+            if backend == "encoder":
+                reranker = {"rerank_model_id": beside["rerank_model_id"]}
+                return stack.enter_context(serve(beside["embedding_model_id"], **reranker))
             if backend == "neuron":
                 options = stack.enter_context(neuron_host(tmp_path))
             longer = {"max_position_embeddings": 1024}
@@ -45,10 +50,15 @@ def sent():
     return {}
 
 
+def click(operation, selector):
+    """A real click waits for scrolling and for two still frames, and there are hundreds to make."""
+    operation.locator(selector).dispatch_event("click")
+
+
 def execute_examples(page, operation, folder):
     """Each of an operation's examples, by name, with the response that it got."""
-    operation.locator(".opblock-summary-control").click()
-    operation.locator(".try-out__btn").click()
+    click(operation, ".opblock-summary-control")
+    click(operation, ".try-out__btn")
     method = operation.locator(".opblock-summary-method").inner_text()
     if (
         operation.locator("[data-path$='/state']").count() and method == "PUT"
@@ -59,13 +69,13 @@ def execute_examples(page, operation, folder):
         if name:
             choices.select_option(label=name)
         with page.expect_response(lambda each: each.request.method == method) as answer:
-            operation.locator("button.execute").click()
-        expect(operation.locator(".live-responses-table")).to_be_visible()
-        expect(operation.locator(".loading-container")).to_have_count(0)
+            click(operation, "button.execute")
+        operation.locator(".live-responses-table").wait_for()
+        operation.locator(".loading-container").wait_for(state="detached")
         if method == "GET" and answer.value.url.endswith("/state"):
             (folder / "exported").write_bytes(page.request.get(answer.value.url).body())
         yield name, answer.value
-    operation.locator(".opblock-summary-control").click()
+    click(operation, ".opblock-summary-control")
 
 
 @pytest.mark.parametrize(
@@ -74,6 +84,8 @@ def execute_examples(page, operation, folder):
         ("decoder", CHAT | {"Beams"}, 28),
         ("transformers", CHAT | {"Beams"}, 28),
         ("seq2seq", ALWAYS | {"Beams"}, 23),
+        ("translator", ALWAYS - {"A schema"} | {"Beams"}, 20),
+        ("encoder", set(), 11),
         ("memory", OPTIONAL, 38),
         ("neuron", CHAT, 28),
         ("handler", set(), 12),
@@ -86,6 +98,7 @@ def test_every_example_works_as_it_is_prefilled(
     paths = client.get("/openapi.json").json()["paths"]
     page.goto(f"{client.url}/docs")
     page.add_style_tag(content="*, ::after { animation: none !important }")
+    page.locator(".opblock").first.wait_for()
     expect(page.locator(".opblock")).to_have_count(operations)
     names, bodies, latest = set(), {}, ""
     for operation in page.locator(".opblock").all():
@@ -111,6 +124,17 @@ def test_every_example_works_as_it_is_prefilled(
     assert names & OPTIONAL == wanted
     if wanted:  # choosing an example does change the body
         assert b'"split"' in bodies["/generate", "A document"]
+
+
+def test_a_schema_shows_the_fields_that_it_refers_to(page, small):
+    page.goto(f"{small.url}/docs")
+    operation = page.locator(".opblock:has([data-path='/generate'])")
+    operation.locator(".opblock-summary-control").click()
+    body = operation.locator(".opblock-section-request-body")
+    body.get_by_text("Schema", exact=True).click()
+    field = body.locator(".json-schema-2020-12-property", has_text=re.compile(r"^parameters"))
+    field.get_by_text("Expand all").first.click()
+    expect(body).to_contain_text("Most tokens to generate")
 
 
 def test_the_key_lasts_as_long_as_the_tab(page, checkpoint, tmp_path):

@@ -173,6 +173,7 @@ def named_examples(info: Info) -> dict[str, dict[str, Body]]:
         "/": streamed,
         "/predict": streamed,
         "/invocations": streamed | {"As on /v1/completions": completion},
+        "/tokenize": {"A text": {"inputs": text}},
         "/v1/completions": {"A prompt": completion, "Streaming": completion | {"stream": True}},
         "/v1/chat/completions": {
             "A chat": chat,
@@ -212,7 +213,9 @@ def _with_languages(info: Info, body: Body) -> Body:
         return body
     source, target = _sample_pair(info)
     codes = {"src_lang": source, "tgt_lang": target}
-    return body | ({"parameters": body["parameters"] | codes} if "inputs" in body else codes)
+    if "inputs" not in body:
+        return body | codes
+    return body | {"parameters": body.get("parameters", {}) | codes}
 
 
 def _sample_pair(info: Info) -> tuple[str, str]:
@@ -241,7 +244,7 @@ def _generate_examples(info: Info, text: str) -> dict[str, Body]:
         ("A chat", features.chat, _body(_user("Name a river."), 32)),
         ("Timings", True, _body(text, details=True)),
         ("Beams", beams > 1, _body(text, num_beams=beams, num_return_sequences=beams)),
-        ("A schema", True, schema),
+        ("A schema", not features.translator, schema),
         ("Tools", features.chat, _body(weather, 64, **_ONE_CALL)),
         ("A document", True, _body(said(letter), 32, split="sentences", **task)),
         ("Memory: tell", features.memory, _body(said("My cat is called Tom."), **remembering)),
