@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.pages.conftest import expect, local_storage
-from tests.pages.test_playground import HOSTILE, PHONE, begin, fill, press, reply, say, visit
+from tests.pages.steps import HOSTILE, PHONE, begin, drop, fill, press, reply, say, visit
 from tests.pictures.models import data_url, picture, saved, turn
 
 pytestmark = pytest.mark.slow
@@ -39,19 +39,13 @@ def choose(page, files):
     )
 
 
-def drop(page, path):
-    browser = page.context.new_cdp_session(page)
-    data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        browser.send("Input.dispatchDragEvent", {"type": kind, "x": 150, "y": 200, "data": data})
-
-
 def thumbnails(page):
     return page.locator("#pictures img")
 
 
 def test_a_pasted_picture_gets_the_reply_that_the_api_gives(page, client):
     texts = []
+    fill(page, display="latency")
     for seed in (0, 1):
         press(page, "New chat")
         paste(page, picture(seed))
@@ -130,11 +124,8 @@ def test_megabytes_fit_curl_and_cost_the_saved_chat_no_text(page, client, tmp_pa
     visit(other := page.context.new_page(), client)
     expect(other.locator(".user")).to_contain_text("“large.png” was not kept")
     expect(other.locator(".user .text")).to_have_text("it's $HOME")
-    fill(other, message="from the other tab")
-    other.goto(f"{client.url}/health")
-    expect(page.locator("[name=message]")).to_have_value("from the other tab")
+    other.close()
 
-    fill(page, message="")
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     press(page, "Copy as curl")
     expect(page.get_by_role("status")).to_have_text("Copied.")

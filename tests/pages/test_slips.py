@@ -5,28 +5,21 @@ import json
 import pytest
 
 from tests.pages.conftest import expect, local_storage
-from tests.pages.test_playground import (  # noqa: F401
-    error_beside,
-    fill,
-    press,
-    remembering,
-    reply,
-    say,
-    unlock,
-    visit,
-)
+from tests.pages.steps import EPISODES, error_beside, fill, press, reply, say, unlock, visit
 
 pytestmark = pytest.mark.slow
-EPISODES = "/memories/playground/episodes"
 
 
 @pytest.fixture
-def client(page, remembering):  # noqa: F811
-    remembering.headers["authorization"] = "Bearer one"
+def client(page, remembering):
     remembering.ok(EPISODES, {"texts": [f"note {number}." for number in range(45)]})
     unlock(page, remembering)
-    expect(page.locator("#episodes li")).to_have_count(20)
     return remembering
+
+
+def open_memory(page):
+    press(page, "Memory")
+    expect(page.locator("#episodes li:not(.erased)")).to_have_count(20)
 
 
 def button(page, name):
@@ -58,6 +51,7 @@ def twice(page, erase, between):
     ids=["double click", "after the answer", "two clicks", "two keys"],
 )
 def test_erasing_twice_takes_one_fact_which_can_be_put_back(page, client, slip):
+    open_memory(page)
     before = listed(client)
     slip(page, button(page, "Erase"))
     expect(button(page, "Put back")).to_be_visible()
@@ -69,6 +63,7 @@ def test_erasing_twice_takes_one_fact_which_can_be_put_back(page, client, slip):
 
 
 def test_facts_can_be_put_back_after_other_things_were_done(page, client):
+    open_memory(page)
     before = listed(client)
     for count in (1, 2):
         button(page, "Erase").click()
@@ -76,7 +71,9 @@ def test_facts_can_be_put_back_after_other_things_were_done(page, client):
     fill(page, memory_id="playgroun")
     expect(page.locator("#episodes li")).to_have_count(0)
     fill(page, memory_id="playground", update_rule="none")
+    press(page, "Chat")
     say(page, "tea")
+    open_memory(page)
     button(page, "More").dblclick()
     expect(page.locator("#episodes li")).to_have_count(42)
     for count in (1, 0):
@@ -88,13 +85,16 @@ def test_facts_can_be_put_back_after_other_things_were_done(page, client):
 def test_what_is_forgotten_cannot_be_brought_back(page, client):
     say(page, "tea")
     press(page, "New chat")
+    open_memory(page)
     button(page, "Erase").click()
     expect(button(page, "Put back")).to_be_visible()
     asked = []
     page.on("dialog", lambda dialog: asked.append(dialog.message))
-    button(page, "Forget").dblclick()
-    expect(page.locator("#memory-note")).to_have_text("Forgotten.")
-    expect(page.get_by_role("button", name="back")).to_have_count(0)
+    button(page, "Erase this memory").dblclick()
+    expect(page.locator("#memory-note")).to_have_text("The memory was erased.")
+    for view in ("Memory", "Chat"):
+        press(page, view)
+        expect(page.get_by_role("button", name="back")).to_have_count(0)
     assert len(asked) == 1
 
 
@@ -107,6 +107,8 @@ def test_typing_in_the_key_field_leaves_the_chat(page):
     say(page, "more")
     key.press("x")
     expect(error_beside(page, "key")).to_have_text("The key is wrong.")
+    fill(page, message="a draft")
+    expect(error_beside(page, "key")).to_be_visible()
     expect(turns).to_have_count(4)
     expect(page.locator("#send")).to_be_disabled()
     for other in ("", "two"):
@@ -114,7 +116,7 @@ def test_typing_in_the_key_field_leaves_the_chat(page):
         expect(turns).to_have_count(0)
         fill(page, key="one")
         expect(turns).to_have_count(4)
-    expect(page.locator("#episodes li")).to_have_count(20)
+    open_memory(page)
 
 
 @pytest.mark.usefixtures("client")
@@ -152,12 +154,11 @@ def test_the_key_lasts_as_long_as_the_tab_and_the_chat_longer(page, client):
     expect(error_beside(other, "key")).to_contain_text("Enter")
     expect(other.locator("body")).not_to_contain_text("tea")
     fill(other, key="one")
-    say(other, "more")
-    expect(page.locator("article")).to_have_count(4)
+    assert len(say(other, "more")["inputs"]) == 3
     expect(page.get_by_label("API key")).to_have_value("one")
 
 
-def test_a_chat_that_an_earlier_version_saved_is_kept(page, remembering):  # noqa: F811
+def test_a_chat_that_an_earlier_version_saved_is_kept(page, remembering):
     saved = {"fields": {"key": "one"}, "chats": {"/playground": [{"role": "user", "text": "tea"}]}}
     page.goto(f"{remembering.url}/health")
     page.evaluate("x => localStorage.setItem('tokenmill:/playground', x)", json.dumps(saved))

@@ -1,8 +1,14 @@
-// The actions of the memory panel.
+// The actions of the memory view.
 
+import {advised} from "./advice.js";
+import {toldElsewhere} from "./connection.js";
+import {download} from "./files.js";
 import {memoryIdProblem} from "./request.js";
-import {call} from "./server.js";
-import {chatName, field, memoryId, mine, place, save, state, update} from "./state.js";
+import {call, getJson} from "./server.js";
+import {emptyPanel, field, memoryId, place, ready, state, update} from "./state.js";
+import {eraseChat} from "./storage.js";
+
+const PAGE = 20, LARGEST_PAGE = 1000;
 
 const address = (rest = "") => `memories/${encodeURIComponent(memoryId())}${rest}`;
 let latest = 0;  // so that a slow answer cannot replace a newer one
@@ -17,43 +23,92 @@ function withErased(episodes, query) {
   return query ? all : all.sort((one, other) => other.id - one.id);
 }
 
-export async function listEpisodes(note = "", more = false) {
-  if (state.locked) return;
-  const ticket = ++latest, whose = place(), query = field("query").trim();
-  const onlyHidden = field("listing") === "hidden", earlier = more ? stored(state.memory.episodes) : [];
+function episodePage(asked) {
+  const given = Object.entries(asked).filter(([, value]) => value);
+  return getJson(address(`/episodes?${new URLSearchParams(given)}`));
+}
+
+/** The server has no filter for outdated facts, so every page is read. */
+async function allOutdated(query) {
+  const all = [];
+  let page = {};
+  do {
+    page = await episodePage({query, limit: LARGEST_PAGE, after: page.next});
+    all.push(...page.episodes);
+  } while (page.next !== null && !query);
+  return {...page, episodes: all.filter(each => each.replaced_by !== null), next: null, others: all};
+}
+
+/** Give each outdated episode the text of its correction, which may be on no page that was read. */
+function nameCorrections(episodes, others) {
+  const texts = new Map(others.map(each => [each.id, each.text]));
+  return Promise.all(episodes.filter(each => each.replaced_by !== null).map(async each => {
+    each.correction = texts.get(each.replaced_by)
+      ?? (await episodePage({limit: 1, after: each.replaced_by + 1})).episodes[0]?.text;
+  }));
+}
+
+async function readPanel(more) {
+  const query = field("query").trim(), listing = field("listing"), earlier = more ? stored(state.memory.episodes) : [];
   // A search can go on only from an episode that it still finds.
   const after = more && (query ? earlier.at(-1)?.id : state.memory.next);
-  const asked = new URLSearchParams({query, limit: 20, ...(after && {after}), ...(onlyHidden && {hidden: true})});
-  const memory = {episodes: earlier, next: null, note, error: ""};
-  try {
-    if (memoryIdProblem()) throw memoryIdProblem();
-    if (memoryId()) {
-      const page = await (await call(address(`/episodes?${asked}`))).json();
-      Object.assign(memory, {episodes: [...earlier, ...page.episodes], next: page.next});
-      memory.note ||= page.warnings.join(" ");
-    }
-  } catch (error) {
-    if (error.status !== 404) memory.error = error.message;
-  }
-  const none = onlyHidden ? "Nothing is hidden." : "Nothing is stored yet.";
-  if (!memory.episodes.length && !memory.error) memory.note ||= query ? "Nothing matches." : none;
-  if (ticket !== latest || whose !== place() || state.locked) return;
-  update(() => (state.memory = {...memory, episodes: withErased(memory.episodes, query)}));
+  const [page, {episode_count: count}] = await Promise.all([
+    listing === "outdated" ? allOutdated(query) : episodePage({query, limit: PAGE, after, hidden: listing === "hidden"}),
+    getJson(address("?limit=0")),
+  ]);
+  const episodes = [...earlier, ...page.episodes];
+  await nameCorrections(page.episodes, page.others ?? episodes);
+  return {episodes: withErased(episodes, query), next: page.next, count, note: page.warnings.join(" ")};
 }
 
-async function attempt(work) {
-  if (state.locked) return;
+async function listEpisodes(more = false, note = "") {
+  const ticket = ++latest, whose = place(), panel = emptyPanel();
   try {
     if (memoryIdProblem()) throw memoryIdProblem();
+    if (memoryId()) Object.assign(panel, await readPanel(more));
+  } catch (error) {
+    if (await toldElsewhere(error)) return;
+    if (error.status === 404) panel.count = 0;
+    else panel.error = advised(error).message;
+  }
+  if (ticket !== latest || whose !== place() || state.locked) return;
+  update(() => (state.memory = {...panel, note: note || panel.note}));
+}
+
+function listMemories(more = false) {
+  const {caller, memories: {listed, next}} = state;
+  return attempt(async () => {
+    const page = await getJson(more ? `memories?after=${encodeURIComponent(next)}` : "memories");
+    if (caller !== state.caller || state.locked) return;
+    update(() => (state.memories = {listed: [...(more ? listed : []), ...page.memories], next: page.next}));
+  }, false);
+}
+
+/** Read what the memory view shows, if that view is open. */
+export async function loadMemory(note = "") {
+  if (state.view === "memory" && ready()) await Promise.all([listEpisodes(false, note), listMemories()]);
+}
+
+/** A search, a filter and a note belong to one visit to one memory. */
+export function leaveMemory() {
+  latest += 1;
+  Object.assign(state.fields, {query: "", listing: ""});
+  state.memory = emptyPanel();
+}
+
+async function attempt(work, needsId = true) {
+  if (!ready()) return;
+  try {
+    if (needsId && memoryIdProblem()) throw memoryIdProblem();
     await work();
   } catch (error) {
-    update(() => (state.memory.error = error.message));
+    if (!await toldElsewhere(error)) update(() => Object.assign(state.memory, {note: "", error: advised(error).message}));
   }
 }
 
-/** Change the whole memory. Its chat goes too, since that would tell the model the old facts again. */
+/** Change the whole memory, and erase its chat. */
 function replace(question, path, options, note) {
-  const name = chatName(), whose = place(), {chats, replies} = mine();
+  const whose = place();
   return attempt(async () => {
     if (!confirm(question)) return;
     state.running?.controller.abort();
@@ -61,14 +116,10 @@ function replace(question, path, options, note) {
       if (error.status !== 404) throw error;
     });
     update(() => {
-      delete chats[name];
-      delete replies[`text${name}`];
-      delete state.closed[whose];
-      delete state.erased[whose];
-      state.charted = null;
+      eraseChat(whose);
+      leaveMemory();
     });
-    save();
-    await listEpisodes(note);
+    await loadMemory(note);
   });
 }
 
@@ -88,8 +139,11 @@ function setErased(id, erased) {
       for (const each of [episode, shown || episode]) each.erased = erased;  // the list may be newer
       const others = (state.erased[whose] ?? []).filter(each => each.id !== episode.id);
       state.erased[whose] = erased ? [...others, episode] : others;
-      const note = erased ? "Erased. A chat that mentions it still does." : "Put back.";
-      Object.assign(state.memory, {note, error: ""});
+      if (whose !== place()) return;
+      const note = erased ? "Erased. The model can still read this sentence in a chat that has it." : "Put back.";
+      const count = state.memory.count + (erased ? -1 : 1), listed = state.memories.listed.find(x => x.memory_id === memoryId());
+      Object.assign(state.memory, {note, count, error: ""});
+      if (listed) listed.episode_count = count;
     });
   }).finally(() => changing.delete(episode));
 }
@@ -98,8 +152,7 @@ function setErased(id, erased) {
 function amend(id, changes, note) {
   const episode = state.memory.episodes.find(each => String(each.id) === id), whose = place();
   return attempt(async () => {
-    const answer = await call(address(`/episodes/${id}`), {method: "PATCH", body: JSON.stringify(changes)});
-    const amended = await answer.json();
+    const amended = await getJson(address(`/episodes/${id}`), {method: "PATCH", body: JSON.stringify(changes)});
     if (whose !== place()) return;
     update(() => {
       Object.assign(state.memory.episodes.find(each => each.id === episode.id) ?? {}, amended);
@@ -108,22 +161,20 @@ function amend(id, changes, note) {
   });
 }
 
+export const importMemory = file => replace(
+  `Replace the memory “${memoryId()}” with ${file.name}, and erase its chat?`,
+  "/state", {method: "PUT", body: file}, "Imported.");
+
 export const memoryActions = {
-  restore: id => amend(id, {hidden: false}, "Restored. It can be recalled again."),
-  makeFact: id => amend(id, {kind: "fact"}, "It can be recalled now."),
-  makeCurrent: id => amend(id, {outdated: false}, "It is no longer called outdated."),
-  moreEpisodes: () => listEpisodes("", true),
+  restore: id => amend(id, {hidden: false}, "Restored. The fact can be recalled again."),
+  makeFact: id => amend(id, {kind: "fact"}, "The sentence is now a fact, and can be recalled."),
+  makeCurrent: id => amend(id, {outdated: false}, "The fact is current again."),
+  moreEpisodes: () => listEpisodes(true),
+  moreMemories: () => listMemories(true),
   erase: id => setErased(id, true),
   putBack: id => setErased(id, false),
   forget: () => replace(
-    `Erase all of the memory “${memoryId()}”, and its chat, for good?`, "", {method: "DELETE"}, "Forgotten."),
-  chooseFile: () => document.getElementById("file").click(),
-  importMemory: file => replace(
-    `Replace the memory “${memoryId()}” with ${file.name}, and erase its chat?`,
-    "/state", {method: "PUT", body: file}, "Imported."),
-  exportMemory: () => attempt(async () => {
-    const href = URL.createObjectURL(await (await call(address("/state"))).blob());
-    Object.assign(document.createElement("a"), {href, download: `${memoryId()}.safetensors`}).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  }),
+    `Erase all of the memory “${memoryId()}”, and its chat, for good?`, "", {method: "DELETE"}, "The memory was erased."),
+  chooseMemory: () => document.getElementById("memory-file").click(),
+  exportMemory: () => attempt(async () => download(`${memoryId()}.safetensors`, await (await call(address("/state"))).blob())),
 };

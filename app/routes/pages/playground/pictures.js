@@ -43,7 +43,7 @@ async function read(file) {
 export async function addPictures(files) {
   const refusal = !state.info ? "Pictures must wait for the server and its model."
     : !state.info.features?.pictures ? BLIND
-    : state.view !== "chat" && "Pictures can be sent in the chat alone.";
+    : state.view !== "chat" && "Pictures can be sent only in the Chat view.";
   if (refusal) return update(() => (state.error = new Problem(refusal)));
   const refused = [];
   update(() => Object.assign(state, {reading: state.reading + 1, error: null}));
@@ -70,12 +70,12 @@ export function pastePictures(event) {
   // Office programs put a picture of the copied text beside it, and file managers a file's name.
   if (!files.length || (text.trim() && types.includes("text/html"))) return;
   if (!text || text.includes(files[0].name)) event.preventDefault();
-  setTimeout(addPictures, 0, [...files]);  // after the text, whose arrival would clear a refusal
+  addPictures([...files]);
 }
 
 /** Name the picture that the server refused. One of an earlier turn leaves the chat, or every turn would fail. */
 export function blamePicture(error, sent) {
-  const [, number, reason] = error.message.match(/^picture (\d+): (.*)/s) ?? [], picture = sent[number - 1];
+  const [, number, reason] = error.message.match(/^picture (\d+): (.*)/is) ?? [], picture = sent[number - 1];
   if (!picture) return;
   error.message = `The server refused “${picture.name}”: ${reason}`;
   if (state.pictures.includes(picture)) return;

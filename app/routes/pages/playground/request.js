@@ -1,26 +1,33 @@
-// From the controls to a request. What shows as being in use is sent, and nothing else.
+// From the controls to a request. What the user has chosen is sent, and nothing else.
 
+import {comparison} from "./compare.js";
+import {conditions} from "./conditions.js";
+import {NUMBERS_OF_METHOD, method, placeholder} from "./defaults.js";
 import {Problem} from "./server.js";
-import {callsOf, conditions, field, memoryId, state} from "./state.js";
+import {callsOf, field, memoryId, state} from "./state.js";
 
-export const NUMBERS_OF_METHOD = {
-  greedy: [], sampling: ["temperature", "top_p", "top_k", "seed"], beams: ["num_beams"],
+const LONGEST_MEMORY_ID = 128;
+const DECIMALS = {
+  temperature: [value => value >= 0, "Enter a number of 0 or more."],
+  top_p: [value => value > 0 && value <= 1, "Enter a number above 0, up to 1."],
 };
-const USUAL = {temperature: 1, top_p: 1, top_k: 0, no_repeat_ngram_size: 0, seed: "random"};
 
-/** The value that an empty control stands for. */
-export function placeholder(name) {
-  const own = state.info?.default_parameters?.[name];
-  if (name === "num_beams") return own > 1 ? own : Math.min(4, state.info?.max_beams ?? 4);
-  return (name === "temperature" ? own || null : own) ?? USUAL[name] ?? "";
+function wholeNumber(name, text) {
+  const [least, most] = {
+    max_new_tokens: [1], num_beams: [1, state.info.max_beams], no_repeat_ngram_size: [0, 1024], seed: [0, 2n ** 64n - 1n],
+  }[name] ?? [0];
+  const value = /^\d+$/.test(text) ? BigInt(text) : -1;  // a seed has more digits than a float keeps
+  if (value >= least && !(value > most)) return value;
+  throw new Problem(`Enter a whole number ${most ? `from ${least} to ${most}` : `of ${least} or more`}.`, {field: name});
 }
 
 function number(name) {
   const text = field(name).trim();
-  if (/^\d+$/.test(text)) return BigInt(text);  // a seed has more digits than a float keeps
-  if (!text) return name === "num_beams" ? placeholder(name) : undefined;
-  if (!Number.isFinite(Number(text))) throw new Problem("Enter a number.", {field: name});
-  return Number(text);
+  if (!text) return name === "num_beams" && field("decoding") ? placeholder(name) : undefined;
+  if (!DECIMALS[name]) return wholeNumber(name, text);
+  const [fits, advice] = DECIMALS[name], value = Number(text.replace(",", "."));  // some keypads have no point
+  if (Number.isFinite(value) && fits(value)) return value;
+  throw new Problem(advice, {field: name});
 }
 
 function json(name) {
@@ -31,28 +38,40 @@ function json(name) {
   }
 }
 
-/** Why this id cannot be part of an address, if that is so. */
+/** Why the memory id cannot be used, if that is so. It has to be part of an address. */
 export function memoryIdProblem() {
-  const unfit = /^\.\.?$|\//.test(memoryId());
-  return unfit && new Problem('An id cannot be "." or "..", or have a slash.', {field: "memory_id"});
+  const id = memoryId(), {length} = [...id];
+  const reason = length > LONGEST_MEMORY_ID ? `A memory id can have ${LONGEST_MEMORY_ID} characters, and this one has ${length}.`
+    : /^\.\.?$|[/\0-\x1f\x7f]/.test(id) && 'A memory id cannot be "." or "..", or have a slash or a tab.';
+  return reason && new Problem(reason, {field: "memory_id"});
 }
 
-function parameters() {
-  const on = conditions(), method = field("method"), given = {details: true};
+function toolParameters(turns) {
+  // A call that is required after its own result would be made for ever.
+  const answered = field("tool_choice") === "required" && turns.at(-1)?.role === "tool";
+  const choice = answered ? "none" : field("tool_choice");
+  return {tools: json("tools"), tool_choice: choice, parallel_tool_calls: choice === "required" ? false : undefined};
+}
+
+function parameters(turns) {
+  const on = conditions(), given = {details: true};
   const texts = names => names.forEach(name => (given[name] = field(name).trim() || undefined));
-  given.do_sample = method === "sampling";
-  for (const name of ["max_new_tokens", "no_repeat_ngram_size", ...NUMBERS_OF_METHOD[method]]) {
+  if (field("decoding")) given.do_sample = field("decoding") === "sampling";
+  for (const name of ["max_new_tokens", "no_repeat_ngram_size", ...NUMBERS_OF_METHOD[method()]]) {
     given[name] = number(name);
   }
-  if (on.languages) texts(["src_lang", "tgt_lang"]);
   if (on.adapters) texts(["adapter_id"]);
   if (on.memoryId && memoryIdProblem()) throw memoryIdProblem();
   if (on.memoryId) texts(["memory_id", "update_rule"]);
   else if (state.info.features.memory) given.use_memory = false;
-  if (on.chat && on.tools) Object.assign(given, {tools: json("tools"), tool_choice: field("tool_choice")});
-  if (given.tool_choice === "required") given.parallel_tool_calls = false;
+  if (on.chat && on.tools) Object.assign(given, toolParameters(turns));
   if (on.chat && state.info.features.reasoning) given.separate_reasoning = true;
-  if (on.document) Object.assign(given, {split: field("split"), prefix: field("prefix") || undefined});
+  if (on.translating) texts(["src_lang", "tgt_lang"]);
+  if (on.formats) Object.assign(given, {split: "sentences", format: field("format")});
+  if (on.instructing) {
+    // The server adds no space of its own, and one at the end of a field cannot be seen.
+    Object.assign(given, {split: field("split"), prefix: field("prefix").replace(/\S$/, "$& ") || undefined});
+  }
   const writes = on.memoryId && given.update_rule !== "none";
   if (!writes && !on.document) given.num_return_sequences = given.num_beams;  // to show every beam
   return given;
@@ -72,26 +91,27 @@ function messages(turns) {
     turn => ({role: turn.role, content: content(turn), tool_calls: callsOf(turn), tool_call_id: turn.callId})));
 }
 
-/** The body as JSON text. `turns` ends with what is to be answered. */
-export function requestBody(turns) {
+/** The route, and the body as JSON text. `turns` ends with what is to be answered. */
+export function request(turns) {
   const {view, info} = state;
+  if (view === "compare") return comparison();
   if (view === "handler") {
     json("body");  // only to check it, since parsing would round long numbers
-    return field("body");
+    return {path: "generate", body: field("body")};
   }
   const chat = view === "chat" ? messages(turns) : [{role: "user", content: turns[0].text}];
   const inputs = view === "text" || !info.features.chat ? turns[0].text : chat;
-  const members = Object.entries(parameters()).filter(([, value]) => value !== undefined).map(
+  const members = Object.entries(parameters(turns)).filter(([, value]) => value !== undefined).map(
     ([name, value]) => `"${name}":${typeof value === "bigint" ? value : JSON.stringify(value)}`);
-  return `{"inputs":${JSON.stringify(inputs)},"parameters":{${members}}}`;
+  return {path: "generate", body: `{"inputs":${JSON.stringify(inputs)},"parameters":{${members}}}`};
 }
 
-export function curlCommand(body) {
+export function curlCommand({path, body}) {
   const quoted = text => `'${text.replaceAll("'", "'\\''")}'`;
   const key = field("key") ? ' -H "Authorization: Bearer $API_KEY"' : "";
   // Linux refuses an argument of over 128 kB.
   const data = body.length > 40_000 ? `--data-binary @- <<'EOF'\n${body}\nEOF` : `-d ${quoted(body)}`;
-  return `curl ${quoted(new URL("generate", location).href)}${key} ${data}`;
+  return `curl ${quoted(new URL(path, location).href)}${key} ${data}`;
 }
 
 /** Laying out megabytes of base64 would freeze the page. */

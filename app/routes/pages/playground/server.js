@@ -2,11 +2,13 @@
 
 import {field} from "./state.js";
 
-/** A failure to show, beside the control that `field` names, if any. */
+const UNREACHABLE = "The server cannot be reached.";
+
+/** A failure to show, beside the control that `field` names, if any. An `outage` is no fault of the request. */
 export class Problem extends Error {
-  constructor(message, {field, status} = {}) {
+  constructor(message, {field, status, outage = false} = {}) {
     super(message);
-    Object.assign(this, {field, status});
+    Object.assign(this, {field, status, outage});
   }
 }
 
@@ -22,16 +24,17 @@ export async function call(path, options = {}) {
   const bytes = String.fromCharCode(...new TextEncoder().encode(key));  // a header holds no others
   const headers = key ? {authorization: `Bearer ${bytes}`} : {};
   const response = await fetch(path, {...options, headers}).catch(error => {
-    throw error.name === "AbortError" ? error : new Problem("The server cannot be reached.");
+    throw error.name === "AbortError" ? error : new Problem(UNREACHABLE, {outage: true});
   });
   const {ok, status} = response;
   if (ok) return response;
   if (status === 401) throw new Problem(keyProblem(key), {field: "key", status});
-  const {error = `The server answered ${status}.`} = await response.json().catch(() => ({}));
-  const named = error.match(/`(?:parameters\.)?(\w+)/)?.[1];
-  const message = error.replace("Input validation error: ", "").replaceAll("`parameters.", "`");
-  throw new Problem(message, {field: named, status});
+  const {error} = await response.json().catch(() => ({}));
+  if (!error && status >= 502) throw new Problem(UNREACHABLE, {outage: true});  // as a proxy says it
+  throw new Problem(error?.message ?? error ?? `The server answered ${status}.`, {status, outage: status === 503});
 }
+
+export const getJson = async (path, options) => (await call(path, options)).json();
 
 /** The frames of a stream, up to the last one, which has the details. */
 export async function* frames(response) {
