@@ -33,11 +33,19 @@ def parameters():
     return table(["Parameter", "Values", "Meaning"], rows)
 
 
+def default(value):
+    return (
+        ""
+        if value in (None, "", (), {})
+        else f"`{str(value).lower() if isinstance(value, bool) else value}`"
+    )
+
+
 def settings():
     sections = []
     for heading, fields in grouped_settings().items():
         rows = [
-            [f"`{name.upper()}`", f"`{field.default}`" if field.default else "", field.description]
+            [f"`{name.upper()}`", default(field.default), field.description]
             for name, field in fields.items()
         ]
         sections.append(f"## {heading}\n\n{table(['Setting', 'Default', 'Meaning'], rows)}")
