@@ -167,7 +167,7 @@ def named_examples(info: Info) -> dict[str, dict[str, Body]]:
     chat = {"messages": _user("Name a river."), "max_tokens": 32}
     schema = {"type": "json_schema", "json_schema": {"name": "place", "schema": _CITY}}
     city = {"format": {"type": "json_schema", "schema": _CITY}}
-    bodies = {
+    bodies: dict[str, dict[str, Body]] = {
         "/generate": plain | _generate_examples(info, text),
         "/generate_stream": {"Streaming, with each token's latency": _body(text, details=True)},
         "/": streamed,
