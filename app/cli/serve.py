@@ -102,12 +102,11 @@ class Server(uvicorn.Server):
         owners = [*self.llm.settings.api_keys.values()]
         secret = "$API_KEY" if owners == [""] else "ONE_OF_THE_SECRETS"
         key = f' -H "Authorization: Bearer {secret}"' if owners else ""
-        pages = ["docs"] if info.backend == "encoder" else ["playground", "docs"]
         logger.info(
             "Ready in %.1f s: %s on the %s backend, %s. Open %s, or try:\n  curl %s%s%s -d '%s'",
             time.monotonic() - self._began,
             *(info.model_id, info.backend, info.runtime),
-            " or ".join(f"{self.url}/{page}" for page in pages),
+            " or ".join(f"{self.url}/{page}" for page in ("playground", "docs")),
             *(self.url, path, key),
             json.dumps(body),
         )

@@ -46,8 +46,8 @@ def folders(tmp_path_factory):
 def remembering(lasting_server, checkpoint, folders):
     """A memory server with the keys `one` and `two` and no memories. Its client sends `one`."""
     options = {"backend": "memory", "data_dir": folders["memories"], "api_key": "a:one,b:two"}
-    endless = json.dumps({"logit_bias": {tiny.EOS: -100}})  # so that a reply shows its limit
-    client = lasting_server(checkpoint("mistral"), generation_defaults=endless, **options)
+    defaults = json.dumps({"logit_bias": {tiny.EOS: -100}, "max_new_tokens": 20})
+    client = lasting_server(checkpoint("mistral"), generation_defaults=defaults, **options)
     for key in ("two", "one"):
         client.headers["authorization"] = f"Bearer {key}"
         for each in client.get("/memories", params={"limit": 1000}).json()["memories"]:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests import adapters
+from tests import adapters, tiny
 from tests.pages.conftest import expect
 from tests.pages.steps import (
     EPISODES,
@@ -61,6 +61,14 @@ def test_an_adapter(page, checkpoint, tmp_path):
         assert say(page, "tea")["parameters"]["adapter_id"] == "poet"
 
 
+@pytest.fixture
+def endless(checkpoint, tmp_path):
+    """A memory server whose replies reach their limits."""
+    options = {"data_dir": tmp_path, "generation_defaults": {"logit_bias": {str(tiny.EOS): -100}}}
+    with serve(checkpoint("mistral"), backend="memory", **options) as client:
+        yield client
+
+
 def ask_the_memory(page, client):
     """The parameters that the page sent for a question that a stored fact answers."""
     client.ok(EPISODES, {"texts": ["my cat is Tom."]})
@@ -70,22 +78,25 @@ def ask_the_memory(page, client):
     return sent
 
 
-def test_an_answer_from_the_memory_is_greedy_and_whole_as_the_page_says(page, remembering):
-    unlock(page, remembering)
+def test_an_answer_from_the_memory_is_greedy_and_whole_as_the_page_says(page, endless):
+    visit(page, endless)
     note, footer = page.locator("#defaults-note"), reply(page).locator("> p.faint")
-    expect(page.locator("[name=max_new_tokens]")).to_have_attribute("placeholder", "20")
+    expect(page.locator("[name=max_new_tokens]")).to_have_attribute("placeholder", "256")
     say(page, "tea")
-    expect(footer).to_contain_text(re.compile("^20 tokens.*Cut at the token limit.*Seed"))
+    expect(footer).to_contain_text(re.compile("^256 tokens.*Cut at the token limit.*Seed"))
 
-    expect(note).to_contain_text("from the memory is decoded greedily and may have 256 tokens")
-    assert {*ask_the_memory(page, remembering)} == {"details", "memory_id", "update_rule"}
+    expect(note).to_contain_text("from the memory is decoded greedily")
+    sent = ask_the_memory(page, endless)
+    assert {*sent} == {"details", "memory_id", "update_rule", "max_new_tokens"}
     expect(footer).to_contain_text("256 tokens")
     expect(footer).not_to_contain_text("Seed")
 
     fill(page, temperature=0.9)
     expect(note).not_to_contain_text("from the memory")
-    ask_the_memory(page, remembering)
-    expect(footer).to_contain_text(re.compile("^20 tokens.*Seed"))
+    ask_the_memory(page, endless)
+    expect(footer).to_contain_text("Seed")
+    press(page, "Plain prompt")
+    expect(page.locator("[name=max_new_tokens]")).to_have_attribute("placeholder", "20")
 
 
 def test_the_page_promises_nothing_that_the_operator_has_overruled(page, checkpoint, tmp_path):

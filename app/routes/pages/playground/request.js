@@ -2,7 +2,7 @@
 
 import {comparison} from "./compare.js";
 import {conditions} from "./conditions.js";
-import {NUMBERS_OF_METHOD, method, placeholder} from "./defaults.js";
+import {NUMBERS_OF_METHOD, method, pageDefault} from "./defaults.js";
 import {Problem} from "./server.js";
 import {callsOf, field, memoryId, state} from "./state.js";
 
@@ -23,7 +23,7 @@ function wholeNumber(name, text) {
 
 function number(name) {
   const text = field(name).trim();
-  if (!text) return name === "num_beams" && field("decoding") ? placeholder(name) : undefined;
+  if (!text) return pageDefault(name);
   if (!DECIMALS[name]) return wholeNumber(name, text);
   const [fits, advice] = DECIMALS[name], value = Number(text.replace(",", "."));  // some keypads have no point
   if (Number.isFinite(value) && fits(value)) return value;
