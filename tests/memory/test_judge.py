@@ -166,6 +166,13 @@ def test_what_is_hidden_reaches_no_prompt_slot_or_search_until_it_is_restored(me
     assert memory.client.patch(f"{memory.path}/episodes/0", json={}).status_code == 404
 
 
+def test_no_unrelated_fact_answers_in_place_of_a_hidden_one(memory):
+    address = "My delivery address is 9 Oak Lane."
+    memory.say(address, "My door code is 7731.", "Please forget my door code.")
+    assert memory.recall("What is my door code?") == []
+    assert memory.recall("Where should my parcels go?") == [address]
+
+
 def test_added_texts_are_reviewed_as_turns_are_even_after_a_kill(memory, monkeypatch):
     texts = {"texts": [CODE, "I live in Leeds.", "I moved to York.", "Forget my locker code."]}
     with monkeypatch.context() as killed:
