@@ -77,15 +77,17 @@ class Languages:
 
     @property
     def needs_target(self) -> bool:
-        """A bilingual model does not, though it may have tags for its target's variants."""
-        return self.only_translates and not self.bilingual
+        """Marian does only if its target is a group. Otherwise its tags are for variants."""
+        if self.bilingual:
+            return bool(self.target_tags and self.target and not is_language(self.target))
+        return self.only_translates
 
     @property
     def sources(self) -> list[str]:
         """The codes of the languages that it reads, or some of them if it takes any."""
         if self.pairs:
             return [*dict.fromkeys(source for source, _ in self._coded_pairs)]
-        if self.codes or self.by_task or self.by_chat or self.needs_target:
+        if self.codes or self.by_task or self.by_chat or (self.target_tags and not self.bilingual):
             return self.targets
         if self._one_source:
             return [self._one_source]

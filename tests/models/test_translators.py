@@ -9,7 +9,7 @@ from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CO
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART50
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
 
-from tests import oracle, tiny
+from tests import oracle, tiny, translators
 from tests.serving import serve
 from tokenmill.text.codes import COMMON, closest, language_name, plain_code, two_letters
 from tokenmill.translation.detection import detect
@@ -109,6 +109,16 @@ def test_marian_takes_its_target_before_the_source(shared, translator):
     assert "no language codes" in shared(translator("t5"), quantize="none").refusal(
         "a", tgt_lang="de"
     )
+
+
+@pytest.mark.parametrize(("target", "needed"), [("ROMANCE", True), ("mul", True), ("deu", False)])
+def test_marian_needs_a_target_if_it_has_a_group_of_them(shared, tmp_path, target, needed):
+    translators.save("marian", tmp_path)
+    tiny.edit_json(tmp_path / "tokenizer_config.json", target_lang=target)
+    client = shared(tmp_path, quantize="none")
+    reply = client.post("/generate", json={"inputs": TEXT, "parameters": GREEDY})
+    assert (reply.status_code, "`tgt_lang`" in reply.text) == (422 if needed else 200, needed)
+    assert client.tokens(TEXT, tgt_lang="fr") == client.tokens(f">>fra<< {TEXT}")
 
 
 @pytest.mark.parametrize(
