@@ -35,6 +35,9 @@ _EXTENSION = regex.compile(
         | \{[{%]<?\ *+highlight\b (?s:(?!\{[{%]<?\ *+highlight\b).)*? (?:end|/)highlight\b .*
         | \{%(?:(?!%\}).)*+%\} | \{\{[<%](?:(?!\}\}).)*+\}\} | \{:[^{}\n]*+\} | \[\[?_?TOC_?\]\]?
         | import\ (?: [\w{},*\ ]++ (?<=\ from\ ) )? ["'][^"'\n]++["'];?
+        | export\ (?: (?:const|let|var)\ \w++\ *+[=:] | (?:default\ )?(?:async\ )?function\b
+                   | [{*] )
+          (?: .++ | \n(?![\ \t]*+(?:\n|\Z)) )*+
       ) [ \t]*+$""",
     regex.VERBOSE | regex.MULTILINE,
 )

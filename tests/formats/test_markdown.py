@@ -51,6 +51,7 @@ def replacing(*strings):
         ),
         ("**A {% if b %}c{% endif %}** d <pre>e</pre> f", ["A", "c", "d [e] f"]),
         ("import A from './a';\n\nimport duties are high", ["import duties are high"]),
+        ('export const a = {\n  b: "Tea",\n}\n\nexport more tea\n', ["export more tea"]),
         ("<details>\n<summary>More</summary>\n\nBody\n\n</details>", ["More", "Body"]),
         ('<div translate="no">\n\nKept\n\n</div>\n\nNot', ["Not"]),
     ],

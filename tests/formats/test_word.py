@@ -92,6 +92,8 @@ CASES = {
     "One|two": [holding("<w:t>One</w:t><w:br/><w:t>two</w:t>")],
     "Press [] here": [run("Press "), holding("<w:drawing><wp:inline/></w:drawing>"), run(" here")],
     "Run [ls] now": [run("Run "), run("ls", '<w:rStyle w:val="VerbatimChar"/>'), run(" now")],
+    "Use [cd] now": [run("Use "), run("cd", '<w:rStyle w:val="CodeBlockChar1"/>'), run(" now")],
+    "Be kind": ['<w:pPr><w:pStyle w:val="CodeofConduct"/></w:pPr>', run("Be kind")],
     "Sign [   ] here": [run("Sign "), run("   ", "<w:u/>"), run(" here")],
     "12 m^ of it": [run("12 m"), run("2", RAISED), run(" of it")],
     "On the 21st day": [run("On the 21"), run("st", RAISED), run(" day")],

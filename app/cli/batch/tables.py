@@ -73,7 +73,8 @@ def read_table(job: BatchJob, records: Iterator[Record], decisions: Sequence[str
         if job.header and header.line != job.header:
             raise DatasetError(f"line {job.header} of {job.source} is empty, and so no header")
         names, top = header.texts, top[top.index(header) + 1 :]
-        decision = f"the header on line {header.line} ({', '.join(map(repr, header.filled[:8]))})"
+        shown = [*map(repr, header.filled[:8]), *["…"] * (len(header.filled) > 8)]
+        decision = f"the header on line {header.line} ({', '.join(shown)})"
     if len(names) == 1 and not (job.header or job.earlier) and _is_joined(names[0], job):
         raise DatasetError(
             f"{job.source} has each whole row in one cell, as in {names[0]!r}; split it into "

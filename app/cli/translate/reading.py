@@ -104,7 +104,8 @@ def _bytes(path: Path, most: int) -> bytes:
 
 def _decoded(path: Path, data: bytes, asked: str | None, declared: str | None = None) -> str:
     encoding = asked or encoding_of(path, data, declared)
-    logger.info("Reading %s with the encoding %s", path, encoding)
+    if not data.isascii():
+        logger.info("Reading %s with the encoding %s", path, encoding)
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
     except LookupError as error:

@@ -7,7 +7,10 @@ from docx.oxml.ns import qn
 
 Element = Any
 
-_CODE_STYLE = re.compile(r"(?:HTML|Source|Inline)?Code|Verbatim|SourceText|.*Preformatted")
+_CODE_STYLE = re.compile(  # an id, which is the style's name without its spaces
+    r"(?:HTML|Source|Inline)?Code(?:Block|Char|Example|Inline|Line|Listing|Sample|Snippet|Text)*\d*"
+    r"|(?:Verbatim|SourceText|.*Preformatted).*"
+)
 
 
 def tags(names: str) -> tuple[str, ...]:
@@ -32,7 +35,7 @@ def is_set(element: Element, name: str) -> bool:
 
 
 def is_code(element: Element, style: str) -> bool:
-    return _CODE_STYLE.match(value(element, style) or "") is not None
+    return _CODE_STYLE.fullmatch(value(element, style) or "") is not None
 
 
 def is_filled(element: Element) -> bool:
