@@ -11,10 +11,12 @@ import time
 from types import FrameType
 from typing import Any
 
+import psutil
 import uvicorn
 
 from ..errors import StartupError
 from ..handler import Host
+from ..machine import trim_heap
 from ..main import create_app
 from ..routes.middleware import is_loopback
 from ..routes.pages.schema import first_request
@@ -24,12 +26,15 @@ from .forks import supervised
 
 logger = logging.getLogger(__name__)
 
+TRIM_AFTER_BYTES = 50_000_000  # of growth, so that ordinary requests keep their warm pages
+
 
 class Server(uvicorn.Server):
     """Uvicorn's server, which here listens on while it drains, so that callers get a 503."""
 
     def __init__(self, settings: Settings, began: float | None = None) -> None:
         self._began = began or time.monotonic()
+        self._trimmed_size = 0
         self._app = create_app(settings, settings.hostname)
         self._listener = _listen(settings.hostname, settings.port)
         self.llm: Host = self._app.state.llm
@@ -67,6 +72,16 @@ class Server(uvicorn.Server):
         if settings.admits_anyone and not is_loopback(settings.hostname):
             logger.warning("Listening on %s with no API_KEY: anyone may call", settings.hostname)
         self._app.state.loading.add_done_callback(self._loaded)
+
+    async def on_tick(self, counter: int) -> bool:
+        """Once a second, if at rest, give back the memory that a burst of large requests took."""
+        if counter % 10 == 0 and self.llm.lifecycle.loaded and not self.server_state.tasks:
+            process = psutil.Process()
+            if process.memory_info().rss > self._trimmed_size + TRIM_AFTER_BYTES:
+                gc.collect()
+                trim_heap()
+                self._trimmed_size = process.memory_info().rss
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.llm.lifecycle.loaded:

@@ -13,11 +13,13 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from benchmarks import costly
 from benchmarks.server import server_process
 from tests import faulty
 from tests.operations.test_connections import send
 from tests.postgres import free_port
 from tests.serving import CHAT_MODEL, Client, body, wait_until
+from tokenmill.cli.serve import TRIM_AFTER_BYTES
 
 
 @pytest.mark.slow
@@ -92,6 +94,16 @@ def test_costly_requests_stay_under_a_cap_on_memory():
         assert len(client.details([5, 6] * 1024, decoder_input_details=True)["prefill"]) == 2048
         assert "MAX_INPUT_TOKENS" in client.refusal("tea " * 7_500_000)
         assert client.get("/health").status_code == 200
+
+
+@pytest.mark.slow
+def test_a_server_at_rest_gives_back_what_a_large_request_took():
+    with server_process(CHAT_MODEL) as server, Client(server.url) as client:
+        process = psutil.Process(server.process.pid)
+        before = process.memory_info().rss
+        path, request = costly.BODIES["a long text to count"]()  # takes 140 MB
+        assert client.post(path, json=request).status_code == 200
+        wait_until(lambda: process.memory_info().rss < before + TRIM_AFTER_BYTES)
 
 
 @pytest.mark.slow
