@@ -10,10 +10,12 @@ import asyncio
 import json
 import random
 import re
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -26,7 +28,7 @@ import transformers
 
 from benchmarks import costly
 from benchmarks.random_models import save_random
-from benchmarks.server import server_process
+from benchmarks.server import ServerProcess, server_process
 from benchmarks.workloads import DECODER, prose, tokenizer_of
 from tokenmill.cli.bench import connect
 
@@ -47,7 +49,8 @@ DISTINCT = 400
 CELLS = 2048  # fewer than the clients want, so that jobs wait and prefixes are evicted
 LONGEST_WAIT = 120  # seconds
 PATIENCE = 1.0  # seconds, within which a client that will hang up does so
-MOST_GROWTH = 20e6  # bytes, over the second half of the run
+ROUNDS = 5  # the server rests after each, and its memory is read
+MOST_GROWTH = 20e6  # of live bytes, over the last two rounds
 METHODS: list[dict[str, Any]] = [
     {},
     {"stop": [" the", "."]},
@@ -160,17 +163,23 @@ async def still_held(client: httpx.AsyncClient) -> dict[str, float]:
     return {name: float(level) for name, level in found}
 
 
-async def soak(url: str, process: psutil.Process, count: int) -> bool:
-    chance, outcomes, sizes = random.Random(0), Counter[str](), []
-    cases, numbers = [make_case(chance) for _ in range(DISTINCT)], iter(range(count))
+def memory(server: ServerProcess, reading: int) -> tuple[int, int]:
+    """Its anonymous memory with swap, and its live bytes, which count pools in full."""
+    process = psutil.Process(server.process.pid)
+    pages = process.memory_full_info()
+    process.send_signal(signal.SIGUSR1)
+    live = server.wait_for(rf"Live bytes at reading {reading}: (\d+)\.")[1]
+    return pages.rss - pages.shared + pages.swap, int(live)
 
-    async def caller(key: str) -> None:
+
+async def soak(server: ServerProcess, count: int) -> bool:
+    url, chance, outcomes, readings = server.url, random.Random(0), Counter[str](), []
+    cases, held = [make_case(chance) for _ in range(DISTINCT)], Counter[str]()
+
+    async def caller(key: str, numbers: Iterator[int]) -> None:
         # One pool for all would have the client spend more time on its connections than we do.
         async with connect(url, key) as own:
-            for number in numbers:
-                if number % (count // 10) == 0:
-                    memory = process.memory_full_info()
-                    sizes.append(memory.rss - memory.shared + memory.swap)
+            for _ in numbers:
                 try:
                     outcome = await asyncio.wait_for(attempt(own, cases, chance), LONGEST_WAIT)
                 except (asyncio.TimeoutError, httpx.HTTPError) as error:
@@ -181,12 +190,18 @@ async def soak(url: str, process: psutil.Process, count: int) -> bool:
         for case in cases:
             case.solo = answer(await client.post(case.path, json=case.body))
         began = time.monotonic()
-        await asyncio.gather(*(caller(KEYS[i % len(KEYS)]) for i in range(CLIENTS)))
-        print(f"{outcomes.total()} requests in {time.monotonic() - began:.0f} s:", dict(outcomes))
-        print("Anonymous memory and swap at each tenth, MB:", [round(size / 1e6) for size in sizes])
-        print("Still held:", held := await still_held(client))
+        for done in range(ROUNDS):
+            numbers = iter(range(count // ROUNDS))
+            await asyncio.gather(*(caller(KEYS[i % len(KEYS)], numbers) for i in range(CLIENTS)))
+            held.update(await still_held(client))
+            readings.append(memory(server, done))
+    sizes, live = zip(*readings, strict=True)
+    print(f"{outcomes.total()} requests in {time.monotonic() - began:.0f} s:", dict(outcomes))
+    print("Anonymous memory and swap after each round, MB:", [round(size / 1e6) for size in sizes])
+    print("Live memory beyond the first round's, MB:", [round((n - live[0]) / 1e6) for n in live])
+    print("Still held:", dict(held))
     faults = any(outcome.startswith("FAULT") for outcome in outcomes)
-    return not (faults or any(held.values()) or sizes[-1] - sizes[5] > MOST_GROWTH)
+    return not (faults or any(held.values()) or live[-1] - live[-3] > MOST_GROWTH)
 
 
 def random_hybrid(folder: Path) -> Path:
@@ -201,12 +216,12 @@ def main() -> None:
     count, kept = int(sys.argv[1]) if sys.argv[1:] else 5000, []
     settings: dict[str, Any] = {"max_batch_total_tokens": CELLS, "client_timeout": STALLED_SECONDS}
     settings["api_key"] = ",".join(f"{key}:{key}" for key in KEYS)
+    settings["command"] = (sys.executable, "-m", "benchmarks.live_memory")
     with tempfile.TemporaryDirectory() as folder:
         for name, model in {DECODER: DECODER, "A hybrid": random_hybrid(Path(folder))}.items():
             print(name)
             with server_process(model, **settings, **ENCODERS) as server:
-                process = psutil.Process(server.process.pid)
-                kept.append(asyncio.run(soak(server.url, process, count)))
+                kept.append(asyncio.run(soak(server, count)))
     if not all(kept):
         sys.exit("A promise was broken.")
 

@@ -332,13 +332,13 @@ def test_to_gguf(run, tmp_path, monkeypatch):
         assert reply.details.generated_tokens == 2
 
 
-def test_soak(run, monkeypatch):
+def test_soak_and_live_memory(run, monkeypatch):
     monkeypatch.setenv("AUTO_TRUNCATE", "true")
     encoders = {"embedding_model_id": small.EMBEDDER, "rerank_model_id": locomo.RERANKER}
     hybrid = soak.HYBRID | {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64}
     sizes = {"DISTINCT": 12, "CLIENTS": 4, "PATIENCE": 0.02, "METHODS": soak.METHODS[:-1]}
     # So short a run is all warm-up, and the costly requests have their own tests.
-    spared = {"MOST_GROWTH": 1e9, "COSTLY_SHARE": 0, "STALLED_SHARE": 0}
+    spared = {"MOST_GROWTH": 1e9, "COSTLY_SHARE": 0, "STALLED_SHARE": 0, "ROUNDS": 3}
     printed = run(soak, 30, ENCODERS=encoders, HYBRID=hybrid, **sizes, **spared)
     assert len(re.findall(r"30 requests .*'equal to solo'", printed)) == 2
     assert printed.count("'states_used': 0") == 1
