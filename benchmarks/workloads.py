@@ -33,7 +33,7 @@ class Workload:
         if self.gguf_type:
             return [self.gguf_type]
         if self.model == LARGEST_DECODER:  # large enough that people run it in 4 bits
-            return ["Q8_0", "Q4_K_M", "Q4_0", "openvino"]
+            return ["Q8_0", "Q4_0", "openvino"]
         if self.prompt_tokens > 4096:  # the others take minutes
             return ["Q8_0", "openvino"]
         unable = ["Q8_0"] * (self.beams > 1) + ["openvino"] * (self.model == SEQ2SEQ)
