@@ -173,6 +173,13 @@ def test_no_unrelated_fact_answers_in_place_of_a_hidden_one(memory):
     assert memory.recall("Where should my parcels go?") == [address]
 
 
+def test_a_hidden_question_keeps_no_fact_from_answering_it(memory):
+    address, question = "My delivery address is 9 Oak Lane.", "Where should my parcels go?"
+    memory.say(address, question)
+    assert memory.amend(question, hidden=True).status_code == 200
+    assert memory.recall(question) == [address]
+
+
 def test_added_texts_are_reviewed_as_turns_are_even_after_a_kill(memory, monkeypatch):
     texts = {"texts": [CODE, "I live in Leeds.", "I moved to York.", "Forget my locker code."]}
     with monkeypatch.context() as killed:

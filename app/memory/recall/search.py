@@ -117,11 +117,11 @@ class EpisodeSearch:
     def chosen(self, found: Found, least: float, withheld: Collection[int]) -> list[int]:
         """The facts that are relevant enough for a prompt, and nearly as much so as the best.
 
-        The best may be a hidden one, so that an unrelated fact does not answer in its place.
+        The best may be a hidden fact, so that an unrelated fact does not answer in its place.
         """
-        facts = found.scan.facts & self.reaches(found, least)
-        facts &= ~np.isin(found.scan.outline.ids, [*withheld])
-        best = found.relevance[facts | found.scan.outline.hidden].max(initial=0)
+        outline = found.scan.outline
+        facts = found.scan.facts & self.reaches(found, least) & ~np.isin(outline.ids, [*withheld])
+        best = found.relevance[facts | (outline.facts & outline.hidden)].max(initial=0)
         least = max(SHARE_OF_THE_BEST * best, best - BEHIND_THE_BEST)
         return found.in_order(facts & (found.relevance >= least))
 
