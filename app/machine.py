@@ -42,9 +42,14 @@ def free_memory(cgroup: Path = CGROUP) -> int:
 
 def release_memory() -> None:
     """Give back what a dropped model took. Both torch and glibc would keep it for later use."""
-    gc.collect()
+    release_garbage()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+
+
+def release_garbage() -> None:
+    """Free all unreachable objects, and give the system their pages."""
+    gc.collect()
     trim_heap()
 
 

@@ -16,7 +16,7 @@ import uvicorn
 
 from ..errors import StartupError
 from ..handler import Host
-from ..machine import trim_heap
+from ..machine import release_garbage
 from ..main import create_app
 from ..routes.middleware import is_loopback
 from ..routes.pages.schema import first_request
@@ -78,8 +78,7 @@ class Server(uvicorn.Server):
         if counter % 10 == 0 and self.llm.lifecycle.loaded and not self.server_state.tasks:
             process = psutil.Process()
             if process.memory_info().rss > self._trimmed_size + TRIM_AFTER_BYTES:
-                gc.collect()
-                trim_heap()
+                release_garbage()
                 self._trimmed_size = process.memory_info().rss
         return await super().on_tick(counter)
 

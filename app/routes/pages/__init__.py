@@ -16,6 +16,11 @@ router = APIRouter(include_in_schema=False)
 
 _PLAYGROUND = Path(__file__).with_name("playground")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".png": "image/png"}
+_FILES = {
+    path.relative_to(_PLAYGROUND).as_posix(): path
+    for path in _PLAYGROUND.rglob("*")
+    if path.suffix in _TYPES
+}
 _FRESH = {"cache-control": "no-cache"}  # so that an upgrade leaves no mixture of old and new files
 _HEADERS = _FRESH | {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -44,10 +49,9 @@ def playground() -> Response:
 
 @router.get("/playground/{name:path}")
 def playground_file(name: str) -> Response:
-    for path in _PLAYGROUND.rglob("*"):
-        if path.relative_to(_PLAYGROUND).as_posix() == name and path.suffix in _TYPES:
-            return _file(path, _HEADERS)
-    raise NotFoundError("the playground has no such file")
+    if name not in _FILES:
+        raise NotFoundError("the playground has no such file")
+    return _file(_FILES[name], _HEADERS)
 
 
 @router.get("/caller")
