@@ -37,6 +37,8 @@ _REST = r"""
 _START = r"(?<![A-Za-z\d_.+@/\\-])"
 _W = "A-Za-z0-9_"  # names are in ASCII, and in Chinese no space ends them
 _PER = r"(?:hour|day|night|week|month|year) (?![\w/-]|\.\w)"  # as in a price
+_HEX = r"[\dA-Fa-f]{1,4}+"  # a group of an IPv6 address
+_SUFFIX = r"(?: [a-z]{2,12} | [A-Z]{3,4} | [a-z]{1,3}\d[a-z]? | 7z | [ch] )"
 _ADDRESSES = rf"""
     {_START}
     (?: (?: [a-zA-Z][a-zA-Z\d+.-]{{1,20}}+:// | mailto: | tel: | www\. ) {_REST}++
@@ -44,8 +46,9 @@ _ADDRESSES = rf"""
       | (?: ~ | \.\.? )? / (?=[A-Za-z_.]) (?!{_PER}) {_REST}++
       | (?: [A-Z]: | \\ ) \\ {_REST}++
       | \d{{1,3}} (?:\.\d{{1,3}}){{3}} (?::\d++)? (?![{_W}])
+      | (?: (?:{_HEX}:){{7}} {_HEX} | (?: (?:{_HEX}:){{1,6}} | : ) (?::{_HEX}){{1,6}} ) (?![{_W}])
       | (?: [{_W}-]++ [./] ){{0,20}} (?: [{_W}-]{{2,}}+ | (?<=/)[{_W}] | [{_W}](?=\.(?:com?|org)) )
-        \. (?: [a-z]{{2,4}} | [ch] ) (?![{_W}]) (?: (?=/) {_REST}++ )? (?:\(\))? )
+        \. {_SUFFIX} (?![{_W}]) (?: (?=/) {_REST}++ )? (?:\(\))? )
 """
 _CODE = rf"""
     (?: :[\w:]{{1,30}}: )? (?<!`) (?P<ticks>`++)

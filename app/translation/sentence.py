@@ -25,7 +25,7 @@ _WORD = regex.compile(r"\b\p{Ll}{2,}\b")
 _SPACES = regex.compile(r"[ \u2000]++")
 # Two words with only tags between them, which a style sheet parts: `<b>500</b><i>Users</i>`.
 _SEAM = regex.compile(rf"\d{LETTER}|{LETTER}\d|\p{{Ll}}\p{{Lu}}")
-_BOUND = regex.compile(r"(?<![\w%])[\w%]++[\xa0\u202f](?=([\w%]++|\S))")  # by a no-break space
+BOUND = regex.compile(r"(?<![\w%])[\w%]++[\xa0\u202f](?=([\w%]++|\S))")  # by a no-break space
 _IN_WORD = regex.compile(rf"{LETTER}|\d")
 # An address or a variable has no mark for its end, and German would hyphenate it to a noun.
 _OPEN = regex.compile(r"(?:[/@$:]|www\.)[\w./#?=&%~-]{0,200}+(?<=[\w/])\Z")
@@ -146,7 +146,7 @@ class Sentence:
         """An output's segment, with these marks at their offsets, and what had to be mended."""
         if "\n" not in self.text:  # a line break would end a cell or an item of a list
             output = output.replace("\n", " ").replace("\r", " ")
-        for found in _BOUND.finditer(self.text):  # tokenizers read it as a plain space
+        for found in BOUND.finditer(self.text):  # tokenizers read it as a plain space
             output = output.replace(f"{found[0][:-1]} {found[1]}", found[0] + found[1])
         warnings: list[str] = []
         edits: list[tuple[int, int, Mark | StandIn | None]] = [(at, at, it) for at, it in placed]

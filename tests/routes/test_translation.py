@@ -26,6 +26,18 @@ def t5(shared):
         ("Name: ", {}, "Name: "),
         (r"Don\'t delete this file.", {}, "Löschen Sie diese Datei nicht."),
         ("🚀 We live in 東京.", {}, "🚀 Wir leben in 東京."),
+        ("It is 10\xa0km away.", {}, "Es ist 10\xa0km entfernt."),
+        ("# The house {#house}\n", {"format": "markdown"}, "# Das Haus {#house}\n"),
+        (
+            "The house. {% if a %} The door. {% endif %} The cat.",
+            {"format": "markdown"},
+            "Das Haus. {% if a %} Die Tür. {% endif %} Die Katze.",
+        ),
+        (
+            "It is cold. It rains.\n\n```\nThe code.\n```\n\n- The door is open.\n",
+            {"split": "chunks"},
+            "Es ist kalt, es regnet.\n\n```\nThe code.\n```\n\n- Die Tür ist offen.\n",
+        ),
         ("Changes are not allowed.", {}, "Veränderungen sind nicht erlaubt."),
         (
             "- Read [the guide](docs/the_house.md) before you run `make tea`.\n",

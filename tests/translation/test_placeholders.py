@@ -22,6 +22,7 @@ KEPT = [
         "max_size",
         "os.getcwd()",
     ),
+    *("song.mp3", "summer.7z", "Photo.JPG", "data/all.parquet", "2001:db8::1", "::1"),
     *("<file>", '<a href="b c">', "&nbsp;", ":smile:", r"\(user.name)", r"\(f(x))"),
 ]
 PROSE = [
@@ -29,6 +30,7 @@ PROSE = [
     "It costs $25, or $3 million, or 5 /month.",
     "Use it, e.g. at 9 a.m. in the U.S. and/or at home.",
     "If a < b and c > d, it is well-known: stop.",
+    "We meet at 10:30:45 in room no.12, at a ratio of 3:1.",
     "He said `hello' and `goodbye'.",
 ]
 

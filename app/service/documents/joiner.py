@@ -34,7 +34,7 @@ class PartOutput(NamedTuple):
         if not part.write:
             return cls(replies, pieces, replies[0].answers[0].text.strip(), None)
         segment = part.cut.joined([reply.segment or [] for reply in replies])
-        _rewrite(pieces, text := part.write(segment))
+        _rewrite(pieces, text := part.write(segment).strip())
         return cls(replies, pieces, text, segment)
 
 

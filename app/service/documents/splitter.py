@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice
 
 from ...chat import PICTURE, Conversation
 from ...errors import ContextLengthError, InvalidRequestError
@@ -14,7 +14,7 @@ from ...text.sentences import chunks, sentences
 from ...translation.cutting import Cut, Cutter
 from ...translation.glossary import Glossary
 from ...translation.kept import protected
-from ...translation.sentence import Sentence
+from ...translation.sentence import BOUND, Sentence
 from ...validation import at_most
 from ..calls import Call, Prompt
 from ..model import Model
@@ -187,30 +187,39 @@ class _Splitter:
             not plain_text.escaped_quotes(text)
             and protected(plain_text.inline(text), alphabet, self._glossary) == [text]
             and text.translate(alphabet.substitutes) == text
+            and not BOUND.search(text)
         )
 
     def _parts(self, place: int, text: str, cutter: Cutter, room: int) -> Iterator[DocumentPart]:
         merged, language = self._merged, cutter.language
         if not translates(self._model, self._call, self._resolved, self._call.prompts[place]):
-            for span, read in self._spans(text, language, room):
+            for span, read in self._spans(text, language, room, keeps_layout=False):
                 yield DocumentPart.of(span, Sentence.verbatim(read))
         elif self._call.segments:
             whole = Passage(0, len(text), self._call.segments[place], plain)
-            yield from _whole([whole], cutter)
+            yield from _whole(text, [whole], cutter)
         elif merged.format in _PASSAGES:
-            yield from _whole(_PASSAGES[merged.format](text), cutter)
+            yield from _whole(text, _PASSAGES[merged.format](text), cutter)
         elif cutter.most:
             for passage in plain_text.passages(text):
                 cut, at = cutter.cut(passage.segment), passage.start
                 for (start, end), sentence in zip(cut.spans(), cut.sentences, strict=True):
                     yield DocumentPart.of(Span(at + start, at + end), sentence, passage.write)
         else:
-            spans = self._spans(text, language, room)
-            write = plain_text.written
-            yield from _whole((Passage(*s, plain_text.inline(t), write) for s, t in spans), cutter)
+            passages = (
+                Passage(*span, plain_text.inline(read), plain_text.written)
+                for span, read in self._spans(text, language, room, keeps_layout=True)
+            )
+            yield from _whole(text, passages, cutter)
 
-    def _spans(self, text: str, language: str, room: int) -> Iterator[tuple[Span, str]]:
-        """What `split` names, each with its text as the model should read it."""
+    def _spans(
+        self, text: str, language: str, room: int, keeps_layout: bool
+    ) -> Iterator[tuple[Span, str]]:
+        """What `split` names, each with its text as the model should read it.
+
+        A model would not give back the layout inside a chunk, so to keep it, each paragraph has
+        its own chunks.
+        """
         if (split := self._merged.split) == "none":
             yield trimmed(text, 0, len(text)), text.strip()
             return
@@ -219,7 +228,12 @@ class _Splitter:
         if split == "chunks":
             listed = list(islice(spans, self._left + 1))
             _check_count(self._left - len(listed))
-            spans = chunks(listed, lambda span: self._count_with_terms(prose.read(span)), room)
+            runs = groupby(listed, lambda span: keeps_layout and prose.paragraph_of(span))
+            spans = (
+                chunk
+                for _, run in runs
+                for chunk in chunks(run, lambda s: self._count_with_terms(prose.read(s)), room)
+            )
         yield from ((span, prose.read(span)) for span in spans)
 
     def _counted(self, parts: Iterable[DocumentPart]) -> Iterator[DocumentPart]:
@@ -235,11 +249,14 @@ class _Splitter:
         return len(self._model.tokenizer.encode(text, add_special_tokens=False))
 
 
-def _whole(passages: Iterable[Passage], cutter: Cutter) -> Iterator[DocumentPart]:
-    """A part for each passage that has prose. Its format must write it all at once."""
+def _whole(text: str, passages: Iterable[Passage], cutter: Cutter) -> Iterator[DocumentPart]:
+    """A part for each passage that has prose. Its format must write it all at once.
+
+    A passage may have spaces at its ends. Those lie between the parts, and are copied from there.
+    """
     for passage in passages:
         if (cut := cutter.cut(passage.segment)).sentences:
-            yield DocumentPart(passage.start, passage.end, cut, passage.write)
+            yield DocumentPart(*trimmed(text, passage.start, passage.end), cut, passage.write)
 
 
 def _check_count(left: int) -> None:
