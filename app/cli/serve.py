@@ -87,6 +87,7 @@ class Server(uvicorn.Server):
             logger.info("Shutting down, with %d requests to finish", self.llm.lifecycle.active)
         await self.llm.lifecycle.drain(hurried=lambda: self.force_exit)
         self._accepting.cancel()
+        self.force_exit = False  # or uvicorn would cancel the app's own shutdown, which is short
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

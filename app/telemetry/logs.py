@@ -9,6 +9,7 @@ from .latency import CallRecord
 
 logger = logging.getLogger("tokenmill.requests")
 _POLLED = frozenset({"/health", "/live", "/ping", "/metrics", "/info"})
+_WITH_OWN_HANDLERS = ("transformers", "huggingface_hub")
 
 
 class _Readable(logging.Formatter):
@@ -32,7 +33,16 @@ class _Json(logging.Formatter):
         return json.dumps(line | getattr(record, "fields", {}))
 
 
+class _Logger(logging.Logger):
+    """A logger whose records get our format, even in libraries that add handlers when imported."""
+
+    def callHandlers(self, record: logging.LogRecord) -> None:  # noqa: N802
+        is_foreign = self.name.partition(".")[0] in _WITH_OWN_HANDLERS
+        logging.Logger.callHandlers(logging.root if is_foreign else self, record)
+
+
 def configure_logging(level: str, as_json: bool) -> None:
+    logging.setLoggerClass(_Logger)
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if as_json else _Readable())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -43,6 +43,25 @@ def test_sigterm_drains_and_the_log_holds_no_secret(checkpoint):
         assert "private" not in server.log
 
 
+@pytest.mark.slow
+def test_a_second_signal_ends_the_grace_and_every_line_is_json(checkpoint):
+    options = {"backend": faulty.NAME, "speculate": 0, "json_output": True}
+    talkative = os.environ | {"TRANSFORMERS_VERBOSITY": "info"}
+    with (
+        server_process(checkpoint("mistral"), environment=talkative, **options) as server,
+        Client(server.url) as client,
+        send(client, "/generate", body([faulty.ENDLESS])) as running,
+    ):
+        wait_until(lambda: client.metric("tokenmill_running_jobs"))
+        server.process.send_signal(signal.SIGTERM)
+        server.wait_for("Shutting down")
+        server.process.send_signal(signal.SIGTERM)
+        assert (running.recv(12), server.process.wait()) == (b"HTTP/1.1 503", 0)
+        lines = [json.loads(line) for line in server.log.splitlines()]
+    assert any(line["message"].startswith("loading configuration") for line in lines)
+    assert "error" not in {line["level"] for line in lines}
+
+
 def failure_of(*flags, **variables):
     command = [sys.executable, "-m", "tokenmill", "--port", "0", *map(str, flags)]
     result = subprocess.run(
