@@ -29,6 +29,7 @@ MOST_CONNECTIONS = 10_000
 GRACE = 1.25
 WARN_SECONDS = 60
 HEADER_BYTES = 64 << 10
+_TOO_LONG = f"The headers must be at most {HEADER_BYTES} bytes."
 
 # Makes an HTTP protocol that puts these keys into each request's state.
 MakeProtocol = Callable[[dict[str, Any]], asyncio.Protocol]
@@ -155,6 +156,7 @@ class Http(HttpToolsProtocol):
     """
 
     _unparsed = 0  # bytes since the headers ended or a piece of a body came
+    _too_long = False
     _offer_ends: int | None = None  # where such a request's headers end, in the data being parsed
 
     def data_received(self, data: bytes) -> None:
@@ -165,7 +167,10 @@ class Http(HttpToolsProtocol):
             self.parser = httptools.HttpRequestParser(self)
             super().data_received(data)
         if self._unparsed > HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers must be at most {HEADER_BYTES} bytes.")
+            self.send_400_response(_TOO_LONG)
+
+    def send_400_response(self, msg: str) -> None:
+        super().send_400_response(_TOO_LONG if self._too_long else msg)
 
     def _should_upgrade(self) -> bool:
         """True keeps uvicorn from starting the request, and leads to the method below."""
@@ -182,6 +187,9 @@ class Http(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._unparsed = 0
+        if len(self.url) + sum(len(name + value) for name, value in self.headers) > HEADER_BYTES:
+            self._too_long = True  # they came in few reads
+            raise ValueError(_TOO_LONG)  # which stops the parser, and uvicorn then sends a 400
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

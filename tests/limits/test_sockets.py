@@ -95,6 +95,12 @@ def test_endless_headers_are_not_buffered(small, start):
         connection.sendall(start + b"a" * (64 << 20))
 
 
+def test_long_headers_are_refused_even_in_one_read(small):
+    assert small.get("/health", headers={"x": "a" * 60_000}).status_code == 200
+    refusal = small.get("/health", headers={"x": "a" * 70_000})
+    assert (refusal.status_code, refusal.text) == (400, "The headers must be at most 65536 bytes.")
+
+
 def test_headers_that_drip_are_dropped(impatient):
     with connect(impatient, PROBE[:-4]) as connection:
         assert_gets_closed(impatient, connection, lambda: drip(connection))
