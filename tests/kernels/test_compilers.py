@@ -52,6 +52,8 @@ def test_the_catalog_has_every_operation_under_a_name_of_its_own():
     }
     names = [each.name for each in EVERYTHING]
     assert {"attend", "recur"} <= operations <= set(names)
+    natives = {x.name for module in modules for x in vars(module).values() if isinstance(x, Native)}
+    assert natives <= set(names)
     assert len(names) == len(set(names))
 
 

@@ -11,7 +11,7 @@ from tests.serving import together
 from tokenmill.contracts import Slots
 from tokenmill.kernels import slots as kernel
 from tokenmill.kernels.cpu import caching, catalog
-from tokenmill.kernels.cpu.ranking import MIX_IN, CpuRanking
+from tokenmill.kernels.cpu.ranking import CpuRanking
 from tokenmill.kernels.ranking import Ranking
 from tokenmill.memory.slots import REFERENCE
 from tokenmill.memory.store import Address
@@ -103,7 +103,7 @@ def test_answers_are_the_same_in_a_crowd_and_with_drafts(start):
 
 
 def test_no_turn_waits_for_a_kernel_to_compile(start, monkeypatch):
-    for each in (*catalog.EVERYTHING, MIX_IN):  # earlier tests have loaded them
+    for each in catalog.EVERYTHING:  # earlier tests have loaded them
         monkeypatch.setattr(each, "_loaded", None)
     with start() as client:
         late = []

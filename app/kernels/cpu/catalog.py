@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 from . import attention, experts, low_rank, recurrent, rows
 from .caching import Native
+from .disentangled import ATTEND
 from .executor import EXECUTOR, function_of
 from .matmul import matmul
 from .packing import PACKERS
 from .products import EMITTERS, product_of
-from .ranking import PASSES
+from .ranking import MIX_IN, PASSES
 
 # What every network needs, whatever its family and its weights. The slowest to compile go first.
 COMMON = [
@@ -30,6 +31,8 @@ EVERYTHING: list[Native] = [
     *map(product_of, EMITTERS),
     *map(function_of, _OTHER_OPERATIONS),
     *PACKERS.values(),
+    ATTEND,
+    MIX_IN,
 ]
 
 
