@@ -295,8 +295,9 @@ class Settings(BaseSettings):
     )
     max_batch_prefill_tokens: Count | None = _setting(
         None,
-        "Most prompt tokens in one step. Default: 2,048 on a GPU, 128 on a CPU with quantized "
-        "weights, and otherwise 256 or 512.",
+        "Prompt tokens that a step aims for. It may take half as many again, and it never splits "
+        "an encoder's input. Default: 2,048 on a GPU, 128 on a CPU with quantized weights, and "
+        "otherwise 256 or 512.",
     )
     prefix_cache_tokens: Annotated[int, Field(ge=0)] | None = _setting(
         None,

@@ -118,8 +118,9 @@ def check_json(value: _Value) -> _Value:
 
 def invalid_request(errors: Any) -> InvalidRequestError:
     """Pydantic's errors as one of ours, whose field is the first one's path."""
-    error = InvalidRequestError(describe(errors))
-    error.field = _path(errors[0])
+    error, first = InvalidRequestError(describe(errors)), errors[0]
+    key = [first["ctx"]["name"]] if first["type"] == "unknown_key" else []
+    error.field = _path({"loc": [*first["loc"], *key]})
     return error
 
 

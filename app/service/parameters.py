@@ -184,7 +184,9 @@ class Parameters(Strict, ChatParameters, CommonParameters, LengthParameters):
     """How to generate. Null means absent, and an absent value takes its default."""
 
     do_sample: bool | None = option("Sample. A temperature or a filter implies it.")
-    best_of: int | None = option("Sample this many, and answer with the likeliest per token.", ge=1)
+    best_of: int | None = option(
+        "When sampling, draw this many, and answer with the likeliest per token.", ge=1
+    )
     num_beams: int | None = option("Width of the beam search; 1 is none.", ge=1)
     num_return_sequences: int | None = option("Beams or samples in `details.sequences`.", ge=1)
 
@@ -196,7 +198,9 @@ class Parameters(Strict, ChatParameters, CommonParameters, LengthParameters):
 
     details: bool | None = option("Add tokens, log-probabilities and timings.")
     decoder_input_details: bool | None = option("Score the prompt too; implies `details`.")
-    top_n_tokens: int | None = option("Report the N likeliest tokens at each position.", ge=0)
+    top_n_tokens: int | None = option(
+        "Report the N likeliest tokens at each position; implies `details`.", ge=0
+    )
     return_full_text: bool | None = option("Put a text prompt in front of the reply.")
 
     watermark: bool | None = option("TGI's; only false is accepted.")

@@ -92,7 +92,12 @@ def test_a_bad_row_raises_in_its_turn_or_is_returned(llm):
 
 @pytest.mark.parametrize(
     ("inputs", "parameters", "field"),
-    [("a", {"top_p": 2}, "top_p"), ("a", {"num_beams": 99}, "num_beams"), ([400], {}, "inputs")],
+    [
+        ("a", {"top_p": 2}, "top_p"),
+        ("a", {"num_beams": 99}, "num_beams"),
+        ("a", {"colour": 1}, "colour"),
+        ([400], {}, "inputs"),
+    ],
 )
 def test_an_error_carries_its_field(llm, inputs, parameters, field):
     with pytest.raises(InvalidRequestError, match=field) as refusal:

@@ -51,9 +51,7 @@ def test_seq2seq_has_its_own_defaults_and_never_echoes(shared, checkpoint):
 
 
 def test_details_timings_and_headers(small):
-    response = small.post(
-        "/generate", json=body("the", details=True, top_n_tokens=2, max_new_tokens=3)
-    )
+    response = small.post("/generate", json=body("the", top_n_tokens=2, max_new_tokens=3))
     details = response.json()["details"]
     assert (details["finish_reason"], details["seed"], details["prefill"]) == ("length", None, [])
     assert [top[0]["id"] for top in details["top_tokens"]] == [t["id"] for t in details["tokens"]]

@@ -319,7 +319,9 @@ def _from_format(wanted: ResponseFormat | None) -> GrammarSpec | None:
     value = next((each for each in places if isinstance(each, str | dict)), None)
     if value is None and wanted.type not in ("json_object", "json"):
         raise InvalidRequestError.about(
-            "{response_format} of type {kind} lacks its schema", kind=wanted.type
+            "{response_format} of type {kind} lacks its `{key}`",
+            kind=wanted.type,
+            key="json_schema" if wanted.type == "json_schema" else "value",
         )
     return GrammarSpec(type=wanted.type, value={"type": "object"} if value is None else value)
 

@@ -77,7 +77,9 @@ def resolve(model: Model, call: Call) -> Resolved:
         )
     returned = merged.num_return_sequences or 1
     sequences = max(returned, merged.best_of or 1)
-    details = bool(merged.details or merged.decoder_input_details or returned > 1)
+    details = returned > 1 or any(
+        (merged.details, merged.decoder_input_details, merged.top_n_tokens)
+    )
     ends, way = _end_tokens(model, call, merged), direction(model, merged)
     texts = [prompt for prompt in call.prompts if isinstance(prompt, str)]
     chats = model.languages.by_chat and isinstance(call.prompts[0], Conversation)
