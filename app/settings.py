@@ -91,13 +91,14 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = _setting(
         "auto",
         "Float type on a GPU: float32, float16 or bfloat16. auto is bfloat16 if the card supports "
-        "it, and otherwise float16.",
+        "it, and otherwise float16, or float32 for a model that overflows in float16.",
     )
     quantize: Literal["auto", "int8", "int4", "none", "gptq", "awq"] = _setting(
         "auto",
         "Format of the weights: int8 (or s8), int4 or none, which is float32 on a CPU. auto keeps "
-        "a checkpoint's own 4 to 6 bits where it can. It turns floats into int8, except on a GPU "
-        "or for a reranker. gptq and awq mean auto, for a checkpoint in that format.",
+        "a checkpoint's own 4 to 6 bits where it can. It turns floats into int8, except on a GPU, "
+        "for a reranker, or for a model that runs on transformers. gptq and awq mean auto, for a "
+        "checkpoint in that format.",
         "quantize hf_model_quantize",
     )
     lora_adapters: Annotated[dict[str, str], NoDecode] = _setting(

@@ -203,12 +203,13 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("url", metavar="URL", help="the server, such as http://127.0.0.1:8080")
     for flag, default, meaning in (
         ("--concurrency", 8, "requests at once"),
-        ("--requests", 32, "requests in all"),
         ("--seconds", 120, "after which the run ends, finished or not"),
         ("--prompt-words", 100, "in each prompt"),
         ("--max-tokens", 64, "in each reply"),
     ):
         add(flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})")
+    in_all = "requests in all (four times --concurrency, and at least 32)"
+    add("--requests", type=_positive, metavar="N", help=in_all)
     add("--model", help="default: the first of /v1/models")
     add("--chat", action="store_true", help="use /v1/chat/completions, not /v1/completions")
     add("--api-key", default=os.environ.get("OPENAI_API_KEY"), help="default: OPENAI_API_KEY")

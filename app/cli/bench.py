@@ -93,6 +93,7 @@ async def _send(client: httpx.AsyncClient, path: str, body: dict[str, Any], samp
 async def bench(options: argparse.Namespace) -> int:
     """Returns the exit code: 1 if a request failed or none finished."""
     url = re.sub(r"(/v1)?/*$", "", options.url if "://" in options.url else f"http://{options.url}")
+    options.requests = options.requests or max(32, 4 * options.concurrency)
     try:
         async with connect(url, options.api_key) as client:
             model = options.model or await _first_model(client)

@@ -117,3 +117,5 @@ def test_bench_reports_and_fails_loudly(real, capsys, monkeypatch, flags):
     assert figures["tokens_per_second"] * figures["seconds"] == pytest.approx(12, rel=0.02)
     assert cli.run([*command, "--model", "other"]) == 1
     assert "3 x 404" in capsys.readouterr().out
+    assert cli.run(["bench", str(real.url), "--model", "other", "--concurrency", "40"]) == 1
+    assert "160 x 404" in capsys.readouterr().out
