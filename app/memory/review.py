@@ -152,16 +152,38 @@ class Reviewer:
             among &= self._recall.search.reaches(found, ALIKE)
             among &= outline.messages != episode.message
         nearest = found.in_order(among, found.relevance)[: CANDIDATES if announced else 1]
-        facts = await self._in_context(owner, scan, [*dict.fromkeys([*nearest, *guessed])])
-        later = sentence.text if episode.context in facts else text
-        scores = await self._judge.replaced([*facts.values()], later, owner)
+        scores = await self._replaced(owner, scan, [*nearest, *guessed], episode, sentence, text)
         # A change that is announced has something that it replaces, so the likeliest needs less.
-        bar = min(SURE, max([SURE - min(sentence.changes, 1) / 3, *scores]))
-        linked = {x: score for x, score in zip(facts, scores, strict=True) if score > POSSIBLE}
+        bar = min(SURE, max([SURE - min(sentence.changes, 1) / 3, *scores.values()]))
+        linked = {number: score for number, score in scores.items() if score > POSSIBLE}
         return [  # an older store's episode may have other facts too, which are still true
             Correction(x.id, episode.id, linked[x.id] >= bar and len(split_episodes(x.text)) == 1)
             for x in await self._recall.read(owner, scan.key, [*linked])
         ]
+
+    async def _replaced(
+        self,
+        owner: str,
+        scan: Scan,
+        ids: Sequence[int],
+        episode: Episode,
+        sentence: Judged,
+        with_context: str,
+    ) -> dict[int, float]:
+        """How surely a new sentence replaces each of these facts, and each of their contexts.
+
+        A fact is judged after its context, so it is blamed only if it adds to the contradiction.
+        In "My wife works at a bank. She is diabetic.", a new job leaves the second sentence true.
+        """
+        outline = scan.outline
+        own = np.isin(outline.ids, ids)
+        leaning = dict(zip(outline.ids[own].tolist(), outline.contexts[own].tolist(), strict=True))
+        contexts = outline.ids[scan.facts & np.isin(outline.ids, [*leaning.values()])].tolist()
+        facts = await self._in_context(owner, scan, [*dict.fromkeys([*ids, *contexts])])
+        later = sentence.text if episode.context in facts else with_context
+        judged = await self._judge.replaced([*facts.values()], later, owner)
+        scores = dict(zip(facts, judged, strict=True))
+        return {x: score for x, score in scores.items() if score > scores.get(leaning.get(x, 0), 0)}
 
     async def _in_context(self, owner: str, scan: Scan, ids: Sequence[int]) -> dict[int, str]:
         """These episodes' texts, each after that of its context."""

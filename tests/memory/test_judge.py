@@ -173,6 +173,26 @@ def test_no_unrelated_fact_answers_in_place_of_a_hidden_one(memory):
     assert memory.recall("Where should my parcels go?") == [address]
 
 
+@pytest.mark.parametrize(
+    ("told", "new", "question"),
+    [
+        (
+            ("My wife works at a bank.", "She is diabetic."),
+            "My wife has changed jobs and now works at a school.",
+            "Who is diabetic?",
+        ),
+        (
+            ("My brother lives in Rome.", "He is deaf."),
+            "My brother has moved to Paris.",
+            "Who is deaf?",
+        ),
+    ],
+)
+def test_a_corrected_context_is_outdated_and_what_leans_on_it_is_not(memory, told, new, question):
+    details = memory.say(" ".join(told), new, question)
+    assert (set(details["episodes"]), details["outdated"]) == ({*told, new}, [told[0]])
+
+
 def test_a_hidden_question_keeps_no_fact_from_answering_it(memory):
     address, question = "My delivery address is 9 Oak Lane.", "Where should my parcels go?"
     memory.say(address, question)

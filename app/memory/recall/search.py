@@ -130,13 +130,14 @@ class EpisodeSearch:
             return episodes.by_id(connection, key, ids)
 
     def recollect(self, key: int, ids: Sequence[int], withheld: Collection[int]) -> Recollection:
-        """These facts, each with its context and with all that has corrected it since."""
+        """These facts with their contexts, and all that has corrected any of them since."""
         with self.database.transaction() as connection:
             links, reached, new = list[Correction](), set[int](), set(ids)
             while new:
                 reached |= new
                 links += (more := corrections.of(connection, key, new))
-                new = {each.later for each in more} - reached
+                contexts = {x.context for x in episodes.by_id(connection, key, [*new]) if x.context}
+                new = {*(each.later for each in more), *contexts} - reached
             known = _with_surroundings(connection, key, reached, {each.later for each in links})
         shown = {
             each.id: each
@@ -149,15 +150,24 @@ class EpisodeSearch:
 def _with_surroundings(
     connection: Connection, key: int, ids: Collection[int], correcting: Collection[int]
 ) -> list[Episode]:
-    own = episodes.by_id(connection, key, [*ids])
-    near = [each.context for each in own if each.context] + [each + 1 for each in correcting]
+    near = [*ids, *(each + 1 for each in correcting)]
     leans = schema.episodes.c.context.in_(correcting)
     leaning = episodes.where(connection, key, leans) if correcting else []
-    return [*own, *episodes.by_id(connection, key, near), *leaning]
+    return [*episodes.by_id(connection, key, near), *leaning]
 
 
 def _topic(fact: Episode, shown: dict[int, Episode], links: Sequence[Correction]) -> list[Episode]:
-    """A fact's corrections, newest first, the fact itself, and then what explains them.
+    """A fact with its corrections, and then what explains them, with its own corrections."""
+    own = _corrected(fact, shown, links)
+    contexts = [shown[each.context] for each in own if each.context in shown]
+    explaining = [each for context in contexts for each in _corrected(context, shown, links)]
+    return [*dict.fromkeys([*own, *explaining])]
+
+
+def _corrected(
+    fact: Episode, shown: dict[int, Episode], links: Sequence[Correction]
+) -> list[Episode]:
+    """A fact's corrections, newest first, and then the fact itself.
 
     A correction's new value may be in the next sentence: "I changed banks. I am with Alba now."
     """
@@ -172,5 +182,4 @@ def _topic(fact: Episode, shown: dict[int, Episode], links: Sequence[Correction]
         for each in shown.values()
         if each.context == later.id or (each.id, each.message) == (later.id + 1, later.message)
     ]
-    contexts = [shown[each.context] for each in versions if each.context in shown]
-    return [*dict.fromkeys([*versions[:-1], *following, fact, *contexts])]
+    return [*versions[:-1], *following, fact]
