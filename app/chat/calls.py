@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import regex
 
-from ..grammar.lark import first_tag
+from ..grammar.lark import escaped, first_tag
 from ..grammar.shapes import Shape
 from ..grammar.strings import ANY_STRING
 from ..grammar.values import BARE_KEY, NOT_IN_BARE_KEY, Notation
@@ -67,6 +67,8 @@ class CallReader(Stage):
         # One character more, so that a call never has the empty arguments that clients read as {}.
         head = f"({NAME_CHARACTER}+)(?!{NAME_CHARACTER}){form.pattern(form.before_arguments)}"
         head += "(?=.)" if form.key_values else r"(?=\s*\S)"
+        # `Afterword` lets a blank line through between two calls' tags.
+        between = form.between and form.pattern(form.between).replace(escaped(">\n<"), r">\n+<")
         while lead:
             name = (yield from text.take(lead + head))[1]
             yield Part("call", name)
@@ -74,7 +76,7 @@ class CallReader(Stage):
                 yield from self._key_values(self._tools[name], form.key_values)
             else:
                 yield from text.value()
-            lead = form.between and form.pattern(form.between)
+            lead = between
 
     def _key_values(self, tool: Tool, form: KeyValues) -> Reading[None]:
         assert tool.shape

@@ -197,12 +197,13 @@ class _Round:
             return [self.turn, *self.unmatched]
         waiting = {place: call for place, call in enumerate(calls) if place not in self.results}
         spare = self.unmatched[len(waiting) :]
-        for result in self.unmatched[: len(waiting)]:
+        for result in self.unmatched:
             if result.get("tool_call_id") and len(calls) > 1 and all(c.get("id") for c in calls):
                 raise InvalidRequestError.about(
                     "{inputs} has a result whose `tool_call_id`, {id!r}, is that of no call",
                     id=unescaped(result["tool_call_id"])[:64],
                 )
+        for result in self.unmatched[: len(waiting)]:
             # With no id, it answers the first call of its name, or else the first.
             named = (p for p, c in waiting.items() if c["function"]["name"] == result.get("name"))
             place = next(named, min(waiting))

@@ -16,7 +16,8 @@ from .formats import LEADING_SPACE, PLAIN, Delimiters, Layout
 from .regions import call_opening
 
 # No JSON string has a bare line break, so these are never found within an argument.
-_AFTER_CALL = ("\n</tool_call>", "</tool_call>\n")
+_BLANK_LINE = "</tool_call>\n\n"
+_AFTER_CALL = ("\n</tool_call>", "</tool_call>\n", _BLANK_LINE)
 # For a model with no format of its own. A call may be meant twice, as for two dice.
 _MOST_REPEATS = 3
 _TAIL = 256  # characters of output that are kept, which is more than any delimiter has
@@ -38,7 +39,8 @@ def with_leeway(
         # A brace starts no sentence but another call, whose tag the model has left out.
         starts = [token for each in ("\n{", '\n{"') for token in tokenizer.encode(each, False)]
         braces = [token for token in starts if tokenizer.token_text(token).startswith("{")]
-        grammar = Afterword(grammar, tokenizer, sorted(ends), braces, most_repeats)
+        line_break = tokenizer.encode("\n", False)[-1]
+        grammar = Afterword(grammar, tokenizer, sorted(ends), braces, most_repeats, line_break)
     return grammar
 
 
@@ -48,7 +50,8 @@ class Afterword:
 
     The grammar lets only another call follow a line break there, so a model that meant to start a
     sentence would repeat or invent calls up to its limit. Here any token may come, and one that
-    starts no call ends the turn. No stage takes it for text.
+    starts no call ends the turn. No stage takes it for text. One blank line decides nothing, since
+    either may follow it.
     """
 
     inner: Grammar
@@ -56,6 +59,7 @@ class Afterword:
     ends: list[int]
     braces: list[int]
     most_repeats: int | None  # the turn also ends once it has one call this often
+    line_break: int
     text: str = ""
     has_left: bool = False
 
@@ -68,10 +72,15 @@ class Afterword:
         return allowed
 
     def after(self, token: int) -> Afterword:
-        if self.has_left or (self._is_after_call() and not self.inner.allowed()[token]):
-            return replace(self, has_left=True)
+        if self.has_left:
+            return self
         text = self.text + self.tokenizer.token_text(token)
-        return replace(self, inner=self.inner.after(token), text=text)
+        if not self._is_after_call() or self.inner.allowed()[token]:
+            return replace(self, inner=self.inner.after(token), text=text)
+        if text.endswith(_BLANK_LINE):  # the grammar is told of one line break
+            inner = self.inner if self.text.endswith("\n") else self.inner.after(self.line_break)
+            return replace(self, inner=inner, text=text)
+        return replace(self, has_left=True)
 
     def _is_after_call(self) -> bool:
         # Where most tokens are allowed anyway, this is free text, which may quote a call.

@@ -97,6 +97,8 @@ def test_a_result_with_no_id_goes_by_its_name(actor):
 def test_a_result_that_could_be_of_either_call_is_refused(actor):
     messages = [*user("a"), asks(call("Oslo"), call("Bodo")), result("Bergen")]
     assert "'call_Bergen', is that of no call" in actor("hermes").refusal(messages=messages)
+    messages[-1:-1] = [result("Oslo"), result("Bodo")]
+    assert "'call_Bergen', is that of no call" in actor("hermes").refusal(messages=messages)
 
 
 def test_the_plain_format_names_each_result_and_has_no_tag_to_echo(actor):
@@ -153,6 +155,14 @@ def test_words_after_a_call_end_the_turn_and_force_no_other_call(actor, name, ch
     reply = model.chat(tool_choice=choice)
     assert (calls_of(reply), reply["finish_reason"]) == ([WEATHER, CLOCK], "tool_calls")
     assert reply["message"]["content"] is None
+
+
+@pytest.mark.parametrize("name", ["hermes", "plain"])
+def test_a_call_after_a_blank_line_is_made(actor, name):
+    model = actor(name)
+    model.will_say("\n\n".join(model.family.write([each]) for each in (WEATHER, CLOCK)))
+    reply = model.chat()
+    assert (calls_of(reply), reply["finish_reason"]) == ([WEATHER, CLOCK], "tool_calls")
 
 
 def test_a_second_call_without_its_tag_is_not_taken_for_words(actor):
