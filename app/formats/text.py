@@ -4,6 +4,7 @@ People put tags, links and emphasis into texts that they call plain. Where those
 marks, which spares the model their syntax.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import regex
@@ -25,7 +26,8 @@ _MARKUP = regex.compile(
         | (?<=[^\s*]) (?P<name>\*{1,3}+|_{1,2}+|~~) (?!\w) )""",
     regex.VERBOSE,
 )
-_TEMPLATE = regex.compile(ICU_MESSAGE + r"|\{\{[^{}]{0,300}+\}\}")  # its lines are no layout
+# The lines of a template's tag are no layout.
+_TEMPLATE = regex.compile(ICU_MESSAGE + r"|\{\{[^{}]{0,300}+\}\}|\{%[^{}]{0,300}?%\}")
 _DEEPEST = 16
 _WRAPS = regex.compile(f"{WRAP}+")
 _ESCAPED_QUOTE = regex.compile(r"""\\['"]|(?<=\w)''(?=\w)""")  # as Android and Java write them
@@ -33,15 +35,18 @@ _ESCAPED_QUOTE = regex.compile(r"""\\['"]|(?<=\w)''(?=\w)""")  # as Android and 
 
 def passages(text: str) -> list[Passage]:
     """Each paragraph, heading, list item and table cell. Its segment has its length."""
-    escapes, read = escaped_quotes(text), text
-    for quote, escape in escapes.items():
-        read = read.replace(escape, ESCAPE + quote)
-    write = partial(_escaping, str.maketrans({**escapes, ESCAPE: ""})) if escapes else written
+    read, write = _without_escapes(text)
     layout = _TEMPLATE.sub(lambda found: "{".ljust(len(found[0]), "x"), text)
     return [
         Passage(start, end, inline(_unwrapped(read[start:end], layout[start:end])), write)
         for start, end in Prose(layout).paragraphs
     ]
+
+
+def whole(text: str) -> Passage:
+    """All of a text as one passage, with its layout."""
+    read, write = _without_escapes(text)
+    return Passage(0, len(text), inline(read), write)
 
 
 def escaped_quotes(text: str) -> dict[str, str]:
@@ -85,6 +90,15 @@ def inline(text: str) -> Segment:
         items += [text[done:start], Mark(kind, text[start:end], text[start:end] * (kind == "word"))]
         done = end
     return tidied([*items, text[done:]])
+
+
+def _without_escapes(text: str) -> tuple[str, Callable[[Segment], str]]:
+    """A text of the same length with its quotation marks bare, and the way to write it back."""
+    if not (escapes := escaped_quotes(text)):
+        return text, written
+    for quote, escape in escapes.items():
+        text = text.replace(escape, ESCAPE + quote)
+    return text, partial(_escaping, str.maketrans({**escapes, ESCAPE: ""}))
 
 
 def _escaping(escapes: dict[int, str], translation: Segment) -> str:

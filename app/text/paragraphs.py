@@ -136,16 +136,12 @@ class Prose:
     def __init__(self, text: str) -> None:
         self.text, self.paragraphs = text, list(paragraphs(text))
 
-    def paragraph_of(self, span: Span) -> int:
-        """The number of the paragraph in which a span starts."""
-        return bisect_right(self.paragraphs, span.start, key=lambda each: each.end)
-
     def read(self, span: Span) -> str:
         """A span as a model should see it: a line break within a paragraph is a space.
 
         A summarizer that copies a wrapped sentence would otherwise run its words together.
         """
-        low = self.paragraph_of(span)
+        low = bisect_right(self.paragraphs, span.start, key=lambda each: each.end)
         high = bisect_left(self.paragraphs, span.end, key=lambda each: each.start)
         pieces, at = [], span.start
         for paragraph in self.paragraphs[low:high]:

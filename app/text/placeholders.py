@@ -38,7 +38,12 @@ _START = r"(?<![A-Za-z\d_.+@/\\-])"
 _W = "A-Za-z0-9_"  # names are in ASCII, and in Chinese no space ends them
 _PER = r"(?:hour|day|night|week|month|year) (?![\w/-]|\.\w)"  # as in a price
 _HEX = r"[\dA-Fa-f]{1,4}+"  # a group of an IPv6 address
-_SUFFIX = r"(?: [a-z]{2,12} | [A-Z]{3,4} | [a-z]{1,3}\d[a-z]? | 7z | [ch] )"
+# Long and capital suffixes are listed, since prose may lack the space after a full stop.
+_SUFFIX = r"""
+    (?: [a-z]{2,4} | [a-z]{1,3}\d[a-z]? | 7z | [ch]
+      | ipynb | jsonl | ndjson | parquet | safetensors | sqlite | xhtml
+      | CSV | DOCX? | EXE | GIF | HEIC | JPE?G | MOV | MP[34] | PDF | PNG | TXT | XLSX? | ZIP )
+"""
 _ADDRESSES = rf"""
     {_START}
     (?: (?: [a-zA-Z][a-zA-Z\d+.-]{{1,20}}+:// | mailto: | tel: | www\. ) {_REST}++

@@ -1,7 +1,7 @@
 """The cutting of a segment into its sentences, and the joining of their translations."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,7 +9,7 @@ import regex
 
 from ..errors import InvalidRequestError
 from ..text.segments import Mark, Segment, Span, divided, plain, tidied, trimmed
-from ..text.sentences import TokenCount, sentences_of_line, space_after
+from ..text.sentences import TokenCount, chunks, sentences_of_line, space_after
 from .glossary import Glossary
 from .kept import Alphabet, Kept, protected, restored
 from .sentence import Sentence
@@ -19,6 +19,7 @@ _BLANKS = _SPACES | dict.fromkeys(map(ord, "\u034f\u200b\u200c"), " ")  # mail i
 _RUNS_ON = regex.compile(r"(?<=[\p{L}\d,] *)\n(?= *\p{Ll})")
 _NAME_LETTERS = 3  # so few are no sign of another language
 _LINE = regex.compile(r"[^\n]+")
+_WORD = "Xx"  # what the search for sentences reads for a placeholder
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class Cutter:
     count: TokenCount
     most: int | None  # tokens in a sentence; None leaves each segment whole
     term_room: float = math.inf  # characters that the glossary may still put into the text
+    in_chunks: bool = False  # whether as many sentences as fit are taken for one
     met_unreadable: bool = False  # whether the tokenizer lacked most of the letters of one
 
     def cut(self, segment: Segment) -> Cut:
@@ -87,8 +89,17 @@ class Cutter:
         return [
             Span(line.start() + start, line.start() + end)
             for line in _LINE.finditer(_RUNS_ON.sub(" ", view))
-            for start, end in sentences_of_line(line[0], self.language, self.count, self.most)
+            for start, end in self._of_line(line[0], self.most)
         ]
+
+    def _of_line(self, line: str, most: int) -> Iterable[Span]:
+        def size(span: Span) -> int:
+            """A chunk fills the model's input, and a stand-in's name may take a token more."""
+            text = line[span.start : span.end]
+            return self.count(text) + text.count(_WORD)
+
+        found = sentences_of_line(line, self.language, self.count, most)
+        return chunks(found, size, most) if self.in_chunks else found
 
 
 def _view(item: str | Mark) -> str:
@@ -99,7 +110,7 @@ def _view(item: str | Mark) -> str:
         return " "
     if isinstance(item, Kept) and item.term:
         return "X" + regex.sub(r"\W+", " ", item.term).strip()
-    return "Xx" if item.kind == "word" else "\n" * (item.kind == "break")
+    return _WORD if item.kind == "word" else "\n" * (item.kind == "break")
 
 
 def _is_prose(item: str | Mark) -> bool:

@@ -25,7 +25,8 @@ _WORD = regex.compile(r"\b\p{Ll}{2,}\b")
 _SPACES = regex.compile(r"[ \u2000]++")
 # Two words with only tags between them, which a style sheet parts: `<b>500</b><i>Users</i>`.
 _SEAM = regex.compile(rf"\d{LETTER}|{LETTER}\d|\p{{Ll}}\p{{Lu}}")
-BOUND = regex.compile(r"(?<![\w%])[\w%]++[\xa0\u202f](?=([\w%]++|\S))")  # by a no-break space
+# A word or a sign that a no-break space binds to the next.
+BOUND = regex.compile(r"(?:(?<![\w%])[\w%]++\.?|\S)[\xa0\u202f](?=([\w%]++|\S))")
 _IN_WORD = regex.compile(rf"{LETTER}|\d")
 # An address or a variable has no mark for its end, and German would hyphenate it to a noun.
 _OPEN = regex.compile(r"(?:[/@$:]|www\.)[\w./#?=&%~-]{0,200}+(?<=[\w/])\Z")

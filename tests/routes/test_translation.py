@@ -67,12 +67,27 @@ def test_a_real_translator(t5, text, options, expected):
     assert joined(t5.frames(text, **GERMAN, **options)) == expected
 
 
+@pytest.mark.parametrize("split", ["sentences", "chunks", "none"])
+@pytest.mark.parametrize(
+    "kept", ["{n, plural,\n  one {# cat}\n  other {# cats}}", "{% if cat and\n dog %}"]
+)
+def test_a_template_over_several_lines_is_kept(t5, kept, split):
+    assert kept in t5.text(f"You have {kept} in the house.", split=split, format="text", **GERMAN)
+
+
+@pytest.mark.parametrize("blank", ["  ", "\n"])
+def test_nothing_is_made_up_for_a_blank_text(t5, blank):
+    assert "cannot be empty" in t5.refusal(blank, **GERMAN)
+
+
+@pytest.mark.parametrize("split", ["sentences", "chunks", "none"])
 @pytest.mark.parametrize("escape", ["\\'", "''"])
-def test_a_text_that_escapes_its_apostrophes_gets_them_escaped(t5, escape):
+def test_a_text_that_escapes_its_apostrophes_gets_them_escaped(t5, escape, split):
     text = "Don't open the application for {0}."
     french = t5.text(text, **GERMAN | {"tgt_lang": "fr"})
     assert "l'application" in french
-    escaped = t5.text(text.replace("'", escape), **GERMAN | {"tgt_lang": "fr"})
+    options = GERMAN | {"tgt_lang": "fr", "split": split, "format": "text"}
+    escaped = t5.text(text.replace("'", escape), **options)
     assert escaped == french.replace("'", escape)
 
 

@@ -31,6 +31,7 @@ PROSE = [
     "Use it, e.g. at 9 a.m. in the U.S. and/or at home.",
     "If a < b and c > d, it is well-known: stop.",
     "We meet at 10:30:45 in room no.12, at a ratio of 3:1.",
+    "Thanks for your message.please ask Mr.JOHN about it.",
     "He said `hello' and `goodbye'.",
 ]
 

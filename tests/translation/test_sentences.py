@@ -65,6 +65,7 @@ def test_what_the_model_reads(cutter, message, read):
         ("A cart is a cart.", "Korb ist.", "Korb ist Korb.", "left out 'Korb'"),
         ("The www.a.org page", "Die X1-Seite", "Die www.a.org Seite", None),
         ("The `a` page{n}", "Die X1-Seite X2", "Die `a`-Seite{n}", None),
+        ("Pay Dr.\xa0Lee €\xa010", "Dr. Lee € 10 zahlen", "Dr.\xa0Lee €\xa010 zahlen", None),
         ("Save 5\xa0% on 10\xa0GB", "10 GB für 5 %", "10\xa0GB für 5\xa0%", None),
         ("Ask <b>Ada</b>, now", "Frag jetzt\nAda", "Frag jetzt <b>Ada</b>", None),
         (

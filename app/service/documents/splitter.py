@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import islice
 
 from ...chat import PICTURE, Conversation
 from ...errors import ContextLengthError, InvalidRequestError
@@ -153,19 +153,21 @@ class _Splitter:
         start = len(task.words) if task and not (merged.prefix or self._call.segments) else 0
         text, opening = whole[start:], whole[:start] and f"{whole[:start].strip()} "
         by_default = not (merged.split or merged.format or self._call.segments)
-        if by_default and not any(map(str.isalpha, text)) and self._is_bare(text):
-            return None
         if not text.strip():
             raise InvalidRequestError.about("{inputs} cannot be empty")
+        if by_default and not any(map(str.isalpha, text)) and self._is_bare(text):
+            return None
         language = merged.src_lang or model.languages.source or (task and task.source) or "en"
         frame, truncate = with_own_text(prompt, f"{opening}a"), self._resolved.prompt.truncate
         if by_default and self._is_one_sentence(text, language, frame):
             return None  # which keeps its other beams, and streams token by token
         room = _room(model, self._resolved, frame, truncate)
-        by_sentence = merged.split in (None, "sentences")
-        most = min(room, SENTENCE_TOKENS) if by_sentence else None
+        in_chunks = merged.split == "chunks"
+        most = None if merged.split == "none" else room if in_chunks else min(room, SENTENCE_TOKENS)
         term_room = model.settings.max_document_characters
-        cutter = Cutter(model.alphabet, self._glossary, language, self._count, most, term_room)
+        cutter = Cutter(
+            model.alphabet, self._glossary, language, self._count, most, term_room, in_chunks
+        )
         parts = self._counted(self._parts(place, text, cutter, room))
         moved = [replace(part, start=start + part.start, end=start + part.end) for part in parts]
         warnings = [_UNREADABLE] * cutter.met_unreadable
@@ -193,7 +195,7 @@ class _Splitter:
     def _parts(self, place: int, text: str, cutter: Cutter, room: int) -> Iterator[DocumentPart]:
         merged, language = self._merged, cutter.language
         if not translates(self._model, self._call, self._resolved, self._call.prompts[place]):
-            for span, read in self._spans(text, language, room, keeps_layout=False):
+            for span, read in self._spans(text, language, room):
                 yield DocumentPart.of(span, Sentence.verbatim(read))
         elif self._call.segments:
             whole = Passage(0, len(text), self._call.segments[place], plain)
@@ -206,34 +208,19 @@ class _Splitter:
                 for (start, end), sentence in zip(cut.spans(), cut.sentences, strict=True):
                     yield DocumentPart.of(Span(at + start, at + end), sentence, passage.write)
         else:
-            passages = (
-                Passage(*span, plain_text.inline(read), plain_text.written)
-                for span, read in self._spans(text, language, room, keeps_layout=True)
-            )
-            yield from _whole(text, passages, cutter)
+            yield from _whole(text, [plain_text.whole(text)], cutter)
 
-    def _spans(
-        self, text: str, language: str, room: int, keeps_layout: bool
-    ) -> Iterator[tuple[Span, str]]:
-        """What `split` names, each with its text as the model should read it.
-
-        A model would not give back the layout inside a chunk, so to keep it, each paragraph has
-        its own chunks.
-        """
+    def _spans(self, text: str, language: str, room: int) -> Iterator[tuple[Span, str]]:
+        """What `split` names in a text that is no translation, each as the model should read it."""
         if (split := self._merged.split) == "none":
             yield trimmed(text, 0, len(text)), text.strip()
             return
         prose, longest = Prose(text), room if split == "chunks" else min(room, SENTENCE_TOKENS)
-        spans = sentences(prose, language, self._count_with_terms, longest)
+        spans = sentences(prose, language, self._count, longest)
         if split == "chunks":
             listed = list(islice(spans, self._left + 1))
             _check_count(self._left - len(listed))
-            runs = groupby(listed, lambda span: keeps_layout and prose.paragraph_of(span))
-            spans = (
-                chunk
-                for _, run in runs
-                for chunk in chunks(run, lambda s: self._count_with_terms(prose.read(s)), room)
-            )
+            spans = chunks(listed, lambda span: self._count(prose.read(span)), room)
         yield from ((span, prose.read(span)) for span in spans)
 
     def _counted(self, parts: Iterable[DocumentPart]) -> Iterator[DocumentPart]:
@@ -241,9 +228,6 @@ class _Splitter:
             self._left -= len(part.cut.sentences)
             _check_count(self._left)
             yield part
-
-    def _count_with_terms(self, text: str) -> int:
-        return self._count(text) + sum(self._count(term) for _, term in self._glossary.terms(text))
 
     def _count(self, text: str) -> int:
         return len(self._model.tokenizer.encode(text, add_special_tokens=False))
