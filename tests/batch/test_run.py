@@ -95,6 +95,7 @@ def test_cut_rows_are_marked_and_counted_also_on_resuming(batch, caplog):
         (("--raw",), {}, "--raw was false"),
         (("--max-total-tokens", 64), {}, "--max-total-tokens was null"),
         (("--max-input-tokens", 64), {}, "--max-input-tokens was null"),
+        (("--max-picture-tokens", 64), {}, "--max-picture-tokens was null"),
         (("--special-tokens-in-messages",), {}, "--special-tokens-in-messages was false"),
     ],
 )

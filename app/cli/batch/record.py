@@ -19,7 +19,7 @@ _SETTINGS = {
     *("model_id", "revision", "backend", "trust_remote_code", "quantize", "dtype", "neuron_amp"),
     *("lora_adapters", "generation_defaults", "special_tokens_in_messages", "postprocess"),
     *("max_input_tokens", "max_total_tokens", "max_batch_total_tokens"),
-    *("auto_truncate", "max_text_tokens"),
+    *("auto_truncate", "max_text_tokens", "max_picture_tokens"),
     *(name for name in Settings.model_fields if name.startswith("memory_")),
 }
 _OPTIONS = ("column", "template", "picture_column", "raw", "ignore_row_parameters")
