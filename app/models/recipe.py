@@ -20,13 +20,8 @@ _OWN_PACKAGE = "sentence_transformers."
 _MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize", "Dropout", "LogitScore")
 # Text encoders that have no sentence-transformers files are known by a bare model's name.
 _BARE_ENCODERS = (
-    "bert",
-    "roberta",
-    "xlm-roberta",
-    "camembert",
-    "distilbert",
-    "mpnet",
-    "modernbert",
+    *("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet", "modernbert"),
+    *("deberta", "deberta-v2", "electra"),
 )
 # Of the Transformer module's keys, those that are obeyed or that change no result.
 _KNOWN_KEYS = (

@@ -151,7 +151,9 @@ def test_dense_layers_as_the_library_saves_them(tmp_path, safetensors):
         assert_close(queries, theirs.encode_query(TEXTS, normalize_embeddings=True))
 
 
-@pytest.mark.parametrize("variant", ["bert", "roberta", "distilbert", "mpnet", "modernbert"])
+@pytest.mark.parametrize(
+    "variant", ["bert", "roberta", "distilbert", "mpnet", "modernbert", "deberta", "electra"]
+)
 def test_a_masked_language_model_is_pooled_by_the_mean(variant, tmp_path):
     models.save(variant, tmp_path, "AutoModelForMaskedLM")
     with exact(tmp_path) as llm:
@@ -159,7 +161,7 @@ def test_a_masked_language_model_is_pooled_by_the_mean(variant, tmp_path):
 
 
 def test_any_bare_text_model_can_be_named_for_embedding(tmp_path, beside):
-    models.save("electra", tmp_path, "AutoModelForMaskedLM")
+    models.save("qwen3", tmp_path, "AutoModel")
     with exact(beside["rerank_model_id"], embedding_model_id=tmp_path) as llm:
         assert_close(llm.embed(TEXTS), their_embedder(tmp_path).encode(TEXTS))
 
