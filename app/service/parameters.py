@@ -136,7 +136,7 @@ class CommonParameters(BaseModel):
         "Terms of the source, each with the translation that it must get."
     )
     banned_strings: BannedTexts | None = option(
-        "Texts that never appear in the output, however they are tokenized."
+        "Texts that the model never writes, however they are tokenized."
     )
 
     chat_template_kwargs: dict[str, Any] | None = option(
