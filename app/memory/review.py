@@ -172,8 +172,9 @@ class Reviewer:
     ) -> dict[int, float]:
         """How surely a new sentence replaces each of these facts, and each of their contexts.
 
-        A fact is judged after its context, so it is blamed only if it adds to the contradiction.
-        In "My wife works at a bank. She is diabetic.", a new job leaves the second sentence true.
+        A fact is judged after its context, and so shares the blame for it. It keeps its score only
+        if it adds to the contradiction, or is contradicted by itself. In "My wife works at a bank.
+        She is diabetic.", a new job leaves the second sentence true.
         """
         outline = scan.outline
         own = np.isin(outline.ids, ids)
@@ -183,7 +184,18 @@ class Reviewer:
         later = sentence.text if episode.context in facts else with_context
         judged = await self._judge.replaced([*facts.values()], later, owner)
         scores = dict(zip(facts, judged, strict=True))
-        return {x: score for x, score in scores.items() if score > scores.get(leaning.get(x, 0), 0)}
+        shared = [
+            number
+            for number, context in leaning.items()
+            if {number, context} <= scores.keys()
+            and POSSIBLE < scores[number] < scores[context] + POSSIBLE
+        ]
+        if doubtful := await self._recall.read(owner, scan.key, shared):
+            alone = await self._judge.replaced([each.text for each in doubtful], later, owner)
+            scores |= {
+                x.id: 0 for x, score in zip(doubtful, alone, strict=True) if score < POSSIBLE
+            }
+        return scores
 
     async def _in_context(self, owner: str, scan: Scan, ids: Sequence[int]) -> dict[int, str]:
         """These episodes' texts, each after that of its context."""

@@ -182,6 +182,11 @@ def test_no_unrelated_fact_answers_in_place_of_a_hidden_one(memory):
             "Who is diabetic?",
         ),
         (
+            ("My wife works at a bank.", "She is diabetic."),
+            "My wife no longer works at the bank.",
+            "Who is diabetic?",
+        ),
+        (
             ("My brother lives in Rome.", "He is deaf."),
             "My brother has moved to Paris.",
             "Who is deaf?",
@@ -191,6 +196,20 @@ def test_no_unrelated_fact_answers_in_place_of_a_hidden_one(memory):
 def test_a_corrected_context_is_outdated_and_what_leans_on_it_is_not(memory, told, new, question):
     details = memory.say(" ".join(told), new, question)
     assert (set(details["episodes"]), details["outdated"]) == ({*told, new}, [told[0]])
+
+
+def test_a_fact_and_its_context_can_both_be_corrected(memory):
+    told = ["My meeting is on Monday.", "It is in room 4."]
+    memory.say(" ".join(told), "My meeting has moved to Tuesday in room 9.")
+    assert all(memory.listed()[each]["replaced_by"] for each in told)
+
+
+def test_the_sentence_after_a_correction_brings_its_own_correction(memory):
+    old, new = "My door code is 4411.", "My door code has changed to 9020."
+    told = "I live in Leeds.", f"I have moved to Bristol. {old}", new
+    details = memory.say(*told, "Which city do I live in?")
+    assert details["episodes"][:3] == ["I have moved to Bristol.", new, old]
+    assert old in details["outdated"]
 
 
 def test_a_hidden_question_keeps_no_fact_from_answering_it(memory):

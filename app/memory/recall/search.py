@@ -132,13 +132,13 @@ class EpisodeSearch:
     def recollect(self, key: int, ids: Sequence[int], withheld: Collection[int]) -> Recollection:
         """These facts with their contexts, and all that has corrected any of them since."""
         with self.database.transaction() as connection:
-            links, reached, new = list[Correction](), set[int](), set(ids)
+            links, known, reached, new = list[Correction](), list[Episode](), set[int](), set(ids)
             while new:
                 reached |= new
                 links += (more := corrections.of(connection, key, new))
-                contexts = {x.context for x in episodes.by_id(connection, key, [*new]) if x.context}
-                new = {*(each.later for each in more), *contexts} - reached
-            known = _with_surroundings(connection, key, reached, {each.later for each in links})
+                known += (own := episodes.by_id(connection, key, [*new]))
+                contexts = {each.context for each in own if each.context}
+                new = (contexts | _with_sequels(connection, key, {x.later for x in more})) - reached
         shown = {
             each.id: each
             for each in known
@@ -147,13 +147,11 @@ class EpisodeSearch:
         return Recollection([_topic(shown[x], shown, links) for x in ids if x in shown], links)
 
 
-def _with_surroundings(
-    connection: Connection, key: int, ids: Collection[int], correcting: Collection[int]
-) -> list[Episode]:
-    near = [*ids, *(each + 1 for each in correcting)]
+def _with_sequels(connection: Connection, key: int, correcting: set[int]) -> set[int]:
+    """These corrections, the episodes that lean on them, and the next after each."""
     leans = schema.episodes.c.context.in_(correcting)
     leaning = episodes.where(connection, key, leans) if correcting else []
-    return [*episodes.by_id(connection, key, near), *leaning]
+    return {*correcting, *(each + 1 for each in correcting), *(each.id for each in leaning)}
 
 
 def _topic(fact: Episode, shown: dict[int, Episode], links: Sequence[Correction]) -> list[Episode]:
@@ -171,15 +169,23 @@ def _corrected(
 
     A correction's new value may be in the next sentence: "I changed banks. I am with Alba now."
     """
+    corrected = _versions(fact, shown, links)[:-1]
+    following = [
+        version
+        for later in corrected
+        for each in shown.values()
+        if each.context == later.id or (each.id, each.message) == (later.id + 1, later.message)
+        for version in _versions(each, shown, links)
+    ]
+    return [*corrected, *following, fact]
+
+
+def _versions(
+    fact: Episode, shown: dict[int, Episode], links: Sequence[Correction]
+) -> list[Episode]:
+    """A fact and all that has corrected it since, newest first."""
     chain = {fact.id}
     for link in sorted(links):
         if link.earlier in chain:
             chain.add(link.later)
-    versions = [shown[number] for number in sorted(chain, reverse=True) if number in shown]
-    following = [
-        each
-        for later in versions[:-1]
-        for each in shown.values()
-        if each.context == later.id or (each.id, each.message) == (later.id + 1, later.message)
-    ]
-    return [*versions[:-1], *following, fact]
+    return [shown[number] for number in sorted(chain, reverse=True) if number in shown]
