@@ -41,7 +41,7 @@ _HEX = r"[\dA-Fa-f]{1,4}+"  # a group of an IPv6 address
 # Long and capital suffixes are listed, since prose may lack the space after a full stop.
 _SUFFIX = r"""
     (?: [a-z]{2,4} | [a-z]{1,3}\d[a-z]? | 7z | [ch]
-      | ipynb | jsonl | ndjson | parquet | safetensors | sqlite | xhtml
+      | ipynb | jsonl | ndjson | parquet | properties | safetensors | sqlite | xhtml
       | CSV | DOCX? | EXE | GIF | HEIC | JPE?G | MOV | MP[34] | PDF | PNG | TXT | XLSX? | ZIP )
 """
 _ADDRESSES = rf"""

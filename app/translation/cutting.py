@@ -1,7 +1,7 @@
 """The cutting of a segment into its sentences, and the joining of their translations."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,17 +9,17 @@ import regex
 
 from ..errors import InvalidRequestError
 from ..text.segments import Mark, Segment, Span, divided, plain, tidied, trimmed
-from ..text.sentences import TokenCount, chunks, sentences_of_line, space_after
+from ..text.sentences import TokenCount, sentences_of_line, space_after
 from .glossary import Glossary
 from .kept import Alphabet, Kept, protected, restored
-from .sentence import Sentence
+from .sentence import MOST_MARKS, Sentence
 
 _SPACES = dict.fromkeys(map(ord, "\t\n\v\f\r\x85\u2028\u2029"), " ")
 _BLANKS = _SPACES | dict.fromkeys(map(ord, "\u034f\u200b\u200c"), " ")  # mail is padded with these
 _RUNS_ON = regex.compile(r"(?<=[\p{L}\d,] *)\n(?= *\p{Ll})")
 _NAME_LETTERS = 3  # so few are no sign of another language
 _LINE = regex.compile(r"[^\n]+")
-_WORD = "Xx"  # what the search for sentences reads for a placeholder
+_LONGER_NAME = 2  # tokens that a stand-in's name may gain among a whole chunk's
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +73,8 @@ class Cutter:
         table = self.alphabet.substitutes | (_SPACES if self.most else {})
         views = list(map(_view, items))
         pieces = divided(items, views, self._spans("".join(views)))
+        if self.in_chunks and self.most:
+            pieces = self._chunked(pieces, self.most)
         gaps, sentences = [pieces[0]], []
         for inner, after in zip(pieces[1::2], pieces[2::2], strict=True):
             if any(map(_is_prose, inner)):
@@ -89,17 +91,31 @@ class Cutter:
         return [
             Span(line.start() + start, line.start() + end)
             for line in _LINE.finditer(_RUNS_ON.sub(" ", view))
-            for start, end in self._of_line(line[0], self.most)
+            for start, end in sentences_of_line(line[0], self.language, self.count, self.most)
         ]
 
-    def _of_line(self, line: str, most: int) -> Iterable[Span]:
-        def size(span: Span) -> int:
-            """A chunk fills the model's input, and a stand-in's name may take a token more."""
-            text = line[span.start : span.end]
-            return self.count(text) + text.count(_WORD)
+    def _chunked(self, pieces: Sequence[Segment], most: int) -> list[Segment]:
+        """Gaps and sentences in turn, with as many neighbours joined as the model can read."""
+        joined, tokens, marks = [pieces[0]], math.inf, 0
+        for inner, after in zip(pieces[1::2], pieces[2::2], strict=True):
+            gap = joined[-1]
+            more_tokens, more_marks = self._size([*gap, *inner])
+            tokens, marks = tokens + more_tokens, marks + more_marks
+            if tokens <= most and marks <= MOST_MARKS and "\n" not in map(_view, gap):
+                joined[-2:] = [tidied([*joined[-2], *gap, *inner]), after]
+            else:
+                joined += [inner, after]
+                tokens, marks = self._size(inner)
+        return joined
 
-        found = sentences_of_line(line, self.language, self.count, most)
-        return chunks(found, size, most) if self.in_chunks else found
+    def _size(self, items: Segment) -> tuple[float, int]:
+        """The most tokens that the model reads for these items within a chunk, and their marks."""
+        marks = [item for item in items if isinstance(item, Mark)]
+        if len(marks) > MOST_MARKS:
+            return math.inf, len(marks)
+        read = Sentence([_translated(item, self.alphabet.substitutes) for item in items]).text
+        words = sum(mark.kind == "word" for mark in marks)
+        return self.count(read) + _LONGER_NAME * words, len(marks)
 
 
 def _view(item: str | Mark) -> str:
@@ -110,7 +126,7 @@ def _view(item: str | Mark) -> str:
         return " "
     if isinstance(item, Kept) and item.term:
         return "X" + regex.sub(r"\W+", " ", item.term).strip()
-    return _WORD if item.kind == "word" else "\n" * (item.kind == "break")
+    return "Xx" if item.kind == "word" else "\n" * (item.kind == "break")
 
 
 def _is_prose(item: str | Mark) -> bool:

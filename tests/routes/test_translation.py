@@ -116,6 +116,21 @@ def test_a_chunk_has_room_for_its_terms(t5):
     assert (reply["generated_text"].count("Hauskatzenjunges"), "warnings" in reply) == (6, False)
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("The house is nice 🙂 and the car 🚗 is red. " * 5, {"truncate": 64}),
+        ("Good work 🙂. " * 120, {}),
+        ("Open the dashboard now. " * 100, {"glossary": {"dashboard": '"A/B"-Test (C++)'}}),
+        ("Click **Save** or *Open* now. " * 51, {}),
+    ],
+)
+def test_a_chunk_fits_as_the_model_reads_it(t5, text, options):
+    details = t5.details(text, split="chunks", **GERMAN | {"max_new_tokens": 1}, **options)
+    assert 1 < len(details["parts"]) <= text.count(".") / 1.5
+    assert not any("prompt was cut" in each for each in details["warnings"])
+
+
 def test_every_way_to_ask_keeps_placeholders(t5):
     task, expected = "translate English to German: ", t5.text(MESSAGE, **GERMAN)
     assert t5.text(task + MESSAGE, max_new_tokens=None) == expected
