@@ -15,7 +15,7 @@ from ..text.tokenizer import Tokenizer
 from .formats import LEADING_SPACE, PLAIN, Delimiters, Layout
 from .regions import call_opening
 
-# No JSON string has a bare line break, so these are never found within an argument.
+_BETWEEN_CALLS = "</tool_call>\n<tool_call>"
 _BLANK_LINE = "</tool_call>\n\n"
 _AFTER_CALL = ("\n</tool_call>", "</tool_call>\n", _BLANK_LINE)
 # For a model with no format of its own. A call may be meant twice, as for two dice.
@@ -34,7 +34,7 @@ def with_leeway(
         ]
         signs = _Signs(tokenizer, layout.reasoning, opening, tags, min(ends))
         grammar = Thinking(grammar, signs, layout.reasoning_is_open)
-    if calls.tools.parallel and calls.format.between == PLAIN.between:
+    if calls.tools.parallel and _BETWEEN_CALLS in (calls.format.between or ""):
         most_repeats = _MOST_REPEATS if calls.format is PLAIN else None
         # A brace starts no sentence but another call, whose tag the model has left out.
         starts = [token for each in ("\n{", '\n{"') for token in tokenizer.encode(each, False)]
@@ -83,7 +83,7 @@ class Afterword:
         return replace(self, has_left=True)
 
     def _is_after_call(self) -> bool:
-        # Where most tokens are allowed anyway, this is free text, which may quote a call.
+        # Where most tokens are allowed anyway, this is text or an argument, which may quote a call.
         return self.text.endswith(_AFTER_CALL) and self.inner.allowed().mean() < 0.5
 
     def _is_looping(self) -> bool:

@@ -146,7 +146,7 @@ def test_arguments_may_be_any_text(actor, arguments, shown):
     assert f'"arguments": {json.dumps(shown)}' in prompt(actor("hermes"), earlier)
 
 
-@pytest.mark.parametrize("name", ["hermes", "plain"])
+@pytest.mark.parametrize("name", ["hermes", "plain", "xml"])
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("gap", ["", " ", "\n", "\n\n"])
 def test_words_after_a_call_end_the_turn_and_force_no_other_call(actor, name, choice, gap):
@@ -157,7 +157,7 @@ def test_words_after_a_call_end_the_turn_and_force_no_other_call(actor, name, ch
     assert reply["message"]["content"] is None
 
 
-@pytest.mark.parametrize("name", ["hermes", "plain"])
+@pytest.mark.parametrize("name", ["hermes", "plain", "xml"])
 def test_a_call_after_a_blank_line_is_made(actor, name):
     model = actor(name)
     model.will_say("\n\n".join(model.family.write([each]) for each in (WEATHER, CLOCK)))
