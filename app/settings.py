@@ -363,12 +363,14 @@ class Settings(BaseSettings):
             raise ValueError("this is a file, not a folder")
         return path
 
-    @field_validator("quantize", "log_level", mode="before")
+    @field_validator("quantize", "dtype", "log_level", mode="before")
     @classmethod
     def _other_spellings(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        return {"s8": "int8", "warn": "warning", "trace": "debug"}.get(value.lower(), value.lower())
+        ours = {"s8": "int8", "half": "float16", "float": "float32"}
+        ours |= {"warn": "warning", "trace": "debug"}
+        return ours.get(value.lower(), value.lower())
 
     @field_validator("lora_adapters", mode="before")
     @classmethod

@@ -34,7 +34,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, settings: Settings, began: float | None = None) -> None:
         self._began = began or time.monotonic()
-        self._trimmed_size = 0
+        self._trimmed_size, self._hurried = 0, False
         self._app = create_app(settings, settings.hostname)
         self._listener = _listen(settings.hostname, settings.port)
         self.llm: Host = self._app.state.llm
@@ -85,14 +85,14 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.llm.lifecycle.loaded:
             logger.info("Shutting down, with %d requests to finish", self.llm.lifecycle.active)
-        await self.llm.lifecycle.drain(hurried=lambda: self.force_exit)
+        await self.llm.lifecycle.drain(hurried=lambda: self._hurried)
         self._accepting.cancel()
-        self.force_exit = False  # or uvicorn would cancel the app's own shutdown, which is short
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Uvicorn's own handler raises the signal again at the end, which spoils the exit code.
-        self.force_exit, self.should_exit = self.should_exit, True
+        # And its `force_exit` would cancel the app's own shutdown, which is short.
+        self._hurried, self.should_exit = self.should_exit, True
 
     def _sockets(self) -> list[int]:
         connections = [x.transport.get_extra_info("socket") for x in self.server_state.connections]

@@ -31,6 +31,7 @@ def test_flags_beat_variables_which_beat_foreign_names(load):
     assert (
         load("--max-input-length 7 --trust-remote-code -p 9", QUANTIZE="s8").max_input_tokens == 7
     )
+    assert [load(f"--dtype {each}").dtype for each in ("half", "float")] == ["float16", "float32"]
     assert load(PORT="80", SAGEMAKER_BIND_TO_PORT="9").port == 9
 
 
