@@ -8,6 +8,7 @@ from itertools import accumulate
 import regex
 
 from ..errors import InvalidRequestError
+from ..text.placeholders import unnumbered
 from ..text.segments import Mark, Segment, Span, divided, plain, tidied, trimmed
 from ..text.sentences import TokenCount, sentences_of_line, space_after
 from .glossary import Glossary
@@ -74,7 +75,7 @@ class Cutter:
         views = list(map(_view, items))
         pieces = divided(items, views, self._spans("".join(views)))
         if self.in_chunks and self.most:
-            pieces = self._chunked(pieces, self.most)
+            pieces = self._chunked(pieces, self.most, pinned=any(unnumbered(segment)))
         gaps, sentences = [pieces[0]], []
         for inner, after in zip(pieces[1::2], pieces[2::2], strict=True):
             if any(map(_is_prose, inner)):
@@ -94,28 +95,31 @@ class Cutter:
             for start, end in sentences_of_line(line[0], self.language, self.count, self.most)
         ]
 
-    def _chunked(self, pieces: Sequence[Segment], most: int) -> list[Segment]:
-        """Gaps and sentences in turn, with as many neighbours joined as the model can read."""
+    def _chunked(self, pieces: Sequence[Segment], most: int, pinned: bool) -> list[Segment]:
+        """Gaps and sentences in turn, with as many neighbours joined as the model can read.
+
+        `pinned` leaves room for a chunk to run again with a name for each of its tags.
+        """
         joined, tokens, marks = [pieces[0]], math.inf, 0
         for inner, after in zip(pieces[1::2], pieces[2::2], strict=True):
             gap = joined[-1]
-            more_tokens, more_marks = self._size([*gap, *inner])
+            more_tokens, more_marks = self._size([*gap, *inner], pinned)
             tokens, marks = tokens + more_tokens, marks + more_marks
             if tokens <= most and marks <= MOST_MARKS and "\n" not in map(_view, gap):
                 joined[-2:] = [tidied([*joined[-2], *gap, *inner]), after]
             else:
                 joined += [inner, after]
-                tokens, marks = self._size(inner)
+                tokens, marks = self._size(inner, pinned)
         return joined
 
-    def _size(self, items: Segment) -> tuple[float, int]:
+    def _size(self, items: Segment, pinned: bool) -> tuple[float, int]:
         """The most tokens that the model reads for these items within a chunk, and their marks."""
         marks = [item for item in items if isinstance(item, Mark)]
         if len(marks) > MOST_MARKS:
             return math.inf, len(marks)
-        read = Sentence([_translated(item, self.alphabet.substitutes) for item in items]).text
-        words = sum(mark.kind == "word" for mark in marks)
-        return self.count(read) + _LONGER_NAME * words, len(marks)
+        spelled = [_translated(item, self.alphabet.substitutes) for item in items]
+        names = sum(pinned or mark.kind == "word" for mark in marks)
+        return self.count(Sentence(spelled, pinned=pinned).text) + _LONGER_NAME * names, len(marks)
 
 
 def _view(item: str | Mark) -> str:

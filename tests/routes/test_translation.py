@@ -131,6 +131,12 @@ def test_a_chunk_fits_as_the_model_reads_it(t5, text, options):
     assert not any("prompt was cut" in each for each in details["warnings"])
 
 
+def test_a_chunk_has_room_to_run_again_with_its_tags_pinned(t5):
+    text = 'We have <a href="%s">sent</a> %s today. ' * 2
+    reply = t5.generate(text, split="chunks", truncate=32, **GERMAN)
+    assert (reply["generated_text"].count("%s"), reply.get("warnings")) == (4, None)
+
+
 def test_every_way_to_ask_keeps_placeholders(t5):
     task, expected = "translate English to German: ", t5.text(MESSAGE, **GERMAN)
     assert t5.text(task + MESSAGE, max_new_tokens=None) == expected
