@@ -365,12 +365,15 @@ class Settings(BaseSettings):
 
     @field_validator("quantize", "dtype", "log_level", mode="before")
     @classmethod
-    def _other_spellings(cls, value: Any) -> Any:
+    def _other_spellings(cls, value: Any, about: ValidationInfo) -> Any:
         if not isinstance(value, str):
             return value
-        ours = {"s8": "int8", "half": "float16", "float": "float32"}
-        ours |= {"warn": "warning", "trace": "debug"}
-        return ours.get(value.lower(), value.lower())
+        ours = {
+            "quantize": {"s8": "int8"},
+            "dtype": {"half": "float16", "float": "float32"},
+            "log_level": {"warn": "warning", "trace": "debug"},
+        }
+        return ours[str(about.field_name)].get(value.lower(), value.lower())
 
     @field_validator("lora_adapters", mode="before")
     @classmethod
