@@ -61,21 +61,21 @@ def test_a_text_completion_and_an_empty_stop(small):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "name"),
     [
-        {"grammar": 'root ::= "a"'},
-        {"prompt_logprobs": 0},
-        {"guided_grammar": "start: A"},
-        {"allowed_token_ids": [5]},
-        {"echo": True},
-        {"structured_outputs": {"grammar": "start: A"}},
-        {"guided_regex": "a", "guided_choice": ["a"]},
+        ({"grammar": 'root ::= "a"'}, "grammar"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"guided_grammar": "start: A"}, "guided_grammar"),
+        ({"allowed_token_ids": [5]}, "allowed_token_ids"),
+        ({"echo": True}, "echo"),
+        ({"structured_outputs": {"grammar": "start: A"}}, "structured_outputs.grammar"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
     ],
     ids=str,
 )
-def test_what_would_change_the_output_is_refused_by_name(small, fields):
+def test_what_would_change_the_output_is_refused_by_name(small, fields, name):
     response = small.post("/v1/chat/completions", json={"messages": user("a")} | fields)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(fields)))
+    assert (response.status_code, response.json()["error"]["param"]) == (400, name)
 
 
 def test_an_unknown_field_is_warned_about_and_a_harmless_one_is_not(small):
