@@ -168,7 +168,7 @@ class _Splitter:
         cutter = Cutter(
             model.alphabet, self._glossary, language, self._count, most, term_room, in_chunks
         )
-        parts = self._counted(self._parts(place, text, cutter, room))
+        parts = self._counted(self._parts(place, text, cutter))
         moved = [replace(part, start=start + part.start, end=start + part.end) for part in parts]
         warnings = [_UNREADABLE] * cutter.met_unreadable
         if truncate and room < _FEW_TOKENS and len(moved) > 1:
@@ -192,10 +192,10 @@ class _Splitter:
             and not BOUND.search(text)
         )
 
-    def _parts(self, place: int, text: str, cutter: Cutter, room: int) -> Iterator[DocumentPart]:
-        merged, language = self._merged, cutter.language
+    def _parts(self, place: int, text: str, cutter: Cutter) -> Iterator[DocumentPart]:
+        merged = self._merged
         if not translates(self._model, self._call, self._resolved, self._call.prompts[place]):
-            for span, read in self._spans(text, language, room):
+            for span, read in self._spans(text, cutter):
                 yield DocumentPart.of(span, Sentence.verbatim(read))
         elif self._call.segments:
             whole = Passage(0, len(text), self._call.segments[place], plain)
@@ -210,17 +210,17 @@ class _Splitter:
         else:
             yield from _whole(text, [plain_text.whole(text)], cutter)
 
-    def _spans(self, text: str, language: str, room: int) -> Iterator[tuple[Span, str]]:
+    def _spans(self, text: str, cutter: Cutter) -> Iterator[tuple[Span, str]]:
         """What `split` names in a text that is no translation, each as the model should read it."""
-        if (split := self._merged.split) == "none":
+        if (most := cutter.most) is None:
             yield trimmed(text, 0, len(text)), text.strip()
             return
-        prose, longest = Prose(text), room if split == "chunks" else min(room, SENTENCE_TOKENS)
-        spans = sentences(prose, language, self._count, longest)
-        if split == "chunks":
+        prose = Prose(text)
+        spans = sentences(prose, cutter.language, self._count, most)
+        if cutter.in_chunks:
             listed = list(islice(spans, self._left + 1))
             _check_count(self._left - len(listed))
-            spans = chunks(listed, lambda span: self._count(prose.read(span)), room)
+            spans = chunks(listed, lambda span: self._count(prose.read(span)), most)
         yield from ((span, prose.read(span)) for span in spans)
 
     def _counted(self, parts: Iterable[DocumentPart]) -> Iterator[DocumentPart]:
