@@ -80,14 +80,13 @@ def test_nothing_is_made_up_for_a_blank_text(t5, blank):
     assert "cannot be empty" in t5.refusal(blank, **GERMAN)
 
 
-@pytest.mark.parametrize("split", ["sentences", "chunks", "none"])
+@pytest.mark.parametrize("options", [{}, {"split": "chunks"}, {"split": "none", "format": "text"}])
 @pytest.mark.parametrize("escape", ["\\'", "''"])
-def test_a_text_that_escapes_its_apostrophes_gets_them_escaped(t5, escape, split):
+def test_a_text_that_escapes_its_apostrophes_gets_them_escaped(t5, escape, options):
     text = "Don't open the application for {0}."
     french = t5.text(text, **GERMAN | {"tgt_lang": "fr"})
     assert "l'application" in french
-    options = GERMAN | {"tgt_lang": "fr", "split": split, "format": "text"}
-    escaped = t5.text(text.replace("'", escape), **options)
+    escaped = t5.text(text.replace("'", escape), **GERMAN | {"tgt_lang": "fr"}, **options)
     assert escaped == french.replace("'", escape)
 
 
